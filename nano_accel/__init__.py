@@ -1,0 +1,45 @@
+"""Train an unchanged PyTorch loop faster on CPUs, with the same result."""
+
+from nano_accel.api import NanoTrainer, accelerate, setup
+from nano_accel.collectives import (
+    all_gather,
+    all_reduce,
+    barrier,
+    is_main,
+    local,
+    no_sync,
+    rank,
+    world_size,
+)
+from nano_accel.errors import (
+    ConfigError,
+    DivergenceError,
+    NanoAccelError,
+    NanoAccelWarning,
+    TransferError,
+    WorkerError,
+)
+from nano_accel.launch import shutdown
+from nano_accel.report import Report
+
+__all__ = [
+    "ConfigError",
+    "DivergenceError",
+    "NanoAccelError",
+    "NanoAccelWarning",
+    "NanoTrainer",
+    "Report",
+    "TransferError",
+    "WorkerError",
+    "accelerate",
+    "all_gather",
+    "all_reduce",
+    "barrier",
+    "is_main",
+    "local",
+    "no_sync",
+    "rank",
+    "setup",
+    "shutdown",
+    "world_size",
+]

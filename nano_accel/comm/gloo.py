@@ -1,0 +1,41 @@
+"""Exchanges tensors through gloo, over the loopback interface."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nano_accel.comm.board import Board
+from nano_accel.comm.group import Group
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+class GlooGroup(Group):
+    """Workers still meet on the board first: a wait inside gloo could not be cancelled."""
+
+    name = "gloo"
+
+    def __init__(self, board: Board, folder: Path) -> None:
+        super().__init__(board)
+        store = dist.FileStore(str(folder / "gloo"), self.size)
+        dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size)
+
+    def _fill(self, parts: list[Tensor], purpose: str) -> None:
+        self._agree(purpose, parts)
+        for rank, part in enumerate(parts):
+            if len(part):
+                dist.broadcast(part.view(torch.uint8), rank)
+
+    def _sum(self, tensors: list[Tensor], purpose: str, scale: float) -> None:
+        self._agree(purpose, tensors)
+        total = torch.cat(tensors)
+        dist.all_reduce(total)
+        if scale != 1:
+            total *= scale
+        for tensor, part in zip(tensors, total.split([len(t) for t in tensors]), strict=True):
+            tensor.copy_(part)

@@ -1,0 +1,138 @@
+"""The operations that workers perform together."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nano_accel import usercode
+from nano_accel.comm.board import NOTE_BYTES, Board
+from nano_accel.errors import DivergenceError
+
+_INLINE_BYTES = NOTE_BYTES - 1024
+
+
+class Group(abc.ABC):
+    """The workers of one call.
+
+    Every operation states its purpose. If the purposes differ, all the workers raise
+    `DivergenceError` in the same round, so none waits for an operation that will never come.
+    """
+
+    name: str
+
+    def __init__(self, board: Board) -> None:
+        self.board, self.rank, self.size = board, board.rank, board.size
+        self.reset()
+
+    def reset(self) -> None:
+        self.board.reset()
+        # Inside `local()`: this worker acts alone.
+        self.alone = False
+        # With whole batches, how many workers have a real batch in this round.
+        self.active = self.size
+        # Runs once, before the next operation.
+        self.before_next: Callable[[], None] | None = None
+
+    @property
+    def idle(self) -> bool:
+        """Whether this worker only keeps the others company, on a batch that must not count."""
+        return self.rank >= self.active
+
+    @contextlib.contextmanager
+    def local(self) -> Iterator[None]:
+        before, self.alone = self.alone, True
+        try:
+            yield
+        finally:
+            self.alone = before
+
+    def meet(self, purpose: str, note: Any = None) -> list[Any]:
+        """One round. Gives every worker's note, which must pickle to a few kilobytes."""
+        self._begin()
+        purposes, notes = zip(*self._swap((purpose, note)), strict=True)
+        if len(set(purposes)) > 1:
+            places = self._swap(usercode.current_line()[-500:])
+            raise DivergenceError(_parted(purposes, places))
+        return list(notes)
+
+    def gather_objects(self, value: Any, purpose: str) -> list[Any]:
+        """Every worker's `value`, of any size, by rank."""
+        data = pickle.dumps(value)
+        notes = self.meet(purpose, data if len(data) <= _INLINE_BYTES else len(data))
+        if not all(isinstance(note, bytes) for note in notes):
+            lengths = [note if isinstance(note, int) else len(note) for note in notes]
+            notes = [bytearray(length) for length in lengths]
+            notes[self.rank][:] = data
+            self.fill([torch.frombuffer(note, dtype=torch.uint8) for note in notes], purpose)
+        return [pickle.loads(note) for note in notes]
+
+    def from_main(self, value: Any, purpose: str) -> Any:
+        """Worker 0's `value`."""
+        sent = self.gather_objects(value if self.rank == 0 else None, purpose)[0]
+        return value if self.rank == 0 else sent
+
+    def copy_from_main(self, tensors: Sequence[Tensor], purpose: str) -> None:
+        """Overwrites `tensors` with worker 0's."""
+        for tensor in tensors:
+            flat = tensor.detach().reshape(-1)
+            self.fill([flat, *[flat[:0]] * (self.size - 1)], purpose)
+            tensor.data.copy_(flat.view(tensor.shape))
+
+    def fill(self, parts: Sequence[Tensor], purpose: str) -> None:
+        """Given one contiguous tensor for each rank, fills each with what its owner has in it."""
+        self._begin()
+        self._fill([part.detach().view(-1) for part in parts], purpose)
+
+    def sum(self, tensors: Sequence[Tensor], purpose: str, scale: float = 1.0) -> None:
+        """Replaces each tensor by `scale` times its sum over the workers, bit for bit alike."""
+        self._begin()
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+            chosen = [tensor.detach() for tensor in tensors if tensor.dtype == dtype]
+            dense = [tensor.contiguous() for tensor in chosen]
+            self._sum([tensor.view(-1) for tensor in dense], purpose, scale)
+            for tensor, result in zip(chosen, dense, strict=True):
+                if result is not tensor:
+                    tensor.copy_(result)
+
+    @abc.abstractmethod
+    def _fill(self, parts: list[Tensor], purpose: str) -> None:
+        """`fill`, for flat tensors."""
+
+    @abc.abstractmethod
+    def _sum(self, tensors: list[Tensor], purpose: str, scale: float) -> None:
+        """`sum`, for flat tensors of one dtype."""
+
+    def _agree(self, purpose: str, tensors: Sequence[Tensor]) -> None:
+        """A round whose purpose includes the amount of data, which must match too."""
+        self.meet(f"{purpose} ({sum(map(Tensor.numel, tensors))} of {tensors[0].dtype})")
+
+    def _begin(self) -> None:
+        action, self.before_next = self.before_next, None
+        if action is not None:
+            action()
+
+    def _swap(self, note: Any) -> list[Any]:
+        return [pickle.loads(data) for data in self.board.meet(pickle.dumps(note))]
+
+
+def _parted(purposes: Sequence[str], places: Sequence[str]) -> str:
+    doing = (
+        f"  worker {rank}: {purpose}{f', at {place}' if place else ''}"
+        for rank, (purpose, place) in enumerate(zip(purposes, places, strict=True))
+    )
+    return "\n".join(
+        [
+            "The workers have taken different paths:",
+            *doing,
+            "Every worker must make the same model calls and read the same loaders. For work that "
+            "only one does, such as `if is_main(): evaluate(model)`, add "
+            "`with nano_accel.local():`.",
+        ]
+    )

@@ -1,0 +1,32 @@
+"""Nameless shared files: no other user can open them, and none can be left behind."""
+
+from __future__ import annotations
+
+import errno
+import os
+import tempfile
+
+from nano_accel.errors import TransferError
+
+
+def create() -> int:
+    """A new, empty file. On Linux it lives in memory, and the size of /dev/shm does not bind it."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("nano_accel")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def resize(descriptor: int, size: int) -> None:
+    """Sets the size and reserves the space: a shortage is an error now, not a bus error later."""
+    try:
+        os.ftruncate(descriptor, size)
+        if size and hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(descriptor, 0, size)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.ENOMEM, errno.EFBIG):
+            raise
+        raise TransferError(
+            f"There is no room for {size / 2**20:.0f} MB of shared memory ({error.strerror}).\n"
+            "Free some memory, load the data inside the function, or use num_processes=1."
+        ) from error

@@ -1,0 +1,137 @@
+"""What this CPU offers, and which cores each worker gets."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import platform
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from nano_accel.errors import ConfigError
+
+ROOT = Path("/")
+CAN_PIN = hasattr(os, "sched_setaffinity")
+
+
+class Core(NamedTuple):
+    """A physical core: its NUMA node, and the first hardware thread of it that we may use."""
+
+    node: int
+    cpu: int
+
+
+@functools.cache
+def _cpuinfo() -> dict[str, str]:
+    first = _read(ROOT / "proc/cpuinfo").split("\n\n")[0]
+    pairs = (line.partition(":") for line in first.splitlines())
+    return {key.strip(): value.strip() for key, _, value in pairs}
+
+
+def name() -> str:
+    info = _cpuinfo()
+    if "model name" not in info:
+        return platform.processor() or platform.machine()
+    return f"{info['model name']} (family {info.get('cpu family')}, model {info.get('model')})"
+
+
+def has(*features: str) -> bool:
+    """Whether the CPU has any of these instruction sets, as /proc/cpuinfo spells them."""
+    info = _cpuinfo()
+    return not set(features).isdisjoint(info.get("flags", info.get("Features", "")).split())
+
+
+def is_amd() -> bool:
+    return _cpuinfo().get("vendor_id") == "AuthenticAMD"
+
+
+def allowed() -> list[int]:
+    """The hardware threads in this process's affinity mask, which a cpuset narrows."""
+    return psutil.Process().cpu_affinity() if CAN_PIN else list(range(psutil.cpu_count() or 1))
+
+
+def physical_cores(threads: Sequence[int], root: Path = ROOT) -> list[Core]:
+    """One entry for each physical core among `threads`, ordered by NUMA node."""
+    cores: dict[str, Core] = {}
+    for cpu in sorted(threads):
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        siblings = _read(folder / "topology/thread_siblings_list") or str(cpu)
+        node = next((int(link.name[4:]) for link in folder.glob("node[0-9]*")), 0)
+        cores.setdefault(siblings, Core(node, cpu))
+    return sorted(cores.values())
+
+
+def quota(root: Path = ROOT) -> int | None:
+    """How many cores' worth of time the cgroups allow, rounded up; None without a limit."""
+    limits = []
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # A parent's limit binds too, and in a container only the top folder is mounted.
+        inner = Path(group.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / controllers / p for p in (inner, *inner.parents)):
+            version_1 = [_read(folder / f"cpu.cfs_{part}_us") for part in ("quota", "period")]
+            time, period = _read(folder / "cpu.max").split() or version_1
+            if time.isdigit() and period.isdigit():
+                limits.append(math.ceil(int(time) / int(period)))
+    return min(limits, default=None)
+
+
+def share(cores: Sequence[Core], count: int, limit: int | None = None) -> list[tuple[int, ...]]:
+    """Equal shares of `cores` for `count` workers, each inside one NUMA node where that fits."""
+    each = min(len(cores), limit or len(cores)) // count
+    if each == 0:
+        return [(cores[rank % len(cores)].cpu,) for rank in range(count)]
+    shares: list[tuple[int, ...]] = []
+    spare: list[int] = []
+    for node in sorted({core.node for core in cores}):
+        own = [core.cpu for core in cores if core.node == node]
+        used = len(own) - len(own) % each
+        shares += [tuple(own[start : start + each]) for start in range(0, used, each)]
+        spare += own[used:]
+    shares += [tuple(spare[start : start + each]) for start in range(0, len(spare), each)]
+    return shares[:count]
+
+
+def assign(count: int, chosen: Sequence[tuple[int, ...]] | None) -> list[tuple[int, ...]]:
+    """The cores of each worker: the user's choice, checked, or equal shares of this machine."""
+    threads = allowed()
+    if chosen is None:
+        return share(physical_cores(threads), count, quota())
+    forbidden = sorted({cpu for cores in chosen for cpu in cores} - set(threads))
+    if forbidden:
+        raise ConfigError(
+            f"cpu_for_each_process names cores {forbidden}, which this process may not use.\n"
+            f"Choose among {threads}, or leave it out to share the cores evenly."
+        )
+    return list(chosen)
+
+
+def pin(cores: Sequence[int]) -> None:
+    """Moves every thread of this process to `cores`. Threads made later inherit them."""
+    for thread in psutil.Process().threads() if CAN_PIN else ():
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, cores)
+
+
+@contextlib.contextmanager
+def pinned(cores: Sequence[int]) -> Iterator[None]:
+    before = allowed()
+    pin(cores)
+    try:
+        yield
+    finally:
+        pin(before)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,69 @@
+"""Intercepts `backward` and `torch.autograd.grad`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nano_accel import torch_private
+from nano_accel.patching import patched
+
+
+class Request(NamedTuple):
+    """One run of the autograd engine. `accumulates` is true for `backward`, false for `grad`."""
+
+    roots: Sequence[Any]
+    seeds: Sequence[Tensor | None]
+    retain_graph: bool
+    create_graph: bool
+    inputs: Sequence[Any]
+    allow_unused: bool
+    accumulates: bool
+
+    def scaled(self, factor: float) -> Request:
+        return self._replace(seeds=tuple(s if s is None else s * factor for s in self.seeds))
+
+    def leaves(self) -> list[Tensor]:
+        """The leaf tensors that the roots depend on, in an order fixed by the graph."""
+        nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in self.roots]
+        found = [root for root, node in zip(self.roots, nodes, strict=True) if node is None]
+        seen = set()
+        for node in nodes:
+            if node is not None and node not in seen:
+                seen.add(node)
+                following = node.next_functions
+                if following:
+                    nodes += [edge[0] for edge in following]
+                elif hasattr(node, "variable"):
+                    found.append(node.variable)
+        return found
+
+
+Proceed = Callable[[Request], Any]
+Wrapper = Callable[[Proceed, Request], Any]
+
+
+@contextlib.contextmanager
+def wrapped(wrappers: Sequence[Wrapper]) -> Iterator[None]:
+    engine = getattr(torch.autograd, torch_private.ENGINE_ENTRY)
+    thread = threading.get_ident()
+
+    def plain(request: Request) -> Any:
+        return engine(*request[:-1], accumulate_grad=request.accumulates)
+
+    run: Proceed = plain
+    for wrapper in reversed(wrappers):
+        run = functools.partial(wrapper, run)
+
+    def entry(*args: Any, accumulate_grad: bool, **kwargs: Any) -> Any:
+        request = Request._make((*args, *kwargs.values(), accumulate_grad))
+        return (run if threading.get_ident() == thread else plain)(request)
+
+    with patched(torch.autograd, torch_private.ENGINE_ENTRY, entry if wrappers else engine):
+        yield

@@ -1,0 +1,165 @@
+"""Intercepts calls of the user's models, and the torch functions that run inside them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, handle_torch_function
+
+from nano_accel import torch_private
+
+Args, Kwargs = tuple[Any, ...], dict[str, Any]
+# A wrapper gets the next in line first: wrapper(proceed, module or function, args, kwargs).
+Proceed = Callable[[Any, Args, Kwargs], Any]
+Wrapper = Callable[[Proceed, Any, Args, Kwargs], Any]
+
+
+def chain(wrappers: Sequence[Wrapper], last: Proceed) -> Proceed:
+    for wrapper in reversed(wrappers):
+        last = functools.partial(wrapper, last)
+    return last
+
+
+def may_run_again() -> bool:
+    """Whether this code may be run again during backward, where nothing is intercepted."""
+    return torch_private.saved_tensors_are_hooked() or torch_private.in_custom_function()
+
+
+class Marks:
+    """A set of tensors that neither keeps them alive nor leaves anything on them."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, weakref.ref[Tensor]] = {}
+
+    def add(self, tensor: Tensor) -> None:
+        self._known[id(tensor)] = weakref.ref(tensor)
+
+    def discard(self, tensor: Tensor) -> None:
+        self._known.pop(id(tensor), None)
+
+    def __contains__(self, tensor: object) -> bool:
+        reference = self._known.get(id(tensor))
+        return reference is not None and reference() is tensor
+
+    def __iter__(self) -> Iterator[Tensor]:
+        alive = [reference() for reference in self._known.values()]
+        return (tensor for tensor in alive if tensor is not None)
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, wrappers: Sequence[Wrapper]) -> None:
+        self._run = chain(wrappers, lambda function, args, kwargs: function(*args, **kwargs))
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        return self._run(function, args, kwargs or {})
+
+
+class Calls:
+    """`wrappers` see each outermost call of a model, or of one of its layers.
+
+    While a wrapper runs it may add to `functions`, which then see every torch function in that
+    call. They run in the order of their keys: layout, then sharing, then kernels.
+    """
+
+    LAYOUT, SHARING, KERNELS = range(3)
+
+    def __init__(self) -> None:
+        self.wrappers: list[Wrapper] = []
+        self.functions: dict[int, Wrapper] = {}
+        self.inside = False
+        self._compiled: set[nn.Module] = set()
+        self._thread = threading.get_ident()
+
+    @contextlib.contextmanager
+    def intercepting(self, order: int, wrapper: Wrapper) -> Iterator[None]:
+        self.functions[order] = wrapper
+        try:
+            yield
+        finally:
+            del self.functions[order]
+
+    def run(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        """Calls `module` past the wrappers, with the current `functions` in force."""
+        before, self.inside = self.inside, True
+        try:
+            if not self.functions or module in self._compiled:
+                return torch_private.own_call(module)(*args, **kwargs)
+            with _Functions([self.functions[order] for order in sorted(self.functions)]):
+                return self._inner(module, args, kwargs)
+        finally:
+            self.inside = before
+
+    def is_compiled(self, module: nn.Module) -> bool:
+        """Whether it holds compiled or scripted code, whose functions can't be intercepted."""
+        return module in self._compiled
+
+    def in_backward(self, proceed: Callable[[Any], Any], request: Any) -> Any:
+        """Layers that checkpointing runs again during backward are not model calls."""
+        before, self.inside = self.inside, True
+        try:
+            return proceed(request)
+        finally:
+            self.inside = before
+
+    @contextlib.contextmanager
+    def installed(self, roots: Sequence[nn.Module]) -> Iterator[None]:
+        modules = dict.fromkeys(m for root in roots for m in root.modules() if self.wrappers)
+        slot = torch_private.CALL_SLOT
+        compiled = {m for m in modules if vars(m).get(slot) or torch_private.is_compiled(m)}
+        if compiled:
+            self._compiled = {m for m in modules if not compiled.isdisjoint(m.modules())}
+        untouched = {inner for module in compiled for inner in module.modules()}
+        hooked = [module for module in modules if module not in untouched]
+        self._outermost = chain(self.wrappers, self.run)
+        for module in hooked:
+            if next(module.parameters(), None) is not None:
+                vars(module)[slot] = _Slot(self, module)
+        try:
+            yield
+        finally:
+            for module in hooked:
+                if isinstance(vars(module).get(slot), _Slot):
+                    del vars(module)[slot]
+
+    def enter(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        if threading.get_ident() != self._thread or torch_private.in_functional_transform():
+            return torch_private.own_call(module)(*args, **kwargs)
+        return (self._inner if self.inside else self._outermost)(module, args, kwargs)
+
+    def _inner(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        encoder = isinstance(module, nn.TransformerEncoder)
+        if encoder and not module.training and torch.overrides.has_torch_function((_PROBE,)):
+            # Its inference path zeroes padded positions, and is off while functions are
+            # intercepted. So it runs as one function.
+            return handle_torch_function(transformer_encoder, (), module, *args, **kwargs)
+        return torch_private.own_call(module)(*args, **kwargs)
+
+
+_PROBE = torch.empty(0)
+
+
+def transformer_encoder(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return torch_private.own_call(module)(*args, **kwargs)
+
+
+class _Slot:
+    def __init__(self, calls: Calls, module: nn.Module) -> None:
+        self._calls, self._module = calls, module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return torch_private.own_call(self._module)(*args, **kwargs)
+        return self._calls.enter(self._module, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Recurrent layers copy and pickle this slot. It turns into None there.
+        return type(None), ()

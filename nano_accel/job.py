@@ -1,0 +1,65 @@
+"""What one accelerated call works on."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, DistributedSampler
+
+from nano_accel import report
+from nano_accel.comm.group import Group
+from nano_accel.config import Config
+from nano_accel.errors import NanoAccelWarning
+from nano_accel.hooks import Hooks
+
+
+@dataclasses.dataclass
+class Job:
+    """The modules, optimizers and loaders of a call, with its settings and its workers."""
+
+    config: Config
+    modules: list[nn.Module] = dataclasses.field(default_factory=list)
+    optimizers: list[Optimizer] = dataclasses.field(default_factory=list)
+    loaders: list[DataLoader[Any]] = dataclasses.field(default_factory=list)
+    # For each module and optimizer, what passes keep from one call to the next.
+    notes: dict[Any, dict[Any, Any]] = dataclasses.field(default_factory=dict)
+    group: Group | None = None
+    hooks: Hooks = dataclasses.field(default_factory=Hooks)
+    report: report.Report = dataclasses.field(default_factory=report.Report)
+    _warned: set[str] = dataclasses.field(default_factory=set)
+
+    @property
+    def rank(self) -> int:
+        return self.group.rank if self.group else 0
+
+    @property
+    def world_size(self) -> int:
+        return self.group.size if self.group else 1
+
+    @property
+    def mode(self) -> str:
+        if self.config.num_processes == 1:
+            return report.SINGLE
+        dealt = any(isinstance(loader.sampler, DistributedSampler) for loader in self.loaders)
+        if self.config.whole_batches or (dealt and self.config.split_batches is None):
+            return report.WHOLE_BATCHES
+        return report.SPLIT
+
+    def parameters(self) -> list[nn.Parameter]:
+        """Every parameter of the modules and the optimizers, once."""
+        found = [p for module in self.modules for p in module.parameters()]
+        found += [p for o in self.optimizers for group in o.param_groups for p in group["params"]]
+        return list({id(parameter): parameter for parameter in found}.values())
+
+    def notes_on(self, owner: nn.Module | Optimizer) -> dict[Any, Any]:
+        return self.notes.setdefault(owner, {})
+
+    def warn(self, message: str) -> None:
+        """Warns once in a call."""
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, NanoAccelWarning, stacklevel=2)

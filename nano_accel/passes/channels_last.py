@@ -1,0 +1,163 @@
+"""Runs convolutions, and the layers between them, in NHWC, which oneDNN's fast kernels read."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nano_accel import torch_private, trees
+from nano_accel.hooks.calls import Args, Kwargs, Marks, Proceed, may_run_again
+from nano_accel.job import Job
+from nano_accel.passes.base import Pass
+
+_CONVOLUTIONS = {F.conv2d, F.conv_transpose2d}
+
+# Functions whose values don't depend on the layout, and which return no view.
+_INDIFFERENT = {
+    getattr(owner, name + suffix)
+    for names in (
+        "add sub mul div neg cat concat clamp clone float __radd__ __rsub__ __rmul__ __truediv__",
+        "__iadd__ __isub__ __imul__ batch_norm group_norm pad interpolate dropout2d",
+        "relu relu6 leaky_relu elu selu gelu silu mish hardswish hardsigmoid hardtanh sigmoid tanh",
+        "max_pool2d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d",
+    )
+    for name in names.split()
+    for suffix in ("", "_")
+    for owner in (F, torch, Tensor)
+    if hasattr(owner, name + suffix)
+}
+_QUESTIONS = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__} | {
+    getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")
+}
+
+
+class ChannelsLast(Pass):
+    """Only activations change layout, and only inside a model call.
+
+    Any function that could tell the difference, such as `view` or dropout, first gets the plain
+    layout back. Weights keep theirs, so `p.view(-1)`, copies and saved files are as in plain.
+    """
+
+    name = "channels_last"
+
+    def skip_reason(self, job: Job) -> str | None:
+        if job.config.channels_last is False:
+            return "channels_last=False"
+        weights = [p for p in job.parameters() if nn.parameter.is_lazy(p) or p.dim() == 4]
+        if not weights:
+            return "the model has no 2-D convolution"
+        wide = job.config.precision in (None, torch.float64)
+        if job.config.channels_last == "auto" and wide and weights[0].dtype is torch.float64:
+            return "oneDNN has no float64 kernels"
+        return None
+
+    @contextlib.contextmanager
+    def apply(self, job: Job) -> Iterator[str]:
+        calls = job.hooks.calls
+
+        def call(proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+            layout = _Layout()
+            with calls.intercepting(calls.LAYOUT, layout.run):
+                output = proceed(module, args, kwargs)
+            layout.release(module, (output, args, kwargs))
+            return output
+
+        calls.wrappers.append(call)
+        yield "convolutions and the layers between them run in NHWC"
+
+
+class _Layout:
+    """Follows, through one call, the tensors that are NHWC here and NCHW in the plain call."""
+
+    def __init__(self) -> None:
+        self._turned = Marks()
+
+    def run(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        if function in _QUESTIONS or (function is Tensor.is_contiguous and _asks_nhwc(kwargs)):
+            return proceed(function, args, kwargs)
+        operands = trees.operands(args, kwargs)
+        turned = [tensor for tensor in operands if tensor in self._turned]
+        convolves = function in _CONVOLUTIONS and len(args) > 1 and args[0].dim() == 4
+        if not (turned or convolves):
+            return proceed(function, args, kwargs)
+        if not (
+            (convolves or function in _INDIFFERENT)
+            and all(tensor in self._turned or _is_nchw(tensor) for tensor in operands)
+            and not (may_run_again() or torch_private.in_functional_transform())
+            and "memory_format" not in kwargs
+        ):
+            for tensor in turned:
+                self._turn_back(tensor)
+            return proceed(function, args, kwargs)
+        if convolves:
+            args = (*(t if t in self._turned else _turn(t) for t in args[:2]), *args[2:])
+        output = proceed(function, args, kwargs)
+        is_new = isinstance(output, Tensor) and not any(output is t for t in operands)
+        if is_new and torch_private.base_of(output) is None:
+            self._turned.add(output)
+        elif is_new or isinstance(output, tuple):
+            output = trees.map_tensors(_nchw_copy, output)
+        return output
+
+    def release(self, module: nn.Module, results: Any) -> None:
+        """Turns back what outlives the call: its results, and what hooks or attributes hold."""
+        modules = torch_private.submodules(module)
+        if any(map(torch_private.module_hooks, modules)) or torch_private.has_global_module_hooks():
+            leaving = list(self._turned)
+        else:
+            fields = torch_private.MODULE_FIELDS
+            kept = [
+                value
+                for inner in modules
+                for name, value in vars(inner).items()
+                if name not in fields and isinstance(value, (Tensor, list, dict))
+            ]
+            leaving = trees.tensors(results, objects=True) + trees.tensors(kept)
+        for tensor in leaving:
+            if tensor in self._turned:
+                self._turn_back(tensor)
+
+    def _turn_back(self, tensor: Tensor) -> None:
+        # In place, so that a later write through a view still reaches this tensor.
+        self._turned.discard(tensor)
+        tensor.data = _nchw_copy(tensor.data)
+
+
+def _asks_nhwc(kwargs: Kwargs) -> bool:
+    return kwargs.get("memory_format") is torch.channels_last
+
+
+def _is_nchw(tensor: Tensor) -> bool:
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+        return False
+    if not tensor.is_contiguous() or tensor.dim() > 4:
+        return False
+    # With one channel, only the strides tell which layout PyTorch takes it for.
+    return tensor.dim() < 4 or tensor.stride(1) >= tensor.shape[2] * tensor.shape[3]
+
+
+def _nchw_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _turn(tensor: Tensor) -> Tensor:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return _Turn.apply(tensor)
+    return tensor.clone(memory_format=torch.channels_last)
+
+
+class _Turn(torch.autograd.Function):
+    """A copy in NHWC whose gradient is NCHW, as callers of `autograd.grad` expect."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.clone(memory_format=torch.channels_last)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _nchw_copy(grad)

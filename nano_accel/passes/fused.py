@@ -1,0 +1,78 @@
+"""Steps Adam, AdamW, SGD and Adagrad with PyTorch's fused kernels: one pass over each tensor."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from nano_accel.job import Job
+from nano_accel.passes.base import Pass
+
+_FUSABLE = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
+
+
+class Fused(Pass):
+    """The flag is set only during a step, so no state dict or copy ever holds it."""
+
+    name = "fused"
+
+    def skip_reason(self, job: Job) -> str | None:
+        if not job.optimizers or any(type(o) in _FUSABLE for o in job.optimizers):
+            return None
+        names = ", ".join(dict.fromkeys(type(o).__name__ for o in job.optimizers))
+        return f"PyTorch has no fused kernel for {names}"
+
+    @contextlib.contextmanager
+    def apply(self, job: Job) -> Iterator[str]:
+        job.hooks.steps.append(_fusing)
+        names = dict.fromkeys(type(o).__name__ for o in job.optimizers if type(o) in _FUSABLE)
+        yield f"fused steps for {', '.join(names) or 'optimizers made in the function'}"
+
+
+@contextlib.contextmanager
+def _fusing(optimizer: optim.Optimizer, has_closure: bool) -> Iterator[None]:
+    # A closure makes its gradients after the checks below would have looked at them.
+    fusable = type(optimizer) in _FUSABLE and not has_closure
+    groups = [group for group in optimizer.param_groups if fusable and _can_fuse(optimizer, group)]
+    for group in groups:
+        group["fused"] = True
+    try:
+        yield
+    finally:
+        for group in groups:
+            group["fused"] = None
+
+
+def _can_fuse(optimizer: optim.Optimizer, group: dict[str, Any]) -> bool:
+    if group.get("fused", False) is not None or group.get("foreach") is not None:
+        return False  # the user has chosen
+    if group.get("differentiable") or group.get("capturable"):
+        return False
+    if any(isinstance(value, Tensor) for value in (*group.values(), *group.get("betas", ()))):
+        return False
+    stateless = isinstance(optimizer, optim.SGD) and not group["momentum"]
+    for parameter in group["params"]:
+        if parameter.grad is None:
+            continue
+        # The plain step makes the state, so that it has the plain types.
+        state = optimizer.state.get(parameter, {})
+        if not (state or stateless) or parameter.dtype not in (torch.float32, torch.float64):
+            return False
+        # The kernels walk raw memory, and are silently wrong if the layouts differ.
+        for name, tensor in (("", parameter), ("", parameter.grad), *state.items()):
+            if name != "step" and not _is_like(tensor, parameter):
+                return False
+    return True
+
+
+def _is_like(tensor: Any, parameter: Tensor) -> bool:
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
+        return False
+    if tensor.dtype != parameter.dtype or tensor.shape != parameter.shape or not tensor.is_cpu:
+        return False
+    layout = torch.contiguous_format if parameter.is_contiguous() else torch.channels_last
+    return tensor.is_contiguous(memory_format=layout)

@@ -1,0 +1,105 @@
+"""Every private PyTorch name that we rely on. tests/test_torch_private.py pins each one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
+
+DispatchMode = TorchDispatchMode
+
+# `Module.__call__` runs what is in this slot, if anything. Most modules leave it out of pickles.
+CALL_SLOT = "_compiled_call_impl"
+# The one function behind `backward` and `autograd.grad`, in `torch.autograd`.
+ENGINE_ENTRY = "_engine_run_backward"
+# What `nn.Module` itself keeps in every instance.
+MODULE_FIELDS = frozenset(vars(nn.Module())) | {CALL_SLOT}
+
+
+def own_call(module: nn.Module) -> Callable[..., Any]:
+    """What calling `module` does when the call slot is empty: its hooks and `forward`."""
+    return module._call_impl
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or isinstance(module, torch.jit.ScriptModule)
+
+
+def submodules(module: nn.Module) -> list[nn.Module]:
+    """`module.modules()` at a third of the cost, since every model call needs it."""
+    found, seen = [module], {id(module)}
+    for parent in found:
+        for child in parent._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+def module_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [
+        *module._forward_pre_hooks.values(),
+        *module._forward_hooks.values(),
+        *module._backward_pre_hooks.values(),
+        *module._backward_hooks.values(),
+    ]
+
+
+def has_global_module_hooks() -> bool:
+    return bool(nn.modules.module._has_any_global_hook())
+
+
+def tensor_hooks(tensor: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The live tables of a tensor's gradient hooks and of its after-accumulation hooks."""
+    return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def in_custom_function() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def saved_tensors_are_hooked() -> bool:
+    """True under activation checkpointing, which runs the same code again during backward."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def in_functional_transform() -> bool:
+    """True under `torch.func.vmap`, `grad` and the like, and while tracing."""
+    return torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state() is not None
+
+
+def enable_step_hooks(optimizer: Optimizer) -> None:
+    """Does to the optimizer's class what its constructor would."""
+    optimizer._patch_step_function()
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+
+
+def has_onednn_linear() -> bool:
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def replace_fetch(iterator: Any, make: Callable[[Any], Callable[[Any], Any]]) -> None:
+    """Has a single-process loader iterator turn indices into a batch with `make(old fetch)`."""
+    fetcher = iterator._dataset_fetcher
+    fetcher.fetch = make(fetcher.fetch)
+
+
+def argument_names(operator: Any) -> list[str]:
+    """The positional arguments' names, for an operator seen by a dispatch mode."""
+    return [argument.name for argument in operator._schema.arguments]
