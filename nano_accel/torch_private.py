@@ -103,3 +103,12 @@ def replace_fetch(iterator: Any, make: Callable[[Any], Callable[[Any], Any]]) ->
 def argument_names(operator: Any) -> list[str]:
     """The positional arguments' names, for an operator seen by a dispatch mode."""
     return [argument.name for argument in operator._schema.arguments]
+
+
+def has_own_step_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def native_owners(tensor: Tensor) -> int:
+    """How many owners the tensor has in C++: its Python object, and any graph that saved it."""
+    return tensor._use_count()
