@@ -112,3 +112,17 @@ def has_own_step_hooks(optimizer: Optimizer) -> bool:
 def native_owners(tensor: Tensor) -> int:
     """How many owners the tensor has in C++: its Python object, and any graph that saved it."""
     return tensor._use_count()
+
+
+def written_arguments(operator: Any) -> list[tuple[int, str]]:
+    """The place and name of each argument that such an operator declares it changes."""
+    arguments = enumerate(operator._schema.arguments)
+    return [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
+
+
+def own_parameters(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module._parameters.values() if parameter is not None]
+
+
+# What `torch.distributions` checks its arguments with.
+is_all_true = torch._is_all_true

@@ -22,9 +22,10 @@ class Hooks:
 
     @contextlib.contextmanager
     def installed(self, modules: Sequence[nn.Module]) -> Iterator[None]:
+        guard = [self.calls.in_backward] if self.calls.wrappers else []
         with (
             self.calls.installed(modules),
-            backward.wrapped([*self.backward, self.calls.in_backward] if self.backward else []),
+            backward.wrapped([*self.backward, *guard]),
             steps.wrapped(self.steps),
             loaders.wrapped(self.loaders),
         ):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -67,10 +68,10 @@ class Calls:
     """`wrappers` see each outermost call of a model, or of one of its layers.
 
     While a wrapper runs it may add to `functions`, which then see every torch function in that
-    call. They run in the order of their keys: layout, then sharing, then kernels.
+    call. They run in the order of their keys, so only tracking sees the user's own tensors.
     """
 
-    LAYOUT, SHARING, KERNELS = range(3)
+    TRACKING, LAYOUT, STATISTICS, KERNELS = range(4)
 
     def __init__(self) -> None:
         self.wrappers: list[Wrapper] = []
@@ -145,6 +146,19 @@ class Calls:
 
 
 _PROBE = torch.empty(0)
+_INNERMOST, _OUTERMOST = _Functions.__torch_function__.__code__, Calls.run.__code__
+
+
+def call_site() -> int:
+    """Identifies the lines of code between the model call and the function being intercepted."""
+    frame: Any = sys._getframe(1)
+    while frame.f_code is not _INNERMOST:
+        frame = frame.f_back
+    lines = []
+    while frame.f_code is not _OUTERMOST:
+        lines += (id(frame.f_code), frame.f_lineno)
+        frame = frame.f_back
+    return hash(tuple(lines))
 
 
 def transformer_encoder(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
