@@ -126,3 +126,23 @@ def own_parameters(module: nn.Module) -> list[nn.Parameter]:
 
 # What `torch.distributions` checks its arguments with.
 is_all_true = torch._is_all_true
+
+
+# Where a loader with `persistent_workers` keeps its processes between epochs.
+LOADER_ITERATOR = "_iterator"
+
+
+def hook_tables(tensor: Tensor) -> list[Any]:
+    """The two tables of `tensor_hooks` themselves, each None until a hook is first added."""
+    return [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
+
+
+def set_hook_tables(tensor: Tensor, tables: list[Any]) -> None:
+    for name, table in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), tables, strict=True):
+        if getattr(tensor, name) is not table:
+            setattr(tensor, name, table)
+
+
+def overrides_dispatch(kind: type[Tensor]) -> bool:
+    """Whether a tensor subclass runs operators itself, and so may have no memory of its own."""
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
