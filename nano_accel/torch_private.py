@@ -111,7 +111,7 @@ def has_own_step_hooks(optimizer: Optimizer) -> bool:
 
 def native_owners(tensor: Tensor) -> int:
     """How many owners the tensor has in C++: its Python object, and any graph that saved it."""
-    return tensor._use_count()
+    return tensor._use_count()  # type: ignore[attr-defined]
 
 
 def written_arguments(operator: Any) -> list[tuple[int, str]]:
