@@ -12,11 +12,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+import torch
 
 from nano_accel.errors import ConfigError
 
 ROOT = Path("/")
 CAN_PIN = hasattr(os, "sched_setaffinity")
+
+_NATIVE = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+    torch.float16: ("avx512_fp16", "amx_fp16", "asimdhp"),
+}
 
 
 class Core(NamedTuple):
@@ -44,6 +50,11 @@ def has(*features: str) -> bool:
     """Whether the CPU has any of these instruction sets, as /proc/cpuinfo spells them."""
     info = _cpuinfo()
     return not set(features).isdisjoint(info.get("flags", info.get("Features", "")).split())
+
+
+def has_native(dtype: torch.dtype) -> bool:
+    """Whether the CPU computes in `dtype` itself. Otherwise PyTorch emulates it, slowly."""
+    return dtype not in _NATIVE or has(*_NATIVE[dtype])
 
 
 def is_amd() -> bool:
@@ -75,7 +86,9 @@ def quota(root: Path = ROOT) -> int | None:
             continue
         # A parent's limit binds too, and in a container only the top folder is mounted.
         inner = Path(group.lstrip("/"))
-        for folder in (root / "sys/fs/cgroup" / controllers / p for p in (inner, *inner.parents)):
+        # Version 1's folder may list its controllers in another order, with `cpu` as a link to it.
+        mounts = {root / "sys/fs/cgroup" / name for name in (controllers, controllers and "cpu")}
+        for folder in (mount / part for mount in mounts for part in (inner, *inner.parents)):
             version_1 = [_read(folder / f"cpu.cfs_{part}_us") for part in ("quota", "period")]
             time, period = _read(folder / "cpu.max").split() or version_1
             if time.isdigit() and period.isdigit():
