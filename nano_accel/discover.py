@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -44,7 +45,7 @@ def extend(job: Job, starts: Iterable[tuple[str, Any]]) -> None:
 
 
 def _may_hold_more(node: Any) -> bool:
-    if isinstance(node, (list, tuple, dict, set)):
+    if isinstance(node, (list, tuple, dict, set, frozenset, collections.deque)):
         return len(node) <= _LONGEST_CONTAINER
     if isinstance(node, nn.Module):  # one that trains itself may keep its optimizer and loader
         return any(isinstance(value, (Optimizer, DataLoader)) for value in vars(node).values())
