@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -64,7 +66,7 @@ class ChannelsLast(Pass):
             layout = _Layout()
             with calls.intercepting(calls.LAYOUT, layout.run):
                 output = proceed(module, args, kwargs)
-            layout.release(module, (output, args, kwargs))
+            layout.release(output)
             return output
 
         calls.wrappers.append(call)
@@ -75,13 +77,14 @@ class _Layout:
     """Follows, through one call, the tensors that are NHWC here and NCHW in the plain call."""
 
     def __init__(self) -> None:
-        self._turned = Marks()
+        self._turned, self._ever_turned = Marks(), Marks()
+        self._addresses: dict[int, int] = {}
 
     def run(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
         if function in _QUESTIONS or (function is Tensor.is_contiguous and _asks_nhwc(kwargs)):
             return proceed(function, args, kwargs)
         operands = trees.operands(args, kwargs)
-        turned = [tensor for tensor in operands if tensor in self._turned]
+        turned = [tensor for tensor in operands if self._is_turned(tensor)]
         convolves = function in _CONVOLUTIONS and len(args) > 1 and args[0].dim() == 4
         if not (turned or convolves):
             return proceed(function, args, kwargs)
@@ -99,33 +102,50 @@ class _Layout:
         output = proceed(function, args, kwargs)
         is_new = isinstance(output, Tensor) and not any(output is t for t in operands)
         if is_new and torch_private.base_of(output) is None:
-            self._turned.add(output)
+            self._mark(output)
         elif is_new or isinstance(output, tuple):
             output = trees.map_tensors(_nchw_copy, output)
         return output
 
-    def release(self, module: nn.Module, results: Any) -> None:
-        """Turns back what outlives the call: its results, and what hooks or attributes hold."""
-        modules = torch_private.submodules(module)
-        if any(map(torch_private.module_hooks, modules)) or torch_private.has_global_module_hooks():
-            leaving = list(self._turned)
-        else:
-            fields = torch_private.MODULE_FIELDS
-            kept = [
-                value
-                for inner in modules
-                for name, value in vars(inner).items()
-                if name not in fields and isinstance(value, (Tensor, list, dict))
-            ]
-            leaving = trees.tensors(results, objects=True) + trees.tensors(kept)
-        for tensor in leaving:
-            if tensor in self._turned:
+    def release(self, output: Any) -> None:
+        """Turns back what outlives the call. Copying what only autograd holds would be wasted."""
+        for tensor in trees.tensors(output, objects=True):
+            self._is_turned(tensor)
+        for tensor, holders in _holders(self._turned):
+            if torch_private.native_owners(tensor) == 1 or holders >= _holders_of_a_kept_tensor():
                 self._turn_back(tensor)
+
+    def _is_turned(self, tensor: Tensor) -> bool:
+        base = torch_private.base_of(tensor)
+        # An `autograd.Function` that returns its input makes a view without our seeing it.
+        if base in self._ever_turned and tensor.data_ptr() == self._addresses[id(base)]:
+            self._turned.add(tensor)
+        return tensor in self._turned
+
+    def _mark(self, tensor: Tensor) -> None:
+        self._turned.add(tensor)
+        self._ever_turned.add(tensor)
+        self._addresses[id(tensor)] = tensor.data_ptr()
 
     def _turn_back(self, tensor: Tensor) -> None:
         # In place, so that a later write through a view still reaches this tensor.
         self._turned.discard(tensor)
         tensor.data = _nchw_copy(tensor.data)
+
+
+def _holders(marks: Marks) -> list[tuple[Tensor, int]]:
+    return [(tensor, sys.getrefcount(tensor)) for tensor in marks]
+
+
+@functools.cache
+def _holders_of_a_kept_tensor() -> int:
+    """The count for a tensor with one holder in Python and one in C++. Versions differ on it."""
+    marks = Marks()
+    with torch.inference_mode(False):
+        owner, kept = torch.empty(0), [torch.empty(0)]
+        owner.grad = kept[0]
+    marks.add(kept[0])
+    return _holders(marks)[0][1]
 
 
 def _asks_nhwc(kwargs: Kwargs) -> bool:
@@ -137,8 +157,8 @@ def _is_nchw(tensor: Tensor) -> bool:
         return False
     if not tensor.is_contiguous() or tensor.dim() > 4:
         return False
-    # With one channel, only the strides tell which layout PyTorch takes it for.
-    return tensor.dim() < 4 or tensor.stride(1) >= tensor.shape[2] * tensor.shape[3]
+    # With one channel or one pixel, only the strides tell which layout PyTorch takes it for.
+    return tensor.dim() < 4 or tensor.stride()[1:] == (tensor.shape[2:].numel(), tensor.shape[3], 1)
 
 
 def _nchw_copy(tensor: Tensor) -> Tensor:
@@ -161,3 +181,7 @@ class _Turn(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return _nchw_copy(grad)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        return tangents[0].clone(memory_format=torch.channels_last)
