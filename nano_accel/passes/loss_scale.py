@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from nano_accel import torch_private
 from nano_accel.hooks.backward import Proceed, Request
 
 FIRST_SCALE = 2.0**15
@@ -17,53 +19,89 @@ GROW_AFTER = 2000
 
 
 class LossScale:
-    def __init__(self, notes: dict[Any, Any]) -> None:
-        self._notes = notes
+    """Workers must keep one scale, and only at a step are their gradients sure to be equal.
+
+    A process that is `alone` also lowers it in `backward`, for loops that skip the step themselves.
+    """
+
+    def __init__(self, notes: dict[Any, Any], *, alone: bool) -> None:
+        self._notes, self._alone = notes, alone
         notes.setdefault("loss scale", FIRST_SCALE)
         notes.setdefault("good steps", 0)
         self._scaled: dict[int, Tensor] | None = None
+        self._has_closure = False
+        self._lowered = False  # for the overflow that the gradients now show
 
     def backward(self, proceed: Proceed, request: Request) -> Any:
         if not request.accumulates or request.create_graph:
             return proceed(request)
+        leaves = request.leaves()
         if self._scaled is not None:  # checkpointing runs backward inside backward
-            self._scale_earlier_gradients(request)
+            self._scale_earlier_gradients(leaves)
             return proceed(request)
-        self._scaled = {}
+        if any(any(torch_private.tensor_hooks(leaf)) for leaf in leaves):
+            return proceed(request)  # a hook would clip, or step with, scaled gradients
+        self._lowered = self._lowered and not _are_finite(leaves)
+        scaled = self._scaled = {}
         try:
-            self._scale_earlier_gradients(request)
-            return proceed(request.scaled(self._notes["loss scale"]))
+            self._scale_earlier_gradients(leaves)
+            result = proceed(request.scaled(self._notes["loss scale"]))
         finally:
-            _multiply(self._scaled.values(), 1 / self._notes["loss scale"])
+            _multiply(scaled.values(), 1 / self._notes["loss scale"])
             self._scaled = None
+        if not _are_finite(scaled.values()):
+            self._after_overflow(scaled.values())
+        return result
 
-    def _scale_earlier_gradients(self, request: Request) -> None:
+    def _scale_earlier_gradients(self, leaves: Iterable[Tensor]) -> None:
         """The scale is a power of two, so gradients that were already there come back exactly."""
         assert self._scaled is not None
-        new = {id(leaf): leaf for leaf in request.leaves() if id(leaf) not in self._scaled}
+        new = {id(leaf): leaf for leaf in leaves if id(leaf) not in self._scaled}
         _multiply(new.values(), self._notes["loss scale"])
         self._scaled.update(new)
+
+    def _after_overflow(self, leaves: Iterable[Tensor]) -> None:
+        if self._alone or self._has_closure:
+            self._lower()
+        for leaf in leaves:
+            if self._has_closure:  # the step has begun, so this is the last chance to skip it
+                leaf.grad = None
+            elif leaf.grad is not None and leaf.grad.layout is torch.strided:
+                # Clipping by value would hide an infinity from the step, but keeps a NaN.
+                leaf.grad.nan_to_num_(math.nan, math.nan, math.nan)
+
+    def _lower(self) -> None:
+        if not self._lowered:
+            self._notes["good steps"] = 0
+            self._notes["loss scale"] = max(self._notes["loss scale"] / 2, 2.0**-14)
+        self._lowered = True
 
     @contextlib.contextmanager
     def step(self, optimizer: Optimizer, has_closure: bool) -> Iterator[None]:
         """After an overflow the optimizer is shown no gradients, so its step does nothing."""
-        parameters = (p for group in optimizer.param_groups for p in group["params"])
-        grads = [(p, p.grad) for p in parameters if p.grad is not None]
-        if has_closure or all(grad.sum().isfinite() for _, grad in grads):
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        hidden = []
+        if has_closure or _are_finite(parameters):
             self._notes["good steps"] += 1
-            if self._notes["good steps"] % GROW_AFTER == 0:
+            if self._notes["good steps"] % GROW_AFTER == 0 and self._scaled is None:
                 self._notes["loss scale"] *= 2
-            yield
-            return
-        self._notes["good steps"] = 0
-        self._notes["loss scale"] = max(self._notes["loss scale"] / 2, 2.0**-14)
-        for parameter, _ in grads:
+        else:
+            self._lower()
+            hidden = [(parameter, parameter.grad) for parameter in parameters]
+        for parameter, _ in hidden:
             parameter.grad = None
+        self._has_closure = has_closure
         try:
             yield
         finally:
-            for parameter, grad in grads:
+            self._has_closure = self._lowered = False
+            for parameter, grad in hidden:
                 parameter.grad = grad
+
+
+@torch.no_grad()
+def _are_finite(leaves: Iterable[Tensor]) -> bool:
+    return all(leaf.grad.sum().isfinite() for leaf in leaves if leaf.grad is not None)
 
 
 @torch.no_grad()

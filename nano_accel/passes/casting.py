@@ -1,0 +1,133 @@
+"""Gives a job's models another dtype for the length of the call."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+
+from nano_accel import trees
+from nano_accel.hooks import backward
+from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
+from nano_accel.job import Job
+
+
+@contextlib.contextmanager
+def cast(job: Job, dtype: torch.dtype) -> Iterator[None]:
+    optimizers = weakref.WeakSet(job.optimizers)
+
+    def call(proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        if may_run_again():  # the second run would get the inputs as they are
+            return proceed(module, args, kwargs)
+        return proceed(module, _to(dtype, args), _to(dtype, kwargs))
+
+    def in_backward(proceed: backward.Proceed, request: backward.Request) -> Any:
+        with _MixedOperands(dtype):  # checkpointing runs layers again in here
+            return proceed(request)
+
+    def step(optimizer: Optimizer, has_closure: bool) -> contextlib.nullcontext[None]:
+        optimizers.add(optimizer)  # one that the function made may outlive the call
+        return contextlib.nullcontext()
+
+    job.hooks.calls.wrappers.insert(0, call)
+    job.hooks.backward.append(in_backward)
+    job.hooks.steps.append(step)
+    dtypes = {place: tensor.dtype for place, tensor in _places(job.modules)}
+    found = (*job.parameters(), *(tensor for _, tensor in _places(job.modules)))
+    tensors = {id(t): t for t in found if t.is_floating_point() and t.dtype is not dtype}
+    originals = [(tensor, tensor.data) for tensor in tensors.values()]
+    try:
+        copies = _copies([data for _, data in originals], dtype)
+        for tensor, copy in zip(tensors.values(), copies, strict=True):
+            _rebind(tensor, copy, optimizers)
+        with _MixedOperands(dtype):
+            yield
+    finally:
+        for tensor, old in originals:
+            # Into the old memory, which other tensors may share. An expanded tensor refuses that.
+            fits = old.shape == tensor.data.shape and 0 not in old.stride()
+            _rebind(tensor, old.copy_(tensor.data) if fits else tensor.data.to(old), optimizers)
+        for place, tensor in _places(job.modules):  # those that the function replaced
+            if tensor.dtype is dtype and dtypes.get(place, dtype) is not dtype:
+                _rebind(tensor, tensor.data.to(dtypes[place]), optimizers)
+
+
+def _places(roots: Sequence[nn.Module]) -> Iterator[tuple[tuple[nn.Module, str], Tensor]]:
+    for module in (module for root in roots for module in root.modules()):
+        own = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        yield from (((module, name), t) for name, t in own if t.is_floating_point())
+
+
+def _copies(tensors: Sequence[Tensor], dtype: torch.dtype) -> Iterator[Tensor]:
+    """Each tensor in `dtype`. Those that share memory still do."""
+
+    def memory(tensor: Tensor) -> Any:
+        dense = tensor.layout is torch.strided and tensor.numel()
+        return (tensor.untyped_storage().data_ptr(), tensor.dtype) if dense else id(tensor)
+
+    users = collections.Counter(map(memory, tensors))
+    shared: dict[Any, Tensor] = {}
+    for tensor in tensors:
+        key = memory(tensor)
+        if users[key] == 1:
+            yield tensor.to(dtype)
+            continue
+        if key not in shared:
+            shared[key] = tensor.new_empty(0).set_(tensor.untyped_storage()).to(dtype)
+        yield shared[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _rebind(tensor: Tensor, data: Tensor, optimizers: Iterable[Optimizer]) -> None:
+    """Gives `tensor` data of another dtype, and casts its gradient and optimizer state to match."""
+    grad, old = tensor.grad if tensor.is_leaf else None, tensor.dtype
+    tensor.grad, tensor.data = None, data
+    if grad is not None:
+        tensor.grad = grad.to(data.dtype)
+    for optimizer in optimizers:
+        state = optimizer.state.get(tensor, {})
+        for key, value in state.items():
+            if key != "step":
+                state[key] = trees.map_tensors(
+                    lambda t: t.to(data.dtype) if t.dtype is old else t, value
+                )
+
+
+def _to(dtype: torch.dtype, tree: Any) -> Any:
+    return trees.map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, tree)
+
+
+class _MixedOperands(TorchFunctionMode):
+    """The loop's own tensors, such as targets, keep their dtype. Casts them where torch won't."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        dtypes = {t.dtype for t in trees.operands(args, kwargs) if t.is_floating_point()}
+        if len(dtypes) < 2 or self._dtype not in dtypes:
+            return function(*args, **kwargs)
+        name = getattr(function, "__name__", "")
+        if not name.endswith("_loss"):  # some losses take mixed operands, then fail in backward
+            with contextlib.suppress(RuntimeError, ValueError):
+                return function(*args, **kwargs)
+        # A write to a cast copy would be lost, so what is written to keeps its dtype.
+        written = [t for t in trees.tensors(_written(name, args, kwargs)) if t.is_floating_point()]
+        dtype = written[0].dtype if written else self._dtype
+        return function(*_to(dtype, args), **_to(dtype, kwargs))
+
+
+def _written(name: str, args: Args, kwargs: Kwargs) -> Any:
+    if name in ("batch_norm", "instance_norm"):
+        return args[1:3], kwargs.get("running_mean")
+    in_place = name.startswith(("__i", "__set")) or (name.endswith("_") and name[-2:] != "__")
+    return args[:1] if in_place else kwargs.get("out")

@@ -1,0 +1,112 @@
+import pytest
+import torch
+from torch import nn
+
+from nano_accel import accelerate
+from nano_accel.passes import loss_scale
+
+pytestmark = pytest.mark.usefixtures("every_pass_applies")
+half = accelerate(precision=16)
+X = torch.ones(1, 1)
+# Its gradient overflows float16 at the first scale and at half of it, and then fits.
+STEEP = 4.0
+
+
+@pytest.fixture
+def model():
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(model.weight)
+    return model
+
+
+def test_a_gradient_too_small_for_float16_arrives_unscaled(model):
+    @half
+    def gradient():
+        (model(X).sum() * 2.0**-30).backward()
+        return model.weight.grad.item()
+
+    assert gradient() == 2.0**-30
+
+
+def test_gradients_accumulate_exactly(model):
+    @half
+    def accumulate():
+        for factor in (0.5, 0.25, 0.125):
+            (model(X).sum() * factor).backward()
+
+    accumulate()
+    assert model.weight.grad.item() == 0.875
+
+
+def plain_step(model, optimizer, backward):
+    backward()
+    optimizer.step()
+
+
+def clipped_step(model, optimizer, backward):
+    backward()
+    nn.utils.clip_grad_value_(model.parameters(), 100)
+    optimizer.step()
+
+
+def guarded_step(model, optimizer, backward):
+    backward()
+    if model.weight.grad.isfinite():
+        optimizer.step()
+
+
+def closure_step(model, optimizer, backward):
+    optimizer.step(backward)
+
+
+@pytest.mark.parametrize("step", [plain_step, clipped_step, guarded_step, closure_step])
+def test_an_overflow_skips_the_step_and_halves_the_scale(model, step):
+    @half
+    def weights(optimizer):
+        found = []
+        for _ in range(4):
+            optimizer.zero_grad()
+            step(model, optimizer, lambda: (model(X).sum() * STEEP).backward())
+            found.append(model.weight.item())
+        return found
+
+    assert weights(torch.optim.SGD(model.parameters(), lr=1 / 16)) == [1, 1, 0.75, 0.5]
+
+
+def test_an_overflow_halves_the_scale_once_however_many_batches_accumulate(model):
+    @half
+    def step(optimizer):
+        optimizer.zero_grad()
+        for _ in range(4):
+            (model(X).sum() * STEEP).backward()
+        optimizer.step()
+        return model.weight.item()
+
+    optimizer = torch.optim.SGD(model.parameters(), lr=1 / 64)
+    assert [step(optimizer) for _ in range(3)] == [1, 1, 0.75]
+
+
+def test_the_scale_grows_after_enough_good_steps(model, monkeypatch):
+    @half
+    def finite(optimizer):
+        optimizer.zero_grad()
+        model(X).sum().backward()
+        optimizer.step()
+        return bool(model.weight.grad.isfinite())
+
+    monkeypatch.setattr(loss_scale, "GROW_AFTER", 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    assert [finite(optimizer) for _ in range(4)] == [True, True, False, True]
+
+
+def test_hooks_on_a_parameter_and_autograd_grad_see_true_gradients(model):
+    seen = []
+
+    @half
+    def function():
+        seen.extend(torch.autograd.grad(model(X).sum(), model.weight))
+        model.weight.register_hook(lambda grad: seen.append(grad.clone()))
+        model(X).sum().backward()
+
+    function()
+    assert [grad.item() for grad in seen] == [1, 1]
