@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from nano_accel import torch_private
 from nano_accel.job import Job
 from nano_accel.passes.base import Pass
 
@@ -35,8 +36,9 @@ class Fused(Pass):
 
 @contextlib.contextmanager
 def _fusing(optimizer: optim.Optimizer, has_closure: bool) -> Iterator[None]:
-    # A closure makes its gradients after the checks below would have looked at them.
-    fusable = type(optimizer) in _FUSABLE and not has_closure
+    # A closure or a step hook may replace gradients after the checks below have looked at them.
+    unchecked = has_closure or torch_private.has_own_step_hooks(optimizer)
+    fusable = type(optimizer) in _FUSABLE and not unchecked
     groups = [group for group in optimizer.param_groups if fusable and _can_fuse(optimizer, group)]
     for group in groups:
         group["fused"] = True

@@ -87,9 +87,15 @@ class _Linear(torch.autograd.Function):
         # As in plain, each is kept only if the other's gradient needs it.
         needs_x, needs_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
+        ctx.save_for_forward(x, weight)
         bias = None if bias is None else bias.contiguous()
         # Detached, because autograd forbids in-place changes to a view made in here.
         return torch_private.onednn_linear(x, weight.contiguous(), bias).detach()
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        x, weight = ctx.saved_tensors
+        return F.linear(tangents[0], weight, tangents[2]) + F.linear(x, tangents[1])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,0 +1,124 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn, optim
+from torch.testing import assert_close
+
+from nano_accel import accelerate
+
+
+def options(kind, **choices):
+    common = {"weight_decay": [0, 0.1], "maximize": [False, True]}
+    values = {name: st.sampled_from(each) for name, each in (common | choices).items()}
+    return st.tuples(st.just(kind), st.fixed_dictionaries(values))
+
+
+OPTIMIZERS = st.one_of(
+    options(optim.Adam, amsgrad=[False, True], betas=[(0.9, 0.999), (0.0, 0.3)]),
+    options(optim.AdamW, amsgrad=[False, True], eps=[1e-8, 0.1]),
+    options(optim.SGD, momentum=[0, 0.9], dampening=[0, 0.3]),
+    options(optim.SGD, momentum=[0.9], nesterov=[True]),
+    options(optim.Adagrad, lr_decay=[0, 0.1], initial_accumulator_value=[0, 0.5]),
+)
+SCHEDULES = {
+    "step": lambda optimizer: optim.lr_scheduler.StepLR(optimizer, 2, 0.3),
+    "cycle": lambda optimizer: optim.lr_scheduler.OneCycleLR(
+        optimizer, 0.1, 10, cycle_momentum=isinstance(optimizer, optim.Adam)
+    ),
+}
+LAYOUTS = {
+    "dense": lambda x: x,
+    "channels last": lambda x: x.to(memory_format=torch.channels_last),
+    "transposed": lambda x: x.mT.contiguous().mT,
+    "every other": lambda x: x.repeat_interleave(2, -1)[..., ::2],
+}
+layouts = st.sampled_from(list(LAYOUTS))
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@given(
+    recipe=OPTIMIZERS,
+    schedule=st.sampled_from(list(SCHEDULES)),
+    dtype=st.sampled_from([torch.float32, torch.float64]),
+    layout=st.just(("dense", "dense")) | st.tuples(layouts, layouts),
+    late=st.integers(0, 6),
+)
+def test_steps_and_state_are_plain(both, recipe, schedule, dtype, layout, late):
+    def function():
+        first = nn.Parameter(LAYOUTS[layout[0]](torch.randn(2, 3, 3, 5, dtype=dtype)))
+        second = nn.Parameter(torch.randn(7, dtype=dtype))
+        optimizer = recipe[0]([first, second], lr=0.1, **recipe[1])
+        scheduler = SCHEDULES[schedule](optimizer)
+        for step in range(6):
+            first.grad = LAYOUTS[layout[1]](torch.randn(first.shape, dtype=dtype))
+            second.grad = torch.randn_like(second) if step >= late else None
+            optimizer.step()
+            scheduler.step()
+            if step == 3:
+                optimizer.load_state_dict(optimizer.state_dict())
+        return [first, second, first.grad], optimizer.state_dict()
+
+    (plain, plain_state), (fast, fast_state) = both(function)
+    error = 1e-5 if dtype is torch.float32 else 1e-12
+    assert_close((fast, fast_state["state"]), (plain, plain_state["state"]), atol=error, rtol=error)
+    assert fast_state["param_groups"] == plain_state["param_groups"]
+
+
+def fused_kernels(kind, prepare=lambda optimizer: None, **options):
+    model = nn.Linear(2, 2)
+    optimizer = kind(model.parameters(), lr=0.1, **options)
+    prepare(optimizer)
+
+    @accelerate
+    def train():
+        for _ in range(3):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+
+    with torch.autograd.profiler.profile() as profile:
+        train()
+    return sum(event.name.startswith("aten::_fused") for event in profile.function_events)
+
+
+@pytest.mark.parametrize("kind", [optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad])
+def test_the_fused_kernel_really_runs(kind):
+    assert fused_kernels(kind) >= 2
+
+
+@pytest.mark.parametrize("choice", [{"fused": False}, {"foreach": False}, {"foreach": True}])
+def test_the_users_own_choice_is_kept(choice):
+    assert fused_kernels(optim.Adam, **choice) == 0
+
+
+def test_a_step_hook_that_replaces_a_gradient_gives_the_plain_step(both):
+    def function(weight):
+        def replace(optimizer, args, kwargs):
+            weight.grad = torch.randn(3, 3).t()
+
+        optimizer = optim.SGD([weight], lr=1)
+        optimizer.register_step_pre_hook(replace)
+        weight.grad = torch.zeros(3, 3)
+        optimizer.step()
+        return weight
+
+    assert_close(*both(function, nn.Parameter(torch.zeros(3, 3))))
+
+
+@pytest.mark.parametrize("kind", [optim.SGD, optim.Adagrad, optim.SparseAdam])
+def test_sparse_gradients_give_the_plain_step(both, kind):
+    def function(model):
+        optimizer = kind(model.parameters(), lr=0.1)
+        for row in range(3):
+            optimizer.step()
+            optimizer.zero_grad()
+            model(torch.tensor([row])).sum().backward()
+        return model.weight
+
+    assert_close(*both(function, nn.Embedding(4, 2, sparse=True)))
+
+
+def test_the_report_names_an_optimizer_with_no_fused_kernel():
+    fast = accelerate(lambda optimizer: None)
+    fast(optim.RMSprop(nn.Linear(1, 1).parameters()))
+    assert "RMSprop" in fast.report.skipped["fused"]
