@@ -1,0 +1,197 @@
+"""Each test fails when PyTorch changes a private name that torch_private.py relies on."""
+
+import copy
+import inspect
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+from nano_accel import torch_private
+from nano_accel.hooks.backward import Request
+
+
+def ignore(*args):
+    return None
+
+
+def test_the_call_slot_replaces_the_call_and_stays_out_of_copies():
+    module = nn.Identity()
+    vars(module)[torch_private.CALL_SLOT] = lambda x: "slot"
+    assert module(1) == "slot"
+    assert copy.deepcopy(module)(1) == 1
+
+
+def test_own_call_skips_the_slot_and_runs_the_hooks():
+    module = nn.Identity()
+    module.register_forward_hook(lambda module, args, output: output + 1)
+    vars(module)[torch_private.CALL_SLOT] = ignore
+    assert torch_private.own_call(module)(1) == 2
+
+
+def test_backward_and_grad_go_through_the_engine_entry_with_a_requests_fields(monkeypatch):
+    requests = []
+
+    def entry(*args, accumulate_grad, **kwargs):
+        requests.append(Request(*args, *kwargs.values(), accumulate_grad))
+        return (None,)
+
+    monkeypatch.setattr(torch.autograd, torch_private.ENGINE_ENTRY, entry)
+    x = torch.ones((), requires_grad=True)
+    y = x * 2
+    y.backward(retain_graph=True)
+    torch.autograd.grad(y, x, allow_unused=True)
+    assert requests == [
+        Request((y,), (1,), True, False, (), True, True),
+        Request((y,), (1,), False, False, (x,), True, False),
+    ]
+
+
+def test_module_fields_are_all_but_a_layers_own_attributes():
+    assert set(vars(nn.Linear(1, 1))) - torch_private.MODULE_FIELDS == {
+        "in_features",
+        "out_features",
+    }
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_compiled_and_traced_modules_are_recognised():
+    layer = nn.Linear(1, 1)
+    assert not torch_private.is_compiled(layer)
+    assert torch_private.is_compiled(torch.compile(layer, backend="eager"))
+    assert torch_private.is_compiled(torch.jit.trace(layer, torch.ones(1)))
+
+
+def test_submodules_are_the_modules():
+    shared = nn.Linear(1, 1)
+    model = nn.Sequential(shared, nn.Sequential(shared, nn.ReLU()))
+    model.register_module("absent", None)
+    assert sorted(map(id, torch_private.submodules(model))) == sorted(map(id, model.modules()))
+
+
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
+def test_each_kind_of_module_hook_is_seen(kind):
+    module = nn.Identity()
+    with getattr(module, f"register_{kind}_hook")(ignore):
+        assert torch_private.module_hooks(module) == [ignore]
+    assert torch_private.module_hooks(module) == []
+
+
+def test_a_global_module_hook_is_seen():
+    with nn.modules.module.register_module_forward_hook(ignore):
+        assert torch_private.has_global_module_hooks()
+    assert not torch_private.has_global_module_hooks()
+
+
+def test_the_tables_of_tensor_hooks_are_live():
+    x = torch.ones((), requires_grad=True)
+    assert torch_private.tensor_hooks(x) == ({}, {})
+    x.register_hook(lambda grad: grad * 2)
+    x.register_post_accumulate_grad_hook(lambda x: x.grad.zero_())
+    for table in torch_private.tensor_hooks(x):
+        assert len(table) == 1
+        table.clear()
+    x.backward()
+    assert x.grad == 1
+
+
+@pytest.mark.parametrize("kind", ["pre", "post"])
+def test_an_optimizers_own_step_hooks_are_seen(kind):
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    with getattr(optimizer, f"register_step_{kind}_hook")(ignore):
+        assert torch_private.has_own_step_hooks(optimizer)
+    assert not torch_private.has_own_step_hooks(optimizer)
+
+
+def test_a_view_has_a_base_and_a_write_through_it_raises_the_version():
+    x = torch.ones(2)
+    assert torch_private.base_of(x) is None
+    assert torch_private.base_of(x[:1]) is x
+    x[:1].add_(1)
+    assert torch_private.version(x) == 1
+    with torch.inference_mode():
+        assert torch_private.version(torch.ones(1)) == 0
+
+
+def test_a_graph_that_saves_a_tensor_is_one_of_its_owners():
+    x = torch.ones(2, requires_grad=True) + 1
+    y = x.sin()
+    assert torch_private.native_owners(x) == 2
+    del y
+    assert torch_private.native_owners(x) == 1
+
+
+def contexts_in_which(question):
+    answers = {}
+
+    def ask(name, x):
+        answers[name] = question()
+        return x.sin()
+
+    class Custom(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: ask("custom", x))
+
+    x = torch.ones(2, requires_grad=True)
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            ask(mode.__name__, x)
+    Custom.apply(x)
+    checkpoint(ask, "checkpoint", x, use_reentrant=False)
+    checkpoint(ask, "reentrant", x, use_reentrant=True)
+    torch.func.vmap(lambda x: ask("vmap", x))(x)
+    torch.jit.trace(lambda x: ask("trace", x), x, check_trace=False)
+    return {name for name, answer in answers.items() if answer}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("question", "contexts"),
+    [
+        (torch_private.in_custom_function, {"custom", "reentrant"}),
+        (torch_private.saved_tensors_are_hooked, {"checkpoint"}),
+        (torch_private.in_functional_transform, {"vmap", "trace"}),
+    ],
+)
+def test_each_context_is_told_from_the_others(question, contexts):
+    assert contexts_in_which(question) == contexts
+
+
+def test_step_hooks_can_be_enabled_without_the_constructor():
+    class Lazy(torch.optim.Optimizer):
+        def step(self):
+            return "stepped"
+
+    own = Lazy.step
+    torch_private.enable_step_hooks(object.__new__(Lazy))
+    assert Lazy.step is not own
+    assert inspect.unwrap(Lazy.step) is own
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="PyTorch lacks oneDNN")
+def test_onednn_has_a_linear_layer():
+    operands = torch.randn(2, 3, 4), torch.randn(5, 4), torch.randn(5)
+    assert torch_private.has_onednn_linear()
+    torch.testing.assert_close(torch_private.onednn_linear(*operands), F.linear(*operands))
+
+
+def test_a_loaders_fetch_can_be_replaced():
+    iterator = iter(DataLoader([5, 6, 7], batch_size=2))
+    torch_private.replace_fetch(iterator, lambda old: lambda rows: (rows, old(rows).tolist()))
+    assert list(iterator) == [([0, 1], [5, 6]), ([2], [7])]
+
+
+def test_a_dispatch_mode_sees_operators_with_named_arguments():
+    seen = []
+
+    class Mode(torch_private.DispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append(torch_private.argument_names(operator))
+            return operator(*args, **(kwargs or {}))
+
+    x = torch.ones(1)
+    with Mode():
+        x.mul(x)
+    assert seen == [["self", "other"]]
