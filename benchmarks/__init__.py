@@ -1,0 +1,1 @@
+"""Times nano_accel beside its peers. Run `python -m benchmarks --help`."""
