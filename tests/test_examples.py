@@ -1,0 +1,90 @@
+"""Runs each example as a user would, with small settings."""
+
+import gzip
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+import torch
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def run(name, words, *paths, fails=False):
+    command = [sys.executable, EXAMPLES / name, *words.split(), *paths]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert bool(done.returncode) == fails, done.stderr
+    return done
+
+
+def accuracy(output):
+    return float(re.search(r"test accuracy ([\d.]+)%", output)[1])
+
+
+def test_the_language_model_learns_the_same_plain_and_accelerated():
+    output = run("language_model.py", "--steps 10").stdout
+    plain, fast = ([*map(float, pair)] for pair in re.findall(r"loss (\S+) -> (\S+) in", output))
+    assert plain[1] < plain[0] - 0.5
+    assert fast == pytest.approx(plain, abs=1e-3)
+    assert "fused steps for Adam" in output
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    """Debian's Fashion-MNIST, or else idx files in which each class is one bright row."""
+    folder = Path("/usr/share/datasets/fashion-mnist")
+    if folder.is_dir():
+        return folder
+    folder, labels = tmp_path_factory.mktemp("images"), torch.arange(1500) % 10
+    pixels = torch.zeros(1500, 28, 28, dtype=torch.uint8)
+    pixels[torch.arange(1500), labels * 2] = 255
+    for split in ("train", "t10k"):
+        for name, data in (("images-idx3", pixels), ("labels-idx1", labels.byte())):
+            sizes = b"".join(size.to_bytes(4) for size in data.shape)
+            raw = bytes([0, 0, 8, data.dim()]) + sizes + data.numpy().tobytes()
+            (folder / f"{split}-{name}-ubyte.gz").write_bytes(gzip.compress(raw))
+    return folder
+
+
+@pytest.mark.parametrize("flags", ["--plain", "--num-processes 2 --precision bf16"])
+def test_the_cnn_learns_and_shows_its_progress_once(images, flags):
+    done = run("fashion_mnist.py", f"{flags} --epochs 2 --limit 1500 --data", images)
+    assert accuracy(done.stdout) > 60
+    assert done.stdout.count("validation accuracy") == 2
+    assert "epoch 2: 100%" in done.stderr
+    assert ("2 processes" in done.stdout) == (flags != "--plain")
+
+
+def test_the_cnn_says_how_to_get_missing_data(tmp_path):
+    error = run("fashion_mnist.py", "--data", tmp_path, fails=True).stderr
+    assert "apt install dataset-fashion-mnist" in error
+    assert "Traceback" not in error
+
+
+def test_a_pretrained_text_model_is_fine_tuned():
+    transformers = pytest.importorskip("transformers")
+    try:
+        transformers.AutoConfig.from_pretrained("distilbert/distilbert-base-uncased")
+    except OSError as error:
+        pytest.skip(f"the model hub can't be reached: {error}")
+    output = run("finetune_text.py", "--lines 40").stdout
+    assert "step 2/2: loss 0." in output
+    assert "fused steps for AdamW" in output
+    assert "test accuracy" in output
+
+
+def test_the_notebook_trains_and_shows_its_report_as_a_table():
+    notebook = nbformat.read(EXAMPLES / "quickstart.ipynb", as_version=4)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert not any(cell.outputs for cell in cells)
+    nbclient.execute(notebook, timeout=120)
+    training, scoring = ("".join(o.get("text", "") for o in cell.outputs) for cell in cells[1:3])
+    assert training.count("epoch 4: loss") == 1
+    assert float(re.search(r"accuracy ([\d.]+)%", scoring)[1]) > 90
+    table = cells[-1].outputs[-1].data["text/html"]
+    assert table.startswith("<table>")
+    assert "2 processes" in table
