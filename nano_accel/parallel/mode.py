@@ -1,0 +1,61 @@
+"""What `execute` needs from a data mode."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from nano_accel.hooks import backward, calls, loaders
+from nano_accel.job import Job
+from nano_accel.parallel import replicas
+from nano_accel.parallel.gradients import Gradients
+
+
+class Sharing(abc.ABC):
+    mode: str
+    gradients: Gradients
+
+    def __init__(self, job: Job) -> None:
+        assert job.group is not None
+        self.job, self.group = job, job.group
+
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[None]:
+        hooks = self.job.hooks
+        hooks.calls.wrappers.append(self.call)
+        hooks.backward.append(self.backward)
+        hooks.loaders.append(self.start_epoch)
+        try:
+            yield
+        except BaseException:
+            self.gradients.forget()
+            raise
+        self.gradients.settle()
+
+    def adopt(self, parameters: Sequence[Tensor]) -> None:
+        """Parameters that the function has made start from worker 0's values."""
+        if not self.group.alone:
+            made = [p for p in parameters if not nn.parameter.is_lazy(p)]
+            self.group.copy_from_main(made, "setup()")
+
+    def finish(self) -> None:
+        self.gradients.settle()
+        parameters = self.job.parameters()
+        marks = self.group.meet("the end of the function", replicas.writes_mark(parameters))
+        # Otherwise one worker has made a last change alone, such as loading the best weights.
+        if len(set(marks)) == 1:
+            replicas.compare(self.group, parameters)
+
+    @abc.abstractmethod
+    def call(self, proceed: calls.Proceed, module: nn.Module, args: Any, kwargs: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def backward(self, proceed: backward.Proceed, request: backward.Request) -> Any: ...
+
+    @abc.abstractmethod
+    def start_epoch(self, proceed: loaders.Proceed, loader: DataLoader[Any]) -> Iterator[Any]: ...

@@ -1,0 +1,144 @@
+"""Whole-batch mode: each worker trains on its own batches, as in DDP."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, DistributedSampler
+
+from nano_accel import generators, report, torch_private
+from nano_accel.errors import ConfigError
+from nano_accel.hooks import backward, loaders
+from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
+from nano_accel.job import Job
+from nano_accel.parallel import batchnorm, dealing, replicas
+from nano_accel.parallel.gradients import Gradients
+from nano_accel.parallel.mode import Sharing
+from nano_accel.patching import patched
+
+
+class _OfParameters(Gradients):
+    def is_common(self, leaf: Tensor) -> bool:
+        return isinstance(leaf, nn.Parameter) and not self.group.alone
+
+
+class WholeBatches(Sharing):
+    mode = report.WHOLE_BATCHES
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.gradients = _OfParameters(self.group)
+        self._has_dealt = False
+        # Parameters that the function made and did not give to `setup`.
+        self._strays: dict[int, Tensor] = {}
+
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[None]:
+        group, plain = self.group, DataLoader.__len__
+
+        def length(loader: DataLoader[Any]) -> int:
+            undealt = group.alone or isinstance(loader.sampler, DistributedSampler)
+            return plain(loader) if undealt else math.ceil(plain(loader) / group.size)
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(patched(DataLoader, "__len__", length))
+            for loader in self.job.loaders:
+                if isinstance(loader.sampler, DistributedSampler):
+                    self._aim(loader.sampler, stack)
+            stack.enter_context(super().attached())
+            yield
+
+    def _aim(self, sampler: DistributedSampler[Any], stack: contextlib.ExitStack) -> None:
+        """A sampler made in the caller has one rank for all the workers."""
+        samples = len(sampler.dataset) / self.group.size  # type: ignore[arg-type]
+        each = math.floor(samples) if sampler.drop_last else math.ceil(samples)
+        fields = {"rank": self.group.rank, "num_replicas": self.group.size, "num_samples": each}
+        for name, value in {**fields, "total_size": each * self.group.size}.items():
+            stack.enter_context(patched(sampler, name, value))
+
+    def start_epoch(self, proceed: loaders.Proceed, loader: DataLoader[Any]) -> Iterator[Any]:
+        if self.group.alone:
+            return proceed(loader)
+        self._has_dealt = True
+        self._part_generators()
+        if isinstance(loader.sampler, DistributedSampler):
+            return proceed(loader)
+        return dealing.start_epoch(self.group, proceed, loader, self.gradients.settle)
+
+    def _part_generators(self) -> None:
+        """Workers that drew the same dropout masks and augmentations would be correlated."""
+        marks = self.group.meet("starting a loader", replicas.generators_mark())
+        if self.group.rank and marks[self.group.rank] == marks[0]:
+            generators.seed(int(torch.randint(2**62, (self.group.size,))[self.group.rank]))
+
+    def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        modules = torch_private.submodules(module)
+        parameters = (p for inner in modules for p in torch_private.own_parameters(inner))
+        lazy = [parameter for parameter in parameters if nn.parameter.is_lazy(parameter)]
+        if lazy and not self.group.alone:  # so that every worker draws the same first weights
+            generators.put(self.group.from_main(generators.get(), "making lazy parameters"))
+            output = self._call(proceed, module, args, kwargs, modules)
+            self.adopt(lazy)
+            self._part_generators()
+            return output
+        return self._call(proceed, module, args, kwargs, modules)
+
+    def _call(self, proceed: Proceed, module: Any, args: Args, kwargs: Kwargs, modules: Any) -> Any:
+        calls = self.job.hooks.calls
+        normalises = any(hasattr(inner, "running_mean") for inner in modules)
+        if self.group.alone or not (normalises and self.job.config.sync_batchnorm):
+            return proceed(module, args, kwargs)
+        if calls.is_compiled(module):
+            self._warn_of_own_statistics("compiled code")
+        with calls.intercepting(calls.STATISTICS, self._normalise):
+            return proceed(module, args, kwargs)
+
+    def _normalise(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        call = batchnorm.training_call(function, args, kwargs)
+        if call is not None and not may_run_again():
+            return batchnorm.over_workers(call, self.group)
+        if call is not None:
+            self._warn_of_own_statistics("activation checkpointing")
+        return proceed(function, args, kwargs)
+
+    def _warn_of_own_statistics(self, where: str) -> None:
+        self.job.warn(
+            f"BatchNorm inside {where} uses each worker's own statistics. "
+            "Pass sync_batchnorm=False if that is fine."
+        )
+
+    def backward(self, proceed: backward.Proceed, request: backward.Request) -> Any:
+        if self.group.alone:
+            return proceed(request)
+        result, leaves = self.gradients.run(
+            proceed, request.scaled(0.0) if self.group.idle else request
+        )
+        if leaves is not None and request.accumulates:
+            self.gradients.owe(self._reached_anywhere(leaves))
+        return result
+
+    def _reached_anywhere(self, leaves: Sequence[Tensor]) -> list[Tensor]:
+        """Workers may use different parameters. One that none has used keeps its gradient."""
+        known = {id(p): p for p in self.job.parameters()} | self._strays
+        new = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and id(leaf) not in known]
+        reached = set(map(id, leaves))
+        own = bytes(key in reached for key in known)
+        used = self.group.gather_objects(own, f"backward, with {len(known) + len(new)} parameters")
+        self.adopt(new)
+        self._strays |= {id(leaf): leaf for leaf in new}
+        found = zip(known.values(), *used[: self.group.active], strict=True)
+        return [parameter for parameter, *flags in found if any(flags)] + new
+
+    def finish(self) -> None:
+        super().finish()
+        if not (self._has_dealt or self.job.loaders):
+            raise ConfigError(
+                "Whole batches were asked for, but the function read no DataLoader, so every "
+                "worker trained on the same data.\nUse a DataLoader, or leave out auto_lr and "
+                "split_batches."
+            )
