@@ -36,7 +36,8 @@ def walk(
 
 
 def children(path: str, node: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(node, _OPAQUE):
+    # Our hooks on a module lead to the workers' group, which is no part of the user's state.
+    if isinstance(node, _OPAQUE) or str(type(node).__module__).startswith("nano_accel."):
         return
     if isinstance(node, types.FunctionType):
         yield from _of_function(node)

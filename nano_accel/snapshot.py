@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import io
 import logging
 import operator
 import random
@@ -98,7 +99,11 @@ def _aspects_of(owner: Any) -> list[str]:
         return ["cell"]
     aspects = ["attributes"] if type(owner).__dictoffset__ or hasattr(owner, "__slots__") else []
     if isinstance(owner, Tensor):
-        aspects += ["data", "autograd"]
+        aspects += ["data", "autograd", "hooks"]
+    elif isinstance(owner, torch.nn.Module):
+        aspects.append("type")  # lazy and parametrized modules change theirs
+    elif isinstance(owner, (io.BytesIO, io.StringIO)):
+        aspects.append("stream")
     elif isinstance(owner, dict):
         aspects.append("mapping")
     elif isinstance(owner, (list, set, collections.deque, bytearray)):
@@ -228,6 +233,24 @@ def _write_autograd(owner: Tensor, state: list[Any]) -> None:
         owner.grad = state[1]
 
 
+def _same_hooks(old: list[Any], new: list[Any]) -> bool:
+    return all(a is b or not (a or b) for a, b in zip(old, new, strict=True))
+
+
+def _read_stream(owner: Any) -> tuple[Any, ...]:
+    return () if owner.closed else (owner.getvalue(), owner.tell())
+
+
+def _write_stream(owner: Any, state: tuple[Any, ...]) -> None:
+    if not state:
+        owner.close()
+    elif not owner.closed:
+        owner.seek(0)
+        owner.truncate()
+        owner.write(state[0])
+        owner.seek(state[1])
+
+
 _ASPECTS = {
     "attributes": _Aspect(reach.attributes, _write_attributes),
     "class": _Aspect(reach.class_attributes, _write_class),
@@ -241,4 +264,7 @@ _ASPECTS = {
     "generator": _Aspect(_read_generator, _write_generator, _same_value),
     "data": _Aspect(_read_data, _write_data, lambda a, b: (a.kind, a.place) == (b.kind, b.place)),
     "autograd": _Aspect(_read_autograd, _write_autograd),
+    "hooks": _Aspect(torch_private.hook_tables, torch_private.set_hook_tables, _same_hooks),
+    "type": _Aspect(lambda o: [type(o)], lambda o, new: object.__setattr__(o, "__class__", *new)),
+    "stream": _Aspect(_read_stream, _write_stream, operator.eq),
 }
