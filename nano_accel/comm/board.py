@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import mmap
 import os
 import select
@@ -19,11 +20,12 @@ SLOT_BYTES = 2 << 20  # small enough to stay in cache between its writer and its
 NOTE_BYTES = 8 << 10
 _SPIN_SECONDS = 0.005
 _LENGTH = struct.Struct("I")
-_CANCEL = 2
+# A signal is 0 or 1, the half of a round that a worker has reached, or this more if it never will.
+_LEFT = 2
 
 
 class Cancelled(BaseException):
-    """Another worker has failed, so this one stops waiting for it."""
+    """Another worker has failed or left, so this one stops waiting for it."""
 
 
 class Wiring(NamedTuple):
@@ -44,13 +46,12 @@ class Wiring(NamedTuple):
     def descriptors(self) -> list[int]:
         return [self.shared, *(end for pipe in self.pipes for end in pipe)]
 
-    def cancel(self) -> None:
-        """Makes every worker's wait raise `Cancelled`."""
-        for _, outbox in self.pipes:
-            os.write(outbox, bytes([_CANCEL]))
+    @classmethod
+    def from_descriptors(cls, descriptors: list[int]) -> Wiring:
+        return cls(descriptors[0], list(zip(descriptors[1::2], descriptors[2::2], strict=True)))
 
     def clear(self) -> None:
-        """Drops the signals that a failed call left. No worker may be running."""
+        """Drops the signals that the last call left. No worker may be running."""
         for inbox, _ in self.pipes:
             with contextlib.suppress(BlockingIOError):
                 os.read(inbox, 1 << 16)
@@ -77,7 +78,16 @@ class Board:
     def reset(self) -> None:
         self.rounds = 0
         self._arrived = [0, 0]
-        self._cancelled = False
+        self._last_round = math.inf
+
+    def leave(self) -> None:
+        """Lets the others finish the rounds that this worker took part in, and cancels the next."""
+        for outbox in self._outboxes:
+            os.write(outbox, bytes([_LEFT + self.rounds % 2]))
+
+    def close(self) -> None:
+        """Cancels this worker's later rounds, once it may be out of step with the others."""
+        self._last_round = -1
 
     def slots(self, dtype: torch.dtype) -> list[Tensor]:
         """Every worker's slot for the coming round."""
@@ -89,6 +99,8 @@ class Board:
 
     def meet(self, note: bytes) -> list[bytes]:
         """Ends a round: waits for all the workers, and gives each one's short note."""
+        if self.rounds > self._last_round:
+            raise Cancelled
         half = self.rounds % 2
         starts = [(half * self.size + r) * (NOTE_BYTES + SLOT_BYTES) for r in range(self.size)]
         record = _LENGTH.pack(len(note)) + note
@@ -96,7 +108,7 @@ class Board:
         self._memory[starts[self.rank] : starts[self.rank] + len(record)] = record
         for outbox in self._outboxes:
             os.write(outbox, bytes([half]))
-        self._wait(half)
+        self.wait(half)
         self.rounds += 1
         return [self._note_at(start) for start in starts]
 
@@ -104,15 +116,17 @@ class Board:
         (length,) = _LENGTH.unpack_from(self._memory, start)
         return self._memory[start + _LENGTH.size : start + _LENGTH.size + length]
 
-    def _wait(self, half: int) -> None:
+    def wait(self, half: int) -> None:
+        """The second part of `meet`. A signal handler may raise while this runs."""
         sleep_at = time.monotonic() + self._spin
         while self._arrived[half] < self.size - 1:
-            if self._cancelled:
+            if self.rounds > self._last_round:
                 raise Cancelled
             if self._poll.poll(0 if time.monotonic() < sleep_at else None):
                 for signal in os.read(self._inbox, 4096):
-                    if signal == _CANCEL:
-                        self._cancelled = True
+                    if signal >= _LEFT:
+                        missed = self.rounds + (signal - _LEFT != half)
+                        self._last_round = min(self._last_round, missed - 1)
                     else:
                         self._arrived[signal] += 1
         self._arrived[half] = 0

@@ -1,16 +1,9 @@
-"""Runs a call in warm worker processes, and brings its results back."""
+"""Runs a call in warm worker processes, and brings its results back.
 
-from __future__ import annotations
+caller.py is one side of a call and worker.py the other. pool.py starts the workers, pickling.py
+and spans.py carry objects to them, and writeback.py carries the changes home.
+"""
 
-from collections.abc import Callable
-from typing import Any
+from nano_accel.launch.caller import run, shutdown
 
-from nano_accel.job import Job
-
-
-def run(job: Job, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    raise NotImplementedError
-
-
-def shutdown() -> None:
-    raise NotImplementedError
+__all__ = ["run", "shutdown"]

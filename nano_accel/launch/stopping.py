@@ -1,0 +1,89 @@
+"""Makes a worker leave the user's function when the caller asks, at a moment that tears nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import signal
+import sys
+import threading
+import time
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.optim import Optimizer
+
+from nano_accel import usercode
+from nano_accel.comm.board import Board, Cancelled
+from nano_accel.launch.channel import Channel
+from nano_accel.launch.messages import Stop
+
+# Ignored by default and used by almost nothing, so the function keeps the usual signals.
+_SIGNAL = signal.SIGURG
+_RETRY_SECONDS, _PATIENCE_SECONDS = 0.002, 0.5
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OPTIMIZER_FILE = inspect.getfile(Optimizer)
+
+
+class Stopper:
+    def __init__(self, control: Channel, board: Board) -> None:
+        self._control, self._board = control, board
+        self._wanted: Stop | None = None
+        self._asked_at = 0.0
+        self._running: int | None = None
+        self._finished = -1
+        self.interrupts = 0
+        signal.signal(_SIGNAL, self._on_signal)
+        threading.Thread(target=self._listen, name="nano_accel stop", daemon=True).start()
+
+    @contextlib.contextmanager
+    def during(self, number: int) -> Iterator[None]:
+        self._running, self.interrupts = number, 0
+        try:
+            yield
+        finally:
+            self._running, self._finished = None, number
+
+    @staticmethod
+    def stoppable(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `function`. Outside this frame passes are applied and undone, and must finish."""
+        return function(*args, **kwargs)
+
+    def _listen(self) -> None:
+        main = threading.main_thread().ident
+        assert main is not None
+        with contextlib.suppress(EOFError):
+            while True:
+                stop = self._control.receive()
+                self._asked_at, self._wanted = time.monotonic(), stop
+                while self._wanted is not None and stop.number > self._finished:
+                    signal.pthread_kill(main, _SIGNAL)
+                    time.sleep(_RETRY_SECONDS)
+
+    def _on_signal(self, number: int, frame: types.FrameType | None) -> None:
+        stop = self._wanted
+        if stop is not None and stop.number == self._running and self._may_stop(stop, frame):
+            self._wanted = None
+            self.interrupts += stop.reason is KeyboardInterrupt
+            self._board.close()
+            raise stop.reason
+
+    def _may_stop(self, stop: Stop, frame: types.FrameType | None) -> bool:
+        stack = []
+        while frame is not None:
+            stack.append(frame.f_code)
+            frame = frame.f_back
+        if stack and stack[0] is Board.wait.__code__:
+            return True
+        if self.stoppable.__code__ not in stack or Channel.send.__code__ in stack:
+            return False
+        if stop.reason is Cancelled and sys.exception() is not None:
+            return False  # it is on its way out already, perhaps saving a checkpoint
+        files = [code.co_filename for code in stack]
+        waited = time.monotonic() - self._asked_at
+        if _OPTIMIZER_FILE in files:  # half a step is worse than a short delay
+            return waited > 2 * _PATIENCE_SECONDS
+        nearest = next(f for f in files if f.startswith(_OURS) or usercode.is_user_file(f))
+        return nearest == __file__ or not nearest.startswith(_OURS) or waited > _PATIENCE_SECONDS

@@ -1,0 +1,172 @@
+"""A worker's life: join the group, then run one call after another."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import faulthandler
+import functools
+import gc
+import multiprocessing
+import os
+import socket
+import sys
+import tempfile
+import traceback
+import types
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nano_accel import cpus, discover, execute, generators, report, usercode
+from nano_accel.comm.board import Board, Cancelled, Wiring
+from nano_accel.comm.gloo import GlooGroup
+from nano_accel.comm.group import Group
+from nano_accel.comm.shm import SharedMemoryGroup
+from nano_accel.errors import TransferError
+from nano_accel.job import Job
+from nano_accel.launch import channel, context, pickling, pool, writeback
+from nano_accel.launch.arena import Arena
+from nano_accel.launch.channel import Channel
+from nano_accel.launch.files import Files
+from nano_accel.launch.messages import Call, Done, Failure, Results, Start, Work
+from nano_accel.launch.output import Relay
+from nano_accel.launch.spans import Incoming
+from nano_accel.launch.stopping import Stopper
+
+
+def main(lifeline: socket.socket, calls: socket.socket, control: socket.socket) -> None:
+    channel.own(lifeline)
+    pool.forbid()
+    multiprocessing.current_process().daemon = False  # or loaders could not start processes
+    with contextlib.suppress(EOFError, ConnectionError):
+        Worker(Channel(calls), Channel(control)).serve()
+    atexit._run_exitfuncs()
+    os._exit(0)  # taking torch apart would keep the caller waiting
+
+
+class Worker:
+    def __init__(self, calls: Channel, control: Channel) -> None:
+        self._calls = calls
+        start: Start = calls.receive()
+        log, ledger, *wiring = calls.receive_descriptors()
+        os.dup2(log, 2)
+        faulthandler.enable(log, all_threads=False)
+        cpus.pin(start.cores)
+        board = Board(Wiring.from_descriptors(wiring), start.rank, start.spin)
+        self._group = _gloo_group(board) if start.gloo else SharedMemoryGroup(board)
+        self._stopper = Stopper(control, board)
+        self._files = Files(board, ledger)
+        self._relay = Relay(calls, start.rank)
+        self._modules_seen = set(sys.modules)
+
+    def serve(self) -> None:
+        self._calls.send(self._group.name)
+        modules = 0
+        while True:
+            # What survives a call is mostly modules. Collections need not visit them again.
+            gc.collect()
+            if len(sys.modules) > modules:
+                modules = len(sys.modules)
+                gc.freeze()
+            self._serve_one(self._calls.receive())
+
+    def _serve_one(self, call: Call) -> None:
+        with contextlib.ExitStack() as stack:
+            sent, returned, *streams = self._calls.receive_descriptors()
+            arenas = [stack.enter_context(contextlib.closing(Arena(d))) for d in (sent, returned)]
+            for descriptor in streams:
+                stack.callback(os.close, descriptor)
+            stack.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
+            sys.modules["__main__"] = types.ModuleType("__main__")
+            unpickler = pickling.Unpickler(call.pickled, Incoming(arenas[0], call.spans))
+            stack.callback(unpickler.overlay.undo)
+            written: set[str] = set()
+            self._group.reset()
+            with self._stopper.during(call.number):
+                failure, results = self._run(call, unpickler, arenas[1], streams, written)
+            interrupts, modules = self._stopper.interrupts, self._new_user_modules()
+            self._calls.send(Done(failure, results, interrupts, written, modules))
+
+    def _run(
+        self,
+        call: Call,
+        unpickler: pickling.Unpickler,
+        arena: Arena,
+        streams: list[int],
+        written: set[str],
+    ) -> tuple[Failure | None, Results | None]:
+        numbers = functools.cache(unpickler.numbers)
+        try:
+            call.place.enter()
+            work: Work = unpickler.load()
+            copied = unpickler.load()
+            watch = writeback.Watch(unpickler, copied) if self._group.rank == 0 else None
+        except BaseException as error:
+            self._group.board.leave()
+            return _transfer_failure("A worker could not rebuild the call", error), None
+        fields = {n: v.copy() if isinstance(v, (list, dict)) else v for n, v in work.job.items()}
+        job = Job(**fields, group=self._group)
+        function = functools.partial(Stopper.stoppable, work.function)
+        if torch.get_num_threads() != call.threads:
+            torch.set_num_threads(call.threads)
+        value: Any = None
+        failure = None
+        with (
+            context.applied(work.settings),
+            self._files.watching(written, alike=job.mode == report.SPLIT),
+            self._relay.live(work.output, streams, numbers),
+        ):
+            try:
+                generators.put(work.generators)
+                value = execute.run(job, function, work.args, work.kwargs)
+            except BaseException as error:
+                failure = _failure(error, numbers())
+            self._group.board.leave()
+        if watch is None:
+            return failure, None
+        try:
+            roots = discover.roots(work.function, work.args, work.kwargs)
+            return failure, watch.results(job, value, roots, arena)
+        except Exception as error:
+            return failure or _transfer_failure("The results could not be sent back", error), None
+
+    def _new_user_modules(self) -> dict[str, str]:
+        found = {}
+        for name in sys.modules.keys() - self._modules_seen:
+            self._modules_seen.add(name)
+            path = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+            if isinstance(path, str) and os.path.isabs(path) and usercode.is_user_file(path):
+                found[name] = path
+        return found
+
+
+def _gloo_group(board: Board) -> Group:
+    """The folder for gloo's rendezvous exists only while the workers connect."""
+    board.meet(b"")
+    with contextlib.ExitStack() as stack:
+        own = stack.enter_context(tempfile.TemporaryDirectory()) if board.rank == 0 else ""
+        group = GlooGroup(board, Path(os.fsdecode(board.meet(os.fsencode(own))[0])))
+        board.meet(b"")
+    return group
+
+
+def _failure(error: BaseException, numbers: dict[int, int]) -> Failure:
+    summary = traceback.format_exception_only(error)[0].strip()
+    try:
+        pickled = pickling.dumps(error, numbers)
+    except Exception:
+        # Something in it can't be sent, so it goes as its type and its text.
+        try:
+            pickled = pickling.dumps(type(error).__new__(type(error), str(error)), numbers)
+        except Exception:
+            pickled = b""
+    text = "".join(traceback.format_exception(error))
+    return Failure(pickled, summary, text, isinstance(error, Cancelled))
+
+
+def _transfer_failure(what: str, cause: BaseException) -> Failure:
+    error = TransferError(f"{what}: {type(cause).__name__}: {cause}")
+    error.__cause__ = cause
+    return _failure(error, {})

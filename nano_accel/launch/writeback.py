@@ -1,0 +1,163 @@
+"""Finds what a call changed in worker 0, and makes the same changes to the caller's objects."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from nano_accel import generators, reach, snapshot, torch_private
+from nano_accel.job import Job
+from nano_accel.launch import pickling, unsendable
+from nano_accel.launch.arena import Arena
+from nano_accel.launch.messages import Results
+from nano_accel.launch.pickling import Pickler, ReturnPickler, Table, Unpickler
+from nano_accel.launch.spans import Incoming, Outgoing
+from nano_accel.report import Report
+from nano_accel.snapshot import Change, Names, Snapshot
+
+_NAMED = ("attributes", "class", "globals")
+
+
+class _Effects(NamedTuple):
+    changes: list[Change]
+    written: list[Tensor]
+    generators: generators.States
+    next_hook_id: int
+    report: Report
+
+
+def copied_attributes(pickler: Pickler, table: Table) -> list[tuple[Any, str]]:
+    """The attributes that a `__getstate__` has sent as copies, or has left to be rebuilt."""
+    sent = set(map(id, table.values())) if pickler.self_pickling else set()
+    return [
+        (owner, name)
+        for owner in pickler.self_pickling
+        for name, value in reach.attributes(owner).items()
+        if type(value) not in reach.ATOMS and id(value) not in sent
+    ]
+
+
+class Watch:
+    """Worker 0's record of how everything was when it arrived."""
+
+    def __init__(self, unpickler: Unpickler, copied: list[tuple[Any, str]]) -> None:
+        assert unpickler.incoming is not None
+        self._incoming, self._numbers = unpickler.incoming, unpickler.numbers()
+        arrivals = list(unpickler.arrivals())
+        self._snapshot = Snapshot([*arrivals, *unpickler.overlay.watched()])
+        self._versions = _versions(arrivals)
+        # The caller has no counterpart to change in place, so these are replaced if they change.
+        self._copies = []
+        for owner, name in copied:
+            start = [(name, reach.attributes(owner).get(name))]
+            parts = [part for _, part in reach.walk(start, _is_data)]
+            self._copies.append((owner, name, Snapshot(parts), _versions(parts)))
+
+    def results(self, job: Job, value: Any, roots: unsendable.Roots, arena: Arena) -> Results:
+        for storage in self._incoming.settle():
+            del self._numbers[id(storage)]
+        effects = _Effects(
+            self._changes(),
+            _written(self._versions),
+            generators.get(),
+            RemovableHandle.next_id,
+            job.report,
+        )
+        refusal, left_out = None, list[str]()
+        try:
+            pickled, outgoing = self._pickle(effects, value, job)
+        except Exception:
+            refusal = self._refusal(value, [("the return value", value)])
+            effects = effects._replace(changes=list(self._sendable(effects, roots, left_out)))
+            pickled, outgoing = self._pickle(effects, None if refusal else value, job)
+        patches = self._incoming.pack_changes(arena)
+        spans = outgoing.pack(arena, sum(patch.length for patch in patches), reuse=False)
+        return Results(pickled, spans, patches, refusal, left_out)
+
+    def _changes(self) -> list[Change]:
+        changes = [change._replace(old=None) for change in self._snapshot.changes()]
+        for owner, name, before, versions in self._copies:
+            if (before.changes() or _written(versions)) and name in reach.attributes(owner):
+                new = {name: reach.attributes(owner)[name]}
+                changes.append(Change(owner, "attributes", None, new))
+        # A gradient is only accepted once both tensors have their final shape and dtype.
+        return sorted(changes, key=lambda change: change.aspect != "data")
+
+    def _pickle(self, effects: _Effects, value: Any, job: Job) -> tuple[bytes, Outgoing]:
+        outgoing = Outgoing()
+        pickler = ReturnPickler(self._numbers, outgoing, self._incoming)
+        pickler.dump(effects)
+        pickler.dump(value)
+        made_here = any(id(owner) not in self._numbers for owner in job.notes)
+        returned = pickler.memo.copy() if made_here else {}
+        pickler.dump(
+            {o: n for o, n in job.notes.items() if id(o) in self._numbers or id(o) in returned}
+        )
+        return pickler.file.getvalue(), outgoing
+
+    def _refusal(self, value: Any, roots: unsendable.Roots) -> str | None:
+        pickler = ReturnPickler(self._numbers, Outgoing(), self._incoming)
+        try:
+            pickler.dump(value)
+        except Exception as error:
+            return unsendable.explain(error, pickler.latest, roots, returning=True)
+        return None
+
+    def _sendable(
+        self, effects: _Effects, roots: unsendable.Roots, left_out: list[str]
+    ) -> Iterator[Change]:
+        for change in effects.changes:
+            named = change.aspect in _NAMED
+            for name, new in change.new.items() if named else [(None, change.new)]:
+                if self._refusal(new, [("", None)]) is None:
+                    yield change._replace(new={name: new}) if named else change
+                elif isinstance(change.owner, Names):
+                    left_out.append(f"global {name!r}")
+                else:
+                    path = unsendable.path_of(change.owner, roots) or type(change.owner).__name__
+                    left_out.append(f"{path}.{name}" if named else path)
+
+
+def _is_data(value: Any) -> bool:
+    return not callable(value) or isinstance(value, torch.nn.Module)
+
+
+def _versions(objects: list[Any]) -> list[tuple[Tensor, int]]:
+    tensors = (each for each in objects if isinstance(each, Tensor))
+    return [(t, torch_private.version(t)) for t in tensors if not torch.nn.parameter.is_lazy(t)]
+
+
+def _written(versions: list[tuple[Tensor, int]]) -> list[Tensor]:
+    return [tensor for tensor, version in versions if torch_private.version(tensor) != version]
+
+
+def apply(results: Results, job: Job, table: Table, sent: Outgoing, arena: Arena) -> Any:
+    """Changes the caller's objects. Gives the return value, or an `Unreturned`."""
+    unpickler = pickling.Unpickler(results.pickled, Incoming(arena, results.spans, sent), table)
+    with torch.inference_mode(False):
+        effects: _Effects = unpickler.load()  # nothing is touched unless all of this can be read
+        for patch in results.patches:
+            arena.read(patch.offset, patch.address, patch.length)
+        for change in effects.changes:
+            snapshot.write(change.owner, change.aspect, change.new)
+        torch.autograd.graph.increment_version(effects.written)
+        RemovableHandle.next_id = max(RemovableHandle.next_id, effects.next_hook_id)
+        vars(job.report).update(vars(effects.report))
+        try:
+            value = unpickler.load()
+            job.notes.update(unpickler.load())
+        except Exception as error:
+            return Unreturned(f"The return value can't be rebuilt in the caller: {error!r}.")
+        finally:
+            generators.put(effects.generators)
+    return value if results.refusal is None else Unreturned(results.refusal)
+
+
+class Unreturned(NamedTuple):
+    """Takes the place of a return value that could not be sent back."""
+
+    why: str
