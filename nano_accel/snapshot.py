@@ -209,8 +209,10 @@ class _Data(NamedTuple):
 
 def _read_data(owner: Tensor) -> _Data:
     data = owner.data
-    if data.layout is torch.strided and not data.is_nested:
-        place: Any = data.data_ptr(), data.shape, data.stride(), data.dtype
+    if torch.nn.parameter.is_lazy(owner):
+        place: Any = None
+    elif data.layout is torch.strided and not data.is_nested:
+        place = data.data_ptr(), data.shape, data.stride(), data.dtype
     else:
         place = torch_private.version(owner)
     return _Data(type(owner), data, place)

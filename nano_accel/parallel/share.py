@@ -116,7 +116,10 @@ class Share:
         given = [t for t in operations.read_operands(function, args, kwargs) if t in marks]
         site = call_site(), function, bool(given)
         self._normalising = batchnorm.training_call(function, args, kwargs) if given else None
-        step, output = self.step(site, given, proceed, args, kwargs)
+        try:
+            step, output = self.step(site, given, proceed, args, kwargs)
+        finally:
+            self._normalising = None
         if step.gives_rows:
             self._last_site = site
             for tensor in operations.results(function, args, output):

@@ -39,7 +39,7 @@ class Surroundings:
         roots = [(type(module).__name__, module), ("its arguments", (args, kwargs))]
         found = list(reach.walk(roots, _is_worth_entering))
         self.paths = {id(node): path for path, node in found}
-        objects = [node for _, node in found]
+        objects = [node for _, node in found if not _is_library_function(node)]
         self.tensors = [node for node in objects if isinstance(node, Tensor) and is_dense(node)]
         functions = [node for node in objects if isinstance(node, types.FunctionType)]
         names = [
@@ -121,6 +121,12 @@ def _is_worth_entering(node: Any) -> bool:
     if isinstance(node, (list, tuple, dict, set)):
         return len(node) <= _LONGEST_CONTAINER
     return not isinstance(node, (Optimizer, DataLoader, Dataset))
+
+
+def _is_library_function(node: Any) -> bool:
+    """Their attributes are caches."""
+    is_function = isinstance(node, types.FunctionType)
+    return is_function and not usercode.is_user_namespace(node.__globals__)
 
 
 def _is_small_array(node: Any) -> bool:
