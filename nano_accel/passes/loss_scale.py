@@ -19,13 +19,10 @@ GROW_AFTER = 2000
 
 
 class LossScale:
-    """Workers must keep one scale, and only at a step are their gradients sure to be equal.
+    """It only ever reads averaged gradients, so all workers keep one scale."""
 
-    A process that is `alone` also lowers it in `backward`, for loops that skip the step themselves.
-    """
-
-    def __init__(self, notes: dict[Any, Any], *, alone: bool) -> None:
-        self._notes, self._alone = notes, alone
+    def __init__(self, notes: dict[Any, Any]) -> None:
+        self._notes = notes
         notes.setdefault("loss scale", FIRST_SCALE)
         notes.setdefault("good steps", 0)
         self._scaled: dict[int, Tensor] | None = None
@@ -61,8 +58,7 @@ class LossScale:
         self._scaled.update(new)
 
     def _after_overflow(self, leaves: Iterable[Tensor]) -> None:
-        if self._alone or self._has_closure:
-            self._lower()
+        self._lower()  # here, because the loop may skip the step itself
         for leaf in leaves:
             if self._has_closure:  # the step has begun, so this is the last chance to skip it
                 leaf.grad = None

@@ -43,10 +43,8 @@ class Precision(Pass):
         is_double = any(parameter.dtype is torch.float64 for parameter in job.parameters())
         with cast(job, torch.float32) if is_double else contextlib.nullcontext():
             job.hooks.calls.wrappers.append(functools.partial(_autocast, job))
-            # Checkpointing restores autocast itself, and needs its layers' own output types.
-            job.hooks.backward.append(job.hooks.calls.in_backward)
             if dtype is torch.float16:
-                scale = LossScale(job.notes_on(job.modules[0]), alone=job.world_size == 1)
+                scale = LossScale(job.notes_on(job.modules[0]))
                 job.hooks.backward.insert(0, scale.backward)
                 job.hooks.steps.append(scale.step)
             yield f"{name} autocast in each model call, with float32 weights and outputs"

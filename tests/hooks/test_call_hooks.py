@@ -79,9 +79,7 @@ def test_layers_that_backward_runs_again_are_not_calls(model, reentrant):
             return checkpoint(super().forward, x, use_reentrant=reentrant)
 
     seen, outer = [], Saving(model)
-    hooks = watching(seen)
-    hooks.backward.append(lambda proceed, request: proceed(request))
-    with hooks.installed([outer]):
+    with watching(seen).installed([outer]):
         outer(X.clone().requires_grad_()).sum().backward()
     assert seen == [outer]
 

@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -110,3 +112,20 @@ def test_hooks_on_a_parameter_and_autograd_grad_see_true_gradients(model):
 
     function()
     assert [grad.item() for grad in seen] == [1, 1]
+
+
+def test_workers_lower_the_scale_together_when_one_of_them_overflows(model):
+    @accelerate(precision=16, num_processes=2)
+    def weights(optimizer):
+        found = []
+        for _ in range(8):
+            optimizer.zero_grad()
+            loss = (model(X.repeat(2, 1)).flatten() * torch.tensor([STEEP, 0])).sum()
+            guarded_step(model, optimizer, loss.backward)
+            found.append(model.weight.item())
+        return found
+
+    with warnings.catch_warnings(action="ignore"):  # the workers see the real CPU
+        found = weights(torch.optim.SGD(model.parameters(), lr=1 / 64))
+    assert found[:2] == [1, 1]
+    assert found[-2] - found[-1] == STEEP / 64
