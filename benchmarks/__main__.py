@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -65,7 +64,6 @@ def main(words: Sequence[str] | None = None) -> None:
     plan = Plan(arguments.rounds, arguments.steps, arguments.warm_up, arguments.processes, cores)
     results = {}
     for workload in dict.fromkeys(arguments.workloads):
-        print(f"timing {workload}", file=sys.stderr)
         results[workload] = measure(workload, names, plan)
     counts = {} if arguments.no_call_cost else {"ours-1": 1, "ours-n": plan.processes}
     record = {

@@ -123,6 +123,7 @@ def measure(workload: str, names: Sequence[str], plan: Plan) -> dict[str, Result
     teams, results = {}, {}
     with contextlib.ExitStack() as stack:
         for name in names:
+            print(f"{workload}: starting {name}", file=sys.stderr)
             # Watching memory takes CPU time, so it has a short round of its own.
             started = time.perf_counter()
             team = teams[name] = stack.enter_context(_team(name, workload, plan))
@@ -131,6 +132,7 @@ def measure(workload: str, names: Sequence[str], plan: Plan) -> dict[str, Result
             # This clock is the same in every process of a machine.
             results[name] = Result(first["clock"][0] - started, team.peak / 2**20)
         for turn in range(plan.rounds):
+            print(f"{workload}: round {turn + 1} of {plan.rounds}", file=sys.stderr)
             shift = turn % len(names)
             for name in (*names[shift:], *names[:shift]):
                 time.sleep(_PAUSE_SECONDS)

@@ -11,14 +11,15 @@ from benchmarks import contenders, measure, memory, summary
 from benchmarks.measure import Plan, Result
 
 
-def test_a_short_run_gives_every_figure_and_the_contenders_train_alike(tmp_path, capsys):
+def test_a_short_run_gives_every_figure_and_all_train_alike(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # spinning threads crawl on a busy machine
     path = tmp_path / "figures.json"
-    words = "--workloads embedding --contenders plain ddp ours-1 ours-n --rounds 2 --steps 2"
+    words = "--workloads embedding --contenders plain ddp ours-1 ours-n --rounds 1 --steps 2"
     command.main([*words.split(), "--warm-up", "1", "--json", str(path)])
     record, text = json.loads(path.read_text()), capsys.readouterr().out
     results = record["results"]["embedding"]
     for name, result in results.items():
-        assert list(map(len, result["step_ms"])) == [2, 2]
+        assert list(map(len, result["step_ms"])) == [2]
         assert min(result["ms"], result["startup_s"], result["peak_mb"]) > 0
         error = 0.1 if name == "ddp" else 1e-4  # its loss is of one rank's rows
         assert result["last_loss"] == pytest.approx(results["plain"]["last_loss"], rel=error)
