@@ -195,3 +195,49 @@ def test_a_dispatch_mode_sees_operators_with_named_arguments():
     with Mode():
         x.mul(x)
     assert seen == [["self", "other"]]
+
+
+def test_an_operator_declares_what_it_writes():
+    assert torch_private.written_arguments(torch.ops.aten.add.out) == [(3, "out")]
+    assert torch_private.written_arguments(torch.ops.aten.add.Tensor) == []
+
+
+def test_own_parameters_leave_out_absent_ones_and_childrens():
+    layer = nn.Linear(1, 1, bias=False)
+    layer.child = nn.Linear(1, 1)
+    assert list(map(id, torch_private.own_parameters(layer))) == [id(layer.weight)]
+
+
+def test_distributions_check_their_arguments_with_is_all_true():
+    seen = []
+
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    with Mode():
+        torch.distributions.Normal(0.0, 1.0, validate_args=True)
+    assert torch_private.is_all_true in seen
+
+
+def test_a_persistent_loader_keeps_its_iterator():
+    loader = DataLoader([1], num_workers=1, persistent_workers=True)
+    assert iter(loader) is getattr(loader, torch_private.LOADER_ITERATOR)
+
+
+def test_hook_tables_can_be_moved_to_another_tensor():
+    x, y = (torch.ones((), requires_grad=True) for _ in range(2))
+    assert torch_private.hook_tables(x) == [None, None]
+    x.register_hook(lambda grad: grad * 2)
+    torch_private.set_hook_tables(y, torch_private.hook_tables(x))
+    y.backward()
+    assert y.grad == 2
+
+
+def test_a_subclass_that_runs_operators_itself_is_recognised():
+    class Own(torch.Tensor):
+        __torch_dispatch__ = classmethod(ignore)
+
+    assert torch_private.overrides_dispatch(Own)
+    assert not torch_private.overrides_dispatch(nn.Parameter)
