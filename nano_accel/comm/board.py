@@ -19,7 +19,8 @@ from nano_accel.comm import memory
 SLOT_BYTES = 2 << 20  # small enough to stay in cache between its writer and its readers
 NOTE_BYTES = 8 << 10
 _SPIN_SECONDS = 0.005
-_LENGTH = struct.Struct("I")
+# A note's length, and how many interrupts its writer has heard of.
+_HEADER = struct.Struct("II")
 # A signal is 0 or 1, the half of a round that a worker has reached, or this more if it never will.
 _LEFT = 2
 
@@ -79,6 +80,8 @@ class Board:
         self.rounds = 0
         self._arrived = [0, 0]
         self._last_round = math.inf
+        # Ctrl-C is raised in every worker in the same round, so a handler can carry on.
+        self.interrupts_heard = self.interrupts_raised = 0
 
     def leave(self) -> None:
         """Lets the others finish the rounds that this worker took part in, and cancels the next."""
@@ -103,18 +106,21 @@ class Board:
             raise Cancelled
         half = self.rounds % 2
         starts = [(half * self.size + r) * (NOTE_BYTES + SLOT_BYTES) for r in range(self.size)]
-        record = _LENGTH.pack(len(note)) + note
+        record = _HEADER.pack(len(note), self.interrupts_heard) + note
         assert len(record) <= NOTE_BYTES
         self._memory[starts[self.rank] : starts[self.rank] + len(record)] = record
         for outbox in self._outboxes:
             os.write(outbox, bytes([half]))
         self.wait(half)
         self.rounds += 1
-        return [self._note_at(start) for start in starts]
-
-    def _note_at(self, start: int) -> bytes:
-        (length,) = _LENGTH.unpack_from(self._memory, start)
-        return self._memory[start + _LENGTH.size : start + _LENGTH.size + length]
+        notes = []
+        for start in starts:
+            length, interrupts = _HEADER.unpack_from(self._memory, start)
+            if interrupts > self.interrupts_raised:
+                self.interrupts_raised = interrupts
+                raise KeyboardInterrupt
+            notes.append(self._memory[start + _HEADER.size : start + _HEADER.size + length])
+        return notes
 
     def wait(self, half: int) -> None:
         """The second part of `meet`. A signal handler may raise while this runs."""

@@ -21,11 +21,16 @@ def _die_with_caller(lifeline: socket.socket) -> None:
         os.killpg(os.getpid(), signal.SIGKILL)
 
     lifeline.setblocking(True)
-    threading.Thread(target=watch, name="nano_accel lifeline", daemon=True).start()
-    if hasattr(fcntl, "F_SETSIG"):  # the kernel does it too, in case native code holds the GIL
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+    if not hasattr(fcntl, "F_SETSIG"):
+        threading.Thread(target=watch, name="nano_accel lifeline", daemon=True).start()
+        return
+    # On Linux the kernel sends the signal, which works while native code holds the GIL.
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+    with contextlib.suppress(BlockingIOError):  # the caller may have died already
+        lifeline.recv(1, socket.MSG_DONTWAIT)
+        watch()
 
 
 def main(ends: list[socket.socket], path: list[str]) -> None:

@@ -79,9 +79,10 @@ def _pickle(
     job: Job, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], outgoing: Outgoing
 ) -> tuple[bytes, Table]:
     ambient = context.settings(), generators.get(), output.Setup.here()
+    found = job.modules, job.optimizers, job.loaders, job.notes
     pickler = Pickler(outgoing)
     try:
-        pickler.dump(Work(function, args, kwargs, Work.fields_of(job), *ambient))
+        pickler.dump(Work(function, args, kwargs, job.config, *found, *ambient))
     except Exception as error:
         roots = discover.roots(function, args, kwargs)
         raise TransferError(unsendable.explain(error, pickler.latest, roots)) from None

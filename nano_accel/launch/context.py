@@ -59,11 +59,11 @@ def _attribute(owner: Any, name: str) -> _Setting:
     return _Setting(lambda: getattr(owner, name), lambda value: setattr(owner, name, value))
 
 
-def _matmul_precision() -> str | None:
+def _matmul_precision() -> str:
     try:
         return torch.get_float32_matmul_precision()
     except RuntimeError:  # it was set for each backend, and those settings travel too
-        return None
+        return "highest"
 
 
 def _safe_globals() -> list[Any]:
@@ -92,9 +92,7 @@ _SETTINGS = {
         lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
         lambda value: torch.set_anomaly_enabled(*value),
     ),
-    "matmul precision": _Setting(
-        _matmul_precision, lambda value: value and torch.set_float32_matmul_precision(value)
-    ),
+    "matmul precision": _Setting(_matmul_precision, torch.set_float32_matmul_precision),
     **{
         f"oneDNN {name} precision": _attribute(getattr(_ONEDNN, name), "fp32_precision")
         for name in ("matmul", "conv", "rnn")

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nano_accel import generators
-from nano_accel.job import Job
+from nano_accel.config import Config
+from nano_accel.launch import output
 from nano_accel.launch.context import Place, Settings
 from nano_accel.launch.spans import Patch, Span
 
@@ -34,22 +35,21 @@ class Work(NamedTuple):
     function: Callable[..., Any]
     args: Any
     kwargs: dict[str, Any]
-    # Only the fields of a `Job` that the caller chooses.
-    job: dict[str, Any]
+    config: Config
+    modules: list[Any]
+    optimizers: list[Any]
+    loaders: list[Any]
+    notes: dict[Any, dict[Any, Any]]
     settings: Settings
     generators: generators.States
-    output: Any
-
-    @staticmethod
-    def fields_of(job: Job) -> dict[str, Any]:
-        return {n: getattr(job, n) for n in ("config", "modules", "optimizers", "loaders", "notes")}
+    output: output.Setup
 
 
 class Stop(NamedTuple):
-    """Asks a worker to leave a call by raising `reason`."""
+    """Asks a worker to leave a call: for the nth Ctrl-C, or with 0 because of a failure."""
 
     number: int
-    reason: type[BaseException]
+    interrupt: int
 
 
 class Failure(NamedTuple):

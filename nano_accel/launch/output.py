@@ -132,7 +132,7 @@ class Relay:
         with warnings.catch_warnings(), self._logging(setup):
             warnings.resetwarnings()
             warnings.filters.extend(setup.filters)  # type: ignore[attr-defined]
-            warnings.showwarning = self._show_warning
+            warnings.showwarning = self._show_warning  # type: ignore[assignment]
             try:
                 if self._rank == 0:
                     self._numbers = numbers

@@ -92,7 +92,7 @@ class CodeReducer:
     def _own_name(self, value: Any) -> Globals | None:
         """Where the name of a function or class must lead to it, for `torch.save` to find it."""
         home = _home_of(value) if self._overlay and "." not in value.__qualname__ else None
-        return home and self._handle(vars(home))
+        return None if home is None else self._handle(vars(home))
 
     def _handle(self, namespace: Namespace) -> Globals:
         return self._globals.setdefault(id(namespace), Globals(namespace))

@@ -84,6 +84,8 @@ class Pickler(cloudpickle.Pickler):
             return self._data.storage(value)
         if "numpy" in sys.modules and issubclass(kind, sys.modules["numpy"].ndarray):
             return self._data.array(value)
+        if isinstance(value, dict) and id(getattr(value, "__dict__", None)) == id(value):
+            return _own_attributes, (kind,), None, None, iter(dict.items(value))
         reducer, chooses_state = _rules_for(kind)  # type: ignore[arg-type]
         reduced = reducer(value) if reducer else NotImplemented
         if reduced is NotImplemented and chooses_state:
@@ -124,14 +126,14 @@ class Unpickler(pickle.Unpickler):
         return self._table[number]
 
     def numbers(self) -> dict[int, int]:
-        entries = self.memo.copy().items()  # type: ignore[attr-defined]
+        entries = self.memo.copy().items()
         return {id(value): n for n, value in entries if type(value) not in reach.ATOMS}
 
     def arrivals(self) -> Iterator[Any]:
         """The objects that are copies of the sender's, and not this process's own."""
         own = {*map(id, (self.overlay, self.incoming, *self.overlay.namespaces))}
         own.update(map(id, singletons().values()))
-        for value in self.memo.copy().values():  # type: ignore[attr-defined]
+        for value in self.memo.copy().values():
             if type(value) not in reach.ATOMS and id(value) not in own:
                 own.add(id(value))
                 yield value
@@ -172,6 +174,13 @@ def _rules_for(kind: type) -> tuple[Reducer | None, bool]:
 
 def _refuse(value: Any) -> Any:
     raise pickle.PicklingError(f"cannot send {type(value).__name__!r} objects")
+
+
+def _own_attributes(kind: Any) -> Any:
+    """A dict whose items are also its attributes, by `self.__dict__ = self`."""
+    value = dict.__new__(kind)
+    object.__setattr__(value, "__dict__", value)
+    return value
 
 
 def _singleton(name: str) -> Any:

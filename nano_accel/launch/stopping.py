@@ -22,7 +22,7 @@ from nano_accel.launch.messages import Stop
 
 # Ignored by default and used by almost nothing, so the function keeps the usual signals.
 _SIGNAL = signal.SIGURG
-_RETRY_SECONDS, _PATIENCE_SECONDS = 0.002, 0.5
+_RETRY_SECONDS, _PATIENCE_SECONDS = 0.002, 0.4
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OPTIMIZER_FILE = inspect.getfile(Optimizer)
 
@@ -34,13 +34,12 @@ class Stopper:
         self._asked_at = 0.0
         self._running: int | None = None
         self._finished = -1
-        self.interrupts = 0
         signal.signal(_SIGNAL, self._on_signal)
         threading.Thread(target=self._listen, name="nano_accel stop", daemon=True).start()
 
     @contextlib.contextmanager
     def during(self, number: int) -> Iterator[None]:
-        self._running, self.interrupts = number, 0
+        self._running = number
         try:
             yield
         finally:
@@ -63,12 +62,22 @@ class Stopper:
                     time.sleep(_RETRY_SECONDS)
 
     def _on_signal(self, number: int, frame: types.FrameType | None) -> None:
-        stop = self._wanted
-        if stop is not None and stop.number == self._running and self._may_stop(stop, frame):
+        stop, board = self._wanted, self._board
+        if stop is None or stop.number != self._running:
+            return
+        if stop.interrupt:
+            # Best is the next exchange, which raises it in all the workers at the same place.
+            board.interrupts_heard = stop.interrupt
+            if board.interrupts_raised >= stop.interrupt:
+                self._wanted = None
+                return
+            if time.monotonic() - self._asked_at < _PATIENCE_SECONDS:
+                return
+        if self._may_stop(stop, frame):
             self._wanted = None
-            self.interrupts += stop.reason is KeyboardInterrupt
-            self._board.close()
-            raise stop.reason
+            board.interrupts_raised = max(board.interrupts_raised, stop.interrupt)
+            board.close()
+            raise KeyboardInterrupt if stop.interrupt else Cancelled
 
     def _may_stop(self, stop: Stop, frame: types.FrameType | None) -> bool:
         stack = []
@@ -79,11 +88,12 @@ class Stopper:
             return True
         if self.stoppable.__code__ not in stack or Channel.send.__code__ in stack:
             return False
-        if stop.reason is Cancelled and sys.exception() is not None:
+        if not stop.interrupt and sys.exception() is not None:
             return False  # it is on its way out already, perhaps saving a checkpoint
         files = [code.co_filename for code in stack]
         waited = time.monotonic() - self._asked_at
         if _OPTIMIZER_FILE in files:  # half a step is worse than a short delay
-            return waited > 2 * _PATIENCE_SECONDS
+            return waited > 3 * _PATIENCE_SECONDS
         nearest = next(f for f in files if f.startswith(_OURS) or usercode.is_user_file(f))
-        return nearest == __file__ or not nearest.startswith(_OURS) or waited > _PATIENCE_SECONDS
+        ours = nearest.startswith(_OURS) and nearest != __file__
+        return not ours or waited > 1.5 * _PATIENCE_SECONDS

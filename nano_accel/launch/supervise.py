@@ -10,7 +10,6 @@ import time
 import types
 from collections.abc import Iterator
 
-from nano_accel.comm.board import Cancelled
 from nano_accel.errors import DivergenceError, WorkerError
 from nano_accel.launch import output, pickling
 from nano_accel.launch.messages import Done, Failure, Stop
@@ -91,33 +90,34 @@ class Supervisor:
                 output.show(message, self._table)
             except Exception as error:  # such as a closed pipe, which would end the plain call too
                 self._output_error = error
-                self._stop(Cancelled)
+                self._stop()
 
     def _bury(self, member: Member) -> None:
         self._running.remove(member)
         self._death = self._death or member.obituary()
         self.intact = False
-        self._stop(Cancelled)
+        self._stop()
 
     def _note_trouble(self) -> None:
         self._trouble_at = min(self._trouble_at, time.monotonic())
         if self._pool.kind.gloo:  # an exchange may have been left half done
             self.intact = False
 
-    def _stop(self, reason: type[BaseException]) -> None:
-        self._note_trouble()
-        self._stopped = True
+    def _stop(self, interrupt: int = 0) -> None:
+        if not interrupt:
+            self._note_trouble()
+            self._stopped = True
         for member in self._running:
             with contextlib.suppress(ConnectionError):
-                member.control.send(Stop(self._pool.calls_made, reason))
+                member.control.send(Stop(self._pool.calls_made, interrupt))
 
     def _escalate(self) -> None:
         if len(self._interrupts) > self._forwarded:
             self._forwarded = len(self._interrupts)
-            self._stop(KeyboardInterrupt)
+            self._stop(self._forwarded)
         waited = time.monotonic() - self._trouble_at
-        if waited > _STOP_AFTER and not self._stopped:
-            self._stop(Cancelled)
+        if waited > _STOP_AFTER and not (self._stopped or self._interrupts):
+            self._stop()
         main, *others = self._pool.members
         if waited > _KILL_OTHERS_AFTER and self._running:
             # Only the end of its peers frees a worker that waits inside gloo.

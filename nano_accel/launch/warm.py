@@ -48,7 +48,8 @@ class Warm:
             self.discard(self._pools[kind])
         if kind not in self._pools and len(self._pools) == _MOST_POOLS:
             self.discard(next(iter(self._pools.values())))
-        self._pools[kind] = self._pools.pop(kind, None) or Pool(kind)
+        # The most recently used pool goes last.
+        self._pools[kind] = self._pools.pop(kind) if kind in self._pools else Pool(kind)
         return self._pools[kind]
 
     def discard(self, pool: Pool, gently: bool = True) -> None:

@@ -62,17 +62,19 @@ class Worker:
         self._modules_seen = set(sys.modules)
 
     def serve(self) -> None:
-        self._calls.send(self._group.name)
+        answer: str | Done = self._group.name
         modules = 0
         while True:
-            # What survives a call is mostly modules. Collections need not visit them again.
-            gc.collect()
             if len(sys.modules) > modules:
+                # Visiting new modules is slow. Do it once, as part of the call that imported them.
                 modules = len(sys.modules)
+                gc.collect()
                 gc.freeze()
-            self._serve_one(self._calls.receive())
+            self._calls.send(answer)
+            gc.collect()  # while the caller writes back
+            answer = self._serve_one(self._calls.receive())
 
-    def _serve_one(self, call: Call) -> None:
+    def _serve_one(self, call: Call) -> Done:
         with contextlib.ExitStack() as stack:
             sent, returned, *streams = self._calls.receive_descriptors()
             arenas = [stack.enter_context(contextlib.closing(Arena(d))) for d in (sent, returned)]
@@ -86,8 +88,8 @@ class Worker:
             self._group.reset()
             with self._stopper.during(call.number):
                 failure, results = self._run(call, unpickler, arenas[1], streams, written)
-            interrupts, modules = self._stopper.interrupts, self._new_user_modules()
-            self._calls.send(Done(failure, results, interrupts, written, modules))
+            interrupts, modules = self._group.board.interrupts_raised, self._new_user_modules()
+            return Done(failure, results, interrupts, written, modules)
 
     def _run(
         self,
@@ -106,8 +108,9 @@ class Worker:
         except BaseException as error:
             self._group.board.leave()
             return _transfer_failure("A worker could not rebuild the call", error), None
-        fields = {n: v.copy() if isinstance(v, (list, dict)) else v for n, v in work.job.items()}
-        job = Job(**fields, group=self._group)
+        # Copies, or whatever `setup` adds to them would be sent back.
+        found = list(work.modules), list(work.optimizers), list(work.loaders), dict(work.notes)
+        job = Job(work.config, *found, self._group)
         function = functools.partial(Stopper.stoppable, work.function)
         if torch.get_num_threads() != call.threads:
             torch.set_num_threads(call.threads)

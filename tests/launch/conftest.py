@@ -1,0 +1,64 @@
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+import warnings
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).parents[2]
+NO_MODEL = "No model was found"
+
+
+@pytest.fixture(autouse=True)
+def functions_need_no_model():
+    warnings.filterwarnings("ignore", NO_MODEL)
+
+
+@pytest.fixture
+def start_script(tmp_path):
+    """Starts Python on a script's text, in its own folder, and ends it after the test."""
+    started = []
+
+    def start(text):
+        (tmp_path / "script.py").write_text(textwrap.dedent(text))
+        process = subprocess.Popen(
+            [sys.executable, "-u", "-W", f"ignore:{NO_MODEL}", "script.py"],
+            cwd=tmp_path,
+            env={**os.environ, "PYTHONPATH": str(ROOT)},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        started.append(process)
+        return process
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture
+def survivors():
+    """Those of some process ids that still run after at most five seconds."""
+
+    def runs(pid):
+        try:
+            process = psutil.Process(pid)
+            return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        except psutil.NoSuchProcess:
+            return False
+
+    def wait(pids):
+        deadline = time.monotonic() + 5
+        while any(map(runs, pids)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return list(filter(runs, pids))
+
+    return wait

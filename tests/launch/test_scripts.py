@@ -1,0 +1,91 @@
+"""Whole scripts, without a `__main__` guard, in their own interpreters."""
+
+import json
+import os
+import signal
+import time
+
+import pytest
+
+
+@pytest.mark.parametrize("backend", ["subprocess", "spawn"])
+def test_a_script_runs_once_saves_its_own_classes_and_leaves_no_worker(
+    start_script, survivors, backend
+):
+    script = start_script(f"""
+        import os, torch, nano_accel
+        from torch.utils.data import DataLoader
+        print("top level")
+
+        def squash(x):
+            return x.tanh()
+
+        class Net(torch.nn.Linear):
+            def __init__(self):
+                super().__init__(2, 2)
+                self.activation = squash
+
+        model, epochs = Net(), 0
+
+        @nano_accel.accelerate(num_processes=2, distributed_backend={backend!r})
+        def train():
+            global epochs, made
+            epochs, made = epochs + 1, len(list(DataLoader(range(4), num_workers=1)))
+            torch.save(model, "model.pt")
+            assert type(torch.load("model.pt", weights_only=False)) is Net
+            return nano_accel.all_gather(os.getpid())
+
+        pids = train()
+        assert train() == pids and (epochs, made) == (2, 4)
+        assert b"nano_accel" not in open("model.pt", "rb").read()
+        loaded = torch.load("model.pt", weights_only=False)
+        assert type(loaded) is Net and loaded.activation is squash
+        print(pids)
+    """)
+    output, errors = script.communicate(timeout=120)
+    assert (script.returncode, errors) == (0, "")
+    top, pids = output.splitlines()
+    assert top == "top level" and survivors(json.loads(pids)) == []
+
+
+def test_killing_the_caller_ends_busy_workers_and_their_children(start_script, survivors):
+    script = start_script("""
+        import ctypes, os, subprocess, time, nano_accel
+
+        @nano_accel.accelerate(num_processes=2)
+        def train(block):
+            child = subprocess.Popen(["sleep", "60"]).pid if block else os.getpid()
+            print(sum(nano_accel.all_gather([os.getpid(), child]), []))
+            if block:
+                ctypes.PyDLL(None).sleep(60)  # holds the GIL
+
+        train(False)
+        if os.fork() == 0:  # a child of the caller must not keep the workers alive
+            print(os.getpid())
+            time.sleep(60)
+            os._exit(0)
+        time.sleep(0.5)
+        train(True)
+    """)
+    _, child, pids = (json.loads(script.stdout.readline()) for _ in range(3))
+    try:
+        time.sleep(0.3)
+        script.kill()
+        assert survivors(pids) == []
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+def test_a_forked_child_gets_its_own_workers_and_shutdown_ends_them(start_script):
+    script = start_script("""
+        import os, sys, psutil, nano_accel
+
+        pids = nano_accel.accelerate(num_processes=2)(lambda: nano_accel.all_gather(os.getpid()))
+        before = pids()
+        if (child := os.fork()) == 0:
+            sys.exit(0 if set(pids()).isdisjoint(before) else 1)
+        assert os.waitpid(child, 0)[1] == 0 and pids() == before
+        nano_accel.shutdown()
+        assert psutil.Process().children() == []
+    """)
+    assert script.communicate(timeout=120) == ("", "") and script.returncode == 0

@@ -1,0 +1,192 @@
+"""Exceptions, deaths and interrupts: quick, named, and with the training so far kept."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+
+import pytest
+import torch
+from torch import nn
+
+from nano_accel import DivergenceError, WorkerError, accelerate, all_gather, barrier, rank
+
+in_workers = accelerate(num_processes=2)
+# The promise is two seconds. This leaves room for a busy machine.
+SOON = 6
+
+
+@in_workers
+def pids():
+    return all_gather(os.getpid())
+
+
+def test_an_exception_arrives_as_itself_with_the_workers_traceback_and_the_changes():
+    class Diverged(ArithmeticError):
+        def __init__(self, step, *, loss):
+            super().__init__(f"step {step}")
+            self.loss = loss
+
+    @in_workers
+    def train(log):
+        if rank() == 0:
+            time.sleep(0.2)  # worker 1 fails first, and worker 0 must still get this far
+        log.append("step")
+        raise Diverged(3, loss=torch.tensor(2.0))
+
+    log, before = [], pids()
+    with pytest.raises(Diverged, match="step 3") as caught:
+        train(log)
+    assert caught.value.loss == 2 and log == ["step"]
+    assert "raise Diverged(3" in str(caught.value.__cause__)
+    assert train.report.exchange == "shared memory" and pids() == before
+
+
+@pytest.mark.parametrize("wait", [barrier, lambda: time.sleep(60)], ids=["waiting", "busy"])
+@pytest.mark.parametrize("failing", [0, 1])
+def test_one_workers_exception_stops_the_other(failing, wait):
+    @in_workers
+    def train(log):
+        log.append(rank())
+        if rank() == failing:
+            raise FileNotFoundError(2, "missing", "data.pt")
+        wait()
+
+    log, before, started = [], pids(), time.monotonic()
+    with pytest.raises(FileNotFoundError, match="data.pt") as caught:
+        train(log)
+    assert time.monotonic() - started < SOON
+    assert f"in worker {failing}" in str(caught.value.__cause__)
+    assert log == [0] and pids() == before
+
+
+def test_an_exception_that_holds_something_unsendable_keeps_its_type():
+    def fail():
+        raise ValueError("bad", threading.Lock())
+
+    with pytest.raises(ValueError, match="bad"):
+        in_workers(fail)()
+
+
+def test_sys_exit_exits_the_caller_with_its_code():
+    with pytest.raises(SystemExit) as caught:
+        in_workers(lambda: sys.exit(3))()
+    assert caught.value.code == 3
+
+
+def test_a_worker_that_returns_alone_is_an_error_and_not_a_wait():
+    with pytest.raises(DivergenceError):
+        in_workers(lambda: rank() == 0 and barrier())()
+
+
+def test_ctrl_c_raises_with_whole_steps_in_the_callers_model():
+    class Slow(torch.optim.Optimizer):
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.data += 1
+                time.sleep(0.02)
+
+    @in_workers
+    def train(optimizer, caller):
+        for step in range(10**6):
+            if step == 3 and rank() == 0:
+                threading.Timer(0.01, os.kill, (caller, signal.SIGINT)).start()
+            optimizer.step()
+            barrier()
+
+    weights = [nn.Parameter(torch.zeros(1)) for _ in range(8)]
+    handler, before, started = signal.getsignal(signal.SIGINT), pids(), time.monotonic()
+    with pytest.raises(KeyboardInterrupt):
+        train(Slow(weights, {}), os.getpid())
+    assert time.monotonic() - started < SOON
+    assert weights[0].item() >= 4 and len({weight.item() for weight in weights}) == 1
+    assert signal.getsignal(signal.SIGINT) is handler and pids() == before
+
+
+def test_a_function_that_catches_ctrl_c_carries_on_as_the_plain_call_would():
+    @in_workers
+    def train(model, caller):
+        try:
+            for step in range(10**6):
+                model(torch.ones(4, 1)).sum().backward()
+                if step == 3 and rank() == 0:
+                    os.kill(caller, signal.SIGINT)
+        except KeyboardInterrupt:
+            model.zero_grad()
+        return model(torch.zeros(4, 1)).tolist()
+
+    model = nn.Linear(1, 1)
+    try:
+        outputs = train(model, os.getpid())
+    except KeyboardInterrupt:
+        outputs = None
+    assert outputs == [[model.bias.item()]] * 4
+
+
+def test_ctrl_c_reaches_a_function_that_makes_no_exchange():
+    @in_workers
+    def wait(log, caller):
+        try:
+            barrier()
+            if rank() == 0:
+                os.kill(caller, signal.SIGINT)
+            time.sleep(60)
+        finally:
+            log.append("cleaned up")
+
+    pids()
+    log, started = [], time.monotonic()
+    with pytest.raises(KeyboardInterrupt):
+        wait(log, os.getpid())
+    assert log == ["cleaned up"] and time.monotonic() - started < SOON
+
+
+def test_ctrl_c_during_the_write_back_waits_for_all_of_it():
+    class Interrupting(list):
+        def extend(self, items):
+            signal.raise_signal(signal.SIGINT)
+            super().extend(items)
+
+    first, second = Interrupting(), []
+    with pytest.raises(KeyboardInterrupt):
+        in_workers(lambda a, b: (a.append(1), b.append(2)))(first, second)
+    assert (first, second) == ([1], [2])
+
+
+def test_a_killed_worker_is_named_and_worker_0s_training_is_kept(survivors):
+    @in_workers
+    def train(log):
+        log.append("step")
+        barrier()
+        if rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        barrier()
+
+    log, before, started = [], pids(), time.monotonic()
+    with pytest.raises(WorkerError, match="Worker 1 was killed by SIGKILL"):
+        train(log)
+    assert time.monotonic() - started < SOON
+    assert log == ["step"] and survivors(before) == []
+
+
+def test_a_crash_in_worker_0_shows_where_and_leaves_the_objects_untouched():
+    @in_workers
+    def crash(log):
+        log.append("step")
+        if rank() == 0:
+            ctypes.string_at(0)
+        barrier()
+
+    log = []
+    with pytest.raises(WorkerError, match=r"(?s)Worker 0 was killed by SIGSEGV.*in crash"):
+        crash(log)
+    assert log == []
+
+
+def test_a_worker_that_died_between_calls_is_replaced(survivors):
+    before = pids()
+    os.kill(before[1], signal.SIGKILL)
+    assert survivors(before[1:]) == []
+    assert set(pids()).isdisjoint(before)
