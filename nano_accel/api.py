@@ -21,7 +21,8 @@ from nano_accel.job import Job
 from nano_accel.passes import BUILT_IN
 from nano_accel.report import Report
 
-P, Q = ParamSpec("P"), ParamSpec("Q")
+P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
+import traceback
 import warnings
 from typing import Any
 
@@ -10,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
-from nano_accel import report
+from nano_accel import report, usercode
 from nano_accel.comm.group import Group
 from nano_accel.config import Config
 from nano_accel.errors import NanoAccelWarning
@@ -59,7 +61,9 @@ class Job:
         return self.notes.setdefault(owner, {})
 
     def warn(self, message: str) -> None:
-        """Warns once in a call."""
+        """Warns once in a call, at the user's own line."""
         if message not in self._warned:
             self._warned.add(message)
-            warnings.warn(message, NanoAccelWarning, stacklevel=2)
+            files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+            level = next((n for n, file in enumerate(files, 1) if usercode.is_user_file(file)), 2)
+            warnings.warn(message, NanoAccelWarning, stacklevel=level)

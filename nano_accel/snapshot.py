@@ -85,7 +85,14 @@ class _Aspect(NamedTuple):
     same: Callable[[Any, Any], bool] = _identical
 
 
-_STATELESS = (types.ModuleType, types.MethodType, logging.Logger, enum.Enum, torch.UntypedStorage)
+_STATELESS = (
+    types.ModuleType,
+    types.MethodType,
+    logging.Logger,
+    enum.Enum,
+    torch.UntypedStorage,
+    random.SystemRandom,
+)
 
 
 def _aspects_of(owner: Any) -> list[str]:

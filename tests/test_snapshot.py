@@ -126,7 +126,6 @@ def test_the_contents_of_a_tensor_are_not_watched():
     assert taken.changes() == []
 
 
-@pytest.mark.xfail(raises=NotImplementedError, strict=True, reason="its state is asked for")
 def test_a_generator_that_has_no_state_is_left_alone():
     assert Snapshot([random.SystemRandom()]).changes() == []
 

@@ -38,7 +38,7 @@ class Group(abc.ABC):
         # With whole batches, how many workers have a real batch in this round.
         self.active = self.size
         # Runs once, before the next operation.
-        self.before_next: Callable[[], None] | None = None
+        self.before_next: Callable[[], object] | None = None
 
     @property
     def idle(self) -> bool:

@@ -16,7 +16,8 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from nano_accel import torch_private
 
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 # A wrapper gets the next in line first: wrapper(proceed, module or function, args, kwargs).
 Proceed = Callable[[Any, Args, Kwargs], Any]
 Wrapper = Callable[[Proceed, Any, Args, Kwargs], Any]
@@ -154,7 +155,7 @@ def call_site() -> int:
     frame: Any = sys._getframe(1)
     while frame.f_code is not _INNERMOST:
         frame = frame.f_back
-    lines = []
+    lines: list[int] = []
     while frame.f_code is not _OUTERMOST:
         lines += (id(frame.f_code), frame.f_lineno)
         frame = frame.f_back

@@ -53,7 +53,8 @@ def over_workers(call: Call, group: Group) -> Tensor:
 def _statistics(x: Tensor, dtype: torch.dtype, group: Group) -> tuple[float, Tensor, Tensor]:
     channels = x.shape[1]
     # Given running statistics in float32, the kernel computes in float32 for a bf16 input too.
-    own = torch.batch_norm_update_stats(x, *x.new_zeros(2, channels, dtype=dtype), 0.0)
+    unused = x.new_zeros(2, channels, dtype=dtype)
+    own = torch.batch_norm_update_stats(x, unused[0], unused[1], 0.0)
     table = torch.empty(group.size, 3, channels, dtype=torch.float64)
     row = table[group.rank]
     row[0], row[1], row[2] = x.numel() // channels, *own

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -24,7 +24,7 @@ def start_epoch(
     """`settle` averages deferred gradients, which must not mix rounds of different sizes."""
     field = "sampler" if loader.batch_sampler is None else "batch_sampler"
     sampler = getattr(loader, field)
-    if isinstance(loader.dataset, IterableDataset) or not isinstance(sampler, Sized):
+    if isinstance(loader.dataset, IterableDataset) or not hasattr(sampler, "__len__"):
         rounds = _from_stream(group, proceed(loader) if group.rank == 0 else iter(()))
     else:
         order = group.from_main(list(sampler) if group.rank == 0 else None, "starting a loader")

@@ -71,7 +71,7 @@ class Rows:
     def join(self, own: Tensor, layout: Layout, order: Sequence[int] | None = None) -> Tensor:
         """Every worker's rows as one tensor."""
         shape = self.whole_shape(own.shape, layout)
-        whole = torch.empty_permuted(shape, order or [*range(len(shape))], dtype=own.dtype)
+        whole = torch.empty_permuted(shape, [*(order or range(len(shape)))], dtype=own.dtype)
         places = by_sample(whole, layout, self.batch).split(self.counts)
         direct = all(place.is_contiguous() for place in places)
         parts = places if direct else [own.new_empty(place.shape) for place in places]
