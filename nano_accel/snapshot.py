@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import enum
 import io
@@ -115,6 +116,10 @@ def _aspects_of(owner: Any) -> list[str]:
         aspects.append("mapping")
     elif isinstance(owner, (list, set, collections.deque, bytearray)):
         aspects.append("items")
+    elif isinstance(owner, array.array):
+        aspects.append("numbers")
+    elif type(owner).__name__ == "ndarray" and owner.dtype == object:
+        aspects.append("objects")
     elif isinstance(owner, _generator_types()):
         aspects.append("generator")
     return aspects
@@ -260,6 +265,15 @@ def _write_stream(owner: Any, state: tuple[Any, ...]) -> None:
         owner.seek(state[1])
 
 
+def _write_numbers(owner: Any, state: Any) -> None:
+    owner[:] = state
+
+
+def _write_objects(owner: Any, state: list[Any]) -> None:
+    for place, value in enumerate(state):
+        owner.flat[place] = value
+
+
 _ASPECTS = {
     "attributes": _Aspect(reach.attributes, _write_attributes),
     "class": _Aspect(reach.class_attributes, _write_class),
@@ -275,5 +289,7 @@ _ASPECTS = {
     "autograd": _Aspect(_read_autograd, _write_autograd),
     "hooks": _Aspect(torch_private.hook_tables, torch_private.set_hook_tables, _same_hooks),
     "type": _Aspect(lambda o: [type(o)], lambda o, new: object.__setattr__(o, "__class__", *new)),
+    "numbers": _Aspect(lambda owner: owner[:], _write_numbers, operator.eq),
+    "objects": _Aspect(lambda owner: list(owner.flat), _write_objects),
     "stream": _Aspect(_read_stream, _write_stream, operator.eq),
 }

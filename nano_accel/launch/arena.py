@@ -7,11 +7,13 @@ import mmap
 import os
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from nano_accel import cpus
 from nano_accel.comm import memory
 
-_CHUNK = 1 << 20
+_CHUNK, _PART = 1 << 20, 32 << 20
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
@@ -65,13 +67,27 @@ class Arena:
 
     def differences(self, offset: int, address: int, length: int) -> Iterator[tuple[int, int]]:
         """The start and length of each chunk in which memory differs from the arena."""
-        if self._shared is None:
-            self._shared = mmap.mmap(self.descriptor, 0)
+        self._shared = self._shared or mmap.mmap(self.descriptor, 0)
         stored = address_of(self._shared) + offset
         for start in range(0, length, _CHUNK):
             count = min(_CHUNK, length - start)
             if _memcmp(stored + start, address + start, count):
                 yield start, count
+
+    def refresh(self, offset: int, address: int, length: int) -> None:
+        """`write`, for memory that is probably there already. The workers' cores are idle."""
+
+        def refresh_part(start: int) -> None:
+            part = offset + start, address + start, min(_PART, length - start)
+            for at, count in self.differences(*part):
+                self.write(offset + start + at, address + start + at, count)
+
+        if length <= _PART:
+            refresh_part(0)
+            return
+        self._shared = self._shared or mmap.mmap(self.descriptor, 0)
+        with ThreadPoolExecutor(min(8, len(cpus.allowed()))) as threads:
+            list(threads.map(refresh_part, range(0, length, _PART)))
 
     def private_mapping(self) -> mmap.mmap:
         """All the workers read the same pages, and one that writes to a page gets its own."""

@@ -14,7 +14,7 @@ from nano_accel.job import Job
 from nano_accel.launch import context, files, output, pool, unsendable, warm, writeback
 from nano_accel.launch.arena import Arena
 from nano_accel.launch.messages import Call, Work
-from nano_accel.launch.pickling import Pickler, Table
+from nano_accel.launch.pickling import Pickler, Table, collector_paused
 from nano_accel.launch.pool import Kind, Pool
 from nano_accel.launch.spans import Outgoing, Span
 from nano_accel.launch.supervise import Supervisor, interrupts_held
@@ -31,9 +31,10 @@ def run(job: Job, function: Callable[..., Any], args: Any, kwargs: dict[str, Any
         job.warn("Hooks registered for all modules don't reach the workers. Add them in the call.")
     with kept.turn():
         outgoing = Outgoing()
-        pickled, table = _pickle(job, function, args, kwargs, outgoing)
-        workers, arenas = kept.pool(kind), kept.arenas()
-        spans = outgoing.pack(arenas[0])
+        with collector_paused():
+            pickled, table = _pickle(job, function, args, kwargs, outgoing)
+            workers, arenas = kept.pool(kind), kept.arenas()
+            spans = outgoing.pack(arenas[0])
         intact = False
         try:
             workers.wait_until_ready()
@@ -56,11 +57,8 @@ def run(job: Job, function: Callable[..., Any], args: Any, kwargs: dict[str, Any
         raise error
     if isinstance(value, writeback.Unreturned):
         raise TransferError(value.why)
-    if results and results.left_out:
-        job.warn(
-            f"The function changed {', '.join(results.left_out)} to something that can't be sent "
-            "back from a worker, so the caller keeps the old value. Use a local variable for it."
-        )
+    for message in results.left_out if results else ():
+        job.warn(message)
     if clash := files.clash([answer.files_written for answer in supervisor.answers.values()]):
         job.warn(clash)
     return value

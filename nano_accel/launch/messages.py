@@ -66,7 +66,7 @@ class Results(NamedTuple):
     pickled: bytes
     spans: list[Span]
     patches: list[Patch]
-    # Why the return value is missing, and the changes that had to be left out.
+    # Why the return value is missing, and a warning for each change that had to be left out.
     refusal: str | None
     left_out: list[str]
 

@@ -7,6 +7,7 @@ globals and class attributes are laid over both for the length of a call.
 from __future__ import annotations
 
 import abc
+import enum
 import functools
 import importlib
 import importlib.util
@@ -72,7 +73,7 @@ class CodeReducer:
         if len(by_value) < 6:
             return by_value
         build, arguments, state, _, _, finish = by_value
-        if "__slots__" in vars(cls) and isinstance(arguments[3], dict):
+        if "__slots__" in vars(cls) and not issubclass(cls, (tuple, enum.Enum)):
             arguments[3]["__slots__"] = vars(cls)["__slots__"]  # cloudpickle adds them too late
         extras = cls.__qualname__, list(vars(cls)), self._own_name(cls)
         return build, arguments, (Overlay, finish, state, *extras), None, None, _finish_class

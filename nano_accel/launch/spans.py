@@ -70,8 +70,7 @@ class Outgoing:
             if span.copied or span.offset + span.length > filled:
                 arena.write(span.offset, span.address, span.length)
             else:
-                for at, count in arena.differences(span.offset, span.address, span.length):
-                    arena.write(span.offset + at, span.address + at, count)
+                arena.refresh(span.offset, span.address, span.length)
         return spans
 
     def view(self, address: int, length: int) -> memoryview:
@@ -186,9 +185,13 @@ class Incoming:
             assert self._sent is not None
             return self._sent.view(address, length)
         span = self._span_at(address)
-        if span.address in self._blocks:
-            pass
-        elif span.copied or self._sent is not None:
+        if span.address not in self._blocks:
+            self._place(span)
+        block = self._blocks[span.address]
+        return view(block.address + address - span.address, length, block.owner)
+
+    def _place(self, span: Span) -> None:
+        if span.copied or self._sent is not None:
             skew = span.address % _ALIGNMENT
             storage = UntypedStorage(skew + span.length)
             self._fill(span, storage.data_ptr() + skew, storage)
@@ -196,5 +199,3 @@ class Incoming:
             self._mapping = self._mapping or self._arena.private_mapping()
             start = address_of(self._mapping) + span.offset
             self._blocks[span.address] = _Block(start, self._mapping, span)
-        block = self._blocks[span.address]
-        return view(block.address + address - span.address, length, block.owner)

@@ -102,9 +102,10 @@ class Worker:
         numbers = functools.cache(unpickler.numbers)
         try:
             call.place.enter()
-            work: Work = unpickler.load()
-            copied = unpickler.load()
-            watch = writeback.Watch(unpickler, copied) if self._group.rank == 0 else None
+            with pickling.collector_paused():
+                work: Work = unpickler.load()
+                copied = unpickler.load()
+                watch = writeback.Watch(unpickler, copied) if self._group.rank == 0 else None
         except BaseException as error:
             self._group.board.leave()
             return _transfer_failure("A worker could not rebuild the call", error), None
@@ -131,7 +132,8 @@ class Worker:
             return failure, None
         try:
             roots = discover.roots(work.function, work.args, work.kwargs)
-            return failure, watch.results(job, value, roots, arena)
+            with pickling.collector_paused():
+                return failure, watch.results(job, value, roots, arena)
         except Exception as error:
             return failure or _transfer_failure("The results could not be sent back", error), None
 

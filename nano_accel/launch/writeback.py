@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 from torch.utils.hooks import RemovableHandle
 
 from nano_accel import generators, reach, snapshot, torch_private
@@ -115,11 +116,26 @@ class Watch:
             for name, new in change.new.items() if named else [(None, change.new)]:
                 if self._refusal(new, [("", None)]) is None:
                     yield change._replace(new={name: new}) if named else change
-                elif isinstance(change.owner, Names):
-                    left_out.append(f"global {name!r}")
                 else:
-                    path = unsendable.path_of(change.owner, roots) or type(change.owner).__name__
-                    left_out.append(f"{path}.{name}" if named else path)
+                    left_out.append(_why_left_out(change.owner, name, roots))
+
+
+def _why_left_out(owner: Any, name: str | None, roots: unsendable.Roots) -> str:
+    if isinstance(owner, Names):
+        path = f"global {name!r}"
+    else:
+        path = unsendable.path_of(owner, roots) or type(owner).__name__
+        if isinstance(owner, DataLoader) and name == torch_private.LOADER_ITERATOR:
+            return (
+                f"The persistent processes of {path} end with each call. Starting them again draws "
+                "a seed, so later calls shuffle differently from plain ones. Put the loop over "
+                "epochs inside the function, or use persistent_workers=False."
+            )
+        path += f".{name}" if name else ""
+    return (
+        f"The function changed {path} to something that can't be sent back from a worker, so the "
+        "caller keeps the old value. Use a local variable for it."
+    )
 
 
 def _is_data(value: Any) -> bool:

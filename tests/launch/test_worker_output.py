@@ -124,6 +124,11 @@ def test_the_callers_tensorboard_writer_gets_each_value_once():
     assert train(writer) == "runs" and writer.scalars == [("loss", 1.0, 0)]
 
 
+def test_only_worker_0_writes_tensorboard_event_files(tmp_path):
+    in_workers(lambda: (tmp_path / f"events.out.tfevents.{rank()}").write_bytes(b"event"))()
+    assert os.listdir(tmp_path) == ["events.out.tfevents.0"]
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("late", [0, 1])
 def test_a_save_by_all_is_written_once_and_every_worker_can_load_it(tmp_path, late):

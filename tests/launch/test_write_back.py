@@ -1,5 +1,6 @@
 """After a call in workers, the caller's objects are as the plain call would leave them."""
 
+import array
 import collections
 import copy
 import dataclasses
@@ -8,6 +9,7 @@ import functools
 import io
 import random
 import threading
+import typing
 from random import shuffle
 
 import numpy as np
@@ -143,6 +145,45 @@ def test_containers_and_instances_of_every_usual_kind_change_in_place():
     assert (lists, meter, buffer.getvalue()) == ({"loss": [1.5]}, Meter(2.0, Phase.TEST), b"data")
 
 
+def test_number_arrays_and_object_arrays_change_in_place():
+    def change(numbers, objects):
+        numbers.append(1)
+        objects[0] = [5, 6]
+
+    numbers, objects = array.array("i"), np.array([1, None])
+    in_workers(change)(numbers, objects)
+    assert (numbers.tolist(), objects.tolist()) == ([1], [[5, 6], None])
+
+
+def test_local_named_tuples_and_autograd_functions_work():
+    class Result(typing.NamedTuple):
+        gradient: float
+
+    class Reversed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return -gradient
+
+    @in_workers
+    def differentiate():
+        x = torch.ones(1, requires_grad=True)
+        Reversed.apply(x).backward()
+        return Result(x.grad.item())
+
+    assert differentiate() == differentiate() == (-1,) and type(differentiate()) is Result
+
+
+def test_a_loader_with_persistent_processes_works_and_says_what_differs():
+    loader = DataLoader(range(4), 2, num_workers=1, persistent_workers=True)
+    list(loader)
+    with pytest.warns(NanoAccelWarning, match="persistent processes of argument 'loader'"):
+        assert in_workers(lambda loader: len(list(loader)))(loader) == 2
+
+
 def test_state_that_an_object_pickles_as_a_copy_is_written_back():
     class Log:
         def __init__(self):
@@ -205,9 +246,9 @@ def test_memory_shared_by_tensors_and_arrays_stays_shared(length):
 
 
 def test_a_later_call_notices_data_that_changed_behind_the_version_counter():
-    data, total = torch.zeros(1 << 21), in_workers(lambda data: data.sum().item())
+    data, total = torch.zeros(20 << 20), in_workers(lambda data: data.sum().item())
     assert total(data) == 0
-    data.numpy()[1_500_000] = 3
+    data.numpy()[-5] = 3
     assert total(data) == 3
 
 
