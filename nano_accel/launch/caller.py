@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from nano_accel import cpus, discover, generators, report, torch_private
 from nano_accel.errors import TransferError
 from nano_accel.job import Job
@@ -84,6 +86,11 @@ def _pickle(
     except Exception as error:
         roots = discover.roots(function, args, kwargs)
         raise TransferError(unsendable.explain(error, pickler.latest, roots)) from None
+    for optimizer in job.optimizers:
+        for state in optimizer.state.values():
+            for value in state.values() if isinstance(state, dict) else ():
+                if type(value) is torch.Tensor and value.layout is torch.strided:
+                    outgoing.will_be_written(value.data_ptr())
     table = pickler.table()
     pickler.dump(writeback.copied_attributes(pickler, table))
     return pickler.file.getvalue(), table

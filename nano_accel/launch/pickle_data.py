@@ -32,6 +32,8 @@ class DataReducer:
         state = tensor.grad if tensor.is_leaf else None, hooks if any(hooks) else None
         if not _is_plain(tensor):
             build, arguments = tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)[:2]
+            if nn.parameter.is_lazy(tensor):  # PyTorch's own pickle drops the dtype
+                build, arguments = type(tensor), (tensor.requires_grad, None, tensor.dtype)
             return build, arguments, (*state, None), None, None, _finish_tensor
         storage = tensor.untyped_storage()
         if self._outgoing is not None and tensor.requires_grad:
