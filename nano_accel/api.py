@@ -18,7 +18,7 @@ from nano_accel import config, cpus, discover, execute, launch, usercode
 from nano_accel.config import Config, Flags
 from nano_accel.errors import ConfigError, NanoAccelWarning
 from nano_accel.job import Job
-from nano_accel.passes import BUILT_IN
+from nano_accel.passes import registry
 from nano_accel.report import Report
 
 P = ParamSpec("P")
@@ -63,7 +63,7 @@ def accelerate(function: Any = None, /, **flags: Unpack[Flags]) -> Any:
 
     docs/flags.md explains each flag.
     """
-    settings = config.parse(flags, [each.name for each in BUILT_IN])
+    settings = _checked(flags)
     if function is None:
         return functools.partial(_decorate, settings)
     return _decorate(settings, function)
@@ -104,7 +104,7 @@ class NanoTrainer:
     setup = staticmethod(setup)
 
     def __init__(self, **flags: Unpack[Flags]) -> None:
-        self._settings = config.parse(flags, [each.name for each in BUILT_IN])
+        self._settings = _checked(flags)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -113,6 +113,10 @@ class NanoTrainer:
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         raise ConfigError(f"{type(self).__name__} has no `train`.\nWrite one in a subclass.")
+
+
+def _checked(flags: Flags) -> Config:
+    return registry.checked(config.parse(flags))
 
 
 def _accelerated_method(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -168,12 +172,12 @@ def _call(
         report.mode = "part of the accelerated call around it, with that call's flags"
         running.take_in(roots)
         return function(*args, **kwargs)
-    job = Job(settings, report=report)
+    job = Job(launch.settled(settings), report=report)
     discover.extend(job, roots)
     _check_job(job, function)
     job.notes = {o: _notes[o] for o in (*job.modules, *job.optimizers) if o in _notes}
     try:
-        if settings.num_processes > 1 and running is None:
+        if running is None and launch.is_needed(job.config):
             return launch.run(job, function, args, kwargs)
         return _call_here(job, function, args, kwargs)
     finally:

@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import math
+import numbers
 import operator
+import os
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 import torch
 
 from nano_accel.errors import ConfigError
 
+if TYPE_CHECKING:
+    from nano_accel.passes import Pass
+
 MAX_PROCESSES = 256
+_LAUNCHER_VARIABLES = {"WORLD_SIZE", "PET_NNODES", "JOB_COMPLETION_INDEX"}
 
 _PRECISIONS = {
     torch.float64: ("64", "fp64", "float64", "double", "64-true"),
@@ -27,34 +34,46 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "auto_lr": (None, True, False),
     "sync_batchnorm": (True, False),
     "exact_random": (True, False),
-    "distributed_backend": ("subprocess", "spawn"),
-    "process_group_backend": (None, "gloo"),
+    "use_ipex": (False, True),
+    "compile": (False, True),
+    "distributed_backend": ("subprocess", "spawn", "ray", "k8s"),
+    "process_group_backend": (None, "gloo", "ccl"),
 }
 
 
 class Flags(TypedDict, total=False):
     """The keywords of `accelerate`, as a user may spell them. docs/flags.md explains each."""
 
-    num_processes: int | None
+    num_processes: int | Literal["auto"] | None
     precision: int | str | torch.dtype | None
     channels_last: bool | Literal["auto"]
+    use_ipex: bool
+    sparsity: Any
     split_batches: bool | None
     auto_lr: bool | None
     sync_batchnorm: bool
     exact_random: bool
-    distributed_backend: Literal["subprocess", "spawn"]
-    process_group_backend: Literal["gloo"] | None
+    distributed_backend: Literal["subprocess", "spawn", "ray", "k8s"]
+    process_group_backend: Literal["gloo", "ccl"] | None
     cpu_for_each_process: Sequence[Iterable[int]] | None
+    shard_embeddings: bool | str | Iterable[str]
+    compile: bool
+    passes: str | Pass | Iterable[str | Pass]
     disable: str | Iterable[str]
+    timeout: float | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
     """The flags, each in its one canonical form."""
 
+    # Until a call settles it, this is 1 where the flag was None or "auto".
     num_processes: int = 1
-    precision: torch.dtype | None = None
+    counted_by: Literal["user", "launcher", "measuring"] = "launcher"
+    precision: torch.dtype | Literal["auto"] | None = None
     channels_last: bool | Literal["auto"] = "auto"
+    use_ipex: bool = False
+    sparsity: Any = None
     split_batches: bool | None = None
     auto_lr: bool | None = None
     sync_batchnorm: bool = True
@@ -62,7 +81,11 @@ class Config:
     distributed_backend: str = "subprocess"
     process_group_backend: str | None = None
     cpu_for_each_process: tuple[tuple[int, ...], ...] | None = None
+    shard_embeddings: bool | tuple[str, ...] = False
+    compile: bool = False
+    passes: tuple[Any, ...] = ()
     disable: tuple[str, ...] = ()
+    timeout: float | None = None
 
     @property
     def whole_batches(self) -> bool:
@@ -73,13 +96,13 @@ class Config:
         return self.whole_batches and self.auto_lr is not False
 
 
-def parse(flags: Flags, pass_names: Sequence[str]) -> Config:
+def parse(flags: Flags) -> Config:
     """Checks `flags`. A bad one raises a `ConfigError` that lists the allowed values."""
     given: dict[str, Any] = dict(flags)
-    known = [field.name for field in dataclasses.fields(Config)]
+    known = list(Flags.__annotations__)
     for name in given:
         if name not in known:
-            raise ConfigError(_unknown("flag", name, known))
+            raise ConfigError(unknown("flag", name, known))
     for name, choices in _CHOICES.items():
         if name in given:
             given[name] = _choice(name, given[name], choices)
@@ -89,13 +112,22 @@ def parse(flags: Flags, pass_names: Sequence[str]) -> Config:
             "keeps the batch as it is.\nLeave one of them out."
         )
     cores = given["cpu_for_each_process"] = _cores(given.get("cpu_for_each_process"))
-    given["num_processes"] = _count(given.get("num_processes"), cores)
+    given["num_processes"], given["counted_by"] = _count(given.get("num_processes"), cores)
     given["precision"] = _precision(given.get("precision"))
-    given["disable"] = _disabled(given.get("disable", ()), pass_names)
-    return Config(**given)
+    given["shard_embeddings"] = _tables(given.get("shard_embeddings", False))
+    given["timeout"] = _seconds(given.get("timeout"))
+    for name in ("passes", "disable"):
+        given[name] = _several(given.get(name, ()))
+    config = Config(**given)
+    if config.counted_by == "measuring" and config.whole_batches:
+        raise ConfigError(
+            "With whole batches the result depends on the process count, so it can't be "
+            '"auto".\nGive num_processes a number, or leave out auto_lr and split_batches.'
+        )
+    return config
 
 
-def _unknown(kind: str, name: object, known: Sequence[str]) -> str:
+def unknown(kind: str, name: object, known: Sequence[str]) -> str:
     close = difflib.get_close_matches(str(name), known, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     return f"There is no {kind} {name!r}.{hint}\nAllowed: {', '.join(known)}."
@@ -114,22 +146,32 @@ def _integer(value: Any) -> int:
     return operator.index(value)
 
 
-def _count(value: Any, cores: tuple[tuple[int, ...], ...] | None) -> int:
+def _count(value: Any, cores: tuple[tuple[int, ...], ...] | None) -> tuple[int, str]:
+    if isinstance(value, str) and value.lower() == "auto":
+        return (1, "measuring") if cores is None else (len(cores), "user")
+    if value is None:
+        if not _LAUNCHER_VARIABLES & os.environ.keys():
+            check_cores(1, cores)
+        return 1, "launcher"
     try:
-        count = 1 if value is None else _integer(value)
+        count = _integer(value)
     except TypeError:
         count = 0
     if not 1 <= count <= MAX_PROCESSES:
         raise ConfigError(
             f"num_processes is {value!r}.\n"
-            f"Allowed: None, or a whole number from 1 to {MAX_PROCESSES}."
+            f"Allowed: None, 'auto', or a whole number from 1 to {MAX_PROCESSES}."
         )
+    check_cores(count, cores)
+    return count, "user"
+
+
+def check_cores(count: int, cores: tuple[tuple[int, ...], ...] | None) -> None:
     if cores is not None and len(cores) != count:
         raise ConfigError(
             f"cpu_for_each_process has {len(cores)} lists, but num_processes is {count}.\n"
             "Give one list for each process, or leave it out to share the cores evenly."
         )
-    return count
 
 
 def _cores(value: Any) -> tuple[tuple[int, ...], ...] | None:
@@ -147,23 +189,40 @@ def _cores(value: Any) -> tuple[tuple[int, ...], ...] | None:
     return lists
 
 
-def _precision(value: Any) -> torch.dtype | None:
+def _precision(value: Any) -> torch.dtype | str | None:
     if value is None:
         return None
     spelled = str(value).strip().lower().removeprefix("torch.")
+    if spelled == "auto":
+        return spelled
     for dtype, spellings in _PRECISIONS.items():
         if spelled in spellings:
             return dtype
     raise ConfigError(
-        f"precision is {value!r}.\nAllowed: None, 64, 32, 16, 'bf16', or the same spelled as "
-        "'fp32', 'bf16-mixed' or torch.bfloat16."
+        f"precision is {value!r}.\nAllowed: None, 64, 32, 16, 'bf16', 'auto', or the same spelled "
+        "as 'fp32', 'bf16-mixed' or torch.bfloat16."
     )
 
 
-def _disabled(value: Any, pass_names: Sequence[str]) -> tuple[str, ...]:
-    several = isinstance(value, Iterable) and not isinstance(value, str)
-    names = tuple(value) if several else (value,)
-    for name in names:
-        if name not in pass_names:
-            raise ConfigError("disable: " + _unknown("pass", name, pass_names))
-    return names
+def _several(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+
+
+def _tables(value: Any) -> bool | tuple[str, ...]:
+    if isinstance(value, bool):
+        return value
+    names = _several(value)
+    if not all(isinstance(name, str) for name in names):
+        raise ConfigError(
+            f"shard_embeddings is {value!r}.\n"
+            "Allowed: False, True, or a list of module names, as `named_modules()` gives them."
+        )
+    return names or False
+
+
+def _seconds(value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise ConfigError(f"timeout is {value!r}.\nAllowed: None, or a number of seconds above 0.")
+    return float(value) if math.isfinite(value) else None

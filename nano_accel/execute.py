@@ -12,7 +12,7 @@ import torch
 from nano_accel import discover, parallel
 from nano_accel.hooks import Hooks
 from nano_accel.job import Job
-from nano_accel.passes import BUILT_IN
+from nano_accel.passes import registry
 
 
 class Running:
@@ -30,10 +30,10 @@ class Running:
         job.report.mode, job.report.applied, job.report.skipped = job.mode, {}, {}
         if self.sharing is not None:
             self.applied.enter_context(self.sharing.attached())
-        for each in BUILT_IN:
-            reason = "disabled" if each.name in job.config.disable else each.skip_reason(job)
+        for each in registry.in_order(job.config):
+            reason = registry.skip_reason(each, job)
             if reason is None:
-                job.report.applied[each.name] = self.applied.enter_context(each.apply(job))
+                job.report.applied[each.name] = self.applied.enter_context(each.apply(job)) or "on"
             else:
                 job.report.skipped[each.name] = reason
         self.applied.enter_context(job.hooks.installed(job.modules))

@@ -32,6 +32,8 @@ class Job:
     group: Group | None = None
     hooks: Hooks = dataclasses.field(default_factory=Hooks)
     report: report.Report = dataclasses.field(default_factory=report.Report)
+    # The ids of the parameters of which each worker holds, and trains, only its own part.
+    sharded: set[int] = dataclasses.field(default_factory=set)
     _warned: set[str] = dataclasses.field(default_factory=set)
 
     @property

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from nano_accel import ConfigError, NanoTrainer, accelerate, config
 
-FLAGS = [field.name for field in dataclasses.fields(config.Config)]
+FLAGS = [field.name for field in dataclasses.fields(config.Config) if field.name != "counted_by"]
 
 
 def parse(**flags):
-    return config.parse(flags, ["fused", "loader"])
+    return config.parse(flags)
 
 
 def test_no_flags_give_the_defaults():
@@ -43,7 +43,7 @@ def test_values_take_one_form():
         channels_last="AUTO",
         disable="fused",
     )
-    expected = config.Config(2, cpu_for_each_process=((0, 1), (2, 3)), disable=("fused",))
+    expected = config.Config(2, "user", cpu_for_each_process=((0, 1), (2, 3)), disable=("fused",))
     assert parsed == expected
     assert type(parsed.num_processes) is int
 
@@ -76,6 +76,9 @@ def test_two_flags_choose_the_data_mode(flags, whole, scaled):
         *(({"cpu_for_each_process": bad}, "[[0, 1], [2, 3]]") for bad in ([0], [[]], [[-1]], "0")),
         ({"cpu_for_each_process": [[0], [1], [2]], "num_processes": 2}, "has 3 lists"),
         ({"split_batches": True, "auto_lr": True}, "Leave one of them out"),
+        *(({"timeout": bad}, "above 0") for bad in (0, -1, "5", True, float("nan"))),
+        ({"shard_embeddings": [1]}, "module names"),
+        ({"num_processes": "auto", "auto_lr": True}, "Give num_processes a number"),
         ({"disable": ["fuse"]}, "Did you mean 'fused'?"),
         ({"num_proceses": 2}, "Did you mean 'num_processes'?"),
     ],
@@ -105,4 +108,6 @@ def test_any_value_is_refused_by_name_or_has_a_form_that_parses_to_itself(flags)
     except ConfigError as error:
         assert any(name in str(error) for name in flags)
     else:
-        assert parse(**vars(parsed)) == parsed
+        assert parse(**{name: getattr(parsed, name) for name in FLAGS}) == dataclasses.replace(
+            parsed, counted_by="user"
+        )

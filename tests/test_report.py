@@ -1,7 +1,7 @@
 import json
 
 from nano_accel import Report, accelerate
-from nano_accel.passes import BUILT_IN
+from nano_accel.passes.built_in import BUILT_IN
 from nano_accel.report import SPLIT, ModelCalls
 
 REPORT = Report(

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from zoo import LOOPS
 from zoo.parts import ConvNet, batches, classify
 
-from nano_accel.passes import BUILT_IN
+from nano_accel.passes.built_in import BUILT_IN
 
 
 @pytest.mark.parametrize("name", LOOPS)
@@ -23,9 +23,11 @@ def test_workers_give_the_plain_result(name, workers):
     oracle.check(LOOPS[name], workers)
 
 
-@pytest.mark.parametrize(
-    "pair", [*itertools.combinations([p.name for p in BUILT_IN], 2)], ids="+".join
-)
+# The others need a flag that changes the result or the environment, and have their own tests.
+PAIRED = [p.name for p in BUILT_IN if p.name not in ("sparsity", "use_ipex", "compile")]
+
+
+@pytest.mark.parametrize("pair", [*itertools.combinations(PAIRED, 2)], ids="+".join)
 def test_each_pair_of_passes_gives_the_plain_result(pair, workers):
     others = [each.name for each in BUILT_IN if each.name not in pair]
     make = LOOPS["classifier_with_phases_and_a_best_copy"]

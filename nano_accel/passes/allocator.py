@@ -9,7 +9,7 @@ import platform
 from collections.abc import Iterator
 
 from nano_accel.job import Job
-from nano_accel.passes.base import Pass
+from nano_accel.passes.base import Automatic
 
 # From glibc's malloc.h.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
@@ -17,7 +17,7 @@ _DEFAULT_MMAP_MAX = 65536
 _LARGEST_MMAP_THRESHOLD = 32 << 20
 
 
-class Allocator(Pass):
+class Allocator(Automatic):
     """glibc gives large blocks back to the kernel, and the next step faults every page in again."""
 
     name = "allocator"

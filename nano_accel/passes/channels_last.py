@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nano_accel import torch_private, trees
+from nano_accel.config import Config
 from nano_accel.hooks.calls import Args, Kwargs, Marks, Proceed, may_run_again
 from nano_accel.job import Job
 from nano_accel.passes.base import Pass
@@ -46,6 +47,9 @@ class ChannelsLast(Pass):
     """
 
     name = "channels_last"
+
+    def is_requested(self, config: Config) -> bool:
+        return config.channels_last is True
 
     def skip_reason(self, job: Job) -> str | None:
         if job.config.channels_last is False:

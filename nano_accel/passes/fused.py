@@ -11,12 +11,12 @@ from torch import Tensor, optim
 
 from nano_accel import torch_private
 from nano_accel.job import Job
-from nano_accel.passes.base import Pass
+from nano_accel.passes.base import Automatic
 
 _FUSABLE = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
 
 
-class Fused(Pass):
+class Fused(Automatic):
     """The flag is set only during a step, so no state dict or copy ever holds it."""
 
     name = "fused"

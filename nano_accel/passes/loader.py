@@ -14,10 +14,10 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 from nano_accel import torch_private
 from nano_accel.hooks.loaders import Proceed
 from nano_accel.job import Job
-from nano_accel.passes.base import Pass
+from nano_accel.passes.base import Automatic
 
 
-class BatchedLoader(Pass):
+class BatchedLoader(Automatic):
     """The sampler is left alone, so the order and the random state are plain's."""
 
     name = "loader"

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from torch.optim import Optimizer
 
 from nano_accel import report
+from nano_accel.config import Config
 from nano_accel.job import Job
 from nano_accel.passes.base import Pass
 
@@ -18,6 +19,9 @@ class AutoLR(Pass):
     """The rate is scaled only during a step, so the loop and its scheduler never see that."""
 
     name = "auto_lr"
+
+    def is_requested(self, config: Config) -> bool:
+        return config.auto_lr is True
 
     def skip_reason(self, job: Job) -> str | None:
         if job.mode != report.WHOLE_BATCHES:

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from nano_accel import cpus, torch_private
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
 from nano_accel.job import Job
-from nano_accel.passes.base import Pass
+from nano_accel.passes.base import Automatic
 
 # Below these, oneDNN's cost for a call outweighs its faster kernel.
 _FEWEST_PRODUCTS = 1 << 23
 _NARROWEST = 32
 
 
-class Matmul(Pass):
+class Matmul(Automatic):
     """MKL does not use AVX-512 on AMD's processors, and oneDNN does."""
 
     name = "matmul"

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from nano_accel import cpus, trees
+from nano_accel.config import Config
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
 from nano_accel.job import Job
 from nano_accel.passes.base import Pass
@@ -19,6 +20,9 @@ from nano_accel.passes.loss_scale import LossScale
 
 class Precision(Pass):
     name = "precision"
+
+    def is_requested(self, config: Config) -> bool:
+        return config.precision is not None
 
     def skip_reason(self, job: Job) -> str | None:
         if job.config.precision is None:

@@ -1,0 +1,23 @@
+"""The `shard_embeddings` pass."""
+
+from __future__ import annotations
+
+import contextlib
+
+from nano_accel.config import Config
+from nano_accel.errors import ConfigError
+from nano_accel.job import Job
+from nano_accel.passes.base import Pass
+
+
+class ShardEmbeddings(Pass):
+    name = "shard_embeddings"
+
+    def is_requested(self, config: Config) -> bool:
+        return bool(config.shard_embeddings)
+
+    def skip_reason(self, job: Job) -> str | None:
+        return None if self.is_requested(job.config) else "not asked for"
+
+    def apply(self, job: Job) -> contextlib.AbstractContextManager[str]:
+        raise ConfigError("shard_embeddings is not available in this version.\nLeave the flag out.")
