@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from nano_accel import torch_private, trees
-from nano_accel.comm.group import Group
-from nano_accel.hooks.calls import Args, Calls, Kwargs
+from nano_accel.hooks.calls import Args, Kwargs
+from nano_accel.job import Job
 from nano_accel.parallel import compare
 from nano_accel.parallel.lockstep import Lockstep, Recording
 from nano_accel.parallel.plan import Output, Plan, Refusal, shortest_cycle
@@ -55,10 +55,10 @@ def _ways_to_slice(inputs: list[Tensor], workers: int) -> Iterator[tuple[int | N
 class Check:
     """The workers check together, and reach the same verdict. It is evidence, not a proof."""
 
-    def __init__(
-        self, calls: Calls, group: Group, module: nn.Module, args: Args, kwargs: Kwargs
-    ) -> None:
-        self._calls, self._group, self._module = calls, group, module
+    def __init__(self, job: Job, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        assert job.group is not None
+        self._calls, self._group, self._module = job.hooks.calls, job.group, module
+        self._sharded = job.sharded
         self._arguments = args, kwargs
         self._inputs = trees.tensors(self._arguments)
         self._surroundings = Surroundings(module, args, kwargs)
@@ -183,7 +183,8 @@ class Check:
             seeds = [torch.randn(t.shape, dtype=t.dtype, generator=generator) for t in outputs]
             if outputs:
                 torch.autograd.backward(outputs, seeds, retain_graph=True)
-            return [t.grad.to_dense() for t in (*leaves, *inputs) if t.grad is not None]
+            common = [t for t in (*leaves, *inputs) if id(t) not in self._sharded]
+            return [t.grad.to_dense() for t in common if t.grad is not None]
 
 
 def _ending(lockstep: Lockstep, output: Any, whole: Any) -> tuple[Output | None, ...]:

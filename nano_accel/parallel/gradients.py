@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from nano_accel import torch_private
-from nano_accel.comm.group import Group
 from nano_accel.hooks.backward import Proceed, Request
+from nano_accel.job import Job
 from nano_accel.parallel.rows import summed
 from nano_accel.patching import patched
 
@@ -22,8 +22,9 @@ class Gradients:
     """What the two data modes have in common. Earlier gradients are equal on all the workers,
     so averaging a leaf's whole `grad` is right while accumulating too."""
 
-    def __init__(self, group: Group) -> None:
-        self.group = group
+    def __init__(self, job: Job) -> None:
+        assert job.group is not None
+        self.job, self.group = job, job.group
         self._deferring = False
         self._owed: dict[int, Tensor] = {}
         self._watching = contextlib.ExitStack()
@@ -121,7 +122,7 @@ class Gradients:
     def _reach(self, leaves: Sequence[Tensor]) -> None:
         assert self._reached is not None
         for leaf in leaves:
-            if id(leaf) not in self._reached:
+            if id(leaf) not in self._reached and id(leaf) not in self.job.sharded:
                 self._reached[id(leaf)] = leaf
                 if any(torch_private.tensor_hooks(leaf)) and self.is_common(leaf):
                     self._average_before_hooks(leaf)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -37,15 +37,19 @@ class Sharing(abc.ABC):
             raise
         self.gradients.settle()
 
+    def replicated(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """Those that every worker holds whole."""
+        return [parameter for parameter in parameters if id(parameter) not in self.job.sharded]
+
     def adopt(self, parameters: Sequence[Tensor]) -> None:
         """Parameters that the function has made start from worker 0's values."""
         if not self.group.alone:
-            made = [p for p in parameters if not nn.parameter.is_lazy(p)]
+            made = [p for p in self.replicated(parameters) if not nn.parameter.is_lazy(p)]
             self.group.copy_from_main(made, "setup()")
 
     def finish(self) -> None:
         self.gradients.settle()
-        parameters = self.job.parameters()
+        parameters = self.replicated(self.job.parameters())
         marks = self.group.meet("the end of the function", replicas.writes_mark(parameters))
         # Otherwise one worker has made a last change alone, such as loading the best weights.
         if len(set(marks)) == 1:

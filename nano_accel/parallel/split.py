@@ -33,7 +33,7 @@ class Split(Sharing):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.gradients = Gradients(self.group)
+        self.gradients = Gradients(job)
         self._plans: dict[tuple[nn.Module, Any], Plan | str] = {}
         self._own_statistics: dict[int, Tensor] = {}
         self._names: dict[nn.Module, str] = {}
@@ -72,7 +72,10 @@ class Split(Sharing):
         if len(set(self.group.meet("backward", fingerprint.of_tensors(losses)))) > 1:
             raise DivergenceError(f"The workers have computed different losses.\n{_SAME_DATA}")
         if not request.accumulates:
-            return tuple(self.gradients.average(result, result))
+            own = [id(tensor) in self.job.sharded for tensor in request.inputs]
+            common = [None if kept else grad for grad, kept in zip(result, own, strict=True)]
+            averaged = zip(result, self.gradients.average(common, common), own, strict=True)
+            return tuple(grad if kept else mean for grad, mean, kept in averaged)
         self.gradients.owe(leaves)
         return result
 
@@ -80,7 +83,7 @@ class Split(Sharing):
         if self.group.alone:
             return proceed(module, args, kwargs)
         modules = torch_private.submodules(module)
-        parameters = [p for inner in modules for p in torch_private.own_parameters(inner)]
+        parameters = self.replicated(p for m in modules for p in torch_private.own_parameters(m))
         signature = _signature(modules, args, kwargs)
         obstacle = self._meet(module, modules, parameters, (args, kwargs), signature)
         if self._own_statistics and not module.training:
@@ -101,7 +104,7 @@ class Split(Sharing):
                 if reason is None:
                     return output
             replicas.compare(self.group, parameters)
-            plan = check.Check(self.job.hooks.calls, self.group, module, args, kwargs).run(plan)
+            plan = check.Check(self.job, module, args, kwargs).run(plan)
         if not isinstance(plan, str):
             self._plans[module, signature] = plan
             output, reason = self._shared(proceed, module, args, kwargs, plan, True)

@@ -32,7 +32,7 @@ class WholeBatches(Sharing):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.gradients = _OfParameters(self.group)
+        self.gradients = _OfParameters(job)
         self._has_dealt = False
         # Parameters that the function made and did not give to `setup`.
         self._strays: dict[int, Tensor] = {}
@@ -124,7 +124,7 @@ class WholeBatches(Sharing):
 
     def _reached_anywhere(self, leaves: Sequence[Tensor]) -> list[Tensor]:
         """Workers may use different parameters. One that none has used keeps its gradient."""
-        known = {id(p): p for p in self.job.parameters()} | self._strays
+        known = {id(p): p for p in self.replicated(self.job.parameters())} | self._strays
         new = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and id(leaf) not in known]
         reached = set(map(id, leaves))
         own = bytes(key in reached for key in known)
