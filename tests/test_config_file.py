@@ -1,0 +1,134 @@
+import json
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nano_accel import ConfigError
+from nano_accel.config_file import Setting, read
+
+SETTINGS = {"sparsity": 0.9, "update": {"freq": 100}, "names": ["é"]}
+TEXTS = {
+    "a.yaml": "# a comment\nsparsity: 0.9\nupdate:\n  freq: 100\nnames: [é]\n",
+    "a.json": json.dumps(SETTINGS, indent=2, ensure_ascii=False),
+    "tabs.txt": json.dumps(SETTINGS, indent="\t"),
+}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content, name="a.yaml"):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return save
+
+
+@pytest.mark.parametrize("name", TEXTS)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_encodings_and_line_ends_change_nothing(saved, name, encoding, newline):
+    assert read(saved(TEXTS[name].replace("\n", newline).encode(encoding), name)).value == SETTINGS
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("1e-3", 0.001),
+        ("-.01", -0.01),
+        ("2:4", "2:4"),
+        ("010", 10),
+        ("10_000", 10000),
+        ("None", None),
+        ("'None'", "None"),
+        ("2026-13-45", "2026-13-45"),
+        ("{<<: {a: 1, b: 2}, a: 3}", {"a": 3, "b": 2}),
+    ],
+)
+def test_yaml_values_are_read_as_people_mean_them(saved, text, value):
+    assert read(saved(f"key: {text}")).value == {"key": value}
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "cause"),
+    [
+        ("a: 1\na: 2", "a.yaml", "line 2: 'a' is given twice"),
+        ('{"a": 1, "a": 2}', "a.json", "'a' is given twice"),
+        ('{\n"a": 1 "b"}', "a.json", "line 2: not valid JSON"),
+        ("a: *.weight", "a.yaml", "Put quotes around"),
+        ("a:\n\tb: 1", "a.yaml", "Use spaces"),
+        ("a: &x [*x]", "a.yaml", "recursive"),
+        ("a: !!bool maybe", "a.yaml", "not valid YAML"),
+        ("a: 1\n---\na: 2", "a.yaml", "a single document"),
+        ("# nothing", "a.yaml", "no settings"),
+        ("", "a.json", "no settings"),
+        ("[" * 1000, "a.yaml", "nested too deeply"),
+        (b"a: 1\nb: \xe9", "a.yaml", "line 2: this is not UTF-8"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_file_is_refused_with_its_name_and_the_cause(saved, content, name, cause):
+    with pytest.raises(ConfigError, match=f"(?s){name}: .*{cause}"):
+        read(saved(content, name))
+
+
+def test_a_missing_file_or_a_folder_is_refused(tmp_path):
+    for path in (tmp_path, tmp_path / "missing.yaml"):
+        with pytest.raises(ConfigError, match="can't read it"):
+            read(path)
+
+
+def test_yaml_runs_no_code(saved, tmp_path):
+    with pytest.raises(ConfigError, match="line 1"):
+        read(saved(f"a: !!python/object/apply:os.mkdir ['{tmp_path}/made']"))
+    assert not (tmp_path / "made").exists()
+
+
+def test_the_yaml_library_is_left_as_it_was(saved):
+    read(saved("a: 1"))
+    assert yaml.safe_load("[2:4, 010]") == [124, 8]
+
+
+def test_keys_take_any_letter_case_but_only_once():
+    fields = Setting({"Drop-Fraction": 1, "seed": None}, "f").fields(["drop_fraction", "seed"])
+    assert fields == {"drop_fraction": Setting(1, "f", "Drop-Fraction")}
+    with pytest.raises(ConfigError, match="'seed' is given twice"):
+        Setting({"seed": 1, "SEED": 2}, "f").fields(["seed"])
+
+
+def test_an_unknown_key_names_its_place_and_the_nearest():
+    update = Setting([{"update": {"frq": 1}}], "a.yaml").items()[0].fields(["update"])["update"]
+    with pytest.raises(ConfigError, match=r"a.yaml: \[0\].update: .*'frq'. Did you mean 'freq'"):
+        update.fields(["freq", "stop"])
+
+
+@pytest.mark.parametrize(("text", "value"), [("90%", 0.9), (" 99.9 %", 0.999), ("1e-3", 0.001)])
+def test_numbers_may_be_text(text, value):
+    assert Setting(text, "f").number(0, 1) == value
+
+
+@pytest.mark.parametrize("value", [90, "0,9", True, "nan", "%", [0.9], 10**400])
+def test_what_is_no_fraction_is_refused(value):
+    with pytest.raises(ConfigError, match="f: key: .* is not allowed.\nAllowed: a number from 0"):
+        Setting(value, "f", "key").number(0, 1)
+
+
+def test_whole_numbers_and_truth_values():
+    assert [Setting(v, "f").integer() for v in ("1e4", 5.0, 2**60 + 1)] == [10**4, 5, 2**60 + 1]
+    assert [Setting(v, "f").boolean() for v in (True, "No", "TRUE")] == [True, False, True]
+    for value in (1.5, "100%", False, "inf"):
+        with pytest.raises(ConfigError, match="whole number"):
+            Setting(value, "f").integer()
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.text("ab01:,.-*&!%#[]{}\"' \t\n\0?<", max_size=16))
+def test_any_text_is_read_or_refused(tmp_path_factory, text):
+    path = tmp_path_factory.getbasetemp() / "any.yaml"
+    path.write_text(text)
+    try:
+        assert read(path).value is not None
+    except ConfigError as error:
+        assert str(error).startswith(str(path))
