@@ -10,6 +10,9 @@ from typing import Any
 import torch
 
 from nano_accel import discover, parallel
+from nano_accel.comm.group import Group
+from nano_accel.comm.meeting import Cancelled
+from nano_accel.following import Follower
 from nano_accel.hooks import Hooks
 from nano_accel.job import Job
 from nano_accel.passes import registry
@@ -18,17 +21,22 @@ from nano_accel.passes import registry
 class Running:
     """The call that is running in this process. The hooks are process-wide, so there is one."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, job: Job, follower: Follower) -> None:
+        self.job, self.follower = job, follower
         self.thread = threading.get_ident()
         self.sharing = parallel.for_job(job)
         self.applied = contextlib.ExitStack()
+
+    def shielded(self) -> contextlib.AbstractContextManager[None]:
+        group = self.job.group
+        return contextlib.nullcontext() if group is None else group.shielded()
 
     def apply(self) -> None:
         job = self.job
         job.hooks = Hooks()
         job.report.mode, job.report.applied, job.report.skipped = job.mode, {}, {}
         if self.sharing is not None:
+            self.follower.attach(job.hooks)
             self.applied.enter_context(self.sharing.attached())
         for each in registry.in_order(job.config):
             reason = registry.skip_reason(each, job)
@@ -47,13 +55,39 @@ class Running:
         now = [*job.modules, *job.optimizers, *job.loaders]
         if list(map(id, known)) == list(map(id, now)):
             return
-        self.applied.close()
-        if self.sharing is not None:
-            if self.sharing.mode != job.mode:
-                self.sharing = parallel.for_job(job)
-            assert self.sharing is not None
-            self.sharing.adopt([p for p in job.parameters() if id(p) not in parameters])
-        self.apply()
+        if job.group is not None and job.group.scattered and not job.group.alone:
+            job.group.meet("setup()")  # a worker that has failed would miss the passes' exchanges
+        with self.shielded():
+            self.applied.close()
+            if self.sharing is not None:
+                if self.sharing.mode != job.mode:
+                    self.sharing = parallel.for_job(job)
+                assert self.sharing is not None
+                self.sharing.adopt([p for p in job.parameters() if id(p) not in parameters])
+            self.apply()
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        with self.shielded():
+            self.apply()
+        result = function(*args, **kwargs)
+        # A closed board: the function has caught a Ctrl-C that met each worker somewhere else.
+        if self.sharing is not None and not self.sharing.group.board.closed:
+            self.sharing.finish()
+        return result
+
+    def regroup(self, group: Group, error: BaseException | None) -> None:
+        """Readies the workers for the passes' last exchanges, and notes whatever is torn."""
+        follower = self.follower
+        with group.shielded():
+            follower.leaving(error)
+            together = group.regroup()
+        with contextlib.suppress(Cancelled):
+            if together:
+                steps = group.meet("counting the steps", follower.step)
+                if group.scattered and len(set(steps)) > 1:
+                    group.scattered.add("a step that only some workers made")
+        if not together and follower.stepping:
+            group.scattered.add("a step that was cut short")
 
 
 _running: Running | None = None
@@ -63,18 +97,32 @@ def current() -> Running | None:
     return _running
 
 
-def run(job: Job, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def run(
+    job: Job,
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: dict[str, Any],
+    follower: Follower | None = None,
+) -> Any:
     """The whole of one call, in the caller or in a worker. Fills `job.report` as it goes."""
     global _running
     job.report.num_processes, job.report.threads = job.world_size, torch.get_num_threads()
-    running = Running(job)
+    running = Running(job, follower or Follower())
+    failure: BaseException | None = None
     try:
         _running = running
         with running.applied:
-            running.apply()
-            result = function(*args, **kwargs)
-            if running.sharing is not None:
-                running.sharing.finish()
-            return result
+            try:
+                return running.call(function, args, kwargs)
+            except BaseException as error:
+                failure = error
+                raise
+            finally:
+                if job.group is not None:
+                    running.regroup(job.group, failure)
+    except Cancelled:
+        if failure is None:
+            raise
+        raise failure from failure.__cause__  # an undo that found a worker dead is not the cause
     finally:
-        _running = None
+        _running = failure = None

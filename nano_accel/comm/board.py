@@ -15,18 +15,15 @@ import torch
 from torch import Tensor
 
 from nano_accel.comm import memory
+from nano_accel.comm.meeting import NOTE_BYTES, Cancelled, Meeting
 
 SLOT_BYTES = 2 << 20  # small enough to stay in cache between its writer and its readers
-NOTE_BYTES = 8 << 10
 _SPIN_SECONDS = 0.005
-# A note's length, and how many interrupts its writer has heard of.
-_HEADER = struct.Struct("II")
-# A signal is 0 or 1, the half of a round that a worker has reached, or this more if it never will.
-_LEFT = 2
-
-
-class Cancelled(BaseException):
-    """Another worker has failed or left, so this one stops waiting for it."""
+# A note's length, and how many interrupts its writer has heard of: -1 while it is shielded.
+_HEADER = struct.Struct("Ii")
+# A signal is one byte. Its two low bits count the rounds that its sender has completed. It has
+# reached the next, or with _LEFT never will. _REGROUPED marks the rounds after `regroup`.
+_LEFT, _REGROUPED, _BROKEN = 4, 8, 16
 
 
 class Wiring(NamedTuple):
@@ -57,8 +54,13 @@ class Wiring(NamedTuple):
             with contextlib.suppress(BlockingIOError):
                 os.read(inbox, 1 << 16)
 
+    def abandon(self) -> None:
+        """Cancels every worker's rounds, because one of them is dead."""
+        for _, outbox in self.pipes:
+            os.write(outbox, bytes([_BROKEN]))
 
-class Board:
+
+class Board(Meeting):
     """Workers advance in rounds: each fills its slot, all meet, and each reads the others'.
 
     Odd and even rounds use different slots. Nobody can be two rounds ahead, so one meeting
@@ -67,7 +69,7 @@ class Board:
 
     def __init__(self, wiring: Wiring, rank: int, spin: bool) -> None:
         self.rank, self.size = rank, len(wiring.pipes)
-        self._inbox = wiring.pipes[rank][0]
+        self._inbox, self.abandon = wiring.pipes[rank][0], wiring.abandon
         self._outboxes = [pipe[1] for other, pipe in enumerate(wiring.pipes) if other != rank]
         self._poll = select.poll()
         self._poll.register(self._inbox, select.POLLIN)
@@ -77,23 +79,36 @@ class Board:
         self.reset()
 
     def reset(self) -> None:
-        self.rounds = 0
-        self._arrived = [0, 0]
-        self._last_round = math.inf
-        # Ctrl-C is raised in every worker in the same round, so a handler can carry on.
-        self.interrupts_heard = self.interrupts_raised = 0
+        super().reset()
+        self._stage = 0
+        # By signal, how many have come; and by stage, the first round that some worker will miss.
+        self._arrived = [0] * _BROKEN
+        self._missed = {0: math.inf, _REGROUPED: math.inf}
+
+    def clear(self) -> None:
+        """`reset`, dropping the signals that have come. No other worker may be using the board."""
+        self._listen()
+        self.reset()
 
     def leave(self) -> None:
-        """Lets the others finish the rounds that this worker took part in, and cancels the next."""
-        for outbox in self._outboxes:
-            os.write(outbox, bytes([_LEFT + self.rounds % 2]))
+        self._signal(self._stage + _LEFT + self.rounds % 4)
+        if not self._stage:
+            self._signal(_REGROUPED + _LEFT)
 
-    def close(self) -> None:
-        """Cancels this worker's later rounds, once it may be out of step with the others."""
-        self._last_round = -1
+    def regroup(self) -> bool:
+        self._signal(_LEFT + self.rounds % 4)
+        self._stage, self.rounds, self.closed = _REGROUPED, 0, False
+        try:
+            self._round()  # with no note: others may still be reading the slots
+        except Cancelled:
+            return False
+        return True
+
+    def is_troubled(self) -> bool:
+        self._listen()
+        return super().is_troubled() or self._missed[self._stage] < math.inf
 
     def slots(self, dtype: torch.dtype) -> list[Tensor]:
-        """Every worker's slot for the coming round."""
         if dtype not in self._slots:
             with torch.inference_mode(False):
                 raw = torch.frombuffer(self._memory, dtype=torch.uint8).view(2, self.size, -1)
@@ -101,38 +116,61 @@ class Board:
         return self._slots[dtype][self.rounds % 2]
 
     def meet(self, note: bytes) -> list[bytes]:
-        """Ends a round: waits for all the workers, and gives each one's short note."""
-        if self.rounds > self._last_round:
-            raise Cancelled
+        self._check()
         half = self.rounds % 2
         starts = [(half * self.size + r) * (NOTE_BYTES + SLOT_BYTES) for r in range(self.size)]
-        record = _HEADER.pack(len(note), self.interrupts_heard) + note
+        record = _HEADER.pack(len(note), -1 if self.shields else self.interrupts_heard) + note
         assert len(record) <= NOTE_BYTES
         self._memory[starts[self.rank] : starts[self.rank] + len(record)] = record
-        for outbox in self._outboxes:
-            os.write(outbox, bytes([half]))
-        self.wait(half)
-        self.rounds += 1
-        notes = []
+        self._round()
+        notes, heard = [], []
         for start in starts:
             length, interrupts = _HEADER.unpack_from(self._memory, start)
-            if interrupts > self.interrupts_raised:
-                self.interrupts_raised = interrupts
-                raise KeyboardInterrupt
             notes.append(self._memory[start + _HEADER.size : start + _HEADER.size + length])
+            heard.append(interrupts)
+        if max(heard) > self.interrupts_raised and min(heard) >= 0:
+            self.interrupts_raised = max(heard)
+            raise KeyboardInterrupt
         return notes
 
-    def wait(self, half: int) -> None:
-        """The second part of `meet`. A signal handler may raise while this runs."""
-        sleep_at = time.monotonic() + self._spin
-        while self._arrived[half] < self.size - 1:
-            if self.rounds > self._last_round:
-                raise Cancelled
-            if self._poll.poll(0 if time.monotonic() < sleep_at else None):
-                for signal in os.read(self._inbox, 4096):
-                    if signal >= _LEFT:
-                        missed = self.rounds + (signal - _LEFT != half)
-                        self._last_round = min(self._last_round, missed - 1)
-                    else:
-                        self._arrived[signal] += 1
-        self._arrived[half] = 0
+    def sleep(self, spin_until: float) -> None:
+        while time.monotonic() < spin_until:
+            if self._poll.poll(0):
+                return
+        self._poll.poll()
+
+    def _round(self) -> None:
+        own = self._stage + self.rounds % 4
+        self._signal(own)
+        self.waiting_since = started = time.monotonic()
+        try:
+            while True:
+                self._listen()
+                self._check()
+                if self._arrived[own] == self.size - 1:
+                    break
+                self.sleep(started + self._spin)
+        finally:
+            self.waiting_since = None
+        self._arrived[own] = 0
+        self.rounds += 1
+
+    def _check(self) -> None:
+        if self.closed or self.broken or self.rounds >= self._missed[self._stage]:
+            raise Cancelled
+
+    def _signal(self, signal: int) -> None:
+        for outbox in self._outboxes:
+            os.write(outbox, bytes([signal]))
+
+    def _listen(self) -> None:
+        for signal in os.read(self._inbox, 4096) if self._poll.poll(0) else b"":
+            if signal == _BROKEN:
+                self.broken = True
+            elif signal & _LEFT:
+                stage = signal & _REGROUPED
+                # Its count is within one of ours. In a stage that we have yet to reach, it is 0.
+                before = (self.rounds if stage == self._stage else 0) - 1
+                self._missed[stage] = min(self._missed[stage], before + (signal - before) % 4)
+            else:
+                self._arrived[signal] += 1

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nano_accel.comm.board import Board
 from nano_accel.comm.group import Group
+from nano_accel.comm.meeting import Meeting
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
@@ -18,23 +18,24 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 class GlooGroup(Group):
     """Workers still meet on the board first: a wait inside gloo could not be cancelled."""
 
-    name = "gloo"
-
-    def __init__(self, board: Board, folder: Path) -> None:
+    def __init__(self, board: Meeting, folder: Path, backend: str = "gloo") -> None:
         super().__init__(board)
+        self.name = backend
         store = dist.FileStore(str(folder / "gloo"), self.size)
-        dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size)
+        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
 
     def _fill(self, parts: list[Tensor], purpose: str) -> None:
         self._agree(purpose, parts)
-        for rank, part in enumerate(parts):
-            if len(part):
-                dist.broadcast(part.view(torch.uint8), rank)
+        with self.shielded(), self.board.waiting():
+            for rank, part in enumerate(parts):
+                if len(part):
+                    dist.broadcast(part.view(torch.uint8), rank)
 
     def _sum(self, tensors: list[Tensor], purpose: str, scale: float) -> None:
-        self._agree(purpose, tensors)
         total = torch.cat(tensors)
-        dist.all_reduce(total)
+        self._agree(purpose, tensors)
+        with self.shielded(), self.board.waiting():
+            dist.all_reduce(total)
         if scale != 1:
             total *= scale
         for tensor, part in zip(tensors, total.split([len(t) for t in tensors]), strict=True):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nano_accel import usercode
-from nano_accel.comm.board import NOTE_BYTES, Board
+from nano_accel.comm.meeting import NOTE_BYTES, Meeting
 from nano_accel.errors import DivergenceError
 
 _INLINE_BYTES = NOTE_BYTES - 1024
@@ -27,12 +27,27 @@ class Group(abc.ABC):
 
     name: str
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: Meeting) -> None:
         self.board, self.rank, self.size = board, board.rank, board.size
         self.reset()
 
     def reset(self) -> None:
         self.board.reset()
+        # The names of the passes under which no worker holds the objects whole. While there is
+        # one, worker 0's objects are not written back.
+        self.scattered: set[str] = set()
+        self._act_together()
+
+    def regroup(self) -> bool:
+        """Brings the workers together after the function, however it ended. False after a death.
+
+        The passes can then make exchanges as they undo themselves, and Ctrl-C can't cut those.
+        """
+        self.board.shields += 1
+        self._act_together()
+        return self.board.regroup()
+
+    def _act_together(self) -> None:
         # Inside `local()`: this worker acts alone.
         self.alone = False
         # With whole batches, how many workers have a real batch in this round.
@@ -52,6 +67,15 @@ class Group(abc.ABC):
             yield
         finally:
             self.alone = before
+
+    @contextlib.contextmanager
+    def shielded(self) -> Iterator[None]:
+        """Ctrl-C and requests to stop wait until the block has ended."""
+        self.board.shields += 1
+        try:
+            yield
+        finally:
+            self.board.shields -= 1
 
     def meet(self, purpose: str, note: Any = None) -> list[Any]:
         """One round. Gives every worker's note, which must pickle to a few kilobytes."""

@@ -10,25 +10,32 @@ from typing import Any
 
 import torch
 
-from nano_accel import cpus, discover, generators, report, torch_private
+from nano_accel import discover, generators, report, torch_private
 from nano_accel.errors import TransferError
 from nano_accel.job import Job
-from nano_accel.launch import context, files, output, pool, unsendable, warm, writeback
+from nano_accel.launch import context, files, output, pool, saving, unsendable, warm, writeback
 from nano_accel.launch.arena import Arena
 from nano_accel.launch.messages import Call, Work
+from nano_accel.launch.outcome import Outcome
 from nano_accel.launch.pickling import Pickler, Table, collector_paused
 from nano_accel.launch.pool import Kind, Pool
 from nano_accel.launch.spans import Outgoing, Span
-from nano_accel.launch.supervise import Supervisor, interrupts_held
+from nano_accel.launch.supervise import Supervisor
 
 # A larger return arena is emptied after the call. Below this, its pages are worth keeping.
 _RETURN_BYTES_KEPT = 256 << 20
 
 
-def run(job: Job, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def run(
+    job: Job,
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: dict[str, Any],
+    kind: Kind | None = None,
+) -> Any:
     """Calls `function` in every worker, and leaves the caller as worker 0 was left."""
     pool.check_allowed()
-    kind, kept = Kind.of(job.config), warm.current
+    kind, kept = kind or Kind.of(job.config), warm.current
     if torch_private.has_global_module_hooks():
         job.warn("Hooks registered for all modules don't reach the workers. Add them in the call.")
     with kept.turn():
@@ -37,31 +44,34 @@ def run(job: Job, function: Callable[..., Any], args: Any, kwargs: dict[str, Any
             pickled, table = _pickle(job, function, args, kwargs, outgoing)
             workers, arenas = kept.pool(kind), kept.arenas()
             spans = outgoing.pack(arenas[0])
-        intact = False
+        outcome = Outcome(table)
+        supervisor = Supervisor(workers, outcome, job.config.timeout)
+        intact, value, results = False, None, None
         try:
             workers.wait_until_ready()
-            with interrupts_held() as interrupts:
-                supervisor = Supervisor(workers, table, interrupts)
+            with supervisor.interrupts_held():
                 _send(workers, job, pickled, spans, arenas)
                 supervisor.wait()
                 intact = supervisor.intact
-                main = supervisor.answers.get(0)
-                results = main and main.results
-                value = results and writeback.apply(results, job, table, outgoing, arenas[1])
+                if (best := outcome.best(arenas[1])) is not None:
+                    results, arena = best
+                    value = writeback.apply(results, job, table, outgoing, arena)
+            error = outcome.error()
         finally:
-            job.report.exchange, job.report.pinned = workers.exchange, cpus.CAN_PIN
-            job.report.cores = [list(cores) for cores in kind.cores]
+            outcome.close()
+            job.report.exchange, job.report.pinned = workers.exchange, workers.pinned
+            job.report.cores = [list(cores) for cores in workers.cores]
             if not intact:
                 kept.discard(workers, gently=False)
             if arenas[1].size > _RETURN_BYTES_KEPT:
                 arenas[1].clear()
-    if (error := supervisor.error()) is not None:
+    if error is not None:
         raise error
     if isinstance(value, writeback.Unreturned):
         raise TransferError(value.why)
     for message in results.left_out if results else ():
         job.warn(message)
-    if clash := files.clash([answer.files_written for answer in supervisor.answers.values()]):
+    if clash := files.clash([answer.files_written for answer in outcome.answers.values()]):
         job.warn(clash)
     return value
 
@@ -97,15 +107,13 @@ def _pickle(
 
 
 def _send(workers: Pool, job: Job, pickled: bytes, spans: list[Span], arenas: list[Arena]) -> None:
-    workers.calls_made += 1
-    workers.wiring.clear()
-    os.ftruncate(workers.ledger, 0)
+    workers.begin_call()
     place, shares = context.Place.here(), [len(cores) for cores in workers.kind.cores]
     with _standard_streams() as streams:
         for member in workers.members:
             # Replicas must round alike, and the thread count changes the order of sums.
             threads = min(shares) if job.mode == report.SPLIT else shares[member.rank]
-            call = Call(workers.calls_made, place, threads, pickled, spans)
+            call = Call(workers.calls_made, place, threads, pickled, spans, saving.SECONDS)
             own = streams if member.rank == 0 else []
             member.tell(call, [*(arena.descriptor for arena in arenas), *own])
 

@@ -51,6 +51,11 @@ class Channel:
         for descriptor in descriptors:
             socket.send_fds(self.end, [b"."], [descriptor])
 
+    def send_with(self, message: Any, descriptors: Sequence[int]) -> None:
+        with self._sending:  # no other thread's printing may come between the two
+            self.send(message)
+            self.send_descriptors(descriptors)
+
     def receive_descriptors(self) -> list[int]:
         descriptors = []
         for _ in range(self.receive()):

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from nano_accel.comm.board import Board
+from nano_accel.comm.meeting import Meeting
 
 # The hash of a path, and when it was last saved: the exchange round, and the count within it.
 _ENTRY = struct.Struct("16sQQ")
@@ -29,7 +29,7 @@ _ENTRIES = 1 << 16
 class Files:
     """Replaces `torch.save` and `open` in a worker. `ledger` is a file that the workers share."""
 
-    def __init__(self, board: Board, ledger: int) -> None:
+    def __init__(self, board: Meeting, ledger: int) -> None:
         self._board, self._ledger, self._pid = board, ledger, os.getpid()
         self._saves: collections.Counter[tuple[str, int]] = collections.Counter()
         self._written: set[str] | None = None

@@ -18,7 +18,7 @@ class Start(NamedTuple):
     rank: int
     cores: tuple[int, ...]
     spin: bool
-    gloo: bool
+    backend: str | None
 
 
 class Call(NamedTuple):
@@ -29,6 +29,8 @@ class Call(NamedTuple):
     threads: int
     pickled: bytes
     spans: list[Span]
+    # Seconds between periodic write-backs.
+    period: float
 
 
 class Work(NamedTuple):
@@ -71,11 +73,39 @@ class Results(NamedTuple):
     left_out: list[str]
 
 
+class Saving(NamedTuple):
+    """Worker 0 has begun a periodic write-back, or ended it."""
+
+    has_begun: bool
+
+
+class Saved(NamedTuple):
+    """A periodic write-back. The descriptor of its arena follows."""
+
+    step: int
+    results: Results
+
+
+class Overdue(NamedTuple):
+    """This worker has waited for another for longer than `timeout`."""
+
+    seconds: float
+
+
+class Leaving(NamedTuple):
+    """The function has ended. Undoing the passes waits for the others, so this goes ahead."""
+
+    failure: Failure | None
+    # The training is spread over the workers, so the end of any one would lose it.
+    holds_a_part: bool
+
+
 class Done(NamedTuple):
-    """A worker's last message in a call."""
+    """A worker's last message in a call. Only worker 0 has results, and only whole ones."""
 
     failure: Failure | None
     results: Results | None
+    step: int
     # How often `KeyboardInterrupt` was raised in the function.
     interrupts: int
     files_written: set[str]

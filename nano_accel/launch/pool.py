@@ -29,6 +29,9 @@ _READ_AT_START = (
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _OTHER_PINNING = ("OMP_PLACES", "OMP_PROC_BIND", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 _EXIT_SECONDS = 1.0
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# Makes a worker write its stack into its log. Hardly any program has a use for this one.
+STACK_SIGNAL = signal.SIGVTALRM
 _in_worker = False
 
 
@@ -51,19 +54,23 @@ class Kind(NamedTuple):
 
     cores: tuple[tuple[int, ...], ...]
     starter: str
-    gloo: bool
+    # None for shared memory.
+    backend: str | None
 
     @classmethod
     def of(cls, config: Config) -> Kind:
         cores = tuple(cpus.assign(config.num_processes, config.cpu_for_each_process))
-        return cls(cores, config.distributed_backend, config.process_group_backend == "gloo")
+        return cls(cores, config.distributed_backend, config.process_group_backend)
+
+    def start(self) -> Pool:
+        return Pool(self)
 
     def environment(self, rank: int) -> dict[str, str]:
         chosen = {name: v for name, v in os.environ.items() if name not in _OTHER_PINNING}
         chosen.update(dict.fromkeys(_THREAD_COUNTS, str(len(self.cores[rank]))))
         if not chosen.get("PYTHONHASHSEED", "").isdigit():
             chosen["PYTHONHASHSEED"] = "0"  # sets of strings must have one order in all workers
-        return {**chosen, **LOOPBACK} if self.gloo else chosen
+        return {**chosen, **LOOPBACK} if self.backend else chosen
 
 
 class Member:
@@ -84,8 +91,30 @@ class Member:
 
     def tell(self, message: Any, descriptors: list[int]) -> None:
         with contextlib.suppress(ConnectionError):  # reading its answer will show that it is dead
-            self.calls.send(message)
-            self.calls.send_descriptors(descriptors)
+            self.calls.send_with(message, descriptors)
+
+    def hang_up(self) -> None:
+        """Frees this process from a send or a receive. A signal handler may call it."""
+        with contextlib.suppress(OSError):
+            self.calls.end.shutdown(socket.SHUT_RDWR)
+
+    def stack(self) -> str:
+        """Where the worker is. It answers even while native code holds the GIL."""
+        start = size = os.fstat(self.log).st_size
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self.process.pid, STACK_SIGNAL)
+        for _ in range(25):
+            time.sleep(0.02)
+            before, size = size, os.fstat(self.log).st_size
+            if start < size == before:
+                break
+        text = os.pread(self.log, size - start, start).decode(errors="replace")
+        os.ftruncate(self.log, start)
+        os.lseek(self.log, start, os.SEEK_SET)
+        lines = [line for line in text.splitlines()[1:] if _PACKAGE not in line]
+        if not text:
+            return f"Worker {self.rank} does not answer: it is stopped, or stuck in the kernel."
+        return "\n".join([f"Worker {self.rank}, most recent call first:", *lines])
 
     def kill(self) -> None:
         """Ends the worker and its loader processes."""
@@ -119,7 +148,7 @@ class Pool:
         self.kind, self.calls_made = kind, 0
         self.members: list[Member] = []
         self.exchange: str | None = None
-        self.usable = True
+        self.usable, self.pinned, self.cores = True, cpus.CAN_PIN, kind.cores
         self._environment = _start_environment()
         self._modules: dict[str, tuple[str, Any]] = {}
         self._descriptors = contextlib.ExitStack()
@@ -131,8 +160,10 @@ class Pool:
 
     def _start(self) -> None:
         cores = self.kind.cores
-        self.wiring, self.ledger = Wiring.create(len(cores)), memory.create()
-        shared = [self.ledger, *self.wiring.descriptors()]
+        # The second board is for the forked copies that make a periodic write-back.
+        self._wiring, spare = Wiring.create(len(cores)), Wiring.create(len(cores))
+        self._ledger = memory.create()
+        shared = [self._ledger, *self._wiring.descriptors(), *spare.descriptors()]
         for descriptor in shared:
             self._descriptors.callback(os.close, descriptor)
         every = [core for own in cores for core in own]
@@ -141,7 +172,7 @@ class Pool:
             self.members.append(Member(self.kind, rank))
             self._descriptors.push(self.members[-1].descriptors)
         for member in self.members:
-            start = Start(member.rank, cores[member.rank], spin, self.kind.gloo)
+            start = Start(member.rank, cores[member.rank], spin, self.kind.backend)
             member.tell(start, [member.log, *shared])
 
     def wait_until_ready(self) -> None:
@@ -155,6 +186,15 @@ class Pool:
                     raise WorkerError(f"The workers could not start. {member.obituary()}") from None
                 starting.remove(member)
         self.exchange = name
+
+    def begin_call(self) -> None:
+        self.calls_made += 1
+        self._wiring.clear()
+        os.ftruncate(self._ledger, 0)
+
+    def abandon(self) -> None:
+        """Tells the workers to wait for each other no more."""
+        self._wiring.abandon()
 
     def note_imports(self, modules: dict[str, str]) -> None:
         self._modules.update({name: (p, _stamp(name, p)) for name, p in modules.items()})

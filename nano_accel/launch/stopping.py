@@ -15,20 +15,21 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from nano_accel import usercode
-from nano_accel.comm.board import Board, Cancelled
+from nano_accel import execute, usercode
+from nano_accel.comm.meeting import Cancelled, Meeting
 from nano_accel.launch.channel import Channel
-from nano_accel.launch.messages import Stop
+from nano_accel.launch.messages import Overdue, Stop
 
 # Ignored by default and used by almost nothing, so the function keeps the usual signals.
 _SIGNAL = signal.SIGURG
 _RETRY_SECONDS, _PATIENCE_SECONDS = 0.002, 0.4
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_COMM = f"{_OURS}comm{os.sep}"
 _OPTIMIZER_FILE = inspect.getfile(Optimizer)
 
 
 class Stopper:
-    def __init__(self, control: Channel, board: Board) -> None:
+    def __init__(self, control: Channel, board: Meeting) -> None:
         self._control, self._board = control, board
         self._wanted: Stop | None = None
         self._asked_at = 0.0
@@ -43,12 +44,17 @@ class Stopper:
         try:
             yield
         finally:
-            self._running, self._finished = None, number
+            self.dismiss()
 
     @staticmethod
     def stoppable(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls `function`. Outside this frame passes are applied and undone, and must finish."""
         return function(*args, **kwargs)
+
+    def dismiss(self) -> None:
+        """The function has ended, and what follows is never stopped."""
+        if self._running is not None:
+            self._running, self._finished = None, self._running
 
     def _listen(self) -> None:
         main = threading.main_thread().ident
@@ -76,7 +82,7 @@ class Stopper:
         if self._may_stop(stop, frame):
             self._wanted = None
             board.interrupts_raised = max(board.interrupts_raised, stop.interrupt)
-            board.close()
+            board.closed = True
             raise KeyboardInterrupt if stop.interrupt else Cancelled
 
     def _may_stop(self, stop: Stop, frame: types.FrameType | None) -> bool:
@@ -84,16 +90,48 @@ class Stopper:
         while frame is not None:
             stack.append(frame.f_code)
             frame = frame.f_back
-        if stack and stack[0] is Board.wait.__code__:
+        if not stack or self._board.shields:
+            return False
+        files = [code.co_filename for code in stack]
+        waited = time.monotonic() - self._asked_at
+        if _OPTIMIZER_FILE in files and stop.interrupt < self._board.interrupts_raised + 2:
+            # Half a step is worse than a delay, until Ctrl-C comes again. A closure has no bound.
+            running = execute.current()
+            if running is None or not running.follower.has_closure:
+                return False
+            if waited < 3 * _PATIENCE_SECONDS:
+                return False
+        if files[0].startswith(_COMM) and stack[0].co_name == "sleep":
             return True
         if self.stoppable.__code__ not in stack or Channel.send.__code__ in stack:
             return False
+        if any(file.startswith(_COMM) for file in files):
+            return False  # a signal from another worker might be lost
         if not stop.interrupt and sys.exception() is not None:
             return False  # it is on its way out already, perhaps saving a checkpoint
-        files = [code.co_filename for code in stack]
-        waited = time.monotonic() - self._asked_at
-        if _OPTIMIZER_FILE in files:  # half a step is worse than a short delay
-            return waited > 3 * _PATIENCE_SECONDS
         nearest = next(f for f in files if f.startswith(_OURS) or usercode.is_user_file(f))
         ours = nearest.startswith(_OURS) and nearest != __file__
         return not ours or waited > 1.5 * _PATIENCE_SECONDS
+
+
+@contextlib.contextmanager
+def waits_timed(board: Meeting, calls: Channel, timeout: float | None) -> Iterator[None]:
+    """Tells the caller of waits that outlast `timeout`. A thread sees those inside gloo too."""
+    if timeout is None:
+        yield
+        return
+    ended = threading.Event()
+
+    def watch(limit: float) -> None:
+        while not ended.wait(min(max(limit / 4, 0.01), 0.25)):
+            since = board.waiting_since
+            if since is not None and (seconds := time.monotonic() - since) > limit:
+                calls.send(Overdue(seconds))
+
+    thread = threading.Thread(target=watch, args=[timeout], name="nano_accel timeout", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()

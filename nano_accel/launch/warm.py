@@ -49,7 +49,7 @@ class Warm:
         if kind not in self._pools and len(self._pools) == _MOST_POOLS:
             self.discard(next(iter(self._pools.values())))
         # The most recently used pool goes last.
-        self._pools[kind] = self._pools.pop(kind) if kind in self._pools else Pool(kind)
+        self._pools[kind] = self._pools.pop(kind) if kind in self._pools else kind.start()
         return self._pools[kind]
 
     def discard(self, pool: Pool, gently: bool = True) -> None:

@@ -14,26 +14,30 @@ import sys
 import tempfile
 import traceback
 import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from nano_accel import cpus, discover, execute, generators, report, usercode
-from nano_accel.comm.board import Board, Cancelled, Wiring
+from nano_accel.comm.board import Board, Wiring
 from nano_accel.comm.gloo import GlooGroup
 from nano_accel.comm.group import Group
+from nano_accel.comm.meeting import Cancelled
 from nano_accel.comm.shm import SharedMemoryGroup
 from nano_accel.errors import TransferError
+from nano_accel.following import Follower
 from nano_accel.job import Job
 from nano_accel.launch import channel, context, pickling, pool, writeback
 from nano_accel.launch.arena import Arena
 from nano_accel.launch.channel import Channel
 from nano_accel.launch.files import Files
-from nano_accel.launch.messages import Call, Done, Failure, Results, Start, Work
+from nano_accel.launch.messages import Call, Done, Failure, Leaving, Results, Start, Work
 from nano_accel.launch.output import Relay
+from nano_accel.launch.saving import Saver
 from nano_accel.launch.spans import Incoming
-from nano_accel.launch.stopping import Stopper
+from nano_accel.launch.stopping import Stopper, waits_timed
 
 
 def main(lifeline: socket.socket, calls: socket.socket, control: socket.socket) -> None:
@@ -41,24 +45,49 @@ def main(lifeline: socket.socket, calls: socket.socket, control: socket.socket) 
     pool.forbid()
     multiprocessing.current_process().daemon = False  # or loaders could not start processes
     with contextlib.suppress(EOFError, ConnectionError):
-        Worker(Channel(calls), Channel(control)).serve()
+        _join(Channel(calls), Channel(control)).serve()
     atexit._run_exitfuncs()
     os._exit(0)  # taking torch apart would keep the caller waiting
 
 
+def _join(calls: Channel, control: Channel) -> Worker:
+    start: Start = calls.receive()
+    log, ledger, *wirings = calls.receive_descriptors()
+    os.dup2(log, 2)
+    faulthandler.enable(log, all_threads=False)
+    faulthandler.register(pool.STACK_SIGNAL, log, all_threads=False)
+    cpus.pin(start.cores)
+    halves = wirings[: len(wirings) // 2], wirings[len(wirings) // 2 :]
+    board, spare = (Board(Wiring.from_descriptors(h), start.rank, start.spin) for h in halves)
+    group = _gloo_group(board, start.backend) if start.backend else SharedMemoryGroup(board)
+    return Worker(calls, control, group, ledger, spare)
+
+
+class _Following(Follower):
+    def __init__(self, saver: Saver, leaving: Callable[[BaseException | None], None]) -> None:
+        super().__init__()
+        self._saver, self._leaving = saver, leaving
+
+    def between_steps(self) -> None:
+        self._saver.consider(self.step)
+
+    def leaving(self, error: BaseException | None) -> None:
+        self._leaving(error)
+
+
 class Worker:
-    def __init__(self, calls: Channel, control: Channel) -> None:
-        self._calls = calls
-        start: Start = calls.receive()
-        log, ledger, *wiring = calls.receive_descriptors()
-        os.dup2(log, 2)
-        faulthandler.enable(log, all_threads=False)
-        cpus.pin(start.cores)
-        board = Board(Wiring.from_descriptors(wiring), start.rank, start.spin)
-        self._group = _gloo_group(board) if start.gloo else SharedMemoryGroup(board)
-        self._stopper = Stopper(control, board)
-        self._files = Files(board, ledger)
-        self._relay = Relay(calls, start.rank)
+    def __init__(
+        self,
+        calls: Channel,
+        control: Channel,
+        group: Group,
+        ledger: int,
+        spare: Board | None = None,
+    ) -> None:
+        self._calls, self._group, self._spare = calls, group, spare
+        self._stopper = Stopper(control, group.board)
+        self._files = Files(group.board, ledger)
+        self._relay = Relay(calls, group.rank)
         self._modules_seen = set(sys.modules)
 
     def serve(self) -> None:
@@ -87,9 +116,9 @@ class Worker:
             written: set[str] = set()
             self._group.reset()
             with self._stopper.during(call.number):
-                failure, results = self._run(call, unpickler, arenas[1], streams, written)
+                ending = self._run(call, unpickler, arenas[1], streams, written)
             interrupts, modules = self._group.board.interrupts_raised, self._new_user_modules()
-            return Done(failure, results, interrupts, written, modules)
+            return Done(*ending, interrupts, written, modules)
 
     def _run(
         self,
@@ -98,7 +127,7 @@ class Worker:
         arena: Arena,
         streams: list[int],
         written: set[str],
-    ) -> tuple[Failure | None, Results | None]:
+    ) -> tuple[Failure | None, Results | None, int]:
         numbers = functools.cache(unpickler.numbers)
         try:
             call.place.enter()
@@ -108,7 +137,7 @@ class Worker:
                 watch = writeback.Watch(unpickler, copied) if self._group.rank == 0 else None
         except BaseException as error:
             self._group.board.leave()
-            return _transfer_failure("A worker could not rebuild the call", error), None
+            return _transfer_failure("A worker could not rebuild the call", error), None, 0
         # Copies, or whatever `setup` adds to them would be sent back.
         found = list(work.modules), list(work.optimizers), list(work.loaders), dict(work.notes)
         job = Job(work.config, *found, self._group)
@@ -117,25 +146,40 @@ class Worker:
             torch.set_num_threads(call.threads)
         value: Any = None
         failure = None
+
+        def read(target: Arena) -> Results:
+            assert watch is not None
+            roots = discover.roots(work.function, work.args, work.kwargs)
+            with pickling.collector_paused():
+                return watch.results(job, value, roots, target)
+
+        def leaving(error: BaseException | None) -> None:
+            nonlocal failure
+            self._stopper.dismiss()
+            failure = None if error is None else _failure(error, numbers())
+            self._calls.send(Leaving(failure, bool(self._group.scattered)))
+
+        saver = Saver(self._group, self._spare, self._calls, watch and read, call.period)
+        follower = _Following(saver, leaving)
         with (
             context.applied(work.settings),
             self._files.watching(written, alike=job.mode == report.SPLIT),
             self._relay.live(work.output, streams, numbers),
+            waits_timed(self._group.board, self._calls, work.config.timeout),
         ):
             try:
                 generators.put(work.generators)
-                value = execute.run(job, function, work.args, work.kwargs)
+                value = execute.run(job, function, work.args, work.kwargs, follower)
             except BaseException as error:
-                failure = _failure(error, numbers())
+                failure = failure or _failure(error, numbers())
             self._group.board.leave()
-        if watch is None:
-            return failure, None
+        if watch is None or self._group.scattered:
+            return failure, None, follower.step
         try:
-            roots = discover.roots(work.function, work.args, work.kwargs)
-            with pickling.collector_paused():
-                return failure, watch.results(job, value, roots, arena)
+            return failure, read(arena), follower.step
         except Exception as error:
-            return failure or _transfer_failure("The results could not be sent back", error), None
+            unsent = _transfer_failure("The results could not be sent back", error)
+            return failure or unsent, None, follower.step
 
     def _new_user_modules(self) -> dict[str, str]:
         found = {}
@@ -147,12 +191,12 @@ class Worker:
         return found
 
 
-def _gloo_group(board: Board) -> Group:
+def _gloo_group(board: Board, backend: str) -> Group:
     """The folder for gloo's rendezvous exists only while the workers connect."""
     board.meet(b"")
     with contextlib.ExitStack() as stack:
         own = stack.enter_context(tempfile.TemporaryDirectory()) if board.rank == 0 else ""
-        group = GlooGroup(board, Path(os.fsdecode(board.meet(os.fsencode(own))[0])))
+        group = GlooGroup(board, Path(os.fsdecode(board.meet(os.fsencode(own))[0])), backend)
         board.meet(b"")
     return group
 

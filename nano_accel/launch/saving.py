@@ -1,0 +1,167 @@
+"""Writes the training back now and then, so that a worker's death loses little of it.
+
+A forked copy of the worker undoes the passes and reads the objects. The worker itself keeps its
+hooks, graphs and iterators, and so its results.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import select
+import signal
+import time
+import warnings
+from collections.abc import Callable
+from typing import NoReturn
+
+import torch
+
+from nano_accel import execute, generators
+from nano_accel.comm import memory
+from nano_accel.comm.board import Board
+from nano_accel.comm.group import Group
+from nano_accel.comm.shm import SharedMemoryGroup
+from nano_accel.launch.arena import Arena
+from nano_accel.launch.channel import Channel
+from nano_accel.launch.messages import Results, Saved, Saving
+
+# The promise is 60 s. The rest is for the copying, and for a step that is slower than the last.
+SECONDS = 45.0
+# A copy that takes this long is stuck, perhaps on a lock that another thread held at the fork.
+_STUCK_SECONDS = 120.0
+
+
+class Saver:
+    """Only worker 0 has `read`. `spare` is the board for copies that must exchange shares."""
+
+    def __init__(
+        self,
+        group: Group,
+        spare: Board | None,
+        calls: Channel,
+        read: Callable[[Arena], Results] | None,
+        seconds: float,
+    ) -> None:
+        self._group, self._spare, self._calls = group, spare, calls
+        self._read, self._seconds = read, seconds
+        self._saved_at = self._rested_at = time.monotonic()
+
+    def consider(self, step: int) -> None:
+        """Between two steps: saves, if the next such moment might be too late."""
+        group, now = self._group, time.monotonic()
+        due = self._read is not None and 2 * now - self._rested_at >= self._saved_at + self._seconds
+        self._rested_at = now
+        if group.scattered and group.alone:
+            return
+        if group.scattered:
+            due = group.meet("the end of a step", due)[0]
+        if not due:
+            return
+        self._saved_at = now
+        with group.shielded():
+            problem = self._save(step)
+        self._rested_at = time.monotonic()
+        if problem and (running := execute.current()) is not None:
+            running.job.warn(
+                f"The training so far could not be copied to the caller: {problem}.\n"
+                "It goes on, but if a worker dies, more than a minute of it may be lost."
+            )
+
+    def _save(self, step: int) -> str | None:
+        """Gives what went wrong, if anything did."""
+        spare = self._spare if self._group.scattered else None
+        if spare is not None:
+            spare.clear()
+            self._group.meet("writing the training back")
+        elif self._group.scattered:
+            return f"{', '.join(sorted(self._group.scattered))} keeps parts of it on other hosts"
+        if self._read is not None:
+            self._calls.send(Saving(True))
+        answer: Results | str | None = None
+        try:
+            with contextlib.closing(Arena()) as arena:
+                answer = self._in_copy(arena, spare)
+                if isinstance(answer, Results):
+                    self._calls.send_with(Saved(step, answer), [arena.descriptor])
+        except OSError as error:
+            answer = str(error)
+        finally:
+            if self._read is not None:
+                self._calls.send(Saving(False))
+        if spare is not None and answer != "" and not isinstance(answer, Results):
+            spare.abandon()  # the other copies may be waiting for this one
+        return answer if isinstance(answer, str) else None
+
+    def _in_copy(self, arena: Arena, spare: Board | None) -> Results | str | None:
+        """The copy's results, its complaint, or '' if it only helped. None if it was called off."""
+        states = generators.get()  # Python's is seeded anew in a child
+        with open(memory.create(), "r+b") as answer, contextlib.ExitStack() as stack:
+            ended, alive = os.pipe()
+            stack.callback(os.close, ended)
+            try:
+                with warnings.catch_warnings(action="ignore"):  # about forking with threads
+                    pid = os.fork()
+                if pid == 0:
+                    self._be_copy(arena, spare, states, answer.fileno())
+            finally:
+                os.close(alive)
+            try:
+                if not self._wait(ended):
+                    return None if self._group.board.is_troubled() else "the copy got stuck"
+            finally:
+                # The function may have chosen to ignore SIGCHLD, which reaps the child.
+                with contextlib.suppress(ProcessLookupError, ChildProcessError):
+                    os.kill(pid, signal.SIGKILL)
+                    os.waitpid(pid, 0)
+            try:
+                answer.seek(0)
+                return pickle.load(answer)
+            except (EOFError, pickle.UnpicklingError):
+                return "the process that copies it died"
+
+    def _wait(self, ended: int) -> bool:
+        poll, deadline = select.poll(), time.monotonic() + _STUCK_SECONDS
+        poll.register(ended, select.POLLIN)
+        while not poll.poll(50):
+            if self._group.board.is_troubled() or time.monotonic() > deadline:
+                return False
+        return True
+
+    def _be_copy(
+        self, arena: Arena, spare: Board | None, states: generators.States, answer: int
+    ) -> NoReturn:
+        try:
+            try:
+                result: Results | str = self._undo_and_read(arena, spare, states)
+            except BaseException as error:
+                result = f"{type(error).__name__}: {error}"
+            with open(answer, "wb", closefd=False) as file:
+                pickle.dump(result, file)
+        finally:
+            os._exit(0)
+
+    def _undo_and_read(
+        self, arena: Arena, spare: Board | None, states: generators.States
+    ) -> Results | str:
+        for stream in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        torch.set_num_threads(1)  # OpenMP's threads have stayed behind
+        generators.put(states)
+        group, running = self._group, execute.current()
+        assert running is not None and running.sharing is not None
+        if spare is None:
+            group.board.broken = True
+        else:
+            # The passes hold this very object. Gloo's threads have stayed behind too.
+            twin = SharedMemoryGroup(spare)
+            twin.scattered = group.scattered
+            group.__class__, group.__dict__ = type(twin), vars(twin)
+        running.sharing.gradients.forget()
+        running.applied.close()
+        if self._read is None:
+            return ""
+        if group.scattered:
+            return f"{', '.join(sorted(group.scattered))} could not make it whole"
+        return self._read(arena)
