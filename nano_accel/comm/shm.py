@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -17,51 +18,68 @@ _ONE_ROUND_BYTES = 64 << 10
 class SharedMemoryGroup(Group):
     name = "shared memory"
 
+    def spread(self, stretches: Sequence[list[Tensor]], purpose: str) -> None:
+        """`fill` in one round, for a list of flat tensors from each rank that fits a slot."""
+        everything = [*itertools.chain(*stretches)]
+        slots = self.board.slots(everything[0].dtype)
+        for piece, place in _laid_out(stretches[self.rank], slots[self.rank]):
+            place.copy_(piece)
+        self._agree(purpose, everything)
+        for rank, stretch in enumerate(stretches):
+            if rank != self.rank:
+                for piece, place in _laid_out(stretch, slots[rank]):
+                    piece.copy_(place)
+
     def _fill(self, parts: list[Tensor], purpose: str) -> None:
-        step = SLOT_BYTES // parts[0].element_size()
-        for start in range(0, max(1, *map(len, parts)), step):
-            slots = self.board.slots(parts[0].dtype)
-            pieces = [part[start : start + step] for part in parts]
-            slots[self.rank][: len(pieces[self.rank])].copy_(pieces[self.rank])
-            self._agree(purpose, parts)
-            for rank, piece in enumerate(pieces):
-                if rank != self.rank:
-                    piece.copy_(slots[rank][: len(piece)])
+        step, longest = SLOT_BYTES // parts[0].element_size(), max(map(Tensor.numel, parts))
+        if longest <= step:
+            self.spread([[part] for part in parts], purpose)
+            return
+        purpose = f"{purpose}, {longest} long"
+        for start in range(0, longest, step):
+            self.spread([[part[start : start + step]] for part in parts], purpose)
 
     def _sum(self, tensors: list[Tensor], purpose: str, scale: float) -> None:
-        if sum(tensor.nbytes for tensor in tensors) <= _ONE_ROUND_BYTES:
-            self._sum_everywhere(tensors, purpose, scale)
-            return
+        # Two workers move the same amount either way.
+        is_small = self.size == 2 or sum(tensor.nbytes for tensor in tensors) <= _ONE_ROUND_BYTES
+        way = self._sum_everywhere if is_small else self._sum_by_owner
         for window in _windows(tensors, SLOT_BYTES // tensors[0].element_size()):
-            self._sum_by_owner(window, purpose, scale)
+            way(window, purpose, scale)
 
-    def _sum_everywhere(self, tensors: list[Tensor], purpose: str, scale: float) -> None:
-        lengths = [len(tensor) for tensor in tensors]
-        slots = [slot[: sum(lengths)] for slot in self.board.slots(tensors[0].dtype)]
-        torch.cat(tensors, out=slots[self.rank])
-        self._agree(purpose, tensors)
-        total = slots[0] + slots[1]
-        for slot in slots[2:]:
-            total += slot
-        if scale != 1:
-            total *= scale
-        for tensor, part in zip(tensors, total.split(lengths), strict=True):
-            tensor.copy_(part)
+    def _sum_everywhere(self, window: list[Tensor], purpose: str, scale: float) -> None:
+        """Every worker adds up all the slots, in rank order."""
+        lengths = [tensor.numel() for tensor in window]
+        total = sum(lengths)
+        slots = [
+            slot[:total].split_with_sizes(lengths) for slot in self.board.slots(window[0].dtype)
+        ]
+        for piece, place in zip(window, slots[self.rank], strict=True):
+            if scale == 1:
+                place.copy_(piece)
+            else:
+                torch.mul(piece, scale, out=place)
+        self._agree(purpose, window)
+        for piece, first, second, *others in zip(window, *slots, strict=True):
+            torch.add(first, second, out=piece)
+            for other in others:
+                piece += other
 
     def _sum_by_owner(self, window: list[Tensor], purpose: str, scale: float) -> None:
         """Each worker adds up one stretch of the window, in rank order, and the others copy it."""
         pieces, start = [], 0
-        for owner, stretch in enumerate(_windows(window, -(-sum(map(len, window)) // self.size))):
+        length = -(-sum(map(Tensor.numel, window)) // self.size)
+        stretches = [*_windows(window, length)]
+        stretches += [[]] * (self.size - len(stretches))
+        for owner, stretch in enumerate(stretches):
             for piece in stretch:
-                pieces.append((owner, piece, slice(start, start + len(piece))))
-                start += len(piece)
+                pieces.append((owner, piece, slice(start, start + piece.numel())))
+                start += piece.numel()
         slots = self.board.slots(window[0].dtype)
         for owner, piece, place in pieces:
             if owner != self.rank:
                 slots[self.rank][place].copy_(piece)
         self._agree(purpose, window)
 
-        results = self.board.slots(window[0].dtype)
         for owner, piece, place in pieces:
             if owner == self.rank:
                 for rank, slot in enumerate(slots):
@@ -69,19 +87,20 @@ class SharedMemoryGroup(Group):
                         piece += slot[place]
                 if scale != 1:
                     piece *= scale
-                results[owner][place].copy_(piece)
-        self._agree(purpose, window)
+        self.spread(stretches, purpose)
 
-        for owner, piece, place in pieces:
-            if owner != self.rank:
-                piece.copy_(results[owner][place])
+
+def _laid_out(pieces: list[Tensor], slot: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    start = 0
+    for piece in pieces:
+        yield piece, slot[start : (start := start + piece.numel())]
 
 
 def _windows(tensors: list[Tensor], length: int) -> Iterator[list[Tensor]]:
     """Cuts the tensors, laid end to end, into lists of views that hold `length` elements."""
     window, room = [], length
     for tensor in tensors:
-        start, end = 0, len(tensor)
+        start, end = 0, tensor.numel()
         while start < end:
             taken = min(room, end - start)
             window.append(tensor if taken == end else tensor[start : start + taken])

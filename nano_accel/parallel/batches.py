@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,7 +38,8 @@ def _same_batches(group: Group, batches: Iterator[Any]) -> Iterator[Any]:
     while True:
         loads = agreed or group.rank == 0 or group.alone
         try:
-            batch = [next(batches)] if loads else []
+            with contextlib.nullcontext() if agreed else group.local():
+                batch = [next(batches)] if loads else []
         except StopIteration:
             batch = []
         if agreed and not group.alone:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,9 @@ from torch import Tensor, nn
 from nano_accel import torch_private
 from nano_accel.hooks.backward import Proceed, Request
 from nano_accel.job import Job
-from nano_accel.parallel.rows import summed
+from nano_accel.parallel import graphs
+from nano_accel.parallel.buckets import Buckets
+from nano_accel.parallel.rows import exchanges, summed
 from nano_accel.patching import patched
 
 _NONE, _DENSE, _SPARSE = range(3)
@@ -30,24 +33,44 @@ class Gradients:
         self._watching = contextlib.ExitStack()
         self._reached: dict[int, Tensor] | None = None
         self._hooks = contextlib.ExitStack()
+        # The only rows in which the workers' gradients differ, if that is known: for what is
+        # owed, and for the latest backward.
+        self._rows: dict[int, list[Tensor] | None] = {}
+        self._new_rows: dict[int, list[Tensor] | None] = {}
+        # After a backward under `local()`, earlier gradients may differ anywhere.
+        self.has_run_alone = False
+        self._overlaps = getattr(self.group, "overlaps", False)
+        self._early: set[int] = set()
 
     def run(self, proceed: Proceed, request: Request) -> tuple[Any, list[Tensor] | None]:
         """Runs the engine. Also gives the leaves that it reached; None for a run inside a run."""
         if self._reached is not None:
             # Checkpointing. The other leaves of its graph are copies of this worker's rows.
-            self._reach([leaf for leaf in request.leaves() if isinstance(leaf, nn.Parameter)])
+            leaves = [leaf for leaf in request.leaves() if isinstance(leaf, nn.Parameter)]
+            self._reach(leaves)
+            self._new_rows.update((id(leaf), None) for leaf in leaves)
             return proceed(request), None
-        self._reached = {}
+        self._reached, self._early = {}, set()
         try:
             with self._hooks:
                 self._reach(request.leaves())
-                return proceed(request), list(self._reached.values())
+                self._note_rows(request)
+                buckets = self._start_buckets(request)
+                result = proceed(request)
+            self._early = buckets.finish() if buckets else set()
+            return result, list(self._reached.values())
         finally:
             self._reached = None
 
     def owe(self, leaves: Sequence[Tensor]) -> None:
         """Averages the gradients of `leaves`: now, or inside `no_sync` when one is first read."""
-        self._owed.update((id(leaf), leaf) for leaf in leaves)
+        for leaf in leaves:
+            key = id(leaf)
+            if key not in self._early:
+                old = self._rows.get(key) if key in self._owed else []
+                new = self._new_rows.get(key)
+                self._owed[key] = leaf
+                self._rows[key] = None if old is None or new is None else old + new
         if not self._deferring:
             self.settle()
             return
@@ -63,17 +86,18 @@ class Gradients:
         self._watching.enter_context(patched(Tensor, "grad", grad))
 
     def settle(self) -> None:
-        leaves = self.forget()
+        rows, leaves = self._rows, self.forget()
         if not leaves:
             return
-        averaged = self.average([leaf.grad for leaf in leaves], leaves, in_place=True)
+        grads = [leaf.grad for leaf in leaves]
+        averaged = self.average(grads, leaves, [rows[id(leaf)] for leaf in leaves])
         for leaf, grad in zip(leaves, averaged, strict=True):
             if grad is not leaf.grad:
                 leaf.grad = grad
 
     def forget(self) -> list[Tensor]:
         self._watching.close()
-        owed, self._owed = self._owed, {}
+        owed, self._owed, self._rows = self._owed, {}, {}
         return list(owed.values())
 
     @contextlib.contextmanager
@@ -85,30 +109,85 @@ class Gradients:
             self._deferring = before
 
     def average(
-        self, grads: Sequence[Tensor | None], leaves: Sequence[Any], in_place: bool = False
+        self, grads: Sequence[Tensor | None], leaves: Sequence[Any], rows: Sequence[Any] = ()
     ) -> list[Tensor | None]:
-        """A gradient that is None on every worker stays None."""
+        """A gradient that is None on every worker stays None.
+
+        With `rows`, each one's touched rows or None, the gradients are changed in place.
+        """
         group = self.group
         grads = [None if group.idle else grad for grad in grads]
         own = bytes(_NONE if g is None else _SPARSE if g.is_sparse else _DENSE for g in grads)
-        kinds = group.gather_objects(own, f"averaging {len(grads)} gradients")
+        touched = {i: torch.cat(each) for i, each in enumerate(rows) if each and not group.idle}
+        note = own, {place: len(indices) for place, indices in touched.items()}
+        notes = group.gather_objects(note, f"averaging {len(grads)} gradients")
+        kinds, counts = zip(*notes, strict=True)
         scale = 1 / group.active
         results: list[Tensor | None] = []
-        plain = []
-        for grad, leaf, *each in zip(grads, leaves, *kinds, strict=True):
+        plain, picked = [], []
+        for place, (grad, leaf, *each) in enumerate(zip(grads, leaves, *kinds, strict=True)):
             if _DENSE in each:
                 grad = torch.zeros_like(leaf) if grad is None else grad.to_dense()
                 if grad.requires_grad:
                     with torch.enable_grad():
                         grad = summed(grad, group, scale)
+                elif place in touched and 2 * sum(c.get(place, math.inf) for c in counts) < len(
+                    leaf
+                ):
+                    indices = self._union(touched[place], [count[place] for count in counts])
+                    plain.append(grad.index_select(0, indices))
+                    picked.append((grad, indices, plain[-1]))
                 else:
-                    grad = grad if in_place else grad.clone()
+                    grad = grad if rows else grad.clone()
                     plain.append(grad)
             elif _SPARSE in each:
                 grad = self._sparse_sum(grad, leaf) * scale
             results.append(grad)
         group.sum(plain, "averaging gradients", scale)
+        for grad, indices, mean in picked:
+            grad.index_copy_(0, indices, mean)
         return results
+
+    def _union(self, own: Tensor, counts: list[int]) -> Tensor:
+        everyone = own.new_empty(sum(counts))
+        parts = everyone.split(counts)
+        parts[self.group.rank].copy_(own)
+        self.group.fill(parts, "the touched rows of a table")
+        return everyone.unique()
+
+    def _note_rows(self, request: Request) -> None:
+        assert self._reached is not None
+        self.has_run_alone |= self.group.alone
+        tables = [
+            leaf
+            for leaf in self._reached.values()
+            if graphs.is_table(leaf) and not any(torch_private.tensor_hooks(leaf))
+            if not self.has_run_alone or (id(leaf) not in self._owed and leaf.grad is None)
+        ]
+        self._new_rows = dict(graphs.touched_rows(request, tables))
+
+    def _start_buckets(self, request: Request) -> Buckets | None:
+        group = self.group
+        is_usual = request.accumulates and not (request.create_graph or request.inputs)
+        if not (self._overlaps and is_usual) or self._deferring:
+            return None
+        nodes = graphs.nodes(request)
+        if group.alone or group.active < group.size or not self.is_joint(nodes):
+            return None
+        self.settle()
+        places = {
+            id(parameter): place
+            for place, parameter in enumerate(self.job.parameters())
+            if id(parameter) not in self.job.sharded and id(parameter) not in self._new_rows
+            if not any(torch_private.tensor_hooks(parameter))
+        }
+        buckets = Buckets(group, places)
+        self._hooks.enter_context(buckets.watching(nodes))
+        return buckets
+
+    def is_joint(self, nodes: list[Any]) -> bool:
+        """Whether all the workers are running this backward."""
+        return any(map(exchanges, nodes))
 
     def _sparse_sum(self, grad: Tensor | None, leaf: Tensor) -> Tensor:
         own = None if grad is None else grad.detach().coalesce()

@@ -115,6 +115,10 @@ class Lockstep(Share):
         masks = [tensor for tensor in given if tensor.dtype is torch.bool]
         if given and operations.is_shaped_by_values(function, args, kwargs, masks):
             raise Refusal(f"the size of the result of {name} depends on the data")
+        if given and torch.is_grad_enabled() and operations.counts_ids(function, args, kwargs):
+            raise Refusal(
+                f"{name} counts ids over the whole batch", "Leave out scale_grad_by_freq."
+            )
         shapes = [sample.shape for sample in seen.samples]
         spans = bool(given) and totals.spans_batch(function, args, kwargs, shapes)
         poisoned = None if spans or seen.draws else self._poisoned(given, (args, kwargs))

@@ -11,13 +11,13 @@ from nano_accel import trees
 from nano_accel.hooks.calls import Args, Kwargs
 
 
-def _named(names: str) -> set[Any]:
+def named(names: str) -> set[Any]:
     owners = (torch, Tensor)
     return {getattr(o, name) for name in names.split() for o in owners if hasattr(o, name)}
 
 
 # These read no values.
-QUESTIONS = _named(
+QUESTIONS = named(
     "size dim ndimension numel nelement __len__ stride is_contiguous is_floating_point is_complex "
     "element_size get_device storage_offset result_type is_inference"
 ) | {
@@ -29,15 +29,15 @@ QUESTIONS = _named(
     )
 }
 # These take only a type or a shape from their first operand, and those from all but their first.
-_LIKE_FIRST = _named(
+_LIKE_FIRST = named(
     "new new_zeros new_ones new_empty new_full new_tensor zeros_like ones_like empty_like full_like"
 )
-_LIKE_OTHERS = _named("to type_as expand_as view_as reshape_as")
-_SHAPED_BY_VALUES = _named(
+_LIKE_OTHERS = named("to type_as expand_as view_as reshape_as")
+_SHAPED_BY_VALUES = named(
     "nonzero argwhere masked_select unique unique_consecutive bincount _pack_padded_sequence"
 )
 _BACKWARDS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
-_CUTS = _named("__getitem__ narrow split chunk")
+_CUTS = named("__getitem__ narrow split chunk")
 
 
 def read_operands(function: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
@@ -65,6 +65,13 @@ def is_shaped_by_values(function: Any, args: Args, kwargs: Kwargs, masks: list[T
     return function in _SHAPED_BY_VALUES or (
         function is torch.where and len(args) + len(kwargs) < 2
     )
+
+
+def counts_ids(function: Any, args: Args, kwargs: Kwargs) -> bool:
+    """Whether its backward divides by how often each id occurs in the batch."""
+    if function in (torch.embedding, torch.embedding_bag) and len(args) > 3:
+        return bool(args[3])
+    return bool(kwargs.get("scale_grad_by_freq"))
 
 
 def runs_backward(function: Any) -> bool:

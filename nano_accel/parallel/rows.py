@@ -89,7 +89,11 @@ class Rows:
         return own.clone() if layout.dim else own
 
     def gather(self, own: Tensor, layout: Layout, order: Sequence[int] | None = None) -> Tensor:
-        return _Gather.apply(own, self, layout, order)
+        return _Gather.apply(own, self, layout, lambda: self.join(own, layout, order))
+
+    def stand_for(self, own: Tensor, layout: Layout, whole: Tensor) -> Tensor:
+        """`gather`, where `whole` already has every worker's rows."""
+        return _Gather.apply(own, self, layout, lambda: whole)
 
 
 def by_sample(tensor: Tensor, layout: Layout, samples: int) -> Tensor:
@@ -109,6 +113,13 @@ def replicated(tensor: Tensor, group: Group) -> Tensor:
     return _Replicated.apply(tensor, group)
 
 
+def exchanges(node: Any) -> bool:
+    """Whether this node of a graph is one of those below, whose backward needs every worker."""
+    return isinstance(getattr(node, "rows", None), Rows) or isinstance(
+        getattr(node, "group", None), Group
+    )
+
+
 class _Slice(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, rows: Rows, layout: Layout) -> Tensor:
@@ -122,12 +133,15 @@ class _Slice(torch.autograd.Function):
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, own: Tensor, rows: Rows, layout: Layout, order: Any) -> Tensor:
+    def forward(ctx: Any, own: Tensor, rows: Rows, layout: Layout, make: Any) -> Tensor:
         ctx.rows, ctx.layout = rows, layout
-        return rows.join(own, layout, order)
+        ctx.set_materialize_grads(False)
+        return make()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:  # the loss has gone straight to this worker's rows
+            return None, None, None, None
         group = ctx.rows.group
         # It differs between workers if a later model read this output through an attribute.
         if len(set(group.meet("a model's backward", fingerprint.of_tensors([grad])))) > 1:

@@ -15,6 +15,7 @@ from nano_accel.comm.group import Group
 from nano_accel.errors import DivergenceError
 from nano_accel.hooks.calls import Args, Calls, Kwargs, Marks, Proceed, call_site, may_run_again
 from nano_accel.parallel import batchnorm, draws, operations, totals
+from nano_accel.parallel.outputs import Outputs
 from nano_accel.parallel.plan import Output, Plan, Refusal, Site, Step
 from nano_accel.parallel.rows import Layout, Rows, replicated
 
@@ -90,14 +91,17 @@ class Share:
         self.end(trees.tensors(output, objects=True))
         return output
 
-    def gather(self, output: Any) -> Any:
+    def gather(self, output: Any, outputs: Outputs | None = None) -> Any:
         places, whole = iter(self.ending), {}
 
         def complete(tensor: Tensor) -> Tensor:
             place = next(places)
-            if id(tensor) not in whole:
-                whole[id(tensor)] = tensor if place is None else self.rows.gather(tensor, *place)
-            return whole[id(tensor)]
+            if id(tensor) not in whole and place is not None:
+                rows = self.rows
+                whole[id(tensor)] = (
+                    outputs.gather(rows, tensor, place) if outputs else rows.gather(tensor, *place)
+                )
+            return whole.setdefault(id(tensor), tensor)
 
         return trees.map_tensors(complete, output, objects=True)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,9 +16,10 @@ from nano_accel.errors import DivergenceError
 from nano_accel.hooks import backward, loaders
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
 from nano_accel.job import Job
-from nano_accel.parallel import batches, check, fingerprint, replicas, trial
+from nano_accel.parallel import batches, check, fingerprint, logits, replicas, trial
 from nano_accel.parallel.gradients import Gradients
 from nano_accel.parallel.mode import Sharing
+from nano_accel.parallel.outputs import Outputs
 from nano_accel.parallel.plan import Plan
 from nano_accel.parallel.rows import Rows
 from nano_accel.parallel.share import Share, together
@@ -38,6 +40,7 @@ class Split(Sharing):
         self._own_statistics: dict[int, Tensor] = {}
         self._names: dict[nn.Module, str] = {}
         self._inside_refused = False
+        self._outputs = Outputs(self.group)
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
@@ -47,7 +50,7 @@ class Split(Sharing):
                 label += "'"
             for path, module in root.named_modules(prefix=label):
                 self._names.setdefault(module, path)
-        with super().attached():
+        with contextlib.closing(self._outputs), super().attached():
             yield
 
     def finish(self) -> None:
@@ -64,6 +67,7 @@ class Split(Sharing):
         return batches.start_epoch(self.group, proceed, loader)
 
     def backward(self, proceed: backward.Proceed, request: backward.Request) -> Any:
+        logits.watch(request.inputs)
         rounds = self.group.board.rounds
         result, leaves = self.gradients.run(proceed, request)
         if leaves is None or rounds == self.group.board.rounds:  # it passed through no shared call
@@ -122,7 +126,7 @@ class Split(Sharing):
         """Confirms that all the workers make the same call. Gives any one's obstacle to sharing."""
         name = self._name(module)
         note = (
-            (fingerprint.of_tree(arguments), hash(repr(signature))),
+            (fingerprint.of_tree(arguments), zlib.crc32(repr(signature).encode())),
             replicas.generators_mark(),
             replicas.writes_mark(parameters),
             self._obstacle(module, modules),
@@ -194,7 +198,7 @@ class Split(Sharing):
         calls.shared += 1
         calls.largest_batch = max(calls.largest_batch, rows.batch)
         calls.largest_share = max(calls.largest_share, *rows.counts)
-        return share.gather(output), None
+        return share.gather(output, self._outputs), None
 
     def _whole(
         self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs, reason: str

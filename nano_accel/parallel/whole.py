@@ -26,6 +26,9 @@ class _OfParameters(Gradients):
     def is_common(self, leaf: Tensor) -> bool:
         return isinstance(leaf, nn.Parameter) and not self.group.alone
 
+    def is_joint(self, nodes: list[Any]) -> bool:
+        return True
+
 
 class WholeBatches(Sharing):
     mode = report.WHOLE_BATCHES
@@ -114,6 +117,7 @@ class WholeBatches(Sharing):
 
     def backward(self, proceed: backward.Proceed, request: backward.Request) -> Any:
         if self.group.alone:
+            self.gradients.has_run_alone = True
             return proceed(request)
         result, leaves = self.gradients.run(
             proceed, request.scaled(0.0) if self.group.idle else request

@@ -1,23 +1,118 @@
-"""The `shared_step` pass."""
+"""Has each worker step only its share of the optimizer's large parameters."""
 
 from __future__ import annotations
 
 import contextlib
+import weakref
+from collections.abc import Iterator
 
-from nano_accel.config import Config
-from nano_accel.errors import ConfigError
+import torch
+from torch import Tensor, nn, optim
+
+from nano_accel import torch_private
+from nano_accel.comm.shm import SharedMemoryGroup
 from nano_accel.job import Job
-from nano_accel.passes.base import Pass
+from nano_accel.parallel import stepping, trial
+from nano_accel.passes import fused
+from nano_accel.passes.base import Automatic
+
+# These update each weight from its own gradient and state alone.
+_ELEMENTWISE = (
+    *(optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad, optim.RMSprop),
+    *(optim.Adamax, optim.NAdam, optim.RAdam, optim.Adadelta),
+)
+# Below these, cutting and gathering cost more than the step.
+_SMALLEST_BYTES, _LEAST_TOTAL_BYTES = 128 << 10, 4 << 20
 
 
-class SharedStep(Pass):
+class SharedStep(Automatic):
+    """Gradients are still averaged whole, so only the state needs care: see `pooled_state`."""
+
     name = "shared_step"
 
-    def is_requested(self, config: Config) -> bool:
-        return False
-
     def skip_reason(self, job: Job) -> str | None:
-        return None if self.is_requested(job.config) else "not asked for"
+        if job.group is None:
+            return "there is one process"
+        if not isinstance(job.group, SharedMemoryGroup):
+            return "the workers have no memory in common to keep the state in"
+        if "sparsity" in job.report.applied:
+            return "sparsity changes the optimizer's state after every step"
+        if job.config.passes:
+            return "an added pass may need to see the whole step"
+        known = {id(parameter) for parameter in job.parameters()} - job.sharded
+        if job.optimizers and not any(type(o) in _ELEMENTWISE for o in job.optimizers):
+            names = ", ".join(dict.fromkeys(type(o).__name__ for o in job.optimizers))
+            return f"a step of {names} can't be cut into stretches"
+        if job.optimizers and not any(_large(optimizer, known) for optimizer in job.optimizers):
+            return "the optimizer has too little state to gain from it"
+        return None
 
-    def apply(self, job: Job) -> contextlib.AbstractContextManager[str]:
-        raise ConfigError("shared_step is not available in this version.\nLeave the flag out.")
+    @contextlib.contextmanager
+    def apply(self, job: Job) -> Iterator[str]:
+        with contextlib.ExitStack() as undo:
+            job.hooks.steps.append(_Steps(job, undo).step)
+            yield f"each worker steps 1/{job.world_size} of the large parameters"
+
+
+class _Steps:
+    def __init__(self, job: Job, undo: contextlib.ExitStack) -> None:
+        self._job, self._undo = job, undo
+        self._known = {id(parameter): parameter for parameter in job.parameters()}
+        self._views = stepping.views_of_state(
+            [o for o in job.optimizers if type(o) in _ELEMENTWISE]
+        )
+        self._steppers: weakref.WeakKeyDictionary[optim.Optimizer, stepping.Stepper]
+        self._steppers = weakref.WeakKeyDictionary()
+
+    @contextlib.contextmanager
+    def step(self, optimizer: optim.Optimizer, has_closure: bool) -> Iterator[None]:
+        """The plain step follows, and is shown no gradient for what has been stepped here."""
+        hidden = [(p, p.grad) for p in self._step_large(optimizer, has_closure)]
+        for parameter, _ in hidden:
+            parameter.grad = None
+        try:
+            yield
+        finally:
+            for parameter, grad in hidden:
+                if parameter.grad is None:
+                    parameter.grad = grad
+
+    def _step_large(self, optimizer: optim.Optimizer, has_closure: bool) -> list[Tensor]:
+        group, stepper = self._job.group, self._steppers.get(optimizer)
+        assert isinstance(group, SharedMemoryGroup)
+        large = [] if group.alone else _large(optimizer, self._known.keys() - self._job.sharded)
+        if not large:
+            if stepper is not None:
+                stepper.pool.take_back()
+            return []
+        if stepper is None:
+            stepper = stepping.Stepper(group, self._kernels, self._views)
+            self._steppers[optimizer] = stepper
+            self._undo.callback(weakref.finalize(optimizer, stepper.pool.take_back))
+        # A closure or a hook would read or replace the gradients in the middle of the step.
+        hooked = torch_private.has_own_step_hooks(optimizer) or torch_private.has_global_step_hooks(
+            1
+        )
+        return stepper.step(optimizer, large, not (has_closure or hooked))
+
+    def _kernels(self, twin: optim.Optimizer) -> contextlib.AbstractContextManager[None]:
+        is_on = fused.Fused.name in self._job.report.applied
+        return fused.fusing(twin, False) if is_on else contextlib.nullcontext()
+
+
+def _large(optimizer: optim.Optimizer, known: set[int]) -> list[stepping.Large]:
+    """The parameters worth sharing. Every worker finds the same, whatever its gradients."""
+    found = [
+        stepping.Large(parameter, settings)
+        for settings in (optimizer.param_groups if type(optimizer) in _ELEMENTWISE else ())
+        if not settings.get("differentiable")
+        and (type(optimizer) is not optim.SGD or settings["momentum"])
+        for parameter in settings["params"]
+        if type(parameter) is nn.Parameter and id(parameter) in known
+        if trial.is_dense(parameter) and parameter.nbytes >= _SMALLEST_BYTES
+        if parameter.requires_grad and parameter.dtype in (torch.float32, torch.float64)
+    ]
+    found = [each for each in found if each.parameter.dtype == found[0].parameter.dtype]
+    distinct = len({each.parameter.data_ptr() for each in found}) == len(found)
+    total = sum(each.parameter.nbytes for each in found)
+    return found if distinct and total >= _LEAST_TOTAL_BYTES else []
