@@ -1,0 +1,61 @@
+"""Splits tables for the length of a `with` block."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from nano_accel import torch_private
+from nano_accel.job import Job
+from nano_accel.parallel.mode import Sharing
+from nano_accel.patching import patched
+from nano_accel.tables import guard, steps
+from nano_accel.tables.gradients import Delivery
+from nano_accel.tables.owners import Owners
+from nano_accel.tables.spread import Table, fills_its_storage
+
+_SCATTERED = "a split table"
+
+
+@contextlib.contextmanager
+def split(job: Job, tables: list[Table], in_parts: bool) -> Iterator[None]:
+    """With `in_parts`, each worker may afterwards send its own rows to the caller."""
+    owners = Owners(job, tables)
+    group, backward = owners.group, job.hooks.backward
+    # Just outside the data mode's, which must learn first of a table that becomes whole.
+    mode = next(w for w in backward if isinstance(getattr(w, "__self__", None), Sharing))
+    backward.insert(backward.index(mode), Delivery(owners).backward)
+    job.hooks.steps.append(functools.partial(steps.stepping, owners))
+    group.scattered.add(_SCATTERED)
+    try:
+        with patched(group, "answer", owners.answer), guard.guarding(owners):
+            _scatter(owners)
+            yield
+    finally:
+        job.sharded.difference_update(id(table.weight) for table in tables)
+        spreads = [spread for spread in owners.spreads.values() if spread.table.is_split]
+        for spread in spreads:
+            if in_parts and job.parts is not None:
+                job.parts[spread.number] = spread.by_rank()
+            else:
+                group.fill(spread.by_rank(), f"making {spread.table.name} whole")
+        group.scattered.discard(_SCATTERED)
+
+
+def _scatter(owners: Owners) -> None:
+    tensors = guard.every_tensor()
+    with torch_private.unobserved():
+        for table in owners.tables:
+            weight = table.weight
+            owners.job.sharded.add(id(weight))
+            states = (optimizer.state.get(weight, {}) for optimizer in owners.job.optimizers)
+            for tensor in (weight, weight.grad, *(v for state in states for v in state.values())):
+                fits = tensor is weight or (type(tensor) is Tensor and tensor.shape == table.shape)
+                if fits and fills_its_storage(tensor) and not owners.find(tensor):
+                    guard.mark(tensor, owners.add(table, tensor))
+        for tensor in tensors:
+            if spread := owners.find(tensor):
+                guard.mark(tensor, spread)
