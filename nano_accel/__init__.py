@@ -1,5 +1,6 @@
 """Train an unchanged PyTorch loop faster on CPUs, with the same result."""
 
+from nano_accel import checkpoint, optim, passes, sparse
 from nano_accel.api import NanoTrainer, accelerate, setup
 from nano_accel.collectives import (
     all_gather,
@@ -22,6 +23,10 @@ from nano_accel.errors import (
 from nano_accel.launch import shutdown
 from nano_accel.report import Report
 
+# isort: split
+# The runner is a user of the names above.
+from nano_accel.runner import Runner
+
 __all__ = [
     "ConfigError",
     "DivergenceError",
@@ -29,17 +34,22 @@ __all__ = [
     "NanoAccelWarning",
     "NanoTrainer",
     "Report",
+    "Runner",
     "TransferError",
     "WorkerError",
     "accelerate",
     "all_gather",
     "all_reduce",
     "barrier",
+    "checkpoint",
     "is_main",
     "local",
     "no_sync",
+    "optim",
+    "passes",
     "rank",
     "setup",
     "shutdown",
+    "sparse",
     "world_size",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import threading
@@ -14,7 +15,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, Unpack, cast,
 
 import torch
 
-from nano_accel import config, cpus, discover, execute, launch, usercode
+from nano_accel import config, cpus, discover, execute, launch, process_count, usercode
 from nano_accel.config import Config, Flags
 from nano_accel.errors import ConfigError, NanoAccelWarning
 from nano_accel.job import Job
@@ -115,6 +116,12 @@ class NanoTrainer:
         raise ConfigError(f"{type(self).__name__} has no `train`.\nWrite one in a subclass.")
 
 
+def notes_on(owner: Any) -> dict[Any, Any]:
+    """What passes keep about a module or an optimizer, inside or outside a call."""
+    running = execute.current()
+    return running.job.notes_on(owner) if running else _notes.setdefault(owner, {})
+
+
 def _checked(flags: Flags) -> Config:
     return registry.checked(config.parse(flags))
 
@@ -176,12 +183,26 @@ def _call(
     discover.extend(job, roots)
     _check_job(job, function)
     job.notes = {o: _notes[o] for o in (*job.modules, *job.optimizers) if o in _notes}
+    counted = None
+    if (
+        job.config.counted_by == "measuring"
+        and running is None
+        and not launch.is_needed(job.config)
+    ):
+        with _in_process:
+            count, how = process_count.measured(job)
+        job.config, counted = (
+            dataclasses.replace(job.config, num_processes=count),
+            f"{count}; {how}",
+        )
     try:
         if running is None and launch.is_needed(job.config):
             return launch.run(job, function, args, kwargs)
         return _call_here(job, function, args, kwargs)
     finally:
         _notes.update(job.notes)
+        if counted is not None:
+            report.tuned = {"num_processes": counted, **report.tuned}
         report.seconds = time.perf_counter() - started
 
 

@@ -8,7 +8,7 @@ import traceback
 import warnings
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -17,6 +17,7 @@ from nano_accel.comm.group import Group
 from nano_accel.config import Config
 from nano_accel.errors import NanoAccelWarning
 from nano_accel.hooks import Hooks
+from nano_accel.tuning import Tuner
 
 
 @dataclasses.dataclass
@@ -34,6 +35,12 @@ class Job:
     report: report.Report = dataclasses.field(default_factory=report.Report)
     # The ids of the parameters of which each worker holds, and trains, only its own part.
     sharded: set[int] = dataclasses.field(default_factory=set)
+    # Set by a launcher that can collect a tensor from all the workers. Undoing a pass may then
+    # leave a tensor in parts: its stretches by rank, of which each worker has only its own.
+    parts: dict[int, list[Tensor]] | None = None
+    # Whether the weights are copies in another dtype for the length of the call.
+    recast: bool = False
+    tuner: Tuner = dataclasses.field(default_factory=Tuner)
     _warned: set[str] = dataclasses.field(default_factory=set)
 
     @property

@@ -6,6 +6,8 @@ import dataclasses
 import html
 from typing import Any
 
+_PARTS = ("data", "forward", "backward", "exchange", "optimizer", "other")
+
 SINGLE, SPLIT, WHOLE_BATCHES = "one process", "split", "whole batches"
 
 
@@ -43,7 +45,11 @@ class Report:
     applied: dict[str, str] = dataclasses.field(default_factory=dict)
     skipped: dict[str, str] = dataclasses.field(default_factory=dict)
     models: dict[str, ModelCalls] = dataclasses.field(default_factory=dict)
+    tuned: dict[str, str] = dataclasses.field(default_factory=dict)
     seconds: float = 0.0
+    # Optimizer steps, and worker 0's seconds in each part of the loop. Waiting counts as exchange.
+    steps: int = 0
+    spent: dict[str, float] = dataclasses.field(default_factory=lambda: dict.fromkeys(_PARTS, 0.0))
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain values, ready for JSON."""
@@ -61,8 +67,14 @@ class Report:
             *(("applied", f"{name}: {what}") for name, what in self.applied.items()),
             *(("skipped", f"{name}: {why}") for name, why in self.skipped.items()),
             *(("model", f"{name}: {calls}") for name, calls in self.models.items()),
+            *(("tuned", f"{question}: {answer}") for question, answer in self.tuned.items()),
             ("time", f"{self.seconds:.2f} s"),
+            *([("step", self._step())] if self.steps else []),
         ]
+
+    def _step(self) -> str:
+        parts = (f"{part} {spent / self.steps * 1e3:.2f}" for part, spent in self.spent.items())
+        return f"ms, mean of {self.steps}: {', '.join(parts)}"
 
     def __str__(self) -> str:
         return "\n".join(["nano_accel", *(f"  {key:<9} {text}" for key, text in self._rows())])

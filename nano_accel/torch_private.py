@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -146,3 +150,90 @@ def set_hook_tables(tensor: Tensor, tables: list[Any]) -> None:
 def overrides_dispatch(kind: type[Tensor]) -> bool:
     """Whether a tensor subclass runs operators itself, and so may have no memory of its own."""
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def gradients(roots: Any, seeds: Any, leaves: Any) -> Any:
+    """`autograd.grad`, past whatever has replaced the engine's entry."""
+    run = torch.autograd.graph._engine_run_backward
+    return run(roots, seeds, False, False, leaves, True, accumulate_grad=False)
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """False for the stand-ins of `vmap` and of a subclass that runs operators itself."""
+    return type(tensor) is Tensor and torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents, for forward-mode differentiation."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def safe_softmax(scores: Tensor) -> Tensor:
+    """As in PyTorch's attention: a row with everything masked gives zeros."""
+    return torch._safe_softmax(scores, -1)
+
+
+def without_subclasses() -> contextlib.AbstractContextManager[Any]:
+    """Inside, a tensor subclass's `__torch_function__` is not called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Inside, no subclass and no function or dispatch mode sees what is done."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def has_global_step_hooks(ours: int) -> bool:
+    """Whether there are more than `ours` hooks before, or after, every optimizer's step."""
+    module = sys.modules[Optimizer.__module__]
+    tables = module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks
+    return max(map(len, tables)) > ours
+
+
+def other_views(tensor: Tensor) -> int:
+    """How many other tensors and arrays show the memory of `tensor`."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 2
+
+
+def embedded_rows(node: Any) -> Tensor | None:
+    """The rows that a dense embedding's backward node will write to. None for any other node."""
+    if node.name() != "EmbeddingBackward0" or node._saved_sparse:
+        return None
+    # Under activation checkpointing, reading them would run the forward again.
+    return None if getattr(node._raw_saved_indices, "unpack_hook", True) else node._saved_indices
+
+
+def inductor(graph: Any, inputs: list[Any], **options: Any) -> Callable[..., Any]:
+    """What `torch.compile` makes of a traced graph. Its backward may run more than once."""
+    from torch._functorch import config
+    from torch._inductor.compile_fx import compile_fx
+
+    # Where torch can, backward is compiled now too, while a failure can still be recovered from.
+    early = {name: True for name in ["force_non_lazy_backward_lowering"] if hasattr(config, name)}
+    with config.patch(donated_buffer=False, **early):
+        return compile_fx(graph, inputs, config_patches=options)  # type: ignore[return-value]
+
+
+# The name of the autograd node of such a graph, and the switch that compiling turns off.
+COMPILED_NODE = "CompiledFunctionBackward"
+DISTRIBUTION_CHECKS = "_validate_args"
+
+
+# Every loader's iterator gives its batches through this class's `__next__`.
+LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
+
+
+def make_state(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    """Makes the first state of the group's parameters that have gradients. False if it can't."""
+    make = getattr(optimizer, "_init_group", None)
+    if make is not None:
+        make(group, *([] for _ in range(len(inspect.signature(make).parameters) - 1)))
+    return make is not None
+
+
+# PyTorch's operations on lists of tensors: `foreach.add_` is `torch._foreach_add_`.
+foreach = types.SimpleNamespace(
+    **{n.removeprefix("_foreach_"): f for n, f in vars(torch).items() if n.startswith("_foreach_")}
+)

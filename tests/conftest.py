@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import settings
 
@@ -9,3 +11,13 @@ settings.load_profile("seeded")
 def workers(request):
     """Session scope orders the tests by this count, so each pool starts once."""
     return request.param
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_tuning_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(
+            "HF_HOME", os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+        )
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield

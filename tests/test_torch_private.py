@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
@@ -241,3 +242,89 @@ def test_a_subclass_that_runs_operators_itself_is_recognised():
 
     assert torch_private.overrides_dispatch(Own)
     assert not torch_private.overrides_dispatch(nn.Parameter)
+
+
+def test_subclasses_and_modes_can_be_switched_off():
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(function)
+
+    class Mode(torch_private.DispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append(operator)
+
+    tensor = torch.ones(2)
+    tensor.__class__ = Watched
+    with torch_private.without_subclasses():
+        assert tensor.sum() == 2
+    with Mode(), torch_private.unobserved():
+        assert tensor.sum() == 2
+    assert seen == []
+
+
+def test_global_step_hooks_are_counted():
+    assert not torch_private.has_global_step_hooks(0)
+    with register_optimizer_step_post_hook(print):
+        assert torch_private.has_global_step_hooks(0)
+        assert not torch_private.has_global_step_hooks(1)
+
+
+def test_other_views_of_a_tensor_are_counted():
+    tensor = torch.zeros(4)
+    assert torch_private.other_views(tensor) == 0
+    views = [tensor[1:], tensor.numpy()]
+    assert torch_private.other_views(tensor) == len(views)
+
+
+def test_an_embedding_node_tells_its_rows():
+    table, rows = nn.Embedding(5, 2), torch.tensor([3, 1])
+    assert torch.equal(torch_private.embedded_rows(table(rows).grad_fn), rows)
+    assert torch_private.embedded_rows(table(rows).sum().grad_fn) is None
+    assert torch_private.embedded_rows(checkpoint(table, rows, use_reentrant=False).grad_fn) is None
+
+
+def test_gradients_go_past_the_engine_entry_and_leave_no_grad(monkeypatch):
+    monkeypatch.setattr(torch.autograd, torch_private.ENGINE_ENTRY, None)
+    x = torch.tensor(3.0, requires_grad=True)
+    assert torch_private.gradients((x * x,), (torch.tensor(1.0),), (x,)) == (6,)
+    assert x.grad is None
+
+
+def test_a_batch_of_gradients_has_no_memory():
+    x, seen = torch.ones(2, requires_grad=True), []
+    y = x * 2
+    y.register_hook(lambda grad: seen.append(torch_private.has_memory(grad)))
+    torch.autograd.grad(y, x, torch.ones(2), retain_graph=True)
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    assert seen == [True, False]
+
+
+def test_forward_mode_is_noticed():
+    with torch.autograd.forward_ad.dual_level():
+        assert torch_private.in_forward_mode()
+    assert not torch_private.in_forward_mode()
+
+
+def test_the_safe_softmax_of_a_masked_row_is_zero():
+    assert torch_private.safe_softmax(torch.full((2,), -torch.inf)).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("processes", [0, 1])
+def test_loader_iterators_share_one_next(processes):
+    iterator = iter(DataLoader(range(2), num_workers=processes))
+    assert type(iterator).__next__ is torch_private.LoaderIterator.__next__
+
+
+def test_an_optimizer_makes_its_state_without_stepping():
+    parameter = nn.Parameter(torch.ones(2))
+    parameter.grad = torch.ones(2)
+    optimizer = torch.optim.Adam([parameter])
+    assert torch_private.make_state(optimizer, optimizer.param_groups[0])
+    assert optimizer.state[parameter]["step"] == 0
+
+
+def test_foreach_works_on_lists():
+    assert torch_private.foreach.add([torch.ones(1)], 2)[0] == 3

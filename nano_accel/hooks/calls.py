@@ -77,6 +77,10 @@ class Calls:
     def __init__(self) -> None:
         self.wrappers: list[Wrapper] = []
         self.functions: dict[int, Wrapper] = {}
+        # For a torch function, what offers other ways to compute it.
+        self.kernels: dict[Any, Callable[..., Any]] = {}
+        # Runs a model or a layer at any depth, also in checks, which go past `wrappers`.
+        self.layer: Proceed = _own_call
         self.inside = False
         self._compiled: set[nn.Module] = set()
         self._thread = threading.get_ident()
@@ -93,12 +97,17 @@ class Calls:
         """Calls `module` past the wrappers, with the current `functions` in force."""
         before, self.inside = self.inside, True
         try:
-            if not self.functions or module in self._compiled:
-                return torch_private.own_call(module)(*args, **kwargs)
+            if module in self._compiled:
+                return _own_call(module, args, kwargs)
+            if not self.functions:
+                return self.layer(module, args, kwargs)
             with _Functions([self.functions[order] for order in sorted(self.functions)]):
                 return self._inner(module, args, kwargs)
         finally:
             self.inside = before
+
+    def is_own_thread(self) -> bool:
+        return threading.get_ident() == self._thread
 
     def is_compiled(self, module: nn.Module) -> bool:
         """Whether it holds compiled or scripted code, whose functions can't be intercepted."""
@@ -143,7 +152,11 @@ class Calls:
             # Its inference path zeroes padded positions, and is off while functions are
             # intercepted. So it runs as one function.
             return handle_torch_function(transformer_encoder, (), module, *args, **kwargs)
-        return torch_private.own_call(module)(*args, **kwargs)
+        return self.layer(module, args, kwargs)
+
+
+def _own_call(module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    return torch_private.own_call(module)(*args, **kwargs)
 
 
 _PROBE = torch.empty(0)

@@ -7,24 +7,33 @@ from nano_accel.passes.compile import Compile
 from nano_accel.passes.embedding import ShardEmbeddings
 from nano_accel.passes.fused import Fused
 from nano_accel.passes.ipex import Ipex
+from nano_accel.passes.kernels import Attention, Convolution, Matmul, Pooling
 from nano_accel.passes.loader import BatchedLoader
+from nano_accel.passes.loss_scale import LossScaling
 from nano_accel.passes.lr import AutoLR
-from nano_accel.passes.matmul import Matmul
 from nano_accel.passes.precision import Precision
 from nano_accel.passes.shared_step import SharedStep
 from nano_accel.passes.sparsity import Sparsity
+from nano_accel.passes.timing import Timing
+from nano_accel.passes.tuning import Tuning
 
 BUILT_IN: tuple[Pass, ...] = (
     Allocator(),
+    Tuning(),
     Precision(),
+    LossScaling(),
     Sparsity(),
     ShardEmbeddings(),
     Ipex(),
     Compile(),
     ChannelsLast(),
     Matmul(),
+    Attention(),
+    Convolution(),
+    Pooling(),
     AutoLR(),
     SharedStep(),
     Fused(),
     BatchedLoader(),
+    Timing(),
 )

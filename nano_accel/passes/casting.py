@@ -42,6 +42,7 @@ def cast(job: Job, dtype: torch.dtype) -> Iterator[None]:
     dtypes = {place: tensor.dtype for place, tensor in _places(job.modules)}
     found = (*job.parameters(), *(tensor for _, tensor in _places(job.modules)))
     tensors = {id(t): t for t in found if t.is_floating_point() and t.dtype is not dtype}
+    job.recast = bool(tensors)
     originals = [(tensor, tensor.data) for tensor in tensors.values()]
     try:
         copies = _copies([data for _, data in originals], dtype)

@@ -14,11 +14,18 @@ from torch import Tensor, nn
 
 from nano_accel import torch_private, trees
 from nano_accel.config import Config
-from nano_accel.hooks.calls import Args, Kwargs, Marks, Proceed, may_run_again
+from nano_accel.hooks.calls import Args, Kwargs, Marks, Proceed
 from nano_accel.job import Job
 from nano_accel.passes.base import Pass
+from nano_accel.passes.idling import Idling
+from nano_accel.passes.kernels import asked, can_replace
+from nano_accel.tuning import Tuner, magnitude, race
 
 _CONVOLUTIONS = {F.conv2d, F.conv_transpose2d}
+# Under "auto", a smaller convolution is not worth following the call for.
+_FEWEST_PRODUCTS = 1 << 20
+# The layers after a convolution gain from NHWC too, so NCHW must win by this much.
+_LEAD = 1.5
 
 # Functions whose values don't depend on the layout, and which return no view.
 _INDIFFERENT = {
@@ -64,13 +71,18 @@ class ChannelsLast(Pass):
 
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
-        calls = job.hooks.calls
+        calls, idling = job.hooks.calls, Idling()
+        tuner = job.tuner if job.config.channels_last == "auto" else None
 
         def call(proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-            layout = _Layout()
+            if (kind := idling.kind(module, args, kwargs)) is None:
+                return proceed(module, args, kwargs)
+            layout = _Layout(tuner)
             with calls.intercepting(calls.LAYOUT, layout.run):
                 output = proceed(module, args, kwargs)
             layout.release(output)
+            idling.worked = layout.was_used
+            idling.ended(kind)
             return output
 
         calls.wrappers.append(call)
@@ -80,7 +92,8 @@ class ChannelsLast(Pass):
 class _Layout:
     """Follows, through one call, the tensors that are NHWC here and NCHW in the plain call."""
 
-    def __init__(self) -> None:
+    def __init__(self, tuner: Tuner | None) -> None:
+        self._tuner, self.was_used = tuner, False
         self._turned, self._ever_turned = Marks(), Marks()
         self._addresses: dict[int, int] = {}
 
@@ -95,13 +108,15 @@ class _Layout:
         if not (
             (convolves or function in _INDIFFERENT)
             and all(tensor in self._turned or _is_nchw(tensor) for tensor in operands)
-            and not (may_run_again() or torch_private.in_functional_transform())
+            and can_replace()
             and "memory_format" not in kwargs
+            and (turned or self._is_worth_turning(function, args, kwargs))
         ):
             for tensor in turned:
                 self._turn_back(tensor)
             return proceed(function, args, kwargs)
         if convolves:
+            self.was_used = True
             args = (*(t if t in self._turned else _turn(t) for t in args[:2]), *args[2:])
         output = proceed(function, args, kwargs)
         is_new = isinstance(output, Tensor) and not any(output is t for t in operands)
@@ -118,6 +133,26 @@ class _Layout:
         for tensor, holders in _holders(self._turned):
             if torch_private.native_owners(tensor) == 1 or holders >= _holders_of_a_kept_tensor():
                 self._turn_back(tensor)
+
+    def _is_worth_turning(self, function: Any, args: Args, kwargs: Kwargs) -> bool:
+        if self._tuner is None:
+            return True
+        x, weight = args[:2]
+        if weight.dim() != 4 or len(x) * x.shape[2:].numel() * weight.numel() < _FEWEST_PRODUCTS:
+            return False
+
+        def plain(*operands: Any) -> Tensor:
+            return function(*operands, **kwargs)
+
+        def measure() -> str:
+            images = (*(_turn(tensor) for tensor in args[:2]), *args[2:])
+            steps = {"NHWC": race.step_of(plain, images), "NCHW": race.step_of(plain, args)}
+            return race.winner(steps, _LEAD)
+
+        size = "x".join(str(magnitude(side)) for side in (len(x), *x.shape[2:]))
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+        question = f"layout for {function.__name__} {[*weight.shape]} on {size} {dtype}"
+        return self._tuner.choose(asked(question, args), ("NHWC", "NCHW"), measure) == "NHWC"
 
     def _is_turned(self, tensor: Tensor) -> bool:
         base = torch_private.base_of(tensor)
@@ -185,7 +220,3 @@ class _Turn(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return _nchw_copy(grad)
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
-        return tangents[0].clone(memory_format=torch.channels_last)

@@ -29,13 +29,13 @@ class Fused(Automatic):
 
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
-        job.hooks.steps.append(_fusing)
+        job.hooks.steps.append(fusing)
         names = dict.fromkeys(type(o).__name__ for o in job.optimizers if type(o) in _FUSABLE)
         yield f"fused steps for {', '.join(names) or 'optimizers made in the function'}"
 
 
 @contextlib.contextmanager
-def _fusing(optimizer: optim.Optimizer, has_closure: bool) -> Iterator[None]:
+def fusing(optimizer: optim.Optimizer, has_closure: bool) -> Iterator[None]:
     # A closure or a step hook may replace gradients after the checks below have looked at them.
     unchecked = has_closure or torch_private.has_own_step_hooks(optimizer)
     fusable = type(optimizer) in _FUSABLE and not unchecked

@@ -13,9 +13,26 @@ from torch.optim import Optimizer
 
 from nano_accel import torch_private
 from nano_accel.hooks.backward import Proceed, Request
+from nano_accel.job import Job
+from nano_accel.passes.base import Automatic
 
 FIRST_SCALE = 2.0**15
 GROW_AFTER = 2000
+
+
+class LossScaling(Automatic):
+    name = "loss_scale"
+
+    def skip_reason(self, job: Job) -> str | None:
+        applies = job.config.precision is torch.float16 and "precision" in job.report.applied
+        return None if applies else "it is for float16"
+
+    @contextlib.contextmanager
+    def apply(self, job: Job) -> Iterator[str]:
+        scale = LossScale(job.notes_on(job.modules[0]))
+        job.hooks.backward.insert(0, scale.backward)
+        job.hooks.steps.append(scale.step)
+        yield "the loss is scaled inside backward, and an overflow skips the step"
 
 
 class LossScale:

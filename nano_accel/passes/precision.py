@@ -8,14 +8,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import nn
 
 from nano_accel import cpus, trees
 from nano_accel.config import Config
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
 from nano_accel.job import Job
+from nano_accel.passes import rehearsal
 from nano_accel.passes.base import Pass
 from nano_accel.passes.casting import cast
-from nano_accel.passes.loss_scale import LossScale
+from nano_accel.patching import patched
+from nano_accel.tuning import magnitude
+
+# "auto" gives up float32's digits only for at least this gain.
+_LEAST_GAIN = 1.05
 
 
 class Precision(Pass):
@@ -27,12 +33,20 @@ class Precision(Pass):
     def skip_reason(self, job: Job) -> str | None:
         if job.config.precision is None:
             return "not asked for"
+        if job.config.precision == "auto":
+            if not cpus.has_native(torch.bfloat16):
+                return "this CPU has no native bf16"
+            if any(p.is_floating_point() and p.dtype != torch.float32 for p in job.parameters()):
+                return "the model has a precision of its own"
         return None if job.modules else "no model was found"
 
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
         dtype = job.config.precision
-        assert dtype is not None
+        if not isinstance(dtype, torch.dtype):
+            job.hooks.calls.wrappers.append(_Faster(job).call)
+            yield "each kind of model call runs in the faster of float32 and bf16"
+            return
         name = str(dtype).removeprefix("torch.")
         if dtype in (torch.float64, torch.float32):
             with cast(job, dtype):
@@ -41,28 +55,63 @@ class Precision(Pass):
         if not cpus.has_native(dtype):
             job.warn(
                 f"This CPU has no native {name}, so training will be slower than in float32. "
-                "Leave `precision` out for speed."
+                'Leave `precision` out for speed, or use precision="auto".'
             )
         # Autocast passes over float64, so such a model is float32 for the length of the call.
         is_double = any(parameter.dtype is torch.float64 for parameter in job.parameters())
         with cast(job, torch.float32) if is_double else contextlib.nullcontext():
-            job.hooks.calls.wrappers.append(functools.partial(_autocast, job))
-            if dtype is torch.float16:
-                scale = LossScale(job.notes_on(job.modules[0]))
-                job.hooks.backward.insert(0, scale.backward)
-                job.hooks.steps.append(scale.step)
+            job.hooks.calls.wrappers.append(functools.partial(_lowered, job, dtype))
             yield f"{name} autocast in each model call, with float32 weights and outputs"
 
 
-def _autocast(job: Job, proceed: Proceed, module: Any, args: Args, kwargs: Kwargs) -> Any:
+def _lowered(
+    job: Job, dtype: torch.dtype, proceed: Proceed, module: Any, args: Args, kwargs: Kwargs
+) -> Any:
     if may_run_again():
         job.warn(
             "A model is called from inside `checkpoint` or the like, which repeats the call out "
             "of autocast's reach, so it runs in float32. Checkpoint inside `forward` instead."
         )
         return proceed(module, args, kwargs)
-    dtype = job.config.precision
     # For each call: around the whole loop, autocast would keep using its first copy of the weights.
     with torch.autocast("cpu", dtype=dtype):
         output = proceed(module, args, kwargs)
     return trees.map_tensors(lambda t: t.float() if t.dtype is dtype else t, output, objects=True)
+
+
+class _Faster:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._questions: dict[Any, str] = {}
+
+    def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        job, inputs = self._job, trees.tensors((args, kwargs))
+        learns = torch.is_grad_enabled()
+        kind = (module, learns, *(magnitude(tensor.numel()) for tensor in inputs))
+        if may_run_again() or torch.is_autocast_enabled("cpu"):
+            return proceed(module, args, kwargs)
+        if kind not in self._questions:
+            if any(map(nn.parameter.is_lazy, module.parameters())):
+                return proceed(module, args, kwargs)
+            mode = "training" if learns else "inference"
+            self._questions[kind] = f"precision for {rehearsal.described(module, inputs)}, {mode}"
+        ways: dict[str, rehearsal.Way] = {
+            "bf16": functools.partial(_lowered, job, torch.bfloat16, proceed, module),
+            "float32": functools.partial(proceed, module),
+        }
+        # A split table's lookups need all the workers, so such a model is not rehearsed.
+        measure = functools.partial(self._measure, module, args, kwargs, ways)
+        chosen = (
+            "bf16" if job.sharded else job.tuner.choose(self._questions[kind], [*ways], measure)
+        )
+        return ways[chosen](args, kwargs)
+
+    def _measure(self, module: nn.Module, args: Args, kwargs: Kwargs, ways: Any) -> str:
+        calls = self._job.hooks.calls
+        # Alone: what follows this worker's rows, or exchanges statistics, must not see it.
+        with patched(calls, "functions", {}), patched(calls, "inside", True):
+            try:
+                seconds = rehearsal.times(module, args, kwargs, ways)
+            except Exception:  # such as `numpy()` on a bf16 tensor; or the call itself will raise
+                return "float32"
+        return "bf16" if seconds["bf16"] * _LEAST_GAIN < seconds["float32"] else "float32"

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from nano_accel import accelerate, cpus
-from nano_accel.passes import matmul
+from nano_accel.kernels import attention, convolution, linear, pooling
+from nano_accel.passes import channels_last
+from nano_accel.tuning import Tuner
 
 
 @pytest.fixture(scope="session")
@@ -29,10 +31,12 @@ def both():
 
 @pytest.fixture(scope="module")
 def every_pass_applies():
-    """An AMD processor with every instruction set, on which any linear layer counts as large."""
+    """A CPU with every precision, on which any layer counts as large, and our kernels win."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cpus, "is_amd", lambda: True)
-        patch.setattr(cpus, "has", lambda *features: True)
-        patch.setattr(matmul, "_FEWEST_PRODUCTS", 1)
-        patch.setattr(matmul, "_NARROWEST", 2)
+        patch.setattr(cpus, "has_native", lambda dtype: True)
+        for kernel in (attention, channels_last, convolution, linear):
+            patch.setattr(kernel, "_FEWEST_PRODUCTS", 1)
+        patch.setattr(pooling, "_FEWEST_VALUES", 1)
+        patch.setattr(linear, "_NARROWEST", 2)
+        patch.setattr(Tuner, "choose", lambda _, asked, ways, measure: ways["PyTorch" in ways])
         yield

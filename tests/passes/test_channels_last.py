@@ -9,6 +9,8 @@ from torch.testing import assert_close
 from nano_accel import accelerate
 from nano_accel.passes import channels_last
 
+pytestmark = pytest.mark.usefixtures("every_pass_applies")
+
 
 class Identity(torch.autograd.Function):
     @staticmethod

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
-from nano_accel import accelerate, cpus, torch_private
+from nano_accel import accelerate, torch_private
 
 pytestmark = [
     pytest.mark.usefixtures("every_pass_applies"),
@@ -65,10 +65,3 @@ def test_the_users_own_autocast_is_kept():
 def test_a_wrong_shape_raises_the_plain_error():
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         accelerate(lambda model: model(torch.ones(4, 5)))(nn.Linear(4, 4))
-
-
-def test_other_processors_keep_the_default_library(monkeypatch):
-    monkeypatch.setattr(cpus, "is_amd", lambda: False)
-    fast = accelerate(lambda model: None)
-    fast(nn.Linear(4, 4))
-    assert "default library" in fast.report.skipped["matmul"]

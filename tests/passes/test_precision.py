@@ -56,7 +56,7 @@ def test_bf16_outputs_are_float32_however_they_are_nested():
 
 
 def test_a_cpu_without_native_bf16_gets_one_warning(monkeypatch):
-    monkeypatch.setattr(cpus, "has", lambda *features: False)
+    monkeypatch.setattr(cpus, "has_native", lambda dtype: False)
     with pytest.warns(NanoAccelWarning, match="no native bfloat16") as caught:
         accelerate(train, precision="bf16")(*problem())
     assert len(caught) == 1

@@ -1,0 +1,1 @@
+"""Other ways to compute a torch function. Each module offers them, and tuning takes the fastest."""

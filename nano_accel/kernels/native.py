@@ -1,0 +1,101 @@
+"""Builds the C kernels for this CPU on first use. Without a compiler PyTorch's own run instead."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from nano_accel import torch_private
+from nano_accel.tuning import cache
+
+_SOURCES = Path(__file__).parent
+_THIS_CPU = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
+_FLAGS = ("-O2", _THIS_CPU, "-ffp-contract=fast", "-fopenmp", "-fPIC")
+_BUILD_SECONDS = 120
+
+DTYPES = (torch.float32, torch.bfloat16)
+# The kernels read this many channels at a time.
+CHANNELS = 16
+
+
+def compiler() -> str | None:
+    return next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None)
+
+
+@functools.cache
+def library(name: str) -> ctypes.CDLL | None:
+    source = _SOURCES / f"{name}.c"
+    text = source.read_bytes() + (_SOURCES / "vectors.h").read_bytes()
+    digest = hashlib.sha256(text + repr(_FLAGS).encode()).hexdigest()[:16]
+    folder = cache.folder()
+    built = folder and folder / f".{name}-{digest}.so"
+    try:
+        if built and built.exists():
+            return ctypes.CDLL(str(built))
+    except OSError:
+        pass  # damaged, so it is built again
+    try:
+        with tempfile.TemporaryDirectory(prefix=".building-", dir=folder) as drafts:
+            draft = _build(source, Path(drafts))
+            loaded = ctypes.CDLL(str(draft))
+            if built:
+                os.replace(draft, built)
+            return loaded
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def _build(source: Path, folder: Path) -> Path:
+    unlinked, linked = folder / "kernels.o", folder / "kernels.so"
+    # Not linked against OpenMP: it must use PyTorch's threads, and not start a second pool.
+    for words in ((*_FLAGS, "-c", source, "-o", unlinked), ("-shared", unlinked, "-o", linked)):
+        subprocess.run(
+            [compiler() or "cc", *words],
+            check=True,
+            capture_output=True,
+            stdin=subprocess.DEVNULL,
+            timeout=_BUILD_SECONDS,
+        )
+    return linked
+
+
+def call(name: str, function: str, *arguments: Tensor | int | None) -> None:
+    """Every kernel takes pointers and longs, and the thread count last."""
+    words = [
+        ctypes.c_void_p(each.data_ptr()) if isinstance(each, Tensor) else ctypes.c_long(each or 0)
+        for each in (*arguments, torch.get_num_threads())
+    ]
+    getattr(library(name), function)(*words)
+
+
+def is_image(tensor: Tensor) -> bool:
+    """Whether the kernels can read it as it is."""
+    return (
+        tensor.dim() == 4
+        and tensor.dtype in DTYPES
+        and tensor.shape[1] % CHANNELS == 0
+        and tensor.is_contiguous(memory_format=torch.channels_last)
+    )
+
+
+def as_image(tensor: Tensor) -> Tensor:
+    return tensor.resolve_neg().contiguous(memory_format=torch.channels_last)
+
+
+def new_image(like: Tensor, *shape: int) -> Tensor:
+    return torch.empty(shape, dtype=like.dtype, device="cpu", memory_format=torch.channels_last)
+
+
+def can_take(gradient: Tensor) -> bool:
+    """Not where the backward is itself differentiated, or is given a batch of gradients."""
+    return not torch.is_grad_enabled() and torch_private.has_memory(gradient)

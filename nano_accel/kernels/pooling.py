@@ -1,0 +1,70 @@
+"""Ways to compute `max_pool2d` on NHWC images."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nano_accel.kernels import native
+from nano_accel.kernels.offer import Offer, are_plain, pair
+from nano_accel.tuning import magnitude
+
+_FEWEST_VALUES = 1 << 17
+_WIDEST = 16  # a winner's place in its window is one byte
+
+
+def offer(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Offer | None:
+    if input.numel() < _FEWEST_VALUES or not (are_plain(input) and native.is_image(input)):
+        return None
+    given = pair(kernel_size), pair(stride or kernel_size), pair(padding)
+    if ceil_mode or return_indices or pair(dilation) != (1, 1):
+        return None
+    if not all(type(sizes[0]) is int and sizes == (sizes[0],) * 2 for sizes in given):
+        return None
+    window = size, step, margin = tuple(sizes[0] for sizes in given)
+    if not (1 < size <= min(_WIDEST, *input.shape[2:]) and step > 0 and 0 <= 2 * margin <= size):
+        return None
+    ways = {
+        "PyTorch": functools.partial(F.max_pool2d, kernel_size=size, stride=step, padding=margin),
+        "bytes": lambda x: _Pool.apply(x, window),
+    }
+    question = f"max pool {size} by {step} on {magnitude(input.numel())} {input.dtype}"
+    return Offer(question, (input,), ways, "pooling")
+
+
+class _Pool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, window: tuple[int, int, int]) -> Tensor:
+        size, step, margin = window
+        count, channels, *sides = x.shape
+        pooled = [(side + 2 * margin - size) // step + 1 for side in sides]
+        y = native.new_image(x, count, channels, *pooled)
+        winners = torch.empty_like(y, dtype=torch.uint8)
+        ctx.save_for_backward(x, winners)
+        ctx.window = window
+        ctx.sizes = count, *sides, channels, *pooled, *window, x.dtype is torch.bfloat16
+        native.call("pooling", "pool", x, y, winners, *ctx.sizes)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        x, winners = ctx.saved_tensors
+        if not native.can_take(grad):
+            _, places = F.max_pool2d(x.detach(), *ctx.window, return_indices=True)
+            plain = torch.ops.aten.max_pool2d_with_indices_backward
+            return plain(grad, x, *map(pair, ctx.window), (1, 1), False, places), None
+        grad_x = native.new_image(x, *x.shape)
+        native.call("pooling", "unpool", grad_x, native.as_image(grad), winners, *ctx.sizes)
+        return grad_x, None

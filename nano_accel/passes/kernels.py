@@ -1,0 +1,146 @@
+"""Runs the costly functions inside a model call in whichever way is fastest on this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nano_accel import torch_private
+from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
+from nano_accel.job import Job
+from nano_accel.kernels import attention, convolution, linear, native, pooling
+from nano_accel.kernels.offer import Offer
+from nano_accel.passes.base import Automatic
+from nano_accel.passes.idling import Idling
+from nano_accel.patching import patched
+from nano_accel.tuning import race
+
+Offering = Callable[..., Offer | None]
+
+
+class _Kernel(Automatic):
+    function: str
+    offer: Any
+    does: str
+
+    def skip_reason(self, job: Job) -> str | None:
+        if job.config.precision in (torch.float64, torch.float16):
+            return "it is for float32 and bf16"
+        return None if job.modules else "no model was found"
+
+    @contextlib.contextmanager
+    def apply(self, job: Job) -> Iterator[str]:
+        calls = job.hooks.calls
+        if not calls.kernels:
+            calls.wrappers.append(_Choosing(job).call)
+        calls.kernels[getattr(F, self.function)] = type(self).offer
+        yield self.does
+
+
+class _ImageKernel(_Kernel):
+    def skip_reason(self, job: Job) -> str | None:
+        if not any(nn.parameter.is_lazy(p) or p.dim() == 4 for p in job.parameters()):
+            return "the model has no 2-D convolution"
+        return super().skip_reason(job) or (None if native.compiler() else "there is no C compiler")
+
+
+class Matmul(_Kernel):
+    name, function, offer = "matmul", "linear", linear.offer
+    does = "large float32 linear layers run in the faster of MKL and oneDNN"
+
+
+class Attention(_Kernel):
+    name, function, offer = "attention", "scaled_dot_product_attention", attention.offer
+    does = "short sequences run in the faster of the flash kernel and plain products"
+
+
+class Convolution(_ImageKernel):
+    name, function, offer = "convolution", "conv2d", convolution.offer
+    does = "large 3x3 convolutions run in the faster of oneDNN and Winograd's method"
+
+
+class Pooling(_ImageKernel):
+    name, function, offer = "pooling", "max_pool2d", pooling.offer
+    does = "max pooling runs in the faster of PyTorch's kernel and ours"
+
+
+class _Choosing:
+    def __init__(self, job: Job) -> None:
+        self._calls, self._tuner = job.hooks.calls, job.tuner
+        self._idling, self._in_part = Idling(), False
+
+    def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        kind = self._idling.kind(module, args, kwargs)
+        if kind is None or not torch.backends.mkldnn.enabled:
+            return proceed(module, args, kwargs)
+        with self._calls.intercepting(self._calls.KERNELS, self._function):
+            output = proceed(module, args, kwargs)
+        self._idling.ended(kind)
+        return output
+
+    def _function(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        if function in self._calls.kernels:
+            return self._fastest(proceed, function, args, kwargs)
+        if function is F.multi_head_attention_forward:
+            with self._inside_attention():
+                return proceed(function, args, kwargs)
+        return proceed(function, args, kwargs)
+
+    @contextlib.contextmanager
+    def _inside_attention(self) -> Iterator[None]:
+        """That function is intercepted as a whole, and finds its parts by their global names."""
+
+        def part(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if self._in_part or not self._calls.is_own_thread():
+                return function(*args, **kwargs)
+            with patched(self, "_in_part", True):
+                return self._fastest(lambda f, a, k: f(*a, **k), function, args, kwargs)
+
+        with contextlib.ExitStack() as stack:
+            for name in (Matmul.function, Attention.function):
+                if (function := getattr(F, name)) in self._calls.kernels:
+                    stack.enter_context(patched(F, name, functools.partial(part, function)))
+            yield
+
+    def _fastest(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        try:
+            offer = self._calls.kernels[function](*args, **kwargs)
+        except (TypeError, AttributeError, IndexError, RuntimeError):
+            offer = None  # the function itself will say what is wrong, if anything
+        if offer is None or not can_replace():
+            return proceed(function, args, kwargs)
+        way = self._choose(offer)
+        if way == "PyTorch" or (offer.source and not native.library(offer.source)):
+            return proceed(function, args, kwargs)
+        self._idling.worked = True
+        return offer.ways[way](*offer.operands)
+
+    def _choose(self, offer: Offer) -> str:
+        if len(offer.ways) == 1:
+            return next(iter(offer.ways))
+
+        def measure() -> str:
+            if offer.source and not native.library(offer.source):
+                return "PyTorch"
+            steps = {name: race.step_of(way, offer.operands) for name, way in offer.ways.items()}
+            return race.winner(steps)
+
+        return self._tuner.choose(asked(offer.question, offer.operands), [*offer.ways], measure)
+
+
+def can_replace() -> bool:
+    transformed = torch_private.in_functional_transform() or torch_private.in_forward_mode()
+    return not (transformed or may_run_again())
+
+
+def asked(question: str, operands: Any) -> str:
+    """A way may be the fastest with a backward pass, and not without."""
+    learns = any(isinstance(x, Tensor) and x.requires_grad for x in operands)
+    mode = "training" if learns and torch.is_grad_enabled() else "inference"
+    return f"{question.replace('torch.', '')}, {mode}"

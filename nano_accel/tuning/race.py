@@ -1,0 +1,75 @@
+"""Times several ways to do the same thing."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nano_accel import torch_private
+
+_FEWEST_ROUNDS, _MOST_ROUNDS = 2, 7
+_ENOUGH_SECONDS = 0.06
+# The first way keeps its place unless another is this much faster; one this much slower drops out.
+_MARGIN, _HOPELESS = 1.03, 1.6
+
+
+def winner(ways: Mapping[str, Callable[[], object]], margin: float = _MARGIN) -> str:
+    best = times(ways)
+    first = next(iter(best))
+    return min(best, key=lambda name: best[name] / (margin if name == first else 1))
+
+
+def times(
+    ways: Mapping[str, Callable[[], object]], around: Callable[[], Any] = contextlib.nullcontext
+) -> dict[str, float]:
+    """Each way's best time in seconds, over interleaved rounds. The first round only warms up."""
+    clock, best = _clock(), dict.fromkeys(ways, float("inf"))
+    running, spent = list(ways), 0.0
+    for turn in range(_MOST_ROUNDS + 1):
+        for name in running:
+            with around():
+                started = clock()
+                ways[name]()
+                seconds = clock() - started
+            best[name], spent = min(best[name], seconds), spent + seconds * (turn > 0)
+        if turn:
+            running = [name for name in running if best[name] <= _HOPELESS * min(best.values())]
+        if len(running) < min(2, len(ways)) or (turn >= _FEWEST_ROUNDS and spent > _ENOUGH_SECONDS):
+            break
+    return best
+
+
+def step_of(way: Callable[..., Tensor], operands: Sequence[Any]) -> Callable[[], None]:
+    """Runs `way`, and any backward it would have, on aliases that no graph or hook knows."""
+    own = [
+        x.detach().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in operands
+    ]
+    leaves = [x for x in own if isinstance(x, Tensor) and x.requires_grad]
+
+    def step() -> None:
+        differentiate([way(*own)], leaves)
+
+    return step
+
+
+def differentiate(outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
+    """A backward pass that no pass sees, and that leaves no gradient."""
+    roots = tuple(output for output in outputs if output.requires_grad)
+    if roots and leaves:
+        with torch.autocast("cpu", enabled=False):
+            torch_private.gradients(roots, tuple(map(torch.ones_like, roots)), tuple(leaves))
+
+
+@functools.cache
+def _clock() -> Callable[[], float]:
+    """This thread's own time, which other programs disturb least, unless it is too coarse."""
+    started = time.thread_time()
+    while (now := time.thread_time()) == started:
+        pass
+    return time.thread_time if now - started < 1e-4 else time.perf_counter

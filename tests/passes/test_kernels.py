@@ -1,0 +1,177 @@
+"""Each kernel gives PyTorch's values, gradients and layout."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+
+from nano_accel import accelerate
+from nano_accel.kernels import attention, convolution, native, pooling
+
+pytestmark = pytest.mark.usefixtures("every_pass_applies")
+needs_compiler = pytest.mark.skipif(not native.compiler(), reason="there is no C compiler")
+DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
+ERRORS = {torch.float32: 2e-5, torch.bfloat16: 4e-2}
+
+
+def image(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(dtype, memory_format=torch.channels_last).requires_grad_()
+
+
+def assert_ways_agree(offer, dtype):
+    found = []
+    for way in offer.ways.values():
+        output = way(*offer.operands)
+        torch.manual_seed(2)
+        leaves = [x for x in offer.operands if x is not None and x.requires_grad]
+        seed = torch.randn(output.shape).to(dtype)
+        found.append([output, *torch.autograd.grad(output, leaves, seed)])
+    for ours, theirs in zip(*reversed(found), strict=True):
+        limit = ERRORS[dtype] * max(theirs.nan_to_num(0, 0, 0).abs().max().item(), 1)
+        assert_close(ours, theirs, atol=limit, rtol=0, equal_nan=True)
+    assert found[0][0].stride()[1:] == found[1][0].stride()[1:]
+
+
+@needs_compiler
+@settings(max_examples=60)
+@given(
+    count=st.integers(1, 9),
+    channels=st.tuples(*[st.sampled_from([16, 32, 48])] * 2),
+    sides=st.tuples(st.integers(4, 19), st.integers(4, 19)),
+    padding=st.sampled_from([0, 1, 2, "same", "valid"]),
+    bias=st.booleans(),
+    threads=st.integers(1, 3),
+    dtype=DTYPES,
+)
+def test_winograd_is_a_convolution(count, channels, sides, padding, bias, threads, dtype):
+    torch.manual_seed(0)
+    layer, before = nn.Conv2d(*channels, 3, bias=bias).to(dtype), torch.get_num_threads()
+    x = image(count, channels[0], *sides, dtype=dtype)
+    torch.set_num_threads(threads)
+    try:
+        assert_ways_agree(convolution.offer(x, layer.weight, layer.bias, 1, padding), dtype)
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"stride": 2}, {"dilation": 2}, {"groups": 2}, {"padding": (0, 1)}, {"padding": 3}],
+    ids=str,
+)
+def test_other_convolutions_are_left_to_pytorch(options):
+    layer = nn.Conv2d(32, 32, 3, **options)
+    assert convolution.offer(image(2, 32, 8, 8), layer.weight, None, **options) is None
+
+
+@needs_compiler
+@settings(max_examples=80)
+@given(
+    sides=st.tuples(st.integers(5, 12), st.integers(5, 12)),
+    size=st.integers(2, 5),
+    stride=st.none() | st.integers(1, 6),
+    padding=st.integers(0, 2),
+    special=st.sampled_from([0.0, -torch.inf, torch.inf, torch.nan]),
+    dtype=DTYPES,
+)
+def test_pooling_breaks_ties_as_pytorch_does(sides, size, stride, padding, special, dtype):
+    torch.manual_seed(0)
+    x = image(3, 32, *sides, dtype=dtype)
+    x.data.masked_fill_(x < 0.3, special)
+    assert_ways_agree(pooling.offer(x, size, stride, min(padding, size // 2)), dtype)
+
+
+@settings(max_examples=60)
+@given(
+    lengths=st.tuples(st.integers(2, 9), st.integers(2, 9)),
+    mask=st.sampled_from([None, "causal", "flags", "added"]),
+    scale=st.none() | st.just(0.3),
+    heads_last=st.booleans(),
+    dtype=DTYPES,
+)
+def test_attention_by_products_is_attention(lengths, mask, scale, heads_last, dtype):
+    torch.manual_seed(0)
+
+    def heads(length):
+        rows = torch.randn(2, length, 3, 8, dtype=dtype).transpose(1, 2)
+        return (rows if heads_last else rows.contiguous()).requires_grad_()
+
+    flags = torch.rand(2, 1, *lengths) < 0.6
+    flags[0, 0, 0] = False  # a row that may look at nothing
+    given = {"flags": flags, "added": torch.randn(lengths, dtype=dtype)}.get(mask)
+    query, key, value = map(heads, (*lengths, lengths[1]))
+    assert_ways_agree(
+        attention.offer(query, key, value, given, is_causal=mask == "causal", scale=scale), dtype
+    )
+
+
+def gradients(model, x):
+    output = model(x)
+    output.square().mean().backward()
+    return output, [parameter.grad for parameter in model.parameters()]
+
+
+def test_an_encoder_with_dropout_draws_the_plain_masks(both, monkeypatch):
+    seen, products = [], attention._products
+    monkeypatch.setattr(attention, "_products", lambda *a: seen.append(1) or products(*a))
+    model, linear = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), F.linear
+    assert_close(*both(gradients, model, torch.randn(3, 5, 16)), atol=1e-5, rtol=1e-4)
+    assert seen
+    assert F.linear is linear
+
+
+def network():
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(2, 16, 3), nn.Conv2d(16, 16, 3, padding=1), nn.Tanh(), nn.MaxPool2d(2)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(144, 4))
+
+
+def penalty(model, x):
+    (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+    slope.square().sum().backward()
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def jacobian(model, x):
+    return torch.autograd.functional.jacobian(model, x, vectorize=True)
+
+
+def tangent(model, x):
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(x, torch.ones_like(x))
+        return torch.autograd.forward_ad.unpack_dual(model(dual)).tangent
+
+
+@needs_compiler
+@pytest.mark.parametrize("function", [gradients, penalty, jacobian, tangent])
+def test_every_way_of_differentiating_works(both, function, monkeypatch):
+    seen, call = set(), native.call
+    monkeypatch.setattr(native, "call", lambda *a: seen.add(a[0]) or call(*a))
+    x = torch.randn(2, 2, 8, 8, requires_grad=True)
+    assert_close(*both(function, network(), x, channels_last=True), atol=1e-5, rtol=1e-4)
+    assert seen == (set() if function is tangent else {"winograd", "pooling"})
+
+
+def test_without_a_compiler_pytorchs_kernels_run(both, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert_close(*both(gradients, network(), torch.randn(2, 2, 8, 8)))
+    fast = accelerate(gradients)
+    fast(network(), torch.randn(2, 2, 8, 8))
+    assert fast.report.skipped["convolution"] == "there is no C compiler"
+
+
+@needs_compiler
+def test_a_damaged_library_is_built_again_and_a_failed_build_is_no_error(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    build = native.library.__wrapped__
+    assert build("pooling").pool
+    (built,) = tmp_path.rglob("*.so")
+    built.unlink()
+    built.write_text("not a library")
+    assert build("pooling").pool
+    monkeypatch.setattr(native, "compiler", lambda: "false")
+    assert build("winograd") is None
+    assert [*built.parent.iterdir()] == [built]

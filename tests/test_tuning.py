@@ -1,0 +1,194 @@
+import os
+import subprocess
+import sys
+
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+from nano_accel import accelerate, all_gather, cpus, execute, process_count, tuning
+from nano_accel.passes import rehearsal
+from nano_accel.tuning import cache, race
+
+
+@pytest.fixture(autouse=True)
+def cold_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(cache, "_remembered", {})
+
+
+class Net(nn.Module):
+    """Large enough to be tuned, and it leaves every kind of trace."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.conv = nn.Conv2d(3, 16, 3), nn.Conv2d(16, 32, 3, padding=1)
+        self.norm, self.out, self.calls = nn.BatchNorm2d(32), nn.Linear(32 * 49, 256), 0
+
+    def forward(self, x):
+        self.calls += 1
+        x = F.max_pool2d(self.norm(self.conv(self.stem(x))).tanh(), 2)
+        return self.out(F.dropout(x.flatten(1), 0.1))
+
+
+def train(model, optimizer, loader, log):
+    log.append("called")
+    for x, y in loader:
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+
+
+def make():
+    model, data = Net(), TensorDataset(torch.randn(128, 3, 16, 16), torch.randint(9, (128,)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    return train, model, optimizer, DataLoader(data, 64, shuffle=True), []
+
+
+def outcome(**flags):
+    return oracle.outcome(make, accelerate(**flags), torch.float32)
+
+
+def test_tuning_leaves_no_trace_and_a_cached_choice_repeats_bit_for_bit(monkeypatch):
+    report = oracle.check(make, 1, dtype=torch.float32, tolerance=1e-4)
+    assert {"layout", "linear"} <= {question.split()[0] for question in report.tuned}
+    first, _ = outcome()
+    monkeypatch.setattr(race, "times", None)
+    second, again = outcome()
+    oracle.assert_same(first, second, 0)
+    assert again.report.tuned == report.tuned
+
+
+def test_the_parts_of_multi_head_attention_are_tuned():
+    layer, x = nn.MultiheadAttention(128, 2), torch.randn(64, 16, 128)
+    fast = accelerate(lambda: layer(x, x, x, need_weights=False)[0])
+    torch.testing.assert_close(fast(), fast.__wrapped__(), atol=1e-5, rtol=0)
+    assert {question.split()[0] for question in fast.report.tuned} == {"linear", "attention"}
+
+
+def test_a_cold_cache_gives_what_the_warm_one_will():
+    oracle.assert_same(outcome()[0], outcome()[0], 0)
+
+
+def choose_own_rank(model=nn.Linear(1, 1)):  # noqa: B008
+    job = execute.current().job
+    return all_gather(job.tuner.choose("rank", ["none", "0", "1"], lambda: str(job.rank)))
+
+
+def test_workers_make_one_choice():
+    first, second = accelerate(choose_own_rank, num_processes=2)()
+    assert first == second != "none"
+
+
+def test_workers_without_a_cache_follow_worker_0_from_the_next_call(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    fast = accelerate(choose_own_rank, num_processes=2)
+    assert [fast(), fast()] == [["none", "none"], ["0", "0"]]
+
+
+def test_a_folder_that_others_can_write_is_not_used():
+    cache.folder().chmod(0o777)
+    assert cache.folder() is None
+    assert cache.publish("question", "first") == cache.publish("question", "second") == "first"
+
+
+def test_stored_choices_replace_this_machines_own_but_another_machines_do_not():
+    cache.publish("question", "old")
+    stored = {**tuning.choices(), "question": "new", "../outside": "ignored"}
+    tuning.adopt({**stored, "machine": "another"})
+    assert cache.look_up("question") == "old"
+    tuning.adopt(stored)
+    assert tuning.choices() == {"machine": cache.machine(), "question": "new"}
+
+
+@pytest.mark.parametrize(("other", "winner"), [(0.99, "first"), (0.9, "other")])
+def test_the_first_way_wins_a_close_race(other, winner, monkeypatch):
+    monkeypatch.setattr(race, "times", lambda ways: {"first": 1.0, "other": other})
+    assert race.winner({}) == winner
+
+
+def favour(monkeypatch, seconds):
+    """Rehearsals really run, but report these times."""
+    real = rehearsal.times
+    monkeypatch.setattr(rehearsal, "times", lambda *a: real(*a) and seconds(*a))
+
+
+@pytest.mark.filterwarnings("ignore:This CPU has no native")
+@pytest.mark.parametrize("faster", ["bf16", "float32"])
+def test_auto_precision_is_the_faster_one_bit_for_bit(faster, monkeypatch):
+    monkeypatch.setattr(cpus, "has_native", lambda dtype: True)
+    favour(monkeypatch, lambda *a: {"bf16": 2.0, "float32": 2.0, faster: 1.0})
+    actual, wrapped = outcome(precision="auto")
+    oracle.assert_same(actual, outcome(precision=faster)[0], 0)
+    assert faster in wrapped.report.tuned.values()
+
+
+def test_auto_precision_works_in_workers():
+    report = oracle.check(make, 2, dtype=torch.float32, tolerance=0.05, precision="auto")
+    assert any(q.startswith("precision") for q in report.tuned) == cpus.has_native(torch.bfloat16)
+
+
+def test_auto_precision_avoids_emulation_and_leaves_float64_alone(monkeypatch):
+    monkeypatch.setattr(cpus, "has_native", lambda dtype: True)
+    assert "of its own" in oracle.check(make, 1, precision="auto").skipped["precision"]
+    monkeypatch.setattr(cpus, "has_native", lambda dtype: False)
+    assert "no native bf16" in outcome(precision="auto")[1].report.skipped["precision"]
+
+
+several_cores = pytest.mark.skipif(len(cpus.assign(1, None)[0]) < 2, reason="there is one core")
+
+
+@several_cores
+@pytest.mark.parametrize(("half_batch", "count"), [(1.0, 2), (9.5, 1)])
+def test_auto_takes_more_processes_only_where_they_gain(half_batch, count, monkeypatch):
+    favour(monkeypatch, lambda _, args, *a: {"": {64: 10.0, 32: half_batch}.get(len(args[0]), 99)})
+    report = oracle.check(make, "auto", shared=False)
+    assert report.num_processes == count
+    assert report.tuned["num_processes"] == f"{count}; measured once, and cached"
+
+
+class Counting(Dataset):
+    def __init__(self):
+        self.reads = 0
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return {"x": torch.randn(3)}
+
+
+@several_cores
+def test_auto_is_one_process_where_the_model_cant_be_tried(monkeypatch):
+    def make():
+        def run(model, loader, data):
+            return [model(batch["x"]) for batch in loader]
+
+        data = Counting()
+        return run, nn.Linear(3, 1), DataLoader(data, 4), data
+
+    report = oracle.check(make, "auto", shared=False)
+    assert report.tuned["num_processes"].startswith("1; the model could not be tried")
+    assert process_count.measured(execute.Job(None))[0] == 1
+
+
+def test_the_report_accounts_for_each_part_of_a_step():
+    report = outcome(num_processes=2)[1].report
+    assert report.steps == 2
+    assert [*report.spent] == ["data", "forward", "backward", "exchange", "optimizer", "other"]
+    assert min(report.spent.values()) > 0
+    assert sum(report.spent.values()) <= report.seconds
+    assert "mean of 2: data" in str(report)
+
+
+def test_the_command_describes_the_machine():
+    command = [sys.executable, "-m", "nano_accel"]
+    text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert cpus.name() in text
+    assert os.environ["XDG_CACHE_HOME"] in text
+    assert ('precision="auto"' in text) == cpus.has_native(torch.bfloat16)
