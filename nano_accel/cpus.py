@@ -7,7 +7,7 @@ import functools
 import math
 import os
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,10 +57,6 @@ def has_native(dtype: torch.dtype) -> bool:
     return dtype not in _NATIVE or has(*_NATIVE[dtype])
 
 
-def is_amd() -> bool:
-    return _cpuinfo().get("vendor_id") == "AuthenticAMD"
-
-
 def allowed() -> list[int]:
     """The hardware threads in this process's affinity mask, which a cpuset narrows."""
     return psutil.Process().cpu_affinity() if CAN_PIN else list(range(psutil.cpu_count() or 1))
@@ -80,25 +76,46 @@ def physical_cores(threads: Sequence[int], root: Path = ROOT) -> list[Core]:
 def quota(root: Path = ROOT) -> int | None:
     """How many cores' worth of time the cgroups allow, rounded up; None without a limit."""
     limits = []
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        # A parent's limit binds too, and in a container only the top folder is mounted.
-        inner = Path(group.lstrip("/"))
-        # Version 1's folder may list its controllers in another order, with `cpu` as a link to it.
-        mounts = {root / "sys/fs/cgroup" / name for name in (controllers, controllers and "cpu")}
-        for folder in (mount / part for mount in mounts for part in (inner, *inner.parents)):
-            version_1 = [_read(folder / f"cpu.cfs_{part}_us") for part in ("quota", "period")]
-            time, period = _read(folder / "cpu.max").split() or version_1
-            if time.isdigit() and period.isdigit():
-                limits.append(math.ceil(int(time) / int(period)))
+    for folder in _cgroups("cpu", root):
+        version_1 = [_read(folder / f"cpu.cfs_{part}_us") for part in ("quota", "period")]
+        time, period = _read(folder / "cpu.max").split() or version_1
+        if time.isdigit() and period.isdigit():
+            limits.append(math.ceil(int(time) / int(period)))
     return min(limits, default=None)
 
 
-def share(cores: Sequence[Core], count: int, limit: int | None = None) -> list[tuple[int, ...]]:
-    """Equal shares of `cores` for `count` workers, each inside one NUMA node where that fits."""
+def memory_limit(root: Path = ROOT) -> int | None:
+    """How many bytes the cgroups allow; None without a limit."""
+    names = "memory.max", "memory.limit_in_bytes"
+    limits = (_read(folder / name) for folder in _cgroups("memory", root) for name in names)
+    return min((int(limit) for limit in limits if limit.isdigit()), default=None)
+
+
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        # A parent's limit binds too, and in a container only the top folder is mounted.
+        inner = Path(group.lstrip("/"))
+        # Version 1's folder may list its controllers in another order, with a link for each.
+        for name in {controllers, controllers and controller}:
+            yield from (root / "sys/fs/cgroup" / name / part for part in (inner, *inner.parents))
+
+
+def share(
+    cores: Sequence[Core], count: int, limit: int | None = None, load: Mapping[int, float] = {}
+) -> list[tuple[int, ...]]:
+    """Equal shares of `cores` for `count` workers, each inside one NUMA node where that fits.
+
+    `load` says how much other jobs use each core. It changes which cores, never how many.
+    """
     each = min(len(cores), limit or len(cores)) // count
+    needed = max(each, 1) * count
+    if load and needed < len(cores):
+        free = [core for core in cores if not load.get(core.cpu)]
+        least_used = sorted(cores, key=lambda core: load.get(core.cpu, 0))[:needed]
+        cores = free if len(free) >= needed else sorted(least_used)
     if each == 0:
         return [(cores[rank % len(cores)].cpu,) for rank in range(count)]
     shares: list[tuple[int, ...]] = []
@@ -112,11 +129,13 @@ def share(cores: Sequence[Core], count: int, limit: int | None = None) -> list[t
     return shares[:count]
 
 
-def assign(count: int, chosen: Sequence[tuple[int, ...]] | None) -> list[tuple[int, ...]]:
+def assign(
+    count: int, chosen: Sequence[tuple[int, ...]] | None, load: Mapping[int, float] = {}
+) -> list[tuple[int, ...]]:
     """The cores of each worker: the user's choice, checked, or equal shares of this machine."""
     threads = allowed()
     if chosen is None:
-        return share(physical_cores(threads), count, quota())
+        return share(physical_cores(threads), count, quota(), load)
     forbidden = sorted({cpu for cores in chosen for cpu in cores} - set(threads))
     if forbidden:
         raise ConfigError(
@@ -124,6 +143,11 @@ def assign(count: int, chosen: Sequence[tuple[int, ...]] | None) -> list[tuple[i
             f"Choose among {threads}, or leave it out to share the cores evenly."
         )
     return list(chosen)
+
+
+def busy() -> list[int]:
+    """The cores that are in use now. Only so can a job in another container be seen."""
+    return [cpu for cpu, used in enumerate(psutil.cpu_percent(0.1, percpu=True)) if used > 50]
 
 
 def pin(cores: Sequence[int]) -> None:
@@ -135,12 +159,17 @@ def pin(cores: Sequence[int]) -> None:
 
 @contextlib.contextmanager
 def pinned(cores: Sequence[int]) -> Iterator[None]:
-    before = allowed()
+    usual, before = allowed(), {}
+    for thread in psutil.Process().threads() if CAN_PIN else ():
+        with contextlib.suppress(ProcessLookupError):
+            before[thread.id] = os.sched_getaffinity(thread.id)
     pin(cores)
     try:
         yield
     finally:
-        pin(before)
+        for thread in psutil.Process().threads() if CAN_PIN else ():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, before.get(thread.id, usual))
 
 
 def _read(path: Path) -> str:

@@ -94,21 +94,43 @@ def test_the_tightest_cgroup_quota_counts(tmp_path, membership, files, cores):
 
 
 @pytest.mark.parametrize(
-    ("cpuinfo", "amd", "bf16"),
+    ("cpuinfo", "bf16"),
     [
-        ("vendor_id\t: AuthenticAMD\nflags\t: avx2 avx512_bf16\n\nflags\t: none", True, True),
-        ("vendor_id\t: GenuineIntel\nflags\t: avx2 avx512f", False, False),
-        ("processor\t: 0\nFeatures\t: fp asimd bf16", False, True),
-        ("", False, False),
+        ("vendor_id\t: AuthenticAMD\nflags\t: avx2 avx512_bf16\n\nflags\t: none", True),
+        ("vendor_id\t: GenuineIntel\nflags\t: avx2 avx512f", False),
+        ("processor\t: 0\nFeatures\t: fp asimd bf16", True),
+        ("", False),
     ],
 )
-def test_features_are_read_on_x86_and_arm(tmp_path, monkeypatch, cpuinfo, amd, bf16):
+def test_features_are_read_on_x86_and_arm(tmp_path, monkeypatch, cpuinfo, bf16):
     write(tmp_path, {"proc/cpuinfo": cpuinfo})
     monkeypatch.setattr(cpus, "ROOT", tmp_path)
     monkeypatch.setattr(cpus, "_cpuinfo", cpus._cpuinfo.__wrapped__)
-    assert (cpus.is_amd(), cpus.has_native(torch.bfloat16)) == (amd, bf16)
+    assert cpus.has_native(torch.bfloat16) == bf16
     assert cpus.has_native(torch.float32)
     assert cpus.name()
+
+
+def test_the_tightest_memory_limit_counts(tmp_path):
+    assert cpus.memory_limit(tmp_path) is None
+    write(tmp_path, {"proc/self/cgroup": "0::/pod/job"})
+    write(tmp_path / "sys/fs/cgroup", {"pod/memory.max": "4096", "pod/job/memory.max": "max"})
+    assert cpus.memory_limit(tmp_path) == 4096
+
+
+@given(
+    load=st.lists(st.integers(0, 2), min_size=1, max_size=16),
+    count=st.integers(1, 6),
+    limit=st.none() | st.integers(1, 16),
+)
+def test_a_second_job_gets_as_many_cores_and_no_taken_one_while_another_is_free(load, count, limit):
+    cores = [Core(cpu % 2, cpu) for cpu in range(len(load))]
+    alone, second = (cpus.share(cores, count, limit, each) for each in ({}, dict(enumerate(load))))
+    assert list(map(len, second)) == list(map(len, alone))
+    used = {cpu for own in second for cpu in own}
+    assert len(used) == len({cpu for own in alone for cpu in own})
+    unused = [load[cpu] for cpu in range(len(load)) if cpu not in used]
+    assert max(load[cpu] for cpu in used) <= min(unused, default=2)
 
 
 def test_a_core_outside_the_affinity_mask_is_refused():

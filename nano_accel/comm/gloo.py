@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import sys
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nano_accel.comm import ccl
 from nano_accel.comm.group import Group
 from nano_accel.comm.meeting import Meeting
 
@@ -18,10 +18,12 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 class GlooGroup(Group):
     """Workers still meet on the board first: a wait inside gloo could not be cancelled."""
 
-    def __init__(self, board: Meeting, folder: Path, backend: str = "gloo") -> None:
+    def __init__(self, board: Meeting, rendezvous: str, backend: str = "gloo") -> None:
         super().__init__(board)
         self.name = backend
-        store = dist.FileStore(str(folder / "gloo"), self.size)
+        if backend == "ccl":
+            ccl.require()
+        store = dist.FileStore(rendezvous, self.size)
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
 
     def _fill(self, parts: list[Tensor], purpose: str) -> None:

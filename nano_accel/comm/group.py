@@ -16,6 +16,7 @@ from nano_accel.comm.meeting import NOTE_BYTES, Meeting
 from nano_accel.errors import DivergenceError
 
 _INLINE_BYTES = NOTE_BYTES - 1024
+_ASKING = "asking for rows of a split table"
 
 
 class Group(abc.ABC):
@@ -36,6 +37,8 @@ class Group(abc.ABC):
         # The names of the passes under which no worker holds the objects whole. While there is
         # one, worker 0's objects are not written back.
         self.scattered: set[str] = set()
+        # Answers `ask`, given each worker's question or None. It may make exchanges.
+        self.answer: Callable[[list[Any]], Any] | None = None
         self._act_together()
 
     def regroup(self) -> bool:
@@ -80,11 +83,23 @@ class Group(abc.ABC):
     def meet(self, purpose: str, note: Any = None) -> list[Any]:
         """One round. Gives every worker's note, which must pickle to a few kilobytes."""
         self._begin()
-        purposes, notes = zip(*self._swap((purpose, note)), strict=True)
+        while True:
+            slot = None if self.answer is None else self.board.slots(torch.uint8)[self.rank]
+            swapped = self._swap((purpose, note))
+            purposes, notes = zip(*swapped, strict=True)
+            if slot is None or _ASKING not in purposes:
+                break
+            kept = slot.clone()  # what this worker has laid out for its own round
+            self._answer(swapped)
+            slot.copy_(kept)
         if len(set(purposes)) > 1:
             places = self._swap(usercode.current_line()[-500:])
             raise DivergenceError(_parted(purposes, places))
         return list(notes)
+
+    def ask(self, question: Any) -> Any:
+        """One round that the others need not expect: they answer, and go on with their own."""
+        return self._answer(self._swap((_ASKING, question)))
 
     def gather_objects(self, value: Any, purpose: str) -> list[Any]:
         """Every worker's `value`, of any size, by rank."""
@@ -141,6 +156,18 @@ class Group(abc.ABC):
         action, self.before_next = self.before_next, None
         if action is not None:
             action()
+
+    def _answer(self, swapped: list[Any]) -> Any:
+        assert self.answer is not None
+        questions = [note if purpose == _ASKING else None for purpose, note in swapped]
+        rounds, waiting, self.before_next = self.board.rounds, self.before_next, None
+        try:
+            result = self.answer(questions)
+            if None in questions and (self.board.rounds - rounds) % 2 == 0:
+                self._swap(None)  # so that the round comes again in the same half of the board
+            return result
+        finally:
+            self.before_next = waiting
 
     def _swap(self, note: Any) -> list[Any]:
         return [pickle.loads(data) for data in self.board.meet(pickle.dumps(note))]

@@ -48,26 +48,27 @@ class HostsGroup(Group):
     def start_sum(
         self, tensors: Sequence[Tensor], purpose: str, scale: float = 1.0
     ) -> Callable[[], None]:
-        """`sum`, while the caller goes on. The tensors, of one dtype, are not to be touched until
-        it has called what this gives."""
-        self._agree(purpose, tensors)
-        self._prepare()
-        whole = len(tensors) == 1 and tensors[0].is_contiguous()
-        flat = [tensor.detach().reshape(-1) for tensor in tensors]
-        total = flat[0] if whole else torch.cat(flat)
-        if self._inside is not None:
-            with self.board.waiting():
-                self._inside.sum([total], purpose)
-        work = self._network.sum(total) if self._speaks else None
+        """`sum`, of copies, while the caller goes on. What it gives writes the results back.
+
+        All the workers call that in the same order, or none does.
+        """
+        started = []
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+            chosen = [tensor.detach() for tensor in tensors if tensor.dtype == dtype]
+            self._agree(purpose, chosen)
+            self._prepare()
+            total = torch.cat([tensor.reshape(-1) for tensor in chosen])
+            if self._inside is not None:
+                with self.board.waiting():
+                    self._inside.sum([total], purpose)
+            started.append((chosen, total, self._network.sum(total) if self._speaks else None))
 
         def finish() -> None:
-            if work is not None:
-                self._wait(work)
-                if scale != 1:
-                    total.mul_(scale)
-            self._pass_on(total, purpose)
-            if not whole:
-                _copy_out(total, tensors)
+            for chosen, total, work in started:
+                if work is not None:
+                    self._wait(work)
+                self._pass_on(total, purpose)
+                _copy_out(total, chosen, scale)
 
         return finish
 
@@ -78,7 +79,7 @@ class HostsGroup(Group):
         total, *others = self._swap_in_notes(torch.cat(tensors), tensors, purpose)
         for other in others:
             total += other
-        _copy_out(total if scale == 1 else total * scale, tensors)
+        _copy_out(total, tensors, scale)
 
     def _fill(self, parts: list[Tensor], purpose: str) -> None:
         if self._fits_in_notes([max(parts, key=len)]):
@@ -96,7 +97,9 @@ class HostsGroup(Group):
             pieces = [parts[rank] for rank in ranks if len(parts[rank])]
             if pieces:
                 data = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-                work = self._network.broadcast(data.view(torch.uint8), host) if self._speaks else None
+                work = (
+                    self._network.broadcast(data.view(torch.uint8), host) if self._speaks else None
+                )
                 bundles.append((ranks, pieces, data, work))
         for ranks, pieces, data, work in bundles:
             if work is not None:
@@ -172,6 +175,9 @@ class HostsGroup(Group):
         self._network.started, self.board.closed = None, True
 
 
-def _copy_out(flat: Tensor, tensors: Sequence[Tensor]) -> None:
+def _copy_out(flat: Tensor, tensors: Sequence[Tensor], scale: float = 1.0) -> None:
     for tensor, part in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
-        tensor.detach().copy_(part.view(tensor.shape))
+        if scale == 1:
+            tensor.copy_(part.view(tensor.shape))
+        else:
+            torch.mul(part.view(tensor.shape), scale, out=tensor)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import tempfile
@@ -9,10 +10,13 @@ import tempfile
 from nano_accel.errors import TransferError
 
 
-def create() -> int:
+def create(name: str = "nano_accel") -> int:
     """A new, empty file. On Linux it lives in memory, and the size of /dev/shm does not bind it."""
     if hasattr(os, "memfd_create"):
-        return os.memfd_create("nano_accel")
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            descriptor = os.memfd_create(name)
+            os.fchmod(descriptor, 0o600)
+            return descriptor
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 

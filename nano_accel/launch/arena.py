@@ -65,7 +65,9 @@ class Arena:
         while done < length:
             done += os.preadv(self.descriptor, [view(address + done, length - done)], offset + done)
 
-    def differences(self, offset: int, address: int, length: int) -> Iterator[tuple[int, int]]:
+    def differences(
+        self, offset: int, address: int, length: int, keep_mapped: bool = True
+    ) -> Iterator[tuple[int, int]]:
         """The start and length of each chunk in which memory differs from the arena."""
         self._shared = self._shared or mmap.mmap(self.descriptor, 0)
         stored = address_of(self._shared) + offset
@@ -73,6 +75,9 @@ class Arena:
             count = min(_CHUNK, length - start)
             if _memcmp(stored + start, address + start, count):
                 yield start, count
+            if not keep_mapped and length > _PART:  # or all of it counts as this process's memory
+                skew = (offset + start) % mmap.PAGESIZE
+                self._shared.madvise(mmap.MADV_DONTNEED, offset + start - skew, count)
 
     def refresh(self, offset: int, address: int, length: int) -> None:
         """`write`, for memory that is probably there already. The workers' cores are idle."""

@@ -44,8 +44,9 @@ def run(
             pickled, table = _pickle(job, function, args, kwargs, outgoing)
             workers, arenas = kept.pool(kind), kept.arenas()
             spans = outgoing.pack(arenas[0])
-        outcome = Outcome(table)
-        supervisor = Supervisor(workers, outcome, job.config.timeout)
+        outcome = Outcome(table, len(workers.members))
+        workers.timeout = job.config.timeout
+        supervisor = Supervisor(workers, outcome)
         intact, value, results = False, None, None
         try:
             workers.wait_until_ready()
@@ -53,9 +54,9 @@ def run(
                 _send(workers, job, pickled, spans, arenas)
                 supervisor.wait()
                 intact = supervisor.intact
-                if (best := outcome.best(arenas[1])) is not None:
-                    results, arena = best
-                    value = writeback.apply(results, job, table, outgoing, arena)
+                if (best := outcome.best()) is not None and (results := best.results):
+                    holding = {0: arenas[1], **best.arenas}
+                    value = writeback.apply(results, job, table, outgoing, holding)
             error = outcome.error()
         finally:
             outcome.close()
@@ -101,9 +102,20 @@ def _pickle(
             for value in state.values() if isinstance(state, dict) else ():
                 if type(value) is torch.Tensor and value.layout is torch.strided:
                     outgoing.will_be_written(value.data_ptr())
+    for tensor in _table_tensors(job) if job.config.shard_embeddings else ():
+        outgoing.will_be_sharded(tensor.data_ptr())
     table = pickler.table()
     pickler.dump(writeback.copied_attributes(pickler, table))
     return pickler.file.getvalue(), table
+
+
+def _table_tensors(job: Job) -> Iterator[torch.Tensor]:
+    for module in (inner for outer in job.modules for inner in outer.modules()):
+        if isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag)):
+            states = (optimizer.state.get(module.weight, {}) for optimizer in job.optimizers)
+            for value in (module.weight, *(value for state in states for value in state.values())):
+                if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+                    yield value
 
 
 def _send(workers: Pool, job: Job, pickled: bytes, spans: list[Span], arenas: list[Arena]) -> None:

@@ -10,20 +10,23 @@ import functools
 import hashlib
 import io
 import os
+import secrets
 import shutil
 import struct
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from nano_accel import execute
 from nano_accel.comm.meeting import Meeting
 
 # The hash of a path, and when it was last saved: the exchange round, and the count within it.
 _ENTRY = struct.Struct("16sQQ")
 _ENTRIES = 1 << 16
+# After the entries, for each worker, the folder of the draft that it is writing.
+_DRAFTS, _PATH_BYTES = _ENTRIES * _ENTRY.size, 4096
 
 
 class Files:
@@ -69,18 +72,39 @@ class Files:
         moment = rounds, self._saves[path, rounds]
         digest = hashlib.blake2b(os.fsencode(path), digest_size=16).digest()
         offset = int.from_bytes(digest) % _ENTRIES * _ENTRY.size
-        try:
-            fcntl.lockf(self._ledger, fcntl.LOCK_EX, _ENTRY.size, offset)
+        running = execute.current()
+        group = running.job.group if running else None
+        with contextlib.ExitStack() as stack:
+            # Pickling may ask the other workers for rows, so none may be waiting for the lock.
+            early = group is not None and group.answer is not None
+            draft = stack.enter_context(self._draft(path, write)) if early else None
+            stack.callback(fcntl.lockf, self._ledger, fcntl.LOCK_UN, _ENTRY.size, offset)
+            with self._board.waiting():
+                fcntl.lockf(self._ledger, fcntl.LOCK_EX, _ENTRY.size, offset)
             entry = os.pread(self._ledger, _ENTRY.size, offset).ljust(_ENTRY.size, b"\0")
             owner, *last = _ENTRY.unpack(entry)
             if owner == digest and os.path.exists(path):
                 has_last_word = self._board.rank == 0 and not self._alike
                 if tuple(last) > moment or (tuple(last) == moment and not has_last_word):
                     return
-            _write_whole(path, write)
+            os.replace(draft or stack.enter_context(self._draft(path, write)), path)
             os.pwrite(self._ledger, _ENTRY.pack(digest, *moment), offset)
+
+    @contextlib.contextmanager
+    def _draft(self, path: str, write: Callable[[str], None]) -> Iterator[str]:
+        # In a folder of its own, because the file's name is stored inside it.
+        folder = os.path.join(os.path.dirname(path), f".saving-{secrets.token_hex(8)}")
+        place = _DRAFTS + self._board.rank * _PATH_BYTES
+        os.pwrite(self._ledger, os.fsencode(folder) + b"\0", place)
+        try:
+            os.mkdir(folder, 0o700)
+            draft = os.path.join(folder, os.path.basename(path))
+            write(draft)
+            if os.path.exists(path):
+                shutil.copymode(path, draft)
+            yield draft
         finally:
-            fcntl.lockf(self._ledger, fcntl.LOCK_UN, _ENTRY.size, offset)
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _noting_writes(self, plain_open: Callable[..., Any]) -> Any:
         @functools.wraps(plain_open)
@@ -103,14 +127,12 @@ def _can_replace(path: str) -> bool:
     return ordinary and os.access(os.path.dirname(path), os.W_OK)
 
 
-def _write_whole(path: str, write: Callable[[str], None]) -> None:
-    # In a folder of its own, because the file's name is stored inside it.
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=os.path.dirname(path)) as folder:
-        draft = os.path.join(folder, os.path.basename(path))
-        write(draft)
-        if os.path.exists(path):
-            shutil.copymode(path, draft)
-        os.replace(draft, path)
+def remove_drafts(ledger: int, workers: int) -> None:
+    """In the caller: removes what workers were saving when they were killed."""
+    for rank in range(workers):
+        folder = os.pread(ledger, _PATH_BYTES, _DRAFTS + rank * _PATH_BYTES).partition(b"\0")[0]
+        if os.path.basename(folder).startswith(b".saving-"):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def clash(written: list[set[str]]) -> str | None:

@@ -71,6 +71,8 @@ class Results(NamedTuple):
     # Why the return value is missing, and a warning for each change that had to be left out.
     refusal: str | None
     left_out: list[str]
+    # Some tensors are complete only with a `Saved` from each of the other workers.
+    in_parts: bool
 
 
 class Saving(NamedTuple):
@@ -80,10 +82,15 @@ class Saving(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """A periodic write-back. The descriptor of its arena follows."""
+    """A worker's share of a write-back. The descriptor of its arena follows.
 
+    `moment` is the exchange round, or None at the end of the call.
+    Only worker 0 has `results`; the others send parts.
+    """
+
+    moment: int | None
     step: int
-    results: Results
+    results: Results | None
 
 
 class Overdue(NamedTuple):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from nano_accel.errors import DivergenceError, WorkerError
 from nano_accel.launch import pickling
 from nano_accel.launch.arena import Arena
@@ -12,53 +14,78 @@ class RemoteTraceback(Exception):
     """The cause of an exception from a worker: its traceback there."""
 
 
+@dataclasses.dataclass
+class State:
+    """One write-back, as it comes in: worker 0's results, and an arena for each sender."""
+
+    step: int = 0
+    results: Results | None = None
+    arenas: dict[int, Arena] = dataclasses.field(default_factory=dict)
+
+    def is_whole(self, workers: int) -> bool:
+        if self.results is None:
+            return False
+        return not self.results.in_parts or self.arenas.keys() >= set(range(1, workers))
+
+    def close(self) -> None:
+        while self.arenas:
+            self.arenas.popitem()[1].close()
+
+
 class Outcome:
-    def __init__(self, table: pickling.Table) -> None:
-        self.table = table
+    def __init__(self, table: pickling.Table, workers: int) -> None:
+        self.table, self._workers = table, workers
         self.interrupts: list[BaseException] = []
         self.answers: dict[int, Done] = {}
         self.failures: dict[int, Failure] = {}
         # A worker's death, or a wait that outlasted `timeout`.
         self.loss: str | None = None
-        self.output_error: Exception | None = None
-        self._saved: tuple[Saved, Arena] | None = None
+        # Raised in the caller itself, by a signal handler or by showing worker 0's output.
+        self.own_error: BaseException | None = None
+        self._last, self._periodic = State(), State()
+        self._coming: dict[int, State] = {}
 
-    def keep(self, saved: Saved, arena: Arena) -> None:
-        """Each periodic write-back is complete, so it replaces the last."""
-        self.close()
-        self._saved = saved, arena
+    def note_done(self, rank: int, done: Done) -> None:
+        self.answers[rank] = done
+        if rank == 0:
+            self._last.step, self._last.results = done.step, done.results
+
+    def keep(self, rank: int, saved: Saved, arena: Arena) -> None:
+        """A periodic write-back replaces the one before, once all of it has come."""
+        state = self._last
+        if saved.moment is not None:
+            state = self._coming.setdefault(saved.moment, State(saved.step))
+        state.arenas[rank], state.results = arena, saved.results or state.results
+        if saved.moment is not None and state.is_whole(self._workers):
+            self._periodic.close()
+            self._periodic = self._coming.pop(saved.moment)
+        if len(self._coming) > 2:  # some worker's part of the oldest is not going to come
+            self._coming.pop(min(self._coming)).close()
 
     def close(self) -> None:
-        if self._saved is not None:
-            self._saved[1].close()
-            self._saved = None
+        for state in (self._last, self._periodic, *self._coming.values()):
+            state.close()
 
-    def best(self, returned: Arena) -> tuple[Results, Arena] | None:
-        """The latest whole state, and where its memory is."""
-        if (final := self._final()) is not None:
-            return final, returned
-        return None if self._saved is None else (self._saved[0].results, self._saved[1])
+    def best(self) -> State | None:
+        """The latest whole state."""
+        return next((s for s in (self._last, self._periodic) if s.is_whole(self._workers)), None)
 
     def error(self) -> BaseException | None:
         """What the call raises. Ask after the write-back, during which Ctrl-C may have come."""
-        error = self._cause()
-        if error is not None and self._final() is None:
+        error, ended = self._cause(), self.best() is self._last
+        if error is not None and not ended:
             error.add_note(self._held())
-        elif error is None and (self.loss is not None or self._final() is None):
-            return WorkerError(f"{self.loss or 'Worker 0 sent no results.'}\n{self._held()}")
+        elif error is None and (self.loss is not None or not ended):
+            cause = self.loss or "The workers could not make the objects whole."
+            return WorkerError(f"{cause}\n{self._held()}")
         return error
 
-    def _final(self) -> Results | None:
-        return self.answers[0].results if 0 in self.answers else None
-
     def _held(self) -> str:
-        if self._final() is not None:
-            step = self.answers[0].step
-            return f"Your objects hold step {step} of this call, the last that worker 0 completed."
-        if self._saved is not None:
-            step = self._saved[0].step
-            return f"Your objects hold step {step} of this call, the last that was written back."
-        return "Your objects hold step 0: they are as they were before the call."
+        best = self.best()
+        if best is None:
+            return "Your objects hold step 0: they are as they were before the call."
+        what = "worker 0 completed" if best is self._last else "was written back"
+        return f"Your objects hold step {best.step} of this call, the last that {what}."
 
     def _cause(self) -> BaseException | None:
         main = self.answers.get(0)
@@ -67,8 +94,8 @@ class Outcome:
             caught = main and not main.failure and main.interrupts == len(self.interrupts)
             if not caught:
                 return self.interrupts[0]
-        if self.output_error is not None or self.loss is not None:
-            return self.output_error
+        if self.own_error is not None or self.loss is not None:
+            return self.own_error
         failures = sorted(self.failures.items())
         for rank, failure in failures:
             if not failure.cancelled and not (self.interrupts and rank):

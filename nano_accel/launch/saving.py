@@ -34,14 +34,14 @@ _STUCK_SECONDS = 120.0
 
 
 class Saver:
-    """Only worker 0 has `read`. `spare` is the board for copies that must exchange shares."""
+    """`read` fills an arena with this worker's share. `spare` is the board for the copies."""
 
     def __init__(
         self,
         group: Group,
         spare: Board | None,
         calls: Channel,
-        read: Callable[[Arena], Results] | None,
+        read: Callable[[Arena], Results | None],
         seconds: float,
     ) -> None:
         self._group, self._spare, self._calls = group, spare, calls
@@ -51,7 +51,7 @@ class Saver:
     def consider(self, step: int) -> None:
         """Between two steps: saves, if the next such moment might be too late."""
         group, now = self._group, time.monotonic()
-        due = self._read is not None and 2 * now - self._rested_at >= self._saved_at + self._seconds
+        due = group.rank == 0 and 2 * now - self._rested_at >= self._saved_at + self._seconds
         self._rested_at = now
         if group.scattered and group.alone:
             return
@@ -77,25 +77,27 @@ class Saver:
             self._group.meet("writing the training back")
         elif self._group.scattered:
             return f"{', '.join(sorted(self._group.scattered))} keeps parts of it on other hosts"
-        if self._read is not None:
+        if self._group.rank == 0:
             self._calls.send(Saving(True))
-        answer: Results | str | None = None
         try:
             with contextlib.closing(Arena()) as arena:
                 answer = self._in_copy(arena, spare)
-                if isinstance(answer, Results):
-                    self._calls.send_with(Saved(step, answer), [arena.descriptor])
+                if not isinstance(answer, str):
+                    self._calls.send_with(
+                        Saved(self._group.board.rounds, step, answer), [arena.descriptor]
+                    )
+                    return None
         except OSError as error:
             answer = str(error)
         finally:
-            if self._read is not None:
+            if self._group.rank == 0:
                 self._calls.send(Saving(False))
-        if spare is not None and answer != "" and not isinstance(answer, Results):
+        if spare is not None:
             spare.abandon()  # the other copies may be waiting for this one
-        return answer if isinstance(answer, str) else None
+        return None if self._group.board.is_troubled() else answer
 
     def _in_copy(self, arena: Arena, spare: Board | None) -> Results | str | None:
-        """The copy's results, its complaint, or '' if it only helped. None if it was called off."""
+        """What `read` gave in the copy, or a complaint."""
         states = generators.get()  # Python's is seeded anew in a child
         with open(memory.create(), "r+b") as answer, contextlib.ExitStack() as stack:
             ended, alive = os.pipe()
@@ -109,7 +111,7 @@ class Saver:
                 os.close(alive)
             try:
                 if not self._wait(ended):
-                    return None if self._group.board.is_troubled() else "the copy got stuck"
+                    return "the process that copies it got stuck"
             finally:
                 # The function may have chosen to ignore SIGCHLD, which reaps the child.
                 with contextlib.suppress(ProcessLookupError, ChildProcessError):
@@ -134,7 +136,7 @@ class Saver:
     ) -> NoReturn:
         try:
             try:
-                result: Results | str = self._undo_and_read(arena, spare, states)
+                result = self._undo_and_read(arena, spare, states)
             except BaseException as error:
                 result = f"{type(error).__name__}: {error}"
             with open(answer, "wb", closefd=False) as file:
@@ -144,7 +146,7 @@ class Saver:
 
     def _undo_and_read(
         self, arena: Arena, spare: Board | None, states: generators.States
-    ) -> Results | str:
+    ) -> Results | str | None:
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
         torch.set_num_threads(1)  # OpenMP's threads have stayed behind
@@ -159,9 +161,8 @@ class Saver:
             twin.scattered = group.scattered
             group.__class__, group.__dict__ = type(twin), vars(twin)
         running.sharing.gradients.forget()
+        running.job.parts = None if spare is None else {}
         running.applied.close()
-        if self._read is None:
-            return ""
         if group.scattered:
             return f"{', '.join(sorted(group.scattered))} could not make it whole"
         return self._read(arena)

@@ -44,6 +44,7 @@ class Outgoing:
     def __init__(self) -> None:
         self._regions: list[tuple[int, int, Any]] = []
         self._trained: set[int] = set()
+        self._sharded: set[int] = set()
         self._starts: list[int] = []
         self._owners: list[list[Any]] = []
 
@@ -53,6 +54,10 @@ class Outgoing:
     def will_be_written(self, address: int) -> None:
         """A hint. Copying at once is quicker than a page fault for every page."""
         self._trained.add(address)
+
+    def will_be_sharded(self, address: int) -> None:
+        """Each worker writes only its own rows, so it must not get a copy of the rest."""
+        self._sharded.add(address)
 
     def pack(self, arena: Arena, start: int = 0, reuse: bool = True) -> list[Span]:
         """Puts the memory into the arena, except what is already there from the last call."""
@@ -79,13 +84,14 @@ class Outgoing:
 
     def _merged(self) -> list[Span]:
         spans: list[Span] = []
+        copied = self._trained - self._sharded
         for address, length, owner in sorted(self._regions, key=lambda region: region[0]):
             if spans and address < spans[-1].address + spans[-1].length:
                 spans[-1].length = max(spans[-1].length, address + length - spans[-1].address)
                 spans[-1].lone = False
                 self._owners[-1].append(owner)
             else:
-                spans.append(Span(address, length, address in self._trained))
+                spans.append(Span(address, length, address in copied))
                 self._starts.append(address)
                 self._owners.append([owner])
         return spans
@@ -166,7 +172,7 @@ class Incoming:
             parts = [(0, span.length)] if span.copied else written_stretches(address, span.length)
             for start, length in parts:
                 for at, count in self._arena.differences(
-                    span.offset + start, address + start, length
+                    span.offset + start, address + start, length, keep_mapped=False
                 ):
                     yield block, start + at, count
 

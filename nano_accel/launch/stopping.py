@@ -54,7 +54,8 @@ class Stopper:
     def dismiss(self) -> None:
         """The function has ended, and what follows is never stopped."""
         if self._running is not None:
-            self._running, self._finished = None, self._running
+            self._finished = self._running
+            self._running = None
 
     def _listen(self) -> None:
         main = threading.main_thread().ident

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import signal
 import threading
 import time
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from nano_accel.launch import output
 from nano_accel.launch.arena import Arena
+from nano_accel.launch.member import Member, readable
 from nano_accel.launch.messages import Done, Failure, Leaving, Overdue, Saved, Saving, Stop
 from nano_accel.launch.outcome import Outcome
-from nano_accel.launch.pool import Member, Pool, readable
+from nano_accel.launch.pool import Pool
 
 _TICK = 0.05
 # Seconds after the first failure. Until the first of these, the others may still reach the same
@@ -22,11 +24,15 @@ _TICK = 0.05
 # some of the training.
 _STOP_AFTER, _KILL_AFTER, _KILL_NEEDED_AFTER = 0.8, 1.5, 30.0
 _INTERRUPTS_TO_KILL = 3
+# A handler of one of these may raise, as schedulers' and test runners' do.
+_HELD = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2
+
+_Handler = Callable[[int, types.FrameType | None], object]
 
 
 class Supervisor:
-    def __init__(self, pool: Pool, outcome: Outcome, timeout: float | None) -> None:
-        self._pool, self._outcome, self._timeout = pool, outcome, timeout
+    def __init__(self, pool: Pool, outcome: Outcome) -> None:
+        self._pool, self._outcome, self._timeout = pool, outcome, pool.timeout
         self._running = list(pool.members)
         # The ranks that are out of the function, and whether each holds a part of the training.
         self._left: dict[int, bool] = {}
@@ -39,26 +45,27 @@ class Supervisor:
 
     @contextlib.contextmanager
     def interrupts_held(self) -> Iterator[None]:
-        """Notes what Ctrl-C would raise, so that no message or write-back is cut short."""
-        previous, held = signal.getsignal(signal.SIGINT), self._outcome.interrupts
-        if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        """Notes what signal handlers would raise, so that no message or write-back is cut short."""
+        with contextlib.ExitStack() as stack:
+            for number in _HELD if threading.current_thread() is threading.main_thread() else ():
+                if callable(previous := signal.getsignal(number)):
+                    hold = functools.partial(self._hold, previous)
+                    stack.callback(_restore, number, hold, previous)
+                    signal.signal(number, hold)
             yield
-            return
 
-        def hold(number: int, frame: types.FrameType | None) -> None:
-            try:
-                previous(number, frame)
-            except BaseException as error:
-                held.append(error.with_traceback(None))
-            if len(held) >= _INTERRUPTS_TO_KILL:
-                for member in self._running:
-                    member.hang_up()  # a message to or from a frozen worker may be half sent
-
-        signal.signal(signal.SIGINT, hold)
+    def _hold(self, previous: _Handler, number: int, frame: types.FrameType | None) -> None:
+        outcome = self._outcome
         try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, previous)
+            previous(number, frame)
+        except BaseException as error:
+            if number == signal.SIGINT:
+                outcome.interrupts.append(error.with_traceback(None))
+            elif outcome.own_error is None:
+                outcome.own_error = error
+        if len(outcome.interrupts) >= _INTERRUPTS_TO_KILL:
+            for member in self._running:
+                member.hang_up()  # a message to or from a frozen worker may be half sent
 
     def wait(self) -> None:
         while self._running:
@@ -72,6 +79,8 @@ class Supervisor:
                 # A child of the worker may be keeping its channel open.
                 if member.process.status() is not None and not readable([member], 0):
                     self._bury(member)
+                elif self._timeout is not None and member.seconds_stopped() > self._timeout:
+                    self._time_out(f"Worker {member.rank} has been stopped", member)
             self._escalate()
 
     def _hear(self, member: Member) -> None:
@@ -80,22 +89,23 @@ class Supervisor:
             self._left[member.rank] = message.holds_a_part
             self._note(member, message.failure)
         elif isinstance(message, Done):
-            outcome.answers[member.rank] = message
+            outcome.note_done(member.rank, message)
             self._running.remove(member)
             self._pool.note_imports(message.user_modules)
             self._note(member, message.failure)
         elif isinstance(message, Saving):
             self._saved_at = math.inf if message.has_begun else time.monotonic()
         elif isinstance(message, Saved):
-            outcome.keep(message, Arena(*member.calls.receive_descriptors()))
+            outcome.keep(member.rank, message, Arena(*member.calls.receive_descriptors()))
         elif isinstance(message, Overdue):
-            self._time_out(member, message.seconds)
-        elif outcome.output_error is None:
+            seconds = min(message.seconds, time.monotonic() - self._saved_at)
+            if seconds > (self._timeout or math.inf):
+                self._time_out(f"Worker {member.rank} has waited for another")
+        elif outcome.own_error is None:
             try:
                 output.show(message, outcome.table)
             except Exception as error:  # such as a closed pipe, which would end the plain call too
-                outcome.output_error = error
-                self._stop()
+                outcome.own_error = error
 
     def _note(self, member: Member, failure: Failure | None) -> None:
         if failure is not None:
@@ -111,20 +121,18 @@ class Supervisor:
         self._kill([member])
         self._stop()
 
-    def _time_out(self, member: Member, seconds: float) -> None:
-        assert self._timeout is not None
-        seconds = min(seconds, time.monotonic() - self._saved_at)
-        if seconds < self._timeout or self._trouble_at < math.inf:
-            return
-        self._outcome.loss = "\n".join(
-            [
-                f"Worker {member.rank} has waited for another for more than "
-                f"timeout={self._timeout:g} seconds.",
-                *(each.stack() for each in self._running),
-                "If that much waiting is normal, raise `timeout` or leave it out.",
-            ]
-        )
-        self._stop()
+    def _time_out(self, what: str, frozen: Member | None = None) -> None:
+        if self._trouble_at == math.inf:
+            self._outcome.loss = "\n".join(
+                [
+                    f"{what} for more than timeout={self._timeout:g} seconds.",
+                    *(each.stack() for each in self._running),
+                    "If that much waiting is normal, raise `timeout` or leave it out.",
+                ]
+            )
+        self._kill([frozen] if frozen else [])
+        if not self._stopped:
+            self._stop()
 
     def _stop(self, interrupt: int = 0) -> None:
         if not interrupt:
@@ -141,10 +149,12 @@ class Supervisor:
         elif interrupts > self._forwarded:
             self._forwarded = interrupts
             self._stop(interrupts)
+        if self._outcome.own_error is not None and not self._stopped:
+            self._stop()
         waited = time.monotonic() - self._trouble_at
         if waited > _STOP_AFTER and not (self._stopped or interrupts):
             self._stop()
-        if waited < _KILL_AFTER or readable(self._running, 0) and waited < 2 * _KILL_AFTER:
+        if waited < _KILL_AFTER or (waited < 2 * _KILL_AFTER and readable(self._running, 0)):
             return
         main, *others = self._pool.members
         late = waited > _KILL_NEEDED_AFTER
@@ -166,3 +176,8 @@ class Supervisor:
             member.kill()
             if member in self._running:
                 self._running.remove(member)
+
+
+def _restore(number: int, hold: _Handler, previous: _Handler) -> None:
+    if signal.getsignal(number) is hold:  # otherwise the user's handler has chosen another
+        signal.signal(number, previous)

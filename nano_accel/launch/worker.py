@@ -15,12 +15,12 @@ import tempfile
 import traceback
 import types
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from nano_accel import cpus, discover, execute, generators, report, usercode
+from nano_accel.comm import memory
 from nano_accel.comm.board import Board, Wiring
 from nano_accel.comm.gloo import GlooGroup
 from nano_accel.comm.group import Group
@@ -29,11 +29,12 @@ from nano_accel.comm.shm import SharedMemoryGroup
 from nano_accel.errors import TransferError
 from nano_accel.following import Follower
 from nano_accel.job import Job
-from nano_accel.launch import channel, context, pickling, pool, writeback
+from nano_accel.launch import channel, context, parts, pickling, pool, writeback
 from nano_accel.launch.arena import Arena
 from nano_accel.launch.channel import Channel
 from nano_accel.launch.files import Files
-from nano_accel.launch.messages import Call, Done, Failure, Leaving, Results, Start, Work
+from nano_accel.launch.member import STACK_SIGNAL
+from nano_accel.launch.messages import Call, Done, Failure, Leaving, Results, Saved, Start, Work
 from nano_accel.launch.output import Relay
 from nano_accel.launch.saving import Saver
 from nano_accel.launch.spans import Incoming
@@ -55,7 +56,7 @@ def _join(calls: Channel, control: Channel) -> Worker:
     log, ledger, *wirings = calls.receive_descriptors()
     os.dup2(log, 2)
     faulthandler.enable(log, all_threads=False)
-    faulthandler.register(pool.STACK_SIGNAL, log, all_threads=False)
+    faulthandler.register(STACK_SIGNAL, log, all_threads=False)
     cpus.pin(start.cores)
     halves = wirings[: len(wirings) // 2], wirings[len(wirings) // 2 :]
     board, spare = (Board(Wiring.from_descriptors(h), start.rank, start.spin) for h in halves)
@@ -147,8 +148,10 @@ class Worker:
         value: Any = None
         failure = None
 
-        def read(target: Arena) -> Results:
-            assert watch is not None
+        def read(target: Arena) -> Results | None:
+            if watch is None:
+                parts.pack(job.parts or {}, job.rank, target)
+                return None
             roots = discover.roots(work.function, work.args, work.kwargs)
             with pickling.collector_paused():
                 return watch.results(job, value, roots, target)
@@ -156,10 +159,11 @@ class Worker:
         def leaving(error: BaseException | None) -> None:
             nonlocal failure
             self._stopper.dismiss()
+            job.parts = None if self._spare is None else {}
             failure = None if error is None else _failure(error, numbers())
             self._calls.send(Leaving(failure, bool(self._group.scattered)))
 
-        saver = Saver(self._group, self._spare, self._calls, watch and read, call.period)
+        saver = Saver(self._group, self._spare, self._calls, read, call.period)
         follower = _Following(saver, leaving)
         with (
             context.applied(work.settings),
@@ -173,10 +177,14 @@ class Worker:
             except BaseException as error:
                 failure = failure or _failure(error, numbers())
             self._group.board.leave()
-        if watch is None or self._group.scattered:
+        if self._group.scattered or not (watch or job.parts):
             return failure, None, follower.step
         try:
-            return failure, read(arena), follower.step
+            if watch is not None:
+                return failure, read(arena), follower.step
+            with contextlib.closing(Arena()) as own:
+                self._calls.send_with(Saved(None, follower.step, read(own)), [own.descriptor])
+            return failure, None, follower.step
         except Exception as error:
             unsent = _transfer_failure("The results could not be sent back", error)
             return failure or unsent, None, follower.step
@@ -192,11 +200,13 @@ class Worker:
 
 
 def _gloo_group(board: Board, backend: str) -> Group:
-    """The folder for gloo's rendezvous exists only while the workers connect."""
+    """The workers find each other through a file that has no name, where /proc allows that."""
     board.meet(b"")
     with contextlib.ExitStack() as stack:
-        own = stack.enter_context(tempfile.TemporaryDirectory()) if board.rank == 0 else ""
-        group = GlooGroup(board, Path(os.fsdecode(board.meet(os.fsencode(own))[0])), backend)
+        own = f"/proc/{os.getpid()}/fd/{memory.create()}"
+        if board.rank == 0 and not os.path.exists(own):
+            own = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "gloo")
+        group = GlooGroup(board, os.fsdecode(board.meet(os.fsencode(own))[0]), backend)
         board.meet(b"")
     return group
 

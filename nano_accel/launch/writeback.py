@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from nano_accel import generators, reach, snapshot, torch_private
 from nano_accel.job import Job
-from nano_accel.launch import pickling, unsendable
+from nano_accel.launch import parts, pickling, unsendable
 from nano_accel.launch.arena import Arena
 from nano_accel.launch.messages import Results
 from nano_accel.launch.pickling import Pickler, ReturnPickler, Table, Unpickler
@@ -29,6 +29,7 @@ class _Effects(NamedTuple):
     generators: generators.States
     next_hook_id: int
     report: Report
+    parts: parts.Parts
 
 
 def copied_attributes(pickler: Pickler, table: Table) -> list[tuple[Any, str]]:
@@ -67,6 +68,7 @@ class Watch:
             generators.get(),
             RemovableHandle.next_id,
             job.report,
+            job.parts or {},
         )
         refusal, left_out = None, list[str]()
         try:
@@ -77,7 +79,7 @@ class Watch:
             pickled, outgoing = self._pickle(effects, None if refusal else value, job)
         patches = self._incoming.pack_changes(arena)
         spans = outgoing.pack(arena, sum(patch.length for patch in patches), reuse=False)
-        return Results(pickled, spans, patches, refusal, left_out)
+        return Results(pickled, spans, patches, refusal, left_out, bool(job.parts))
 
     def _changes(self) -> list[Change]:
         changes = [change._replace(old=None) for change in self._snapshot.changes()]
@@ -151,13 +153,18 @@ def _written(versions: list[tuple[Tensor, int]]) -> list[Tensor]:
     return [tensor for tensor, version in versions if torch_private.version(tensor) != version]
 
 
-def apply(results: Results, job: Job, table: Table, sent: Outgoing, arena: Arena) -> Any:
+def apply(
+    results: Results, job: Job, table: Table, sent: Outgoing, arenas: dict[int, Arena]
+) -> Any:
     """Changes the caller's objects. Gives the return value, or an `Unreturned`."""
+    arena = arenas[0]
     unpickler = pickling.Unpickler(results.pickled, Incoming(arena, results.spans, sent), table)
     with torch.inference_mode(False):
         effects: _Effects = unpickler.load()  # nothing is touched unless all of this can be read
         for patch in results.patches:
             arena.read(patch.offset, patch.address, patch.length)
+        for rank in arenas.keys() - {0}:
+            parts.unpack(effects.parts, rank, arenas[rank])
         for change in effects.changes:
             snapshot.write(change.owner, change.aspect, change.new)
         torch.autograd.graph.increment_version(effects.written)

@@ -1,9 +1,12 @@
 """Training jobs for the tests on several hosts. Each maker gives `(function, *args)`."""
 
+import oracle
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+
+from nano_accel import accelerate
 
 
 def train(model, optimizer, loader):
@@ -26,7 +29,7 @@ class Projection(nn.Module):
         return inputs @ self.unregistered
 
 
-def wide(width=400):
+def wide(width=520):
     """Its gradients fill several buckets, with BatchNorm's exchanges in between."""
     hidden = [nn.Linear(width, width, bias=False), nn.BatchNorm1d(width), nn.Tanh()]
     model = nn.Sequential(
@@ -43,5 +46,24 @@ def wide(width=400):
     return train, model, torch.optim.SGD(model.parameters(), 0.01, momentum=0.9), loader
 
 
-def check_sparsity_and_tables(flags):
-    pass
+def lookups():
+    model = nn.Sequential(nn.Embedding(5000, 16), nn.Flatten(), nn.Linear(64, 32), nn.Linear(32, 3))
+    loader = DataLoader(TensorDataset(torch.randint(5000, (52, 4)), torch.randint(3, (52,))), 13)
+    return train, model, torch.optim.Adam(model.parameters(), 0.01), loader
+
+
+def check_sparsity_and_tables(**flags):
+    """One process is the control for sparsity, since the plain call has no masks."""
+
+    def left(**flags):
+        outcome, function = oracle.outcome(lookups, accelerate(**flags), torch.float64)
+        model, optimizer, _ = outcome["args"]
+        return (outcome["returned"], model.state_dict(), optimizer.state_dict()), function.report
+
+    rigl = {"algorithm": "rigl", "sparsity": 0.75, "update": {"freq": 2}}
+    for sparsity in (None, rigl):
+        expected, _ = left(num_processes=1, sparsity=sparsity)
+        actual, report = left(sparsity=sparsity, shard_embeddings=["0"], **flags)
+        oracle.assert_same(actual, expected)
+        assert "0 is split" in report.applied["shard_embeddings"], report
+    assert (actual[1]["2.weight"] == 0).double().mean() >= 0.75

@@ -8,6 +8,7 @@ import os
 import random
 import sys
 import time
+import types
 import warnings
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from hosts import jobs
 from torch import nn
 
 import nano_accel
-from nano_accel import DivergenceError, NanoAccelWarning, WorkerError, accelerate, execute
+from nano_accel import DivergenceError, NanoAccelWarning, WorkerError, accelerate, cpus, execute
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 FOLDER = Path(sys.argv[1])
@@ -50,7 +51,7 @@ def loops_give_the_plain_result():
 
 
 def sparsity_and_split_tables_give_the_result_of_one_process():
-    jobs.check_sparsity_and_tables({})
+    jobs.check_sparsity_and_tables()
 
 
 def exchanges_of_every_size_are_exact():
@@ -113,7 +114,9 @@ def only_rank_0_speaks_and_nothing_is_left():
     assert printed.getvalue() == "once\n" * 3 * (RANK == 0)
     assert answers == [(2, len(speak.report.cores[RANK]))] * 3
     assert not dist.is_initialized()
-    with pytest.warns(NanoAccelWarning, match="launcher") if RANK == 0 else contextlib.nullcontext():
+    with (
+        pytest.warns(NanoAccelWarning, match="launcher") if RANK == 0 else contextlib.nullcontext()
+    ):
         assert accelerate(num_processes=SIZE + 1)(nano_accel.world_size)() == SIZE
     assert accelerate(num_processes=1)(nano_accel.world_size)() == 1
 
@@ -144,6 +147,51 @@ def a_failure_reaches_everyone_and_the_next_call_works():
         dawdle()
     (FOLDER / "timed out").touch()
     same_as_plain(jobs.wide)
+
+
+def the_cores_are_shared_out():
+    """torchrun has set OMP_NUM_THREADS=1, which would leave most of a large host idle."""
+    assert os.environ["OMP_NUM_THREADS"] == "1"
+    seen = accelerate(lambda: (sorted(os.sched_getaffinity(0)), torch.get_num_threads()))
+    own = cpus.assign(SIZE, None)[RANK]
+    assert seen() == (sorted(own), len(own))
+    every = cpus.allowed()
+    chosen = accelerate(seen.__wrapped__, cpu_for_each_process=[every] * SIZE)
+    assert chosen() == (every, len(every))
+
+
+def whole_batches_are_dealt_out():
+    """One weight of 1, two epochs of x = 0, 0, 1, 1 and y = 0, in batches of two."""
+
+    @accelerate(split_batches=False, auto_lr=False)
+    def train(model, optimizer, loader):
+        for _ in range(2):
+            for x in loader:
+                optimizer.zero_grad()
+                model(x).square().mean().backward()
+                optimizer.step()
+
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.constant_(model.weight, 1 + RANK)
+    loader = torch.utils.data.DataLoader(torch.tensor([[0.0], [0.0], [1.0], [1.0]]), 2)
+    train(model, torch.optim.SGD(model.parameters(), 0.5), loader)
+    assert model.weight.item() == 0.25
+
+
+def ccl_is_used_where_its_bindings_import():
+    """Intel's bindings fit only old versions of torch, so these register gloo under its name."""
+    with pytest.raises(nano_accel.ConfigError, match="needs oneccl_bindings_for_pytorch"):
+        accelerate(process_group_backend="ccl")(print)()
+    made = []
+
+    def create(*arguments):
+        made.append(dist.ProcessGroupGloo(*arguments))
+        return made[-1]
+
+    sys.modules["oneccl_bindings_for_pytorch"] = types.ModuleType("oneccl_bindings_for_pytorch")
+    dist.Backend.register_backend("ccl", create, devices=["cpu"])
+    assert same_as_plain(jobs.wide, process_group_backend="ccl").exchange == "ccl"
+    assert len(made) == 1
 
 
 def the_users_own_process_group_works_beside_ours():

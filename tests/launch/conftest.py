@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from nano_accel import accelerate
+
 ROOT = Path(__file__).parents[2]
 NO_MODEL = "No model was found"
 
@@ -18,6 +20,16 @@ NO_MODEL = "No model was found"
 @pytest.fixture(autouse=True)
 def functions_need_no_model():
     warnings.filterwarnings("ignore", NO_MODEL)
+
+
+@pytest.fixture(scope="module", params=[None, "gloo"], ids=["shared memory", "gloo"])
+def backend_flags(request):
+    return {"num_processes": 2, "process_group_backend": request.param}
+
+
+@pytest.fixture
+def in_workers(backend_flags):
+    return accelerate(**backend_flags)
 
 
 @pytest.fixture

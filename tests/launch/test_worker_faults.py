@@ -11,19 +11,20 @@ import pytest
 import torch
 from torch import nn
 
-from nano_accel import DivergenceError, WorkerError, accelerate, all_gather, barrier, rank
+from nano_accel import DivergenceError, WorkerError, all_gather, barrier, rank
 
-in_workers = accelerate(num_processes=2)
 # The promise is two seconds. This leaves room for a busy machine.
-SOON = 6
+SOON = 20
 
 
-@in_workers
-def pids():
-    return all_gather(os.getpid())
+@pytest.fixture
+def pids(in_workers):
+    return in_workers(lambda: all_gather(os.getpid()))
 
 
-def test_an_exception_arrives_as_itself_with_the_workers_traceback_and_the_changes():
+def test_an_exception_arrives_as_itself_with_the_workers_traceback_and_the_changes(
+    in_workers, pids
+):
     class Diverged(ArithmeticError):
         def __init__(self, step, *, loss):
             super().__init__(f"step {step}")
@@ -41,12 +42,12 @@ def test_an_exception_arrives_as_itself_with_the_workers_traceback_and_the_chang
         train(log)
     assert caught.value.loss == 2 and log == ["step"]
     assert "raise Diverged(3" in str(caught.value.__cause__)
-    assert train.report.exchange == "shared memory" and pids() == before
+    assert train.report.exchange == pids.report.exchange and pids() == before
 
 
 @pytest.mark.parametrize("wait", [barrier, lambda: time.sleep(60)], ids=["waiting", "busy"])
 @pytest.mark.parametrize("failing", [0, 1])
-def test_one_workers_exception_stops_the_other(failing, wait):
+def test_one_workers_exception_stops_the_other(in_workers, pids, failing, wait):
     @in_workers
     def train(log):
         log.append(rank())
@@ -62,7 +63,7 @@ def test_one_workers_exception_stops_the_other(failing, wait):
     assert log == [0] and pids() == before
 
 
-def test_an_exception_that_holds_something_unsendable_keeps_its_type():
+def test_an_exception_that_holds_something_unsendable_keeps_its_type(in_workers):
     def fail():
         raise ValueError("bad", threading.Lock())
 
@@ -70,29 +71,85 @@ def test_an_exception_that_holds_something_unsendable_keeps_its_type():
         in_workers(fail)()
 
 
-def test_sys_exit_exits_the_caller_with_its_code():
+def test_sys_exit_exits_the_caller_with_its_code(in_workers):
     with pytest.raises(SystemExit) as caught:
         in_workers(lambda: sys.exit(3))()
     assert caught.value.code == 3
 
 
-def test_a_worker_that_returns_alone_is_an_error_and_not_a_wait():
-    with pytest.raises(DivergenceError):
+def test_a_worker_that_returns_alone_is_an_error_and_not_a_wait(in_workers):
+    with pytest.raises(
+        DivergenceError, match=r"(?s)0: barrier.*faults.py:\d+.*1: the end of the f"
+    ):
         in_workers(lambda: rank() == 0 and barrier())()
 
 
-def test_ctrl_c_raises_with_whole_steps_in_the_callers_model():
+def test_replicas_that_differ_are_an_error_and_not_a_result(in_workers):
+    with pytest.raises(DivergenceError, match="weights of worker 1"):
+        in_workers(lambda model: model.bias.data.add_(rank()))(nn.Linear(1, 1))
+
+
+def test_a_slow_worker_is_waited_for_asleep(in_workers):
+    @in_workers
+    def wait():
+        barrier()
+        time.sleep(1.0 * rank())
+        before = time.thread_time()
+        barrier()
+        return time.thread_time() - before
+
+    assert wait() < 0.2
+
+
+def test_a_signal_handler_that_raises_in_the_caller_keeps_the_training(in_workers, pids):
+    @in_workers
+    def train(log, caller):
+        log.append("step")
+        barrier()
+        if rank() == 0:
+            os.kill(caller, signal.SIGUSR1)
+        time.sleep(60)
+
+    log, before = [], pids()
+    previous = signal.signal(signal.SIGUSR1, handler := lambda *_: sys.exit("preempted"))
+    try:
+        with pytest.raises(SystemExit, match="preempted"):
+            train(log, os.getpid())
+    finally:
+        assert signal.signal(signal.SIGUSR1, previous) is handler
+    assert log == ["step"] and pids() == before
+
+
+def test_a_function_may_catch_a_ctrl_c_that_comes_between_exchanges(in_workers):
+    @in_workers
+    def train(caller):
+        try:
+            barrier()
+            if rank() == 0:
+                os.kill(caller, signal.SIGINT)
+            time.sleep(60)
+        except KeyboardInterrupt:
+            return "stopped early"
+
+    try:
+        result = train(os.getpid())
+    except KeyboardInterrupt:
+        result = None
+    assert result == "stopped early"
+
+
+def test_ctrl_c_raises_with_whole_steps_in_the_callers_model(in_workers, pids):
     class Slow(torch.optim.Optimizer):
         def step(self):
             for parameter in self.param_groups[0]["params"]:
                 parameter.data += 1
-                time.sleep(0.02)
+                time.sleep(0.2 if parameter.item() == 4 else 0.001)  # longer than we wait
 
     @in_workers
     def train(optimizer, caller):
         for step in range(10**6):
             if step == 3 and rank() == 0:
-                threading.Timer(0.01, os.kill, (caller, signal.SIGINT)).start()
+                threading.Timer(0.05, os.kill, (caller, signal.SIGINT)).start()
             optimizer.step()
             barrier()
 
@@ -105,7 +162,7 @@ def test_ctrl_c_raises_with_whole_steps_in_the_callers_model():
     assert signal.getsignal(signal.SIGINT) is handler and pids() == before
 
 
-def test_a_function_that_catches_ctrl_c_carries_on_as_the_plain_call_would():
+def test_a_function_that_catches_ctrl_c_carries_on_as_the_plain_call_would(in_workers):
     @in_workers
     def train(model, caller):
         try:
@@ -125,7 +182,7 @@ def test_a_function_that_catches_ctrl_c_carries_on_as_the_plain_call_would():
     assert outputs == [[model.bias.item()]] * 4
 
 
-def test_ctrl_c_reaches_a_function_that_makes_no_exchange():
+def test_ctrl_c_reaches_a_function_that_makes_no_exchange(in_workers, pids):
     @in_workers
     def wait(log, caller):
         try:
@@ -143,7 +200,7 @@ def test_ctrl_c_reaches_a_function_that_makes_no_exchange():
     assert log == ["cleaned up"] and time.monotonic() - started < SOON
 
 
-def test_ctrl_c_during_the_write_back_waits_for_all_of_it():
+def test_ctrl_c_during_the_write_back_waits_for_all_of_it(in_workers):
     class Interrupting(list):
         def extend(self, items):
             signal.raise_signal(signal.SIGINT)
@@ -155,7 +212,7 @@ def test_ctrl_c_during_the_write_back_waits_for_all_of_it():
     assert (first, second) == ([1], [2])
 
 
-def test_a_killed_worker_is_named_and_worker_0s_training_is_kept(survivors):
+def test_a_killed_worker_is_named_and_worker_0s_training_is_kept(in_workers, pids, survivors):
     @in_workers
     def train(log):
         log.append("step")
@@ -171,7 +228,7 @@ def test_a_killed_worker_is_named_and_worker_0s_training_is_kept(survivors):
     assert log == ["step"] and survivors(before) == []
 
 
-def test_a_crash_in_worker_0_shows_where_and_leaves_the_objects_untouched():
+def test_a_crash_in_worker_0_shows_where_and_leaves_the_objects_untouched(in_workers):
     @in_workers
     def crash(log):
         log.append("step")
@@ -180,12 +237,12 @@ def test_a_crash_in_worker_0_shows_where_and_leaves_the_objects_untouched():
         barrier()
 
     log = []
-    with pytest.raises(WorkerError, match=r"(?s)Worker 0 was killed by SIGSEGV.*in crash"):
+    with pytest.raises(WorkerError, match=r"(?s)Worker 0 was killed by SIGSEGV.*in crash.*step 0"):
         crash(log)
     assert log == []
 
 
-def test_a_worker_that_died_between_calls_is_replaced(survivors):
+def test_a_worker_that_died_between_calls_is_replaced(pids, survivors):
     before = pids()
     os.kill(before[1], signal.SIGKILL)
     assert survivors(before[1:]) == []

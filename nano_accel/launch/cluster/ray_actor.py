@@ -19,6 +19,7 @@ from nano_accel.launch.channel import Channel
 from nano_accel.launch.cluster import addresses, connect
 from nano_accel.launch.cluster.remote import WorkerEnd
 from nano_accel.launch.cluster.variables import Seat
+from nano_accel.launch.member import STACK_SIGNAL
 from nano_accel.launch.worker import Worker
 
 # For the other actors to import torch, on a slow disk.
@@ -45,7 +46,9 @@ class Actor:
         if rank == 0:
             listener = addresses.listen(address)  # by itself the store listens on every interface
             port = listener.getsockname()[1]
-            self._store = dist.TCPStore(address, port, None, True, master_listen_fd=listener.detach())
+            self._store = dist.TCPStore(
+                address, port, None, True, master_listen_fd=listener.detach()
+            )
         return Door(addresses.host(), address, self._door.getsockname()[1], port)
 
     def serve(self, seat: Seat, secret: str, backend: str | None) -> None:
@@ -67,13 +70,13 @@ class Actor:
 def _follow(lifeline: socket.socket) -> None:
     """The lifeline carries this worker's last words, and its stack when a byte asks for it."""
     faulthandler.enable(lifeline, all_threads=False)
-    faulthandler.register(pool.STACK_SIGNAL, lifeline, all_threads=False)
+    faulthandler.register(STACK_SIGNAL, lifeline, all_threads=False)
     main = threading.get_ident()
 
     def listen() -> None:
         with contextlib.suppress(OSError):
             while lifeline.recv(1):
-                signal.pthread_kill(main, pool.STACK_SIGNAL)
+                signal.pthread_kill(main, STACK_SIGNAL)
         os._exit(1)
 
     threading.Thread(target=listen, name="nano_accel lifeline", daemon=True).start()

@@ -39,7 +39,9 @@ def session() -> Any:
 def even_share(count: int) -> int:
     """The most CPUs that each of `count` workers can have on one node. 0 if they don't fit."""
     nodes = _nodes()
-    fitting = (n for n in range(max(nodes, default=0), 0, -1) if sum(c // n for c in nodes) >= count)
+    fitting = (
+        n for n in range(max(nodes, default=0), 0, -1) if sum(c // n for c in nodes) >= count
+    )
     return next(fitting, 0)
 
 

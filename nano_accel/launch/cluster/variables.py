@@ -50,7 +50,9 @@ def read(backend: str, environment: Mapping[str, str] = os.environ) -> Seat | No
     if size == 1:
         return Seat(0, 1)
     address, port = find(_ADDRESS)[1].strip("[]"), _number(*find(_PORT), 1, 65535)
-    return Seat(rank, size, address, port, environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True")
+    return Seat(
+        rank, size, address, port, environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    )
 
 
 def _missing(names: tuple[str, ...], in_pod: bool) -> str:
