@@ -44,10 +44,8 @@ class ShardEmbeddings(Pass):
             for name, module in found.items()
             if reasons[name] is None
         ]
-        # These are undone after this pass, and work on whole weights.
-        in_parts = not (job.recast or "sparsity" in job.report.applied)
         try:
-            with splitting.split(job, tables, in_parts):
+            with splitting.split(job, tables):
                 yield _describe(tables, reasons)
         finally:
             job.report.applied[self.name] = _describe(tables, reasons)

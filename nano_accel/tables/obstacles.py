@@ -54,6 +54,8 @@ def in_job(job: Job, table: Embedding) -> str | None:
         return "its weight is a view, or in shared memory"
     if any(torch_private.tensor_hooks(weight)):
         return "a gradient hook on its weight needs the whole gradient"
+    if hasattr(table, "weight_mask"):
+        return "its sparsity mask is chosen from the whole weight"
     sparse = False
     for root in job.modules:
         for path, module in root.named_modules():

@@ -21,8 +21,7 @@ _SCATTERED = "a split table"
 
 
 @contextlib.contextmanager
-def split(job: Job, tables: list[Table], in_parts: bool) -> Iterator[None]:
-    """With `in_parts`, each worker may afterwards send its own rows to the caller."""
+def split(job: Job, tables: list[Table]) -> Iterator[None]:
     owners = Owners(job, tables)
     group, backward = owners.group, job.hooks.backward
     # Just outside the data mode's, which must learn first of a table that becomes whole.
@@ -38,7 +37,7 @@ def split(job: Job, tables: list[Table], in_parts: bool) -> Iterator[None]:
         job.sharded.difference_update(id(table.weight) for table in tables)
         spreads = [spread for spread in owners.spreads.values() if spread.table.is_split]
         for spread in spreads:
-            if in_parts and job.parts is not None:
+            if job.parts is not None and not job.recast:  # casting back makes other tensors
                 job.parts[spread.number] = spread.by_rank()
             else:
                 group.fill(spread.by_rank(), f"making {spread.table.name} whole")

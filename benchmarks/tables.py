@@ -1,0 +1,186 @@
+"""Split embedding tables: a worker's peak memory, the bytes in a step, and the time of a step."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+import nano_accel
+from benchmarks import markdown, measure, memory
+from benchmarks.team import Plan
+from nano_accel import accelerate, cpus
+from nano_accel.passes import Job, Pass
+from nano_accel.patching import patched
+
+_WIDTH, _BATCH, _IDS = 64, 512, 8
+Batches = list[tuple[Tensor, Tensor]]
+
+
+def _build(rows: int, steps: int, stride: int = 1) -> tuple[nn.Module, Any, Batches]:
+    """The ids are multiples of `stride`, so a table that much larger sees as many distinct ones."""
+    torch.manual_seed(0)
+    ids = torch.randint(rows // stride, (steps, _BATCH, _IDS)) * stride
+    model = nn.Sequential(nn.Embedding(rows, _WIDTH), nn.Flatten(), nn.Linear(_IDS * _WIDTH, 1))
+    batches = list(zip(ids, torch.randn(steps, _BATCH, 1), strict=True))
+    return model, torch.optim.Adam(model.parameters()), batches
+
+
+def _train(model: nn.Module, optimizer: Any, batches: Batches) -> None:
+    for ids, targets in batches:
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(ids), targets).backward()
+        optimizer.step()
+
+
+def _idle_size() -> int:
+    memory.forget_peak()
+    return memory.own_peak()
+
+
+def _ddp_worker(rank: int, processes: int, rows: int, folder: str, results: Any) -> None:
+    torch.set_num_threads(1)
+    store = torch.distributed.FileStore(os.path.join(folder, "store"), processes)
+    torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=processes)
+
+    def train(rows: int) -> None:
+        model, optimizer, batches = _build(rows, 3)
+        own = [(ids[rank::processes], targets[rank::processes]) for ids, targets in batches]
+        _train(DistributedDataParallel(model, gradient_as_bucket_view=True), optimizer, own)
+
+    train(100)
+    idle = _idle_size()
+    train(rows)
+    results.put(memory.own_peak() - idle)
+    torch.distributed.destroy_process_group()
+
+
+def peak_of_ddp(rows: int, processes: int) -> int:
+    """The least over its workers."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    results = torch.multiprocessing.get_context("spawn").SimpleQueue()
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_ddp_worker, (processes, rows, folder, results), processes)
+    return min(results.get() for _ in range(processes))
+
+
+def peaks_of_ours(rows: int, processes: int) -> Iterator[list[int]]:
+    """Each worker's, from sending to write-back: in a first call, and then in a second."""
+    fast = accelerate(num_processes=processes, shard_embeddings=True)
+
+    def in_each_worker(read: Callable[[], int]) -> list[int]:
+        return fast(lambda: nano_accel.all_gather(read()))()
+
+    fast(_train)(*_build(100, 3))
+    idle, objects = in_each_worker(_idle_size), _build(rows, 3)
+    for _ in range(2):
+        fast(_train)(*objects)
+        yield [
+            peak - size for peak, size in zip(in_each_worker(memory.own_peak), idle, strict=True)
+        ]
+        in_each_worker(_idle_size)
+    nano_accel.shutdown()
+
+
+class CountBytes(Pass):
+    """Adds up what all the workers lay out for each other, from one step to the next."""
+
+    name = "count_bytes"
+
+    @contextlib.contextmanager
+    def apply(self, job: Job) -> Iterator[None]:
+        group, steps = job.group, [0]
+        assert group is not None
+
+        def counting(owner: Any, name: str, size: Callable[[Any], int]) -> Any:
+            plain = getattr(owner, name)
+
+            def counted(data: Any, *args: Any) -> Any:
+                steps[-1] += size(data)
+                return plain(data, *args)
+
+            return patched(owner, name, counted)
+
+        @contextlib.contextmanager
+        def step(optimizer: Any, has_closure: bool) -> Iterator[None]:
+            yield
+            steps.append(0)
+
+        def size(tensors: Sequence[Tensor]) -> int:
+            return sum(tensor.nbytes for tensor in tensors)
+
+        job.hooks.steps.insert(0, step)
+        with (
+            counting(group, "fill", size),
+            counting(group, "sum", lambda tensors: size(tensors) * group.size),
+            counting(group.board, "meet", lambda note: len(note) * group.size),
+        ):
+            yield
+        job.report.applied[self.name] = str(steps[-2])
+
+
+def bytes_in_a_step(rows: int, scale: int, processes: int, split: bool) -> int:
+    """In the third step, which has no self-check, with a table of `scale` times `rows`."""
+    train = accelerate(_train, num_processes=processes, shard_embeddings=split, passes=[CountBytes])
+    train(*_build(rows * scale, 3, scale))
+    return int(train.report.applied[CountBytes.name])
+
+
+def _memory(arguments: argparse.Namespace) -> str:
+    rows = int(arguments.gigabytes * 1e9) // (4 * _WIDTH)
+    # A DDP worker holds the same whatever their number, and four of them may not fit.
+    ddp = peak_of_ddp(rows, 2)
+    lines = [["DDP", f"{ddp / 1e9:.2f}", "100%"]]
+    for call, peaks in enumerate(peaks_of_ours(rows, 4), 1):
+        each = ", ".join(f"{peak / 1e9:.2f}" for peak in peaks)
+        lines.append([f"split over 4, call {call}", each, f"{max(peaks) / ddp:.0%}"])
+    head = [f"{arguments.gigabytes:g} GB table, Adam", "peak above idle, GB", "largest, of DDP's"]
+    return markdown.table(head, lines)
+
+
+def _bytes(arguments: argparse.Namespace) -> str:
+    rows = arguments.rows
+    lines = [
+        [name, *(f"{bytes_in_a_step(rows, scale, 2, split):,}" for scale in (1, 10))]
+        for name, split in (("split", True), ("unsplit", False))
+    ]
+    nano_accel.shutdown()
+    return markdown.table(["bytes in a step", f"{rows:,} rows", f"{10 * rows:,} rows"], lines)
+
+
+def _time(arguments: argparse.Namespace) -> str:
+    plan = Plan(arguments.rounds, arguments.steps, 9, 2, len(cpus.assign(1, None)[0]))
+    ((_, row),) = measure.interleaved(["embedding"], ["ddp", "ours-n", "ours-n-tables"], plan)
+    if gaps := [f"{name}: {own['gap']}" for name, own in row.items() if "gap" in own]:
+        raise SystemExit("\n".join(gaps))
+    lines = [
+        [name, f"{own['ms']:.1f}", f"{own['spread']:.0%}", f"{row['ddp']['ms'] / own['ms']:.1f}x"]
+        for name, own in row.items()
+    ]
+    return markdown.table(["embedding, 2 processes", "ms a step", "spread", "over DDP"], lines)
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    parts = {"memory": _memory, "bytes": _bytes, "time": _time}
+    parser = argparse.ArgumentParser("python -m benchmarks.tables", description=__doc__)
+    add = parser.add_argument
+    add("parts", nargs="+", choices=parts)
+    add("--gigabytes", type=float, default=1, help="memory: the table; it needs 16 times as much")
+    add("--rows", type=int, default=100_000, help="bytes: the smaller table")
+    add("--rounds", type=int, default=5, help="time: turns of each contender")
+    add("--steps", type=int, default=20, help="time: timed steps in a turn")
+    arguments = parser.parse_args(words)
+    print(f"{cpus.name()}, torch {torch.__version__}")
+    for part in arguments.parts:
+        print(f"\n{parts[part](arguments)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
