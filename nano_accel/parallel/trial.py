@@ -39,20 +39,16 @@ class Surroundings:
         roots = [(type(module).__name__, module), ("its arguments", (args, kwargs))]
         found = list(reach.walk(roots, _is_worth_entering))
         self.paths = {id(node): path for path, node in found}
-        objects = [node for _, node in found if not _is_library_function(node)]
+        objects = [node for _, node in found]
         self.tensors = [node for node in objects if isinstance(node, Tensor) and is_dense(node)]
-        functions = [node for node in objects if isinstance(node, types.FunctionType)]
-        names = [
-            Names(*each) for function in functions for each in usercode.named_globals(function)
-        ]
-        self._snapshot = Snapshot([*objects, *names])
+        self._snapshot = snapshot_of(objects)
         self._generators = generators.get()
         self._by_storage: dict[int, list[Tensor]] = {}
         for tensor in self.tensors:
             self._by_storage.setdefault(_storage(tensor), []).append(tensor)
         # BatchNorm's kernel and NumPy write without saying so.
         quiet = [*filter(is_dense, module.buffers()), *filter(_is_small_array, objects)]
-        self._saved = {id(each): (each, _copy(each)) for each in quiet}
+        self._saved = {id(each): (each, copy_of(each)) for each in quiet}
         self.effects = Effects([], [], self._generators)
 
     def journal(self) -> torch_private.DispatchMode:
@@ -62,7 +58,7 @@ class Surroundings:
     def save(self, written: Tensor) -> None:
         for tensor in self._by_storage.get(_storage(written), ()):
             if id(tensor) not in self._saved:
-                self._saved[id(tensor)] = tensor, _copy(tensor)
+                self._saved[id(tensor)] = tensor, copy_of(tensor)
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[None]:
@@ -73,10 +69,10 @@ class Surroundings:
         finally:
             changes, states = self._snapshot.restore(), generators.get()
             generators.put(self._generators)
-            written = [(now, old) for now, old in self._saved.values() if not _equal(now, old)]
-            self.effects = Effects(changes, [(now, _copy(now)) for now, _ in written], states)
+            written = [(now, old) for now, old in self._saved.values() if not is_equal(now, old)]
+            self.effects = Effects(changes, [(now, copy_of(now)) for now, _ in written], states)
             for target, old in written:
-                _overwrite(target, old)
+                overwrite(target, old)
 
     def drew_from_python(self) -> bool:
         return pickle.dumps(self.effects.generators[1:]) != pickle.dumps(self._generators[1:])
@@ -90,10 +86,18 @@ def undoing(plan: Plan) -> contextlib.ExitStack:
     else:
         stack.callback(torch.set_rng_state, torch.get_rng_state())
     for target in plan.writes:
-        stack.callback(_overwrite, target, _copy(target))
+        stack.callback(overwrite, target, copy_of(target))
     if plan.changes:
         stack.callback(Snapshot(plan.changes).restore)
     return stack
+
+
+def snapshot_of(objects: list[Any]) -> Snapshot:
+    """Of these objects, and of the globals that the user's functions among them name."""
+    objects = [node for node in objects if not _is_library_function(node)]
+    functions = [node for node in objects if isinstance(node, types.FunctionType)]
+    names = [Names(*each) for function in functions for each in usercode.named_globals(function)]
+    return Snapshot([*objects, *names])
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -129,24 +133,28 @@ def _is_library_function(node: Any) -> bool:
     return is_function and not usercode.is_user_namespace(node.__globals__)
 
 
+def is_writable_array(node: Any) -> bool:
+    is_array = type(node).__name__ in ("ndarray", "memmap") and node.flags.writeable
+    return is_array and not node.dtype.hasobject
+
+
 def _is_small_array(node: Any) -> bool:
-    is_array = type(node).__name__ == "ndarray" and node.flags.writeable
-    return is_array and not node.dtype.hasobject and node.nbytes <= _LARGEST_ARRAY_BYTES
+    return is_writable_array(node) and node.nbytes <= _LARGEST_ARRAY_BYTES
 
 
 def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _copy(value: Any) -> Any:
+def copy_of(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else value.copy()
 
 
-def _equal(now: Any, old: Any) -> bool:
+def is_equal(now: Any, old: Any) -> bool:
     return torch.equal(now, old) if isinstance(now, Tensor) else now.tobytes() == old.tobytes()
 
 
-def _overwrite(target: Any, old: Any) -> None:
+def overwrite(target: Any, old: Any) -> None:
     if isinstance(target, Tensor):
         target.data.copy_(old)
     else:

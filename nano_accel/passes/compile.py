@@ -1,23 +1,48 @@
-"""The `compile` pass."""
+"""Runs the largest blocks of a model that can be compiled exactly through `torch.compile`."""
 
 from __future__ import annotations
 
 import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Iterator
 
 from nano_accel.config import Config
-from nano_accel.errors import ConfigError
 from nano_accel.job import Job
+from nano_accel.passes import compile_graphs
 from nano_accel.passes.base import Pass
+from nano_accel.passes.compile_blocks import Blocks
 
 
 class Compile(Pass):
+    """The other passes go on acting on whatever is left uncompiled."""
+
     name = "compile"
 
     def is_requested(self, config: Config) -> bool:
         return config.compile
 
     def skip_reason(self, job: Job) -> str | None:
-        return None if self.is_requested(job.config) else "not asked for"
+        if not job.config.compile:
+            return "not asked for"
+        compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+        if shutil.which(compiler) is None:
+            job.warn(
+                f"torch.compile needs a C++ compiler, and there is no {compiler!r}, so the model "
+                "runs uncompiled.\nInstall one, name it in CXX, or leave `compile` out."
+            )
+            return "there is no C++ compiler"
+        return None if job.modules else "no model was found"
 
-    def apply(self, job: Job) -> contextlib.AbstractContextManager[str]:
-        raise ConfigError("compile is not available in this version.\nLeave the flag out.")
+    @contextlib.contextmanager
+    def apply(self, job: Job) -> Iterator[str]:
+        blocks = Blocks(job)
+        job.hooks.calls.wrappers.append(blocks.model_call)
+        job.hooks.calls.layer = blocks.layer_call
+        job.hooks.backward.insert(0, blocks.backward)
+        try:
+            with compile_graphs.admitting(blocks.admits):
+                yield str(blocks)
+        finally:
+            job.report.applied[self.name] = str(blocks)
