@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.measure import ROOT
+from benchmarks.team import ROOT
 from nano_accel import accelerate
 
 _CALLS = 12

@@ -1,93 +1,71 @@
-"""Who is timed. To add a peer, write a function that trains one epoch and give it a row."""
+"""Who is timed. To add a peer, write its function in `peers` and give it a row here."""
 
 from __future__ import annotations
 
 import dataclasses
-import inspect
-import os
+import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
-import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
-from benchmarks import workloads
-
-
-@dataclasses.dataclass(frozen=True)
-class Place:
-    """What one process of a contender is told."""
-
-    bf16: bool
-    processes: int
-    rank: int
-    folder: str  # private to the contender's processes
-
-
-Train = Callable[[Place, nn.Module, Optimizer, DataLoader[Any]], dict[str, Any]]
+from benchmarks import peers, workloads
+from benchmarks.peers import Epoch, Loader, Place
 
 
 @dataclasses.dataclass(frozen=True)
 class Contender:
-    train: Train
+    prepare: Callable[[Place, nn.Module, Optimizer, Loader], Epoch]
     bf16: bool = False
     several: bool = False  # it uses `--processes` processes
     launched: bool = False  # the benchmark starts each of them, as torchrun would
-    against: tuple[str, ...] = ()
+    needs_ipex: bool = False  # it runs in the IPEX environment
 
 
-class Autocast(nn.Module):
-    """`with torch.autocast(...)` around the model's call, as a user would add it to the loop."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        with torch.autocast("cpu", dtype=torch.bfloat16):
-            return self.model(inputs).float()
-
-
-def plain(place: Place, model: nn.Module, optimizer: Optimizer, loader: DataLoader[Any]) -> Any:
-    return workloads.train(Autocast(model) if place.bf16 else model, optimizer, loader)
-
-
-def ddp(place: Place, model: nn.Module, optimizer: Optimizer, loader: DataLoader[Any]) -> Any:
-    if not dist.is_initialized():
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        store = dist.FileStore(os.path.join(place.folder, "store"), place.processes)
-        dist.init_process_group("gloo", store=store, rank=place.rank, world_size=place.processes)
-    # Its quickest settings: gradients live in the buckets, and buffers are not sent at each step.
-    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    no_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, **no_buffers)
-    return plain(place, wrapped, optimizer, share_of(loader, place.rank, place.processes))
-
-
-def share_of(loader: DataLoader[Any], rank: int, ranks: int) -> DataLoader[Any]:
-    """Loads only this rank's rows of each batch. The ranks have one seed, and so one order."""
-    batches = [batch[rank::ranks] for batch in loader.batch_sampler or ()]
-    return DataLoader(loader.dataset, batch_sampler=batches)
-
-
-def ours(place: Place, model: nn.Module, optimizer: Optimizer, loader: DataLoader[Any]) -> Any:
+def _ours(
+    place: Place, model: nn.Module, optimizer: Optimizer, loader: Loader, **flags: Any
+) -> Epoch:
     from nano_accel import accelerate  # here, so that no peer's start-up pays for it
 
-    decorate = accelerate(num_processes=place.processes, precision="bf16" if place.bf16 else None)
-    return decorate(workloads.train)(model, optimizer, loader)
+    chosen: Any = {"num_processes": place.processes, "precision": "bf16" if place.bf16 else None}
+    train = accelerate(workloads.train, **chosen | flags)
+    return lambda: train(model, optimizer, loader)
 
 
-CONTENDERS = {
-    "plain": Contender(plain),
-    "ddp": Contender(ddp, several=True, launched=True),
-    "ours-1": Contender(ours, against=("plain",)),
-    "ours-n": Contender(ours, several=True, against=("ddp", "plain")),
-    "plain-bf16": Contender(plain, bf16=True),
-    "ddp-bf16": Contender(ddp, bf16=True, several=True, launched=True),
-    "ours-1-bf16": Contender(ours, bf16=True, against=("plain-bf16", "plain")),
-    "ours-n-bf16": Contender(ours, bf16=True, several=True, against=("ddp-bf16", "plain")),
+def _in_both_precisions() -> dict[str, Contender]:
+    rows = {"plain": Contender(peers.plain), "ddp": Contender(peers.ddp, False, True, True)}
+    tools = {
+        "accelerate": peers.accelerate,
+        "fabric": peers.fabric,
+        "compile": peers.compiled,
+        "ipex": peers.ipex,
+    }
+    for name, prepare in tools.items():
+        one = rows[f"{name}-1"] = Contender(prepare, needs_ipex=name == "ipex")
+        rows[f"{name}-n"] = dataclasses.replace(one, several=True, launched=True)
+    rows |= {
+        "ours-1": Contender(_ours),
+        "ours-n": Contender(_ours, several=True),
+        "ours-n-local": Contender(functools.partial(_ours, sync_batchnorm=False), several=True),
+        "ours-1-compile": Contender(functools.partial(_ours, compile=True)),
+        "ours-1-ipex": Contender(functools.partial(_ours, use_ipex=True), needs_ipex=True),
+    }
+    return rows | {f"{name}-bf16": dataclasses.replace(c, bf16=True) for name, c in rows.items()}
+
+
+CONTENDERS = _in_both_precisions() | {
+    "ours-auto": Contender(functools.partial(_ours, precision="auto", num_processes="auto"))
 }
+
+
+def is_ours(name: str) -> bool:
+    return name.startswith("ours")
+
+
+def usual(native_bf16: bool) -> list[str]:
+    """Each tool in the lowest precision that this CPU has. IPEX's float32 can be its best."""
+    tools = [f"{tool}-{n}" for tool in ("accelerate", "fabric", "compile", "ipex") for n in "1n"]
+    both = ["plain", "ddp", "ours-1", "ours-n", "ours-n-local"]
+    rest = ["ipex-1", *(f"{name}-bf16" for name in (*both, *tools))] if native_bf16 else tools
+    return [name for name in CONTENDERS if name in (*both, *rest, "ours-auto")]

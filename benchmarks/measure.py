@@ -1,143 +1,102 @@
-"""Times the contenders on one workload, taking turns so that a noisy moment hits them alike."""
+"""Times steps. The contenders take turns, so that a noisy moment hits them alike."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import functools
 import itertools
-import json
-import select
+import math
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from benchmarks import memory
-from benchmarks.contenders import CONTENDERS, Place
+from benchmarks import more_workloads
+from benchmarks.team import Gap, Plan, Team
 
-ROOT = Path(__file__).resolve().parent.parent
-_TRIAL_STEPS = 4
-_POLL_SECONDS = 0.03
+# The figures of each contender on one workload. One that has none has {"gap": why}.
+Row = dict[str, dict[str, Any]]
+Rows = Iterator[tuple[str, Row]]
+
 # Lets the last contender's threads stop spinning.
-_PAUSE_SECONDS = 0.1
+_PAUSE_SECONDS = 0.05
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    rounds: int
-    steps: int
-    warm_up: int
-    processes: int
-    cores: int
+def say(progress: str) -> None:
+    print(time.strftime("%X"), progress, file=sys.stderr)
 
 
-@dataclasses.dataclass
-class Result:
-    """One contender on one workload. `step_ms` holds each round's steps after the warm-up."""
-
-    startup_s: float
-    peak_mb: float
-    step_ms: list[list[float]] = dataclasses.field(default_factory=list)
-    last_loss: float = float("nan")
-
-    @property
-    def ms(self) -> float:
-        return statistics.median(map(statistics.median, self.step_ms))
-
-    @property
-    def mean_ms(self) -> float:
-        return statistics.fmean(itertools.chain(*self.step_ms))
-
-    @property
-    def spread(self) -> float:
-        """From the quickest round to the slowest, as a share of the median."""
-        rounds = [statistics.median(steps) for steps in self.step_ms]
-        return (max(rounds) - min(rounds)) / self.ms
+def step_times(answer: dict[str, Any], warm_up: int) -> list[float]:
+    """In ms, for the steps of an epoch that follow the warm-up."""
+    if not all(map(math.isfinite, answer["losses"])):
+        raise Gap("its loss is not finite")
+    return [(b - a) * 1e3 for a, b in itertools.pairwise(answer["clock"][warm_up - 1 :])]
 
 
-class _Team:
-    """The processes of one contender. They sleep between their turns."""
+def figures(step_ms: Sequence[Sequence[float]]) -> dict[str, Any]:
+    """The median of the rounds' medians, and their range as a share of it."""
+    rounds = [statistics.median(steps) for steps in step_ms]
+    ms = statistics.median(rounds)
+    mean = statistics.fmean(itertools.chain(*step_ms))
+    return {"ms": ms, "mean_ms": mean, "spread": (max(rounds) - min(rounds)) / ms}
 
-    def __init__(self, name: str, members: Sequence[subprocess.Popen[bytes]]) -> None:
-        self._name, self._members = name, members
-        self.peak = 0
 
-    def train(self, steps: int, *, watch_memory: bool = False) -> dict[str, Any]:
-        self._ask(str(steps), watch_memory=False)
-        return self._ask("train", watch_memory=watch_memory)
+class Field:
+    """The contenders on one workload. One that fails drops out, and `row` says why."""
 
-    def _ask(self, request: str, *, watch_memory: bool) -> Any:
-        """The first rank's answer, once every rank has given one."""
-        answers: dict[Any, Any] = {}
-        for member in self._members:
-            assert member.stdin is not None
-            member.stdin.write(f"{request}\n".encode())
-            member.stdin.flush()
-        while waiting := [m.stdout for m in self._members if m.stdout and m.stdout not in answers]:
-            if watch_memory:
-                self.peak = max(self.peak, memory.held_by(m.pid for m in self._members))
-            for pipe in select.select(waiting, [], [], _POLL_SECONDS if watch_memory else None)[0]:
-                if not (line := pipe.readline()):
-                    raise RuntimeError(f"{self._name} stopped early. Its error is printed above.")
-                answers[pipe] = json.loads(line)
-        return answers[self._members[0].stdout]
+    def __init__(self, teams: Sequence[Team]) -> None:
+        self.row: Row = {team.name: {} for team in teams}
+        self.teams = list(teams)
+
+    def build(self, at_once: int, **arguments: Any) -> None:
+        def build(team: Team) -> None:
+            answer = team.ask("build", **arguments)
+            self.row[team.name]["torch"] = answer["torch"]
+            if "-local" in team.name and not answer["has_batchnorm"]:  # it would be a repeat
+                self.teams.remove(team)
+                del self.row[team.name]
+
+        with ThreadPoolExecutor(at_once) as pool:
+            list(pool.map(functools.partial(self._attempt, build), list(self.teams)))
+
+    def take_turns(self, turn: int, action: Callable[[Team], None]) -> None:
+        shift = turn % max(len(self.teams), 1)
+        for team in (*self.teams[shift:], *self.teams[:shift]):
+            time.sleep(_PAUSE_SECONDS)
+            self._attempt(action, team)
+
+    def _attempt(self, action: Callable[[Team], None], team: Team) -> None:
+        try:
+            action(team)
+        except Gap as gap:
+            self.teams.remove(team)
+            self.row[team.name] = {"gap": str(gap)}
 
 
 @contextlib.contextmanager
-def _team(name: str, workload: str, plan: Plan) -> Iterator[_Team]:
-    contender = CONTENDERS[name]
-    processes = plan.processes if contender.several else 1
-    ranks = processes if contender.launched else 1
-    threads = max(plan.cores // ranks, 1)
-    members = []
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            for rank in range(ranks):
-                place = json.dumps(vars(Place(contender.bf16, processes, rank, folder)))
-                command = [sys.executable, "-m", "benchmarks.serve", name, workload, str(threads)]
-                pipe = subprocess.PIPE
-                members.append(
-                    subprocess.Popen([*command, place], stdin=pipe, stdout=pipe, cwd=ROOT)
-                )
-            yield _Team(name, members)
-        except BaseException:
-            for member in members:  # one may be waiting for a rank that has died
-                member.kill()
-            raise
-        finally:
-            for member in members:
-                assert member.stdin is not None
-                with contextlib.suppress(BrokenPipeError):
-                    member.stdin.close()
-            for member in members:
-                assert member.stdout is not None
-                member.wait()
-                member.stdout.close()
-
-
-def measure(workload: str, names: Sequence[str], plan: Plan) -> dict[str, Result]:
-    teams, results = {}, {}
+def teams(names: Sequence[str], plan: Plan) -> Iterator[list[Team]]:
     with contextlib.ExitStack() as stack:
-        for name in names:
-            print(f"{workload}: starting {name}", file=sys.stderr)
-            # Watching memory takes CPU time, so it has a short round of its own.
-            started = time.perf_counter()
-            team = teams[name] = stack.enter_context(_team(name, workload, plan))
-            first = team.train(1)
-            team.train(_TRIAL_STEPS, watch_memory=True)
-            # This clock is the same in every process of a machine.
-            results[name] = Result(first["clock"][0] - started, team.peak / 2**20)
-        for turn in range(plan.rounds):
-            print(f"{workload}: round {turn + 1} of {plan.rounds}", file=sys.stderr)
-            shift = turn % len(names)
-            for name in (*names[shift:], *names[:shift]):
-                time.sleep(_PAUSE_SECONDS)
-                answer = teams[name].train(plan.warm_up + plan.steps)
-                ends = answer["clock"][plan.warm_up - 1 :]
-                results[name].step_ms.append([(b - a) * 1e3 for a, b in itertools.pairwise(ends)])
-                results[name].last_loss = answer["losses"][-1]
-    return results
+        yield [stack.enter_context(Team(name, plan)) for name in names]
+
+
+def interleaved(workloads: Sequence[str], names: Sequence[str], plan: Plan) -> Rows:
+    with teams(names, plan) as everyone:
+        for workload in workloads:
+            yield workload, _row(workload, Field(everyone), plan)
+
+
+def _row(workload: str, field: Field, plan: Plan) -> Row:
+    def train(team: Team) -> None:
+        answer, own = team.ask("train"), field.row[team.name]
+        own.setdefault("step_ms", []).append(step_times(answer, plan.warm_up))
+        own |= figures(own["step_ms"]) | {"loss": statistics.fmean(answer["losses"])}
+
+    say(f"{workload}: setting up")
+    steps = plan.warm_up + more_workloads.timed_steps(workload, plan.steps)
+    field.build(plan.cores, workload=workload, steps=steps)
+    for turn in range(plan.rounds):
+        say(f"{workload}: round {turn + 1} of {plan.rounds}")
+        field.take_turns(turn, train)
+    return field.row

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -22,6 +23,15 @@ def held_by(pids: Iterable[int]) -> int:
             own += shares["Pss_Anon"] + shares["Pss_Shmem"]
             files = max(files, _sizes(pid, "status")["RssFile"])
     return own + files
+
+
+def own_peak() -> int:
+    """The most bytes that this process has held since `forget_peak`. Polling could miss that."""
+    return _sizes(os.getpid(), "status")["VmHWM"]
+
+
+def forget_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def _families(pids: Iterable[int]) -> set[int]:

@@ -1,0 +1,40 @@
+"""The training time until `cnn` gets 90% of Fashion-MNIST's test set right."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+
+from benchmarks.measure import Field, Rows, say, teams
+from benchmarks.team import Plan, Team
+
+GOAL = 0.9
+_MOST_CHECKS, _AVERAGED_CHECKS = 12, 3
+# Times `--steps`. By default that is a check every third of an epoch.
+_STEPS_BETWEEN_CHECKS = 16
+
+
+def measure(names: Sequence[str], plan: Plan, most_checks: int = _MOST_CHECKS) -> Rows:
+    """All train until the last one is there, so that their accuracies are after equal steps."""
+    steps = _STEPS_BETWEEN_CHECKS * plan.steps
+
+    def train(team: Team) -> None:
+        own = field.row[team.name]
+        own["seconds"] = own.get("seconds", 0) + team.ask("train")["seconds"]
+        scores = own["scores"] = [*own.get("scores", ()), team.ask("score")["accuracy"]]
+        own |= {
+            "steps": steps * len(scores),
+            "accuracy": statistics.fmean(scores[-_AVERAGED_CHECKS:]),
+        }
+        if scores[-1] >= GOAL and "goal_s" not in own:
+            own |= {"goal_s": own["seconds"], "goal_steps": own["steps"]}
+
+    with teams(names, plan) as everyone:
+        field = Field(everyone)
+        field.build(plan.cores, workload="accuracy", steps=steps)
+        for turn in range(most_checks):
+            say(f"accuracy: to step {steps * (turn + 1)}")
+            field.take_turns(turn, train)
+            yield "cnn", field.row
+            if all("goal_s" in field.row[team.name] for team in field.teams):
+                break
