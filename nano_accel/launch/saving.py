@@ -159,7 +159,8 @@ class Saver:
             # The passes hold this very object. Gloo's threads have stayed behind too.
             twin = SharedMemoryGroup(spare)
             twin.scattered = group.scattered
-            group.__class__, group.__dict__ = type(twin), vars(twin)
+            group.__class__ = type(twin)
+            vars(group).update(vars(twin))  # what passes have set on it stays, for them to undo
         running.sharing.gradients.forget()
         running.job.parts = None if spare is None else {}
         running.applied.close()
