@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from nano_accel.errors import ConfigError
@@ -59,7 +58,7 @@ def has_native(dtype: torch.dtype) -> bool:
 
 def allowed() -> list[int]:
     """The hardware threads in this process's affinity mask, which a cpuset narrows."""
-    return psutil.Process().cpu_affinity() if CAN_PIN else list(range(psutil.cpu_count() or 1))
+    return sorted(os.sched_getaffinity(os.getpid()) if CAN_PIN else range(os.cpu_count() or 1))
 
 
 def physical_cores(threads: Sequence[int], root: Path = ROOT) -> list[Core]:
@@ -147,29 +146,36 @@ def assign(
 
 def busy() -> list[int]:
     """The cores that are in use now. Only so can a job in another container be seen."""
+    import psutil  # slow to import, and most calls never get here
+
     return [cpu for cpu, used in enumerate(psutil.cpu_percent(0.1, percpu=True)) if used > 50]
 
 
 def pin(cores: Sequence[int]) -> None:
     """Moves every thread of this process to `cores`. Threads made later inherit them."""
-    for thread in psutil.Process().threads() if CAN_PIN else ():
+    for thread in _threads():
         with contextlib.suppress(ProcessLookupError):
-            os.sched_setaffinity(thread.id, cores)
+            os.sched_setaffinity(thread, cores)
 
 
 @contextlib.contextmanager
 def pinned(cores: Sequence[int]) -> Iterator[None]:
     usual, before = allowed(), {}
-    for thread in psutil.Process().threads() if CAN_PIN else ():
+    for thread in _threads():
         with contextlib.suppress(ProcessLookupError):
-            before[thread.id] = os.sched_getaffinity(thread.id)
+            before[thread] = os.sched_getaffinity(thread)
     pin(cores)
     try:
         yield
     finally:
-        for thread in psutil.Process().threads() if CAN_PIN else ():
+        for thread in _threads():
             with contextlib.suppress(ProcessLookupError):
-                os.sched_setaffinity(thread.id, before.get(thread.id, usual))
+                os.sched_setaffinity(thread, before.get(thread, usual))
+
+
+def _threads() -> list[int]:
+    """The ids of this process's threads, if they can be pinned."""
+    return list(map(int, os.listdir("/proc/self/task"))) if CAN_PIN else []
 
 
 def _read(path: Path) -> str:

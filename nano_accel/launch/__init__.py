@@ -2,12 +2,13 @@
 
 caller.py is one side of a call and worker.py the other. pool.py starts the workers, pickling.py
 and spans.py carry objects to them, and writeback.py carries the changes home. cluster/ has what
-more than one machine needs.
+more than one machine needs. None of it is imported before a call needs it.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +17,6 @@ from nano_accel.comm import ccl
 from nano_accel.config import Config, check_cores
 from nano_accel.errors import ConfigError, NanoAccelWarning
 from nano_accel.job import Job
-from nano_accel.launch import caller
-from nano_accel.launch.caller import shutdown
 from nano_accel.launch.cluster import variables
 
 __all__ = ["is_needed", "run", "settled", "shutdown"]
@@ -47,7 +46,21 @@ def run(job: Job, function: Callable[..., Any], args: Any, kwargs: dict[str, Any
         from nano_accel.launch.cluster import ray_pool
 
         return ray_pool.run(job, function, args, kwargs)
+    from nano_accel.launch import caller
+
     return caller.run(job, function, args, kwargs)
+
+
+def shutdown() -> None:
+    """Ends the warm workers and frees their memory. The next call starts new ones.
+
+    >>> nano_accel.shutdown()
+    """
+    if f"{__name__}.warm" in sys.modules:
+        from nano_accel.launch import warm
+
+        with warm.current.turn():
+            warm.current.close()
 
 
 def _seat(config: Config) -> variables.Seat | None:

@@ -77,15 +77,6 @@ def run(
     return value
 
 
-def shutdown() -> None:
-    """Ends the warm workers and frees their memory. The next call starts new ones.
-
-    >>> nano_accel.shutdown()
-    """
-    with warm.current.turn():
-        warm.current.close()
-
-
 def _pickle(
     job: Job, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], outgoing: Outgoing
 ) -> tuple[bytes, Table]:

@@ -174,8 +174,15 @@ def store_at(seat: Seat, seconds: float) -> Any:
         while not serves and not _answers(seat, last_try=time.monotonic() > deadline):
             time.sleep(10 * _ASK_EVERY)
         timeout = datetime.timedelta(seconds=ARRIVAL_SECONDS)
-        options = {"wait_for_workers": False, "multi_tenant": True}
-        return dist.TCPStore(seat.address, seat.port, None, serves, timeout, **options)  # type: ignore[arg-type]
+        return dist.TCPStore(
+            seat.address,
+            seat.port,
+            None,
+            serves,
+            timeout,
+            wait_for_workers=False,
+            multi_tenant=True,
+        )
     except (OSError, dist.DistError) as error:
         raise WorkerError(
             f"Rank {seat.rank} could not {'open' if serves else 'reach'} the rendezvous at "

@@ -70,6 +70,7 @@ def _missing(names: tuple[str, ...], in_pod: bool) -> str:
 def _number(name: str, text: str, least: int, most: int, why: str = "") -> int:
     if not (text.isdecimal() and least <= int(text) <= most):
         raise ConfigError(
-            f"The variable {name} is {text!r}.\nAllowed: a whole number from {least} to {most}{why}."
+            f"The variable {name} is {text!r}.\n"
+            f"Allowed: a whole number from {least} to {most}{why}."
         )
     return int(text)
