@@ -3,6 +3,8 @@
     python -m benchmarks.soak [--calls 200] [--seed 0] [--first 0]
 
 The seed fixes each call's fault, phase and delay, so `--first N --calls 1` repeats call N.
+The table gives the seconds from each fault to its exception, or from the caller's death to its
+last worker's. Only an idle machine gives fair ones.
 """
 
 from __future__ import annotations
@@ -15,6 +17,7 @@ import os
 import queue
 import random
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -22,7 +25,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -58,6 +61,14 @@ def plan(seed: int, number: int) -> Plan:
     return Plan(fault, phase, delay, *where, draw.choice(MODELS), workers, backend)
 
 
+class Ending(NamedTuple):
+    plan: Plan
+    how: str
+    # After the fault. None if that came too late, or found no worker.
+    seconds: float | None
+    wrong: list[str]
+
+
 class Caller:
     """Runs soak_caller.py in `folder`, which is also where its temporary files would go."""
 
@@ -73,6 +84,7 @@ class Caller:
             stdout=subprocess.PIPE,
             text=True,
         )
+        self.fault_at: float | None = None
         self._lines: queue.Queue[str | None] = queue.Queue()
         threading.Thread(target=self._read, daemon=True).start()
 
@@ -84,18 +96,21 @@ class Caller:
     def call(self, plan: Plan) -> dict[str, Any] | None:
         """The caller's account of the call; None if it died. Raises `queue.Empty` on a hang."""
         print(json.dumps(plan), file=self.process.stdin, flush=True)
-        number = _FAULTS[plan.fault][1]
+        number, self.fault_at = _FAULTS[plan.fault][1], None
         while (line := self._lines.get(timeout=_HANG_SECONDS)) is not None:
             if line.startswith("{"):
                 account: dict[str, Any] = json.loads(line)
                 if plan.fault != "kill caller":
                     return account
-            if line == plan.phase and number is not None:
+            if line == plan.phase and number is None:
+                self.fault_at = time.monotonic()
+            elif line == plan.phase and number is not None:
                 time.sleep(plan.delay)
                 victim = self._victim(plan)
                 if victim is not None:
                     with contextlib.suppress(psutil.NoSuchProcess):
                         victim.send_signal(number)
+                        self.fault_at = time.monotonic()
         return None
 
     def _victim(self, plan: Plan) -> psutil.Process | None:
@@ -153,10 +168,10 @@ def complaints(plan: Plan, account: dict[str, Any]) -> Iterator[str]:
         yield f"steps were lost: the objects hold step {held}"
     if raised != expected and not (number and raised is None):  # a signal may come too late
         yield f"it raised {raised}"
+    yield from (f"it warned: {message}" for message in dict.fromkeys(account["warned"]))
 
 
-def soak(seed: int, numbers: range, folder: Path) -> Iterator[tuple[Plan, str, list[str]]]:
-    """Each call's plan, how it ended, and what was wrong."""
+def soak(seed: int, numbers: range, folder: Path) -> Iterator[Ending]:
     caller, shared = Caller(folder), set(Path("/dev/shm").glob("*"))
     try:
         for number in numbers:
@@ -165,10 +180,13 @@ def soak(seed: int, numbers: range, folder: Path) -> Iterator[tuple[Plan, str, l
                 account = caller.call(chosen)
             except queue.Empty:
                 wrong.append("a hang")
+            fault_at = caller.fault_at
             if account is None:
                 wrong += [] if chosen.fault == "kill caller" or wrong else ["the caller died"]
-                left, caller = caller.end(), Caller(folder)
+                left, how, ended_at = caller.end(), "killed", time.monotonic()
+                caller = Caller(folder)
             else:
+                how, ended_at = account["raised"] or "returned", account["ended_at"]
                 wrong += (f"{each}: {account['text']}" for each in complaints(chosen, account))
                 left = caller.strays(ended=False)
             wrong += (f"process {process.pid} is left" for process in left)
@@ -177,10 +195,18 @@ def soak(seed: int, numbers: range, folder: Path) -> Iterator[tuple[Plan, str, l
             files = {*folder.iterdir(), *Path("/dev/shm").glob("*")} - usual
             wrong += (f"{path} is left" for path in files)
             shared |= files
-            yield chosen, (account["raised"] or "returned") if account else "killed", wrong
+            seconds = None if fault_at is None or how == "returned" else max(ended_at - fault_at, 0)
+            yield Ending(chosen, how, seconds, wrong)
     finally:
         if left := caller.end():
             raise SystemExit(f"These outlived their caller: {left}")
+
+
+def _summary(endings: list[Ending]) -> list[str]:
+    counts = collections.Counter(ending.how for ending in endings).most_common()
+    seconds = [ending.seconds for ending in endings if ending.seconds is not None]
+    figures = (f"{pick(seconds):.2f}" if seconds else "" for pick in (statistics.median, max))
+    return [", ".join(f"{count} {how}" for how, count in counts), *figures]
 
 
 def main() -> None:
@@ -189,21 +215,18 @@ def main() -> None:
         parser.add_argument(name, type=int, default=default)
     options = parser.parse_args()
     numbers = range(options.first, options.first + options.calls)
-    endings: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    failed = 0
+    endings = []
     with tempfile.TemporaryDirectory() as folder:
-        for done, (chosen, ending, wrong) in enumerate(soak(options.seed, numbers, Path(folder))):
-            endings[chosen.fault][ending] += 1
-            failed += bool(wrong)
-            print(numbers[done], *chosen[:2], "->", ending, file=sys.stderr)
-            if wrong:
-                print(f"call {numbers[done]}: {chosen}", *wrong, sep="\n  ", flush=True)
-    rows = [
-        [fault, ", ".join(f"{n} {ending}" for ending, n in endings[fault].most_common())]
-        for fault in _FAULTS
-        if fault in endings
-    ]
-    print(cpus.name(), markdown.table(["fault", "endings"], rows), sep="\n")
+        for done, ending in enumerate(soak(options.seed, numbers, Path(folder))):
+            endings.append(ending)
+            after = "" if ending.seconds is None else f"after {ending.seconds:.2f} s"
+            print(numbers[done], *ending.plan[:2], "->", ending.how, after, file=sys.stderr)
+            if ending.wrong:
+                print(f"call {numbers[done]}: {ending.plan}", *ending.wrong, sep="\n  ", flush=True)
+    by_fault = {fault: [e for e in endings if e.plan.fault == fault] for fault in _FAULTS}
+    rows = [[fault, *_summary(own)] for fault, own in by_fault.items() if own]
+    failed = sum(bool(ending.wrong) for ending in endings)
+    print(cpus.name(), markdown.table(["fault", "endings", "median s", "worst s"], rows), sep="\n")
     print(f"{failed} of {len(numbers)} calls went wrong")
     sys.exit(bool(failed))
 

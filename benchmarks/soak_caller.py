@@ -9,6 +9,8 @@ import os
 import re
 import signal
 import sys
+import time
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -100,30 +102,33 @@ def call(plan: Plan) -> dict[str, Any]:
         "num_processes": plan.workers,
         "process_group_backend": plan.backend,
         "shard_embeddings": plan.model == "table",
-        "timeout": 3 if plan.fault == "freeze" else None,
     }
+    timeout = 3 if plan.fault == "freeze" else None
     os.environ["SOAK_POOL"] = f"{plan.workers} {plan.backend}"  # marks the workers that start now
     if plan.phase == "start-up":
         nano_accel.shutdown()
     else:
-        nano_accel.accelerate(**{**flags, "timeout": None})(train)(model, optimizer, [], None)
-    raised, text = None, ""
+        nano_accel.accelerate(**flags)(train)(model, optimizer, [], None)
+    raised, text, warned = None, "", list[str]()
+    warnings.showwarning = lambda message, *_, **__: warned.append(str(message))
     try:
         try:
             signal.signal(signal.SIGINT, signal.default_int_handler)
             print("start-up\nsending", flush=True)
-            nano_accel.accelerate(**flags)(train)(model, optimizer, batches, plan)
+            nano_accel.accelerate(timeout=timeout, **flags)(train)(model, optimizer, batches, plan)
         finally:
             signal.signal(signal.SIGINT, lambda *_: None)  # one that comes too late
     except BaseException as error:
         raised = type(error).__name__
         text = "\n".join([str(error), *getattr(error, "__notes__", ())])
-    now = _digest(optimizer)
+    ended_at, now = time.monotonic(), _digest(optimizer)
     held = [n for n, then in enumerate(digests) if torch.allclose(now, then, 1e-8, 1e-12)]
     named = re.search(r"objects hold step (\d+)", text)
     return {
         "raised": raised,
         "text": text,
+        "warned": warned,
+        "ended_at": ended_at,
         "held": held[0] if held else None,
         "named": named and int(named[1]),
     }
@@ -131,5 +136,6 @@ def call(plan: Plan) -> dict[str, Any]:
 
 if __name__ == "__main__":
     saving.SECONDS = 0.15  # so that faults also meet periodic write-backs
+    warnings.simplefilter("always", nano_accel.NanoAccelWarning)
     for line in sys.stdin:
         print(json.dumps(call(Plan(*json.loads(line)))), flush=True)
