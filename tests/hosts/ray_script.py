@@ -173,6 +173,7 @@ def a_local_cluster_is_started_and_idle_actors_end():
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     if "RAY_ADDRESS" in os.environ:
         ray.init()
         eventually(lambda: ray.cluster_resources()["CPU"] == 3)

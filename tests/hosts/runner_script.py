@@ -1,4 +1,4 @@
-"""A runner that trains for 12 steps. Given a file to touch, it stays in step 7 until it is cut off."""
+"""A runner that trains for 12 steps. Given a file to touch, it stays in step 7 for good."""
 
 import os
 import sys

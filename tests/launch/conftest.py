@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -20,6 +21,14 @@ NO_MODEL = "No model was found"
 @pytest.fixture(autouse=True)
 def functions_need_no_model():
     warnings.filterwarnings("ignore", NO_MODEL)
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A shell starts a background job with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(scope="module", params=[None, "gloo"], ids=["shared memory", "gloo"])
@@ -58,7 +67,7 @@ def start_script(tmp_path):
 
 @pytest.fixture
 def survivors():
-    """Those of some process ids that still run after at most five seconds."""
+    """Those of some process ids that still run after a wait that is ample on a busy machine."""
 
     def runs(pid):
         try:
@@ -68,7 +77,7 @@ def survivors():
             return False
 
     def wait(pids):
-        deadline = time.monotonic() + 5
+        deadline = time.monotonic() + 30
         while any(map(runs, pids)) and time.monotonic() < deadline:
             time.sleep(0.05)
         return list(filter(runs, pids))

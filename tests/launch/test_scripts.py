@@ -7,6 +7,8 @@ import time
 
 import pytest
 
+import nano_accel
+
 
 @pytest.mark.parametrize("backend", ["subprocess", "spawn"])
 def test_a_script_runs_once_saves_its_own_classes_and_leaves_no_worker(
@@ -48,32 +50,37 @@ def test_a_script_runs_once_saves_its_own_classes_and_leaves_no_worker(
     assert top == "top level" and survivors(json.loads(pids)) == []
 
 
-def test_killing_the_caller_ends_busy_workers_and_their_children(start_script, survivors):
-    script = start_script("""
-        import ctypes, os, subprocess, time, nano_accel
+def test_killing_the_caller_ends_its_busy_workers_and_loaders_but_not_another_job(
+    start_script, survivors, backend_flags, in_workers
+):
+    script = start_script(f"""
+        import ctypes, os, time, psutil, torch, nano_accel
 
-        @nano_accel.accelerate(num_processes=2)
+        @nano_accel.accelerate(**{backend_flags})
         def train(block):
-            child = subprocess.Popen(["sleep", "60"]).pid if block else os.getpid()
-            print(sum(nano_accel.all_gather([os.getpid(), child]), []))
+            batches = iter(torch.utils.data.DataLoader(range(9), num_workers=int(block)))
+            family = [os.getpid(), *(child.pid for child in psutil.Process().children())]
+            print(sum(nano_accel.all_gather(family), []))
             if block:
-                ctypes.PyDLL(None).sleep(60)  # holds the GIL
+                ctypes.PyDLL(None).sleep(120)  # holds the GIL
 
         train(False)
-        if os.fork() == 0:  # a child of the caller must not keep the workers alive
-            print(os.getpid())
-            time.sleep(60)
+        if (child := os.fork()) == 0:  # a child of the caller must not keep the workers alive
+            time.sleep(120)
             os._exit(0)
-        time.sleep(0.5)
+        print(child)
         train(True)
     """)
+    other_job = in_workers(lambda: nano_accel.all_gather(os.getpid()))
+    before = other_job()
     _, child, pids = (json.loads(script.stdout.readline()) for _ in range(3))
     try:
         time.sleep(0.3)
         script.kill()
-        assert survivors(pids) == []
+        assert len(pids) == 4 and survivors(pids) == []
     finally:
         os.kill(child, signal.SIGKILL)
+    assert other_job() == before
 
 
 def test_a_forked_child_gets_its_own_workers_and_shutdown_ends_them(start_script):

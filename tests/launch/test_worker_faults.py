@@ -12,9 +12,16 @@ import torch
 from torch import nn
 
 from nano_accel import DivergenceError, WorkerError, all_gather, barrier, rank
+from nano_accel.launch import supervise
 
-# The promise is two seconds. This leaves room for a busy machine.
-SOON = 20
+# The promise is two seconds, which the soak run measures. This leaves room for a busy machine.
+SOON = 30
+KILL_AFTER = supervise._KILL_AFTER
+
+
+@pytest.fixture(autouse=True)
+def a_starved_worker_is_not_taken_for_a_stuck_one(monkeypatch):
+    monkeypatch.setattr(supervise, "_KILL_AFTER", SOON / 2)
 
 
 @pytest.fixture
@@ -23,8 +30,10 @@ def pids(in_workers):
 
 
 def test_an_exception_arrives_as_itself_with_the_workers_traceback_and_the_changes(
-    in_workers, pids
+    in_workers, pids, monkeypatch
 ):
+    monkeypatch.setattr(supervise, "_STOP_AFTER", SOON / 4)
+
     class Diverged(ArithmeticError):
         def __init__(self, step, *, loss):
             super().__init__(f"step {step}")
@@ -82,6 +91,19 @@ def test_a_worker_that_returns_alone_is_an_error_and_not_a_wait(in_workers):
         DivergenceError, match=r"(?s)0: barrier.*faults.py:\d+.*1: the end of the f"
     ):
         in_workers(lambda: rank() == 0 and barrier())()
+
+
+def test_workers_on_different_branches_are_each_given_their_line(in_workers):
+    def branch(model):
+        if rank() == 0:
+            model(torch.ones(4, 1))
+        else:
+            barrier()
+
+    line = branch.__code__.co_firstlineno
+    places = rf"worker 0: .*faults.py:{line + 2}\n  worker 1: barrier.*faults.py:{line + 4}\n"
+    with pytest.raises(DivergenceError, match=places):
+        in_workers(branch)(nn.Linear(1, 1))
 
 
 def test_replicas_that_differ_are_an_error_and_not_a_result(in_workers):
@@ -210,6 +232,26 @@ def test_ctrl_c_during_the_write_back_waits_for_all_of_it(in_workers):
     with pytest.raises(KeyboardInterrupt):
         in_workers(lambda a, b: (a.append(1), b.append(2)))(first, second)
     assert (first, second) == ([1], [2])
+
+
+def test_a_worker_that_is_stuck_in_native_code_does_not_hold_up_anothers_exception(
+    in_workers, pids, survivors, monkeypatch
+):
+    @in_workers
+    def train(log):
+        log.append("step")
+        barrier()
+        if rank() == 0:
+            raise KeyError("planned")
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        ctypes.PyDLL(None).sleep(120)
+
+    monkeypatch.setattr(supervise, "_KILL_AFTER", KILL_AFTER)
+    log, before, started = [], pids(), time.monotonic()
+    with pytest.raises(KeyError, match="planned"):
+        train(log)
+    assert time.monotonic() - started < SOON
+    assert log == ["step"] and survivors(before) == []
 
 
 def test_a_killed_worker_is_named_and_worker_0s_training_is_kept(in_workers, pids, survivors):
