@@ -39,6 +39,7 @@ class Stop(NamedTuple):
 class Chains:
     def __init__(self, model: nn.Module, flow: Dataflow) -> None:
         self._flow = flow
+        # As they were in the recorded call: each cut gives modules new tensors.
         self._owners = {id(t): m for m in model.modules() for t in own_tensors(m).values()}
         self.calls = {
             module: flow.uses[id(module.weight)]
@@ -74,12 +75,12 @@ class Chains:
     def _owner(self, call: Call) -> nn.Module:
         """The module whose tensors `call` uses, if nothing else does and they can be cut."""
         module = self._owners.get(id(call.inputs[1]))
-        tensors = [] if module is None else list(own_tensors(module).values())
+        is_foreign = any(self._owners.get(id(tensor)) is not module for tensor in call.inputs[1:])
         known = module is not None and (
             isinstance(module, nn.Linear | nn.PReLU)
             or hasattr(module, "num_features" if call.name in _PER_CHANNEL else "out_channels")
         )
-        if module is None or not known or {*map(id, call.inputs[1:])} - {*map(id, tensors)}:
+        if module is None or not known or is_foreign:
             raise Blocked(f"the {call.name} on its way is not a plain PyTorch layer")
         if any(self._flow.uses[id(tensor)] != [call] for tensor in call.inputs[1:]):
             raise Blocked(f"a {type(module).__name__} on its way is tied or called twice")
@@ -104,6 +105,8 @@ def _moved(call: Call, shape: tuple[int, ...], dim: int, repeat: int) -> tuple[i
     new, name = tuple(call.shape), call.name
     pooled = _POOLING.fullmatch(name)
     if _ELEMENTWISE.fullmatch(name) or (pooled and dim < len(shape) - int(pooled[1])):
+        return dim, repeat
+    if name == "pad" and dim < len(shape) - len(call.argument(1, "pad")) // 2:
         return dim, repeat
     if name == "interpolate" and dim == 1:
         return dim, repeat

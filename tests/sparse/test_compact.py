@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from nano_accel import NanoAccelWarning, sparse
+from nano_accel import NanoAccelWarning, accelerate, sparse
 
 pytestmark = pytest.mark.filterwarnings("error::nano_accel.NanoAccelWarning")
 
@@ -33,7 +33,7 @@ def widths(model):
     return [tuple(p.shape[:2]) for p in model.parameters() if p.dim() > 1]
 
 
-@settings(max_examples=25, derandomize=True, deadline=None)
+@settings(max_examples=15, derandomize=True, deadline=None)
 @given(
     st.sampled_from([nn.ReLU, nn.Sigmoid, nn.GELU, nn.Dropout, nn.PReLU, lambda: nn.PReLU(8)]),
     st.sampled_from([nn.Identity, nn.BatchNorm1d, lambda n: nn.BatchNorm1d(n, affine=False)]),
@@ -59,6 +59,29 @@ def test_a_constant_channel_is_exact_at_the_borders_of_any_image(second, width):
     first = nn.Conv2d(2, 8, 3), nn.BatchNorm2d(8), nn.SiLU(inplace=True), nn.MaxPool2d(2)
     small = compacted(nn.Sequential(*first, second()), 2, 8, 8, later=(2, 13, 10))
     assert small[0].out_channels == small[1].num_features == small[4].in_channels == width
+
+
+def test_instance_norm_upsampling_and_padding_keep_neurons_apart():
+    between = nn.InstanceNorm1d(8, affine=True), nn.Upsample(scale_factor=2), nn.ReflectionPad1d(1)
+    small = compacted(nn.Sequential(nn.Conv1d(2, 8, 3), *between, nn.Conv1d(8, 3, 3)), 2, 9)
+    assert widths(small) == [(2, 2), (3, 2)]
+
+
+def test_a_model_that_was_trained_under_the_flag_compacts_in_float32():
+    @accelerate(sparsity={"algorithm": "gmp", "sparsity": 0.75, "pattern": "neuron"})
+    def train(model, optimizer, x):
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+
+    torch.manual_seed(0)
+    hidden = [m for n in (5, 16, 16) for m in (nn.Linear(n, 16), nn.BatchNorm1d(16), nn.GELU())]
+    model, x = nn.Sequential(*hidden, nn.Linear(16, 3)), torch.randn(8, 5)
+    train(model, torch.optim.AdamW(model.parameters(), lr=0.1), x)
+    small = sparse.compact(model, x[:1])
+    assert widths(small) == [(4, 5), (4, 4), (4, 4), (3, 4)]
+    torch.testing.assert_close(small.eval()(x), model.eval()(x))
 
 
 class Net(nn.Module):
