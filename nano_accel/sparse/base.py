@@ -154,11 +154,11 @@ class SparsityAlgorithm(abc.ABC):
 
     def _before_step(self, optimizer: Optimizer) -> None:
         for masked in self._all(optimizer):
-            masked.before_step()
+            masked.before_step(optimizer)
 
     def _after_step(self, optimizer: Optimizer) -> None:
         for masked in self._all(optimizer):
-            masked.zero(optimizer)
+            masked.after_step(optimizer)
         for member in self._members():
             layers = member.masked(optimizer)
             step = max((masked.step for masked in layers), default=0) + 1
@@ -187,6 +187,8 @@ def _completed(update: Callable[..., None]) -> Callable[..., None]:
         if self._model is None:
             raise ConfigError("There is nothing to update.\nCall attach(model, optimizer) first.")
         layers = self.masked(optimizer)
+        for masked in self._all(optimizer):  # what grows again must start at 0
+            masked.zero(optimizer)
         self._updating = True
         try:
             with torch.no_grad():

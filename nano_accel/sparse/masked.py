@@ -11,11 +11,8 @@ from torch import Tensor, nn, optim
 
 from nano_accel import torch_private
 from nano_accel.errors import ConfigError
+from nano_accel.sparse import optimizer_state, zeroing
 from nano_accel.sparse.patterns import Pattern
-from nano_accel.sparse.zeroing import Zeroing
-
-# A step size of 0 never grows again. A factor has the shape of a weight with one row or column.
-_DENSE_STATE = {optim.Rprop: ("step_size",), optim.Adafactor: ("row_var", "col_var")}
 
 # The attribute of a model that holds its algorithm, so that copies and pickles have it too.
 ALGORITHM = "_sparsity_algorithm"
@@ -27,7 +24,8 @@ Place = tuple[nn.Module, str]
 class _Scratch:
     """What is never copied, saved or sent to another process."""
 
-    zeroing: Zeroing | None = None
+    # On the mask and the state, as the last step left them.
+    seal: optimizer_state.Seal | None = None
     dense: Tensor | None = None
     # The gradient that was masked last, and its version then.
     gradient: weakref.ref[Tensor] | None = None
@@ -117,13 +115,9 @@ class Masked:
 
     def zero(self, optimizer: optim.Optimizer | None = None) -> None:
         """Zeroes the pruned weights, and their state."""
-        parameter, zeroing = self.parameter, self._zeroing()
-        zeroing(parameter)
+        zeroing.zero(self.parameter, self.mask)
         if optimizer is not None:
-            for name, value in optimizer.state.get(parameter, {}).items():
-                like = isinstance(value, Tensor) and value.shape == parameter.shape
-                if like and not value.is_sparse and _is_maskable(optimizer, name, value):
-                    zeroing(value)
+            self._zero_state(optimizer)
 
     def before_backward(self) -> None:
         """After `zero_grad`, the dense gradient starts anew too."""
@@ -140,9 +134,11 @@ class Masked:
             scratch.dense = dense + earlier
         self._mask_gradient()
 
-    def before_step(self) -> None:
-        """For gradients that were assigned or changed since `backward`."""
+    def before_step(self, optimizer: optim.Optimizer) -> None:
+        """For state that was changed since the last step, and gradients since `backward`."""
         scratch, gradient = self._scratch, self._raw_gradient()
+        if scratch.seal and not scratch.seal.is_unbroken(self._mask_and_state(optimizer)):
+            scratch.seal = None
         if gradient is None or scratch.gradient is None or scratch.gradient() is not gradient:
             scratch.dense = None
             self.after_backward()
@@ -150,6 +146,18 @@ class Masked:
             self.after_backward()
         elif scratch.version != torch_private.version(gradient):
             self._mask_gradient()
+
+    def after_step(self, optimizer: optim.Optimizer) -> None:
+        """Most optimizers leave every zero in place, and then their state is not even read.
+
+        What no version shows, such as a write to a gradient's `.data`, shows in the weights.
+        """
+        scratch, tensors = self._scratch, self._mask_and_state(optimizer)
+        sealed = scratch.seal is not None and scratch.seal.is_on(tensors)
+        trusted = sealed and type(optimizer) in optimizer_state.KEEP_ZEROS
+        if zeroing.zero(self.parameter, self.mask) or not trusted:
+            self._zero_state(optimizer)
+        scratch.seal = optimizer_state.Seal(tensors)
 
     def forget_dense(self) -> None:
         self._scratch.dense = None
@@ -176,15 +184,17 @@ class Masked:
             with torch.enable_grad():
                 gradient = self.parameter.grad = torch.where(self.mask, gradient, 0)
         else:
-            self._zeroing()(gradient)
+            zeroing.zero(gradient, self.mask)
         scratch = self._scratch
         scratch.gradient, scratch.version = weakref.ref(gradient), torch_private.version(gradient)
 
-    def _zeroing(self) -> Zeroing:
-        scratch, mask = self._scratch, self.mask
-        if scratch.zeroing is None or not scratch.zeroing.is_for(mask):
-            scratch.zeroing = Zeroing(mask)
-        return scratch.zeroing
+    def _zero_state(self, optimizer: optim.Optimizer) -> None:
+        for tensor in optimizer_state.maskable(optimizer, self.parameter):
+            zeroing.zero(tensor, self.mask)
+
+    def _mask_and_state(self, optimizer: optim.Optimizer) -> list[Tensor]:
+        state = optimizer.state.get(self.parameter, {}).values()
+        return [self.mask, *(value for value in state if isinstance(value, Tensor))]
 
 
 class _Hook:
@@ -202,11 +212,3 @@ def unhook(parameter: Tensor) -> None:
     for table in torch_private.tensor_hooks(parameter):
         for key in [key for key, hook in table.items() if isinstance(hook, _Hook)]:
             del table[key]
-
-
-def _is_maskable(optimizer: optim.Optimizer, name: str, state: Tensor) -> bool:
-    if name == "step" or getattr(state, "requires_dense", False):
-        return False
-    if hasattr(optimizer, "state_names_to_sparsify"):
-        return name in optimizer.state_names_to_sparsify()
-    return not any(name in names and isinstance(optimizer, k) for k, names in _DENSE_STATE.items())

@@ -5,30 +5,37 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from nano_accel import torch_private
+from nano_accel.kernels import native
+
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+# A model with only smaller tensors is not worth building the kernel for.
+_FEWEST_VALUES = 1 << 12
 
 
-class Zeroing:
-    """`masked_fill_` branches on each element. An AND of the bits is several times faster."""
-
-    def __init__(self, mask: Tensor) -> None:
-        self._mask = mask.clone()
-        self._bits: dict[torch.dtype, Tensor] = {}
-
-    def is_for(self, mask: Tensor) -> bool:
-        """By value, since a tensor's version misses writes through `.data`."""
-        own = self._mask
-        if (own.shape, own.stride(), own.device) != (mask.shape, mask.stride(), mask.device):
+def zero(tensor: Tensor, mask: Tensor) -> bool:
+    """False if `tensor` is known to have been 0 already wherever `mask` is false."""
+    tensor, mask = tensor.detach(), mask.to(tensor.device)
+    kind = _INTEGERS.get(tensor.element_size())
+    if kind is None or tensor.is_conj():
+        tensor.masked_fill_(~mask, 0)
+    elif _kernel_takes(tensor, mask):
+        changed = torch.empty((), dtype=torch.bool, device="cpu")
+        native.call("zeroing", "zero", tensor, mask, changed, tensor.numel(), tensor.element_size())
+        if not changed:
             return False
-        if own.is_contiguous() and own.numel() % 8 == mask.storage_offset() % 8 == 0:
-            own, mask = own.view(-1).view(torch.int64), mask.view(-1).view(torch.int64)
-        return torch.equal(own, mask)
+        torch.autograd.graph.increment_version(tensor)
+    else:  # several times faster than `masked_fill_`, which branches on each element
+        tensor.view(kind).mul_(mask.view(torch.uint8))
+    return True
 
-    def __call__(self, tensor: Tensor) -> None:
-        tensor, kind = tensor.detach(), _INTEGERS.get(tensor.element_size())
-        if kind is None or tensor.is_conj() or tensor.device != self._mask.device:
-            tensor.masked_fill_(~self._mask.to(tensor.device), 0)
-            return
-        if kind not in self._bits:
-            self._bits[kind] = self._mask.to(kind).neg_()
-        tensor.view(kind).bitwise_and_(self._bits[kind])
+
+def _kernel_takes(tensor: Tensor, mask: Tensor) -> bool:
+    """It walks raw memory, so both must be laid out alike and without gaps."""
+    if tensor.numel() < _FEWEST_VALUES or not tensor.is_cpu or mask.dtype is not torch.bool:
+        return False
+    if tensor.shape != mask.shape or not all(map(torch_private.has_memory, (tensor, mask))):
+        return False
+    layout = torch.contiguous_format if tensor.is_contiguous() else torch.channels_last
+    alike = all(each.is_contiguous(memory_format=layout) for each in (tensor, mask))
+    return alike and native.library("zeroing") is not None
