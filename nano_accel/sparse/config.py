@@ -10,7 +10,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from nano_accel import config_file
-from nano_accel.config_file import Setting
+from nano_accel.config_file import Setting, spelled
 from nano_accel.errors import ConfigError
 from nano_accel.sparse import settings
 from nano_accel.sparse.algorithms import GMP, SET, RigL, Static
@@ -46,10 +46,10 @@ def configure(config: Any) -> SparsityAlgorithm:
 
     >>> configure({"algorithm": "rigl", "sparsity": 0.9, "update": {"freq": 100}})
     """
-    return _build(loaded(config))
+    return _build(_loaded(config))
 
 
-def loaded(config: Any) -> Setting:
+def _loaded(config: Any) -> Setting:
     """`config`, or what its file holds now."""
     given = config if isinstance(config, Setting) else Setting(config, "sparsity")
     if isinstance(given.value, str):
@@ -71,5 +71,15 @@ def _build(given: Setting) -> SparsityAlgorithm:
         if given.number(0, 1) == 1:
             raise given.refused("a sparsity below 1, since 1 would prune every weight")
         return Static(given.number())
-    chosen = given.fields(settings.KEYS).get("algorithm")
+    fields = given.fields(settings.KEYS)
+    if [*fields] == ["sparsity"] and _is_config(fields["sparsity"].value):
+        return _build(fields["sparsity"])
+    chosen = fields.get("algorithm")
     return _BY_NAME[chosen.choice("algorithm", list(_BY_NAME)) if chosen else "static"](given)
+
+
+def _is_config(value: Any) -> bool:
+    """A file may hold the whole config under `sparsity:`, as the runner's does."""
+    if isinstance(value, Mapping):
+        return any(spelled(key) in settings.KEYS for key in value)
+    return isinstance(value, list)

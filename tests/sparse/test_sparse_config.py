@@ -58,6 +58,8 @@ def masks_after_training(config):
         ("a.yaml", "algorithm: rigl\nsparsity: 0.9\nupdate: {freq: 2}", "utf-8"),
         ("a.YML", 'Algorithm: RigL\r\nSPARSITY: "90%"\r\nUpdate:\r\n  Freq: 2\r\n', "utf-8-sig"),
         ("a.yaml", "- algorithm: RIGL\n  sparsity: 9e-1\n  update: {freq: 2, stop: 1e3}", "utf-16"),
+        ("a.yaml", "sparsity:\n  algorithm: rigl\n  sparsity: .9\n  update: {freq: 2}", "utf-8"),
+        ("a.yaml", "sparsity:\n- algorithm: rigl\n  sparsity: .9\n  update: {freq: 2}", "utf-8"),
         ("a.json", '{"algorithm": "rigl", "schedule": "90 %", "update": {"freq": "2"}}', "utf-16"),
     ],
 )
