@@ -6,14 +6,16 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
-
 
 class Portable:
     """A user's function. Two are equal if they have the same code and close over equal values."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
+        import cloudpickle
+
         self.function = function
+        # On the way to a worker it stays in the call's pickle, and so shares its variables.
+        cloudpickle.Pickler.dispatch_table[Portable] = lambda own: (Portable, (own.function,))
 
     def __call__(self, *args: Any) -> Any:
         return self.function(*args)
@@ -22,6 +24,8 @@ class Portable:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle
+
         return cloudpickle.loads, (cloudpickle.dumps(self),)
 
     def __eq__(self, other: object) -> bool:
@@ -38,7 +42,3 @@ class Portable:
             return type(function), function.__reduce_ex__(2)[1:3]
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
         return function.__code__, function.__defaults__, cells
-
-
-# On the way to a worker the function stays in the call's pickle, and so shares its variables.
-cloudpickle.Pickler.dispatch_table[Portable] = lambda own: (Portable, (own.function,))
