@@ -3,6 +3,7 @@ import gc
 import io
 import pickle
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -170,17 +171,12 @@ def test_a_resumed_run_equals_an_unbroken_one(before_attaching):
     assert_same_weights(resumed[0], model)
 
 
-VERSION_1 = {
-    "format_version": 1,
-    "step": 7,
-    "random": [{"seed": 5, "draws": 2}],
-    "parameters": {name: {"step": 7, "target": 0.5} for name in ("0.weight", "2.weight")},
-}
-
-
-def test_the_first_stored_format_opens_and_others_are_refused():
-    *_, algorithm = started()
-    algorithm.load_state_dict(VERSION_1)
+def test_the_first_stored_format_goes_on_as_it_did_and_others_are_refused():
+    """The file was written by release 0.1.0. Never write it again."""
+    stored = torch.load(Path(__file__).with_name("version_1.pt"), weights_only=True)
+    model, optimizer, algorithm = parts = started(stored["config"], optim.Lion, seed=1)
+    for each, state in zip(parts, stored["states"], strict=True):
+        each.load_state_dict(state)
     for change, cause in [
         ({"format_version": 2}, "Upgrade"),
         ({"parameters": {}}, "differ in .'0.weight'"),
@@ -188,8 +184,10 @@ def test_the_first_stored_format_opens_and_others_are_refused():
         ({"step": "x"}, "step"),
     ]:
         with pytest.raises(ConfigError, match=cause):
-            algorithm.load_state_dict(VERSION_1 | change)
-    assert algorithm.state_dict() == VERSION_1
+            algorithm.load_state_dict(stored["states"][2] | change)
+    train(model, optimizer)
+    assert algorithm.step == optim.global_step(optimizer) == 6
+    torch.testing.assert_close(model.state_dict(), stored["three steps later"])
 
 
 def test_masks_repeat_for_a_seed_and_leave_the_global_generator_alone():
