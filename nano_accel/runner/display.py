@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import logging
 import sys
 import time
@@ -10,8 +11,6 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
-
-import tqdm
 
 import nano_accel
 from nano_accel import NanoAccelWarning
@@ -66,8 +65,10 @@ class Display:
         if self._style != "bar":
             yield
             return
+        from tqdm import TqdmWarning
+
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", tqdm.TqdmWarning)  # a notebook without widgets
+            warnings.simplefilter("ignore", TqdmWarning)  # a notebook without widgets
             from tqdm.auto import tqdm as best_bar
         form = _FORMAT if total else _FORMAT_WITHOUT_TOTAL
         with best_bar(
@@ -102,7 +103,7 @@ class Display:
             if self._total:
                 line += f"/{self._total}"
                 seconds = max(self._total - step, 0) * self._seconds / self._steps
-                left = f", {tqdm.tqdm.format_interval(seconds)} left"
+                left = f", {datetime.timedelta(seconds=round(seconds))} left"
             self.say(f"{line}: {_listed(metrics)}, {speed:.0f} samples/s{left}")
         self._write("train", step, {**metrics, **others, "samples_per_second": speed})
         self._samples, self._steps, self._seconds = 0.0, 0, 0.0

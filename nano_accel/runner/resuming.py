@@ -25,7 +25,7 @@ def restore(
     def load(path: Path) -> dict[str, Any]:
         if weights_only:
             checkpoint.load_weights(path, run.model)
-            return {"global_step": step_of(path)}
+            return {"global_step": step_of(path) or _step_in(path)}
         objects = {"model": run.model, "optimizer": run.optimizer, "scheduler": run.scheduler}
         return checkpoint.load(path, **objects, generators=generators)
 
@@ -51,6 +51,13 @@ def restore(
         )
     checkpoint.load_weights(source, run.model)
     return source, {"origin": str(source)}
+
+
+def _step_in(path: Path) -> int | None:
+    try:
+        return checkpoint.load(path).get("global_step")
+    except checkpoint.CheckpointError:  # a plain state dict
+        return None
 
 
 def _newest(folder: Folder, load: Callable[[Path], Any]) -> tuple[Path | None, Any]:

@@ -188,6 +188,8 @@ def _evaluate(call: Call, model: nn.Module, step: Step, hooks: Any, loader: Any)
         progress.has_weights, progress.global_step = True, contents.get("global_step") or 0
         if path is not None:
             shown.say(f"Evaluating {path}")
+        elif folder is not None and given.autoload_last_checkpoint:
+            shown.say(f"There is no checkpoint in {folder}, so the model is evaluated as it is.")
     run.global_step, run.epoch = progress.global_step, progress.position.epoch
     own_batches = call.own_batches and nano_accel.world_size() > 1
     total = min(filter(None, (feed.length(loader), given.eval_steps)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import typing
@@ -20,6 +21,10 @@ _NEEDS = {
     "checkpoint_steps": "model_dir",
     "keep_checkpoints": "model_dir",
     "is_pretrained_checkpoint": "checkpoint_path",
+}
+_NUMBER_FLAGS: dict[str, Callable[[Setting], Any]] = {
+    "num_processes": Setting.integer,
+    "timeout": Setting.number,
 }
 
 
@@ -48,6 +53,14 @@ def _path(setting: Setting) -> Path:
     if "://" in str(value):
         raise setting.refused("a path on a mounted file system")
     return Path(os.path.abspath(os.path.expanduser(value)))
+
+
+def _flag(name: str, setting: Setting) -> Any:
+    """A number or a truth value may be in quotes, as it may for the runner's own keys."""
+    if isinstance(setting.value, str):
+        with contextlib.suppress(ConfigError):  # `accelerate` says what is allowed
+            return _NUMBER_FLAGS.get(name, Setting.boolean)(setting)
+    return setting.value
 
 
 def _key(read: Callable[[Setting], Any], default: Any = None) -> Any:
@@ -125,7 +138,7 @@ def parse(source: Setting, overrides: dict[str, Any]) -> Settings:
     for name, needed in _NEEDS.items():
         if own.get(name) and needed not in own:
             raise source.error(f"{name} needs {needed}.\nGive {needed}, or leave {name} out.")
-    flags = {name: entry.value for name, entry in given.items() if name not in _READERS}
+    flags = {name: _flag(name, entry) for name, entry in given.items() if name not in _READERS}
     try:
         accelerate(**flags)
     except ConfigError as error:

@@ -164,6 +164,8 @@ class Training:
     def _evaluate(self) -> dict[str, float] | None:
         if self._call.signal is not None:
             return None
+        if self._call.history.steps and self._is_done():
+            self._log()  # the last step's line belongs before its evaluation's
         limit, step = self._settings.eval_steps, self._run.global_step
         metrics = evaluating.evaluate(
             self._step, self._eval_loader, self._hooks, limit, self._own_batches, self._agree

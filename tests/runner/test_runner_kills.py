@@ -1,4 +1,4 @@
-"""SIGKILL at random moments. NANO_ACCEL_KILLS=20 runs it at full size."""
+"""SIGKILL at random moments. With NANO_ACCEL_KILLS=20, two processes get as many as one."""
 
 import contextlib
 import os
@@ -62,8 +62,11 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_for_bit_equal(tmp_path, p
     ) as server:
         for number in range(kills):
             caller = start(server, folder)
-            for _ in range(chance.randint(1, 6)):
-                read_until(server, r"step (\d+)")
+            if number % 5 == 4:  # while it finds its place again
+                read_until(server, r"Starting at step (\d+)")
+            else:
+                for _ in range(chance.randint(1 if number else 4, 6)):  # step 3 is saved
+                    read_until(server, r"step (\d+)")
             if number % 3 == 0:
                 kill_in_a_save([caller, *caller.children(recursive=True)], folder)
             else:

@@ -1,6 +1,7 @@
 import os
 import random
 import resource
+import shutil
 import signal
 import warnings
 
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
-from nano_accel import ConfigError, NanoAccelWarning, Runner, checkpoint
+from nano_accel import ConfigError, NanoAccelWarning, Runner, checkpoint, is_main
 from nano_accel.checkpoint import CheckpointError
 from tests.oracle import assert_same
 from tests.runner import runs
@@ -57,9 +58,11 @@ def single(**keys):
         {"precision": "bf16"},
         {"precision": 16},
         {"precision": 16, "loss_scaling_factor": "dynamic"},
+        {"precision": "auto"},
         {"sparsity": runs.RIGL},
         {"sparsity": {**runs.RIGL, "algorithm": "set"}},
         {"num_processes": 2, "sparsity": runs.RIGL, "grad_accum_steps": 2},
+        {"num_processes": 2, "grad_accum_steps": 2},
         {"num_processes": 2, "exact_random": False},
         {"num_processes": 2, "auto_lr": True},
         {"num_processes": 2, "auto_lr": True, "grad_accum_steps": 2},
@@ -253,11 +256,26 @@ def test_a_dense_checkpoint_is_pruned_by_its_own_magnitudes(tmp_path, pretrained
     assert torch.equal(run.model[0].weight != 0, sizes > sizes.median())
 
 
-def test_evaluate_takes_the_newest_weights(tmp_path):
-    _, history = train(max_steps=4, model_dir=tmp_path)
-    run = runs.build(seed=1)
-    runner = Runner(run.model, None, runs.step, model_dir=tmp_path, progress=False)
-    assert runner.evaluate(run.test_loader) == history.evaluations[4]
+@pytest.mark.parametrize("flags", [{}, {"sparsity": runs.RIGL}], ids=str)
+def test_evaluate_takes_the_newest_weights_or_a_named_file(tmp_path, flags):
+    trained, history = train(max_steps=4, checkpoint_steps=2, model_dir=tmp_path, **flags)
+    shutil.copy(tmp_path / "checkpoint_4.pt", tmp_path / "best.pt")
+    torch.save(trained.model.state_dict(), tmp_path / "plain.pt")
+    for keys, step in [
+        ({"model_dir": tmp_path}, 4),
+        ({"checkpoint_path": tmp_path / "best.pt"}, 4),
+        ({"checkpoint_path": tmp_path / "plain.pt"}, 0),
+    ]:
+        run = runs.build(seed=1)
+        runner = Runner(run.model, None, runs.step, progress=False, **keys, **flags)
+        assert runner.evaluate(run.test_loader) == history.evaluations[4]
+        assert runner.global_step == step
+
+
+def test_evaluate_says_when_it_found_no_checkpoint(tmp_path, capsys):
+    run = runs.build()
+    Runner(run.model, None, runs.step, model_dir=tmp_path / "typo").evaluate(run.test_loader)
+    assert f"There is no checkpoint in {tmp_path / 'typo'}" in capsys.readouterr().out
 
 
 def test_a_checkpoint_from_a_users_loop_starts_a_run(tmp_path):
@@ -329,7 +347,8 @@ class Signal:
     def send(self, run):
         if run.global_step >= 3 and not self.sent:
             self.sent = True
-            os.kill(self.pid or os.getpid(), self.number)
+            if not self.pid or is_main():  # a second Ctrl-C would not wait
+                os.kill(self.pid or os.getpid(), self.number)
 
 
 @pytest.mark.parametrize(

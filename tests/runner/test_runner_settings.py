@@ -142,6 +142,15 @@ def test_yaml_json_and_a_dict_give_the_same_keys(tmp_path):
     assert steps == [1, 2] and "sparsity" not in report.applied
 
 
+def test_a_flag_in_quotes_is_read_like_a_key_in_quotes(tmp_path):
+    keys = {"max_steps": "2", "num_processes": "1", "timeout": "1e3", "channels_last": "False"}
+    from_config({**keys, "shard_embeddings": "no", "model_dir": tmp_path})
+    text = (tmp_path / "resolved_settings.yaml").read_text()
+    assert text.endswith(
+        "num_processes: 1\ntimeout: 1000.0\nchannels_last: false\nshard_embeddings: false\n"
+    )
+
+
 @pytest.mark.parametrize("line", ["log_steps: often", "precision: 8", "sparsity: {algoritm: set}"])
 def test_an_error_names_the_file(tmp_path, line):
     (tmp_path / "a.yaml").write_text(f"max_steps: 3\n{line}\n")

@@ -1,7 +1,9 @@
+import contextlib
 import copy
 import functools
 import itertools
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import nano_accel
 from nano_accel import Runner
+from nano_accel.passes import Pass
 from nano_accel.runner import NonFiniteError
 from tests.oracle import assert_same
 from tests.runner import runs
@@ -77,6 +80,42 @@ def test_accumulation_in_workers_equals_one_larger_batch(flags, group):
     run = make(5)
     runner = runs.runner(run, num_epochs=2, grad_accum_steps=group, num_processes=2, **flags)
     assert_same((runner.train(run.loader).losses, runs.state(run)), (expected, runs.state(large)))
+
+
+class CountExchanges(Pass):
+    name = "count_exchanges"
+
+    @contextlib.contextmanager
+    def apply(self, job):
+        with mock.patch.object(job.group, "sum", wraps=job.group.sum) as spy:
+            yield
+        job.report.applied[self.name] = str(spy.call_count)
+
+
+@pytest.mark.parametrize("flags", [{}, {"auto_lr": True}])
+def test_gradients_are_exchanged_once_a_group(flags):
+    run = runs.build(2, noisy=False)
+    keys = {"num_processes": 2, "passes": [CountExchanges], **flags}
+    runner = runs.runner(run, num_epochs=1, grad_accum_steps=5, **keys)
+    assert len(runner.train(run.loader).steps) == (2 if flags else 3)  # the last group is short
+    assert runner.report.applied[CountExchanges.name] == str(runner.global_step)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"num_processes": "auto"},
+        {"channels_last": True, "disable": "fused", "loss_scaling_factor": 8},
+        {"num_processes": 2, "process_group_backend": "gloo", "timeout": 120},
+    ],
+    ids=str,
+)
+def test_other_flags_leave_the_result_as_it_is(tmp_path, flags):
+    plain = runs.build()
+    runs.plain(plain, 1)
+    run = runs.build()
+    runs.runner(run, num_epochs=1, model_dir=tmp_path, **flags).train(run.loader)
+    assert_same(runs.state(run), runs.state(plain))
 
 
 def test_whole_batches_equal_the_decorator():
