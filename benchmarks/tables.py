@@ -76,7 +76,8 @@ def peaks_of_ours(rows: int, processes: int) -> Iterator[list[int]]:
     fast = accelerate(num_processes=processes, shard_embeddings=True)
 
     def in_each_worker(read: Callable[[], int]) -> list[int]:
-        return fast(lambda: nano_accel.all_gather(read()))()
+        # A call without a model would warn.
+        return fast(lambda _: nano_accel.all_gather(read()))(nn.Linear(1, 1))
 
     fast(_train)(*_build(100, 3))
     idle, objects = in_each_worker(_idle_size), _build(rows, 3)
