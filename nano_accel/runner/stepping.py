@@ -156,9 +156,9 @@ class Stepper:
 
     def _clip(self) -> None:
         if (norm := self._settings.max_gradient_norm) is not None:
-            torch.nn.utils.clip_grad_norm_(self._parameters(), norm)
+            torch.nn.utils.clip_grad_norm_(map(_clippable, self._parameters()), norm)
         elif (value := self._settings.max_gradient_value) is not None:
-            torch.nn.utils.clip_grad_value_(self._parameters(), value)
+            torch.nn.utils.clip_grad_value_(map(_clippable, self._parameters()), value)
 
     def _parameters(self) -> list[Tensor]:
         return [p for group in self._optimizer.param_groups for p in group["params"]]
@@ -178,3 +178,13 @@ class Stepper:
             f"{cause} at step {self._run.global_step + 1}, so the run stopped before the "
             f"optimizer applied it.\n{fix}"
         )
+
+
+def _clippable(parameter: Tensor) -> Tensor:
+    """PyTorch can't clip a sparse gradient, so it gets a tensor whose gradient is the values."""
+    if parameter.grad is None or not parameter.grad.is_sparse:
+        return parameter
+    parameter.grad = parameter.grad.coalesce()
+    stand_in = torch.empty_like(values := parameter.grad.values())
+    stand_in.grad = values
+    return stand_in

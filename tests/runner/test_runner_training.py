@@ -56,6 +56,21 @@ def test_in_float64_it_equals_a_plain_loop(processes, clip):
     assert run.model.training
 
 
+@pytest.mark.parametrize("flags", [{}, {"num_processes": 2, "shard_embeddings": True}], ids=str)
+@pytest.mark.parametrize("clip", ["max_gradient_norm", "max_gradient_value"])
+def test_sparse_gradients_are_clipped_like_dense_ones(flags, clip):
+    def train(sparse, **flags):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(9, 3, sparse=sparse), nn.Linear(3, 1)).double()
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        keys = {"num_epochs": 1, "progress": False, clip: 0.1, **flags}
+        runner = Runner(model, optimizer, lambda model, ids: model(ids).square().sum(), **keys)
+        runner.train(list(torch.randint(9, (3, 8))))
+        return model.state_dict()
+
+    assert_same(train(True, **flags), train(False))
+
+
 @settings(max_examples=12)
 @given(st.integers(1, 7), st.integers(2, 5), st.booleans())
 def test_accumulation_equals_one_larger_batch(batch, group, has_length):

@@ -7,7 +7,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "recommender.py"
 
 
 def test_the_recommender_learns_the_same_with_split_tables():
-    command = [sys.executable, EXAMPLE, *"--users 501 --items 80 --steps 40".split()]
+    command = [sys.executable, EXAMPLE, "--users=501", "--items=80", "--steps=40"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     plain, split = map(float, re.findall(r"test accuracy ([\d.]+)%", done.stdout))
