@@ -1,4 +1,4 @@
-"""Times the reference workloads in plain PyTorch, in DDP and with nano_accel.
+"""Times nano_accel beside plain PyTorch and its peers. docs/performance.md has the method.
 
 Each contender has its own processes and all the cores, and the contenders take turns. A figure is
 the median over the rounds of each round's median step, and its spread is the range of the rounds.
@@ -7,16 +7,34 @@ the median over the rounds of each round's median step, and its spread is the ra
 from __future__ import annotations
 
 import argparse
+import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from benchmarks import call_cost, summary, workloads
+from benchmarks import (
+    accuracy,
+    call_cost,
+    chart,
+    contenders,
+    cost_model,
+    exchange,
+    first_call,
+    limit,
+    measure,
+    more_workloads,
+    summary,
+    workloads,
+)
 from benchmarks.contenders import CONTENDERS
-from benchmarks.measure import Plan, measure
+from benchmarks.team import Plan
 from nano_accel import cpus
+
+_USUAL_PARTS = ("steps", "limit", "first-call", "call-cost")
+_PARTS = (*_USUAL_PARTS, "kinds", "large", "tiny", "exchange", "accuracy", "cost-model")
 
 
 def _count(text: str) -> int:
@@ -28,54 +46,84 @@ def _count(text: str) -> int:
 def _arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
+    add("--parts", nargs="+", choices=(*_PARTS, "all"), default=_USUAL_PARTS)
     add("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
-    add("--contenders", nargs="+", choices=CONTENDERS, help="default: all that suit this CPU")
+    add("--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help="of %(choices)s")
     add("--rounds", type=_count, default=3, help="default: %(default)s")
     add("--steps", type=_count, default=12, help="timed steps in a round; default: %(default)s")
     add("--warm-up", type=_count, default=4, help="steps before those; default: %(default)s")
-    add("--processes", type=_count, default=2, help="of ddp and ours-n; default: %(default)s")
-    add("--no-call-cost", action="store_true", help="don't time repeated calls of a small function")
+    add("--processes", type=_count, default=2, help="of ddp and each -n; default: %(default)s")
     add("--json", type=Path, default=Path("benchmark.json"), help="default: %(default)s")
+    add("--chart", type=Path, help="a picture of the steps, against the contender `plain`")
     arguments = parser.parse_args(words)
-    if not arguments.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {arguments.json.parent}")
+    for flag, path in (("--json", arguments.json), ("--chart", arguments.chart)):
+        if path and not path.parent.is_dir():
+            parser.error(f"{flag}: there is no folder {path.parent}")
     if arguments.processes > min(workloads.BATCH[name] for name in arguments.workloads):
         parser.error("--processes: a batch has fewer rows than that")
+    asked = {*arguments.parts, *(["exchange"] if "cost-model" in arguments.parts else [])}
+    arguments.parts = [part for part in _PARTS if part in asked or "all" in asked]
+    has_base = "steps" in arguments.parts and "plain" in (arguments.contenders or ["plain"])
+    if arguments.chart and not has_base:
+        parser.error("--chart: it needs the part `steps` and the contender `plain`")
     return arguments
 
 
-def choose(asked: Sequence[str] | None, native_bf16: bool) -> tuple[list[str], list[str]]:
-    """The contenders to run, and what the output must say about the choice."""
-    suited = [name for name, each in CONTENDERS.items() if native_bf16 or not each.bf16]
-    names = list(dict.fromkeys(asked or suited))
-    if not native_bf16 and not asked:
-        return names, [
-            "This CPU has no native bf16, so the bf16 contenders are left out. "
-            "Name them in --contenders to run them emulated."
-        ]
-    emulated = not set(names) <= set(suited)
-    return names, ["This CPU has no native bf16, so bf16 is emulated."] if emulated else []
+def notes(asked: Sequence[str] | None, native_bf16: bool) -> list[str]:
+    """What the output must say about the choice of contenders."""
+    if native_bf16 or (asked and not any(CONTENDERS[name].bf16 for name in asked)):
+        return []
+    if asked:
+        return ["This CPU has no native bf16, so bf16 is emulated."]
+    return [
+        "This CPU has no native bf16, so the bf16 contenders are left out. "
+        "Name them in --contenders to run them emulated."
+    ]
+
+
+def _part(part: str, arguments: argparse.Namespace, plan: Plan) -> Iterator[tuple[Any, Any]]:
+    """Gives the part's figures a piece at a time."""
+    bf16, five = cpus.has_native(torch.bfloat16), list(dict.fromkeys(arguments.workloads))
+
+    def chosen(*usual: str) -> list[str]:
+        both = [*usual, *(f"{name}-bf16" for name in usual if bf16 and name != "ours-auto")]
+        return list(dict.fromkeys(arguments.contenders or both))
+
+    one, two = chosen("plain", "ours-1"), chosen("plain", "ddp", "ours-1", "ours-n")
+    everyone = list(dict.fromkeys(arguments.contenders or contenders.usual(bf16)))
+    counts = {"ours-1": 1, "ours-n": plan.processes}
+    steps = functools.partial(measure.interleaved, plan=plan)
+    parts: dict[str, Callable[[], Any]] = {
+        "steps": lambda: steps(five, everyone),
+        "limit": lambda: limit.measure(five, bf16).items(),
+        "first-call": lambda: first_call.measure(five, two, plan),
+        "call-cost": lambda: ((n, call_cost.measure(c)) for n, c in counts.items() if n in two),
+        "kinds": lambda: steps(more_workloads.KINDS, one),
+        "large": lambda: steps(more_workloads.LARGE, two),
+        "tiny": lambda: steps(more_workloads.TINY, ["plain", "ours-1"]),
+        "exchange": lambda: exchange.measure().items(),
+        "accuracy": lambda: accuracy.measure(one, plan),
+        "cost-model": lambda: cost_model.measure(five, plan),
+    }
+    yield from parts[part]()
 
 
 def main(words: Sequence[str] | None = None) -> None:
     arguments = _arguments(words)
-    names, notes = choose(arguments.contenders, cpus.has_native(torch.bfloat16))
     cores = len(cpus.assign(1, None)[0])
     plan = Plan(arguments.rounds, arguments.steps, arguments.warm_up, arguments.processes, cores)
-    results = {}
-    for workload in dict.fromkeys(arguments.workloads):
-        results[workload] = measure(workload, names, plan)
-    counts = {} if arguments.no_call_cost else {"ours-1": 1, "ours-n": plan.processes}
-    record = {
+    record: dict[str, Any] = {
         "cpu": cpus.name(),
         "torch": torch.__version__,
-        "plan": vars(plan),
-        "notes": notes,
-        "results": summary.figures(results),
-        "ratios": summary.ratios(results),
-        "call_cost": {name: call_cost.measure(n) for name, n in counts.items() if name in names},
+        "plan": {name: value for name, value in vars(plan).items() if name != "ipex_python"},
+        "notes": notes(arguments.contenders, cpus.has_native(torch.bfloat16)),
     }
-    arguments.json.write_text(json.dumps(record, indent=2) + "\n")
+    for part in arguments.parts:
+        for key, figures in _part(part, arguments, plan):
+            record.setdefault(part, {})[key] = figures
+            arguments.json.write_text(json.dumps(record, indent=2) + "\n")  # a run may be cut short
+    if arguments.chart:
+        chart.draw(record, arguments.chart)
     print(f"{summary.text(record)}\n\nThe same as JSON, with every step's time: {arguments.json}")
 
 

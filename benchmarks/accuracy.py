@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Sequence
 
 from benchmarks.measure import Field, Rows, say, teams
 from benchmarks.team import Plan, Team
 
 GOAL = 0.9
-_MOST_CHECKS, _AVERAGED_CHECKS = 12, 3
+_MOST_CHECKS = 12
 # Times `--steps`. By default that is a check every third of an epoch.
 _STEPS_BETWEEN_CHECKS = 16
 
 
-def measure(names: Sequence[str], plan: Plan, most_checks: int = _MOST_CHECKS) -> Rows:
+def measure(names: Sequence[str], plan: Plan) -> Rows:
     """All train until the last one is there, so that their accuracies are after equal steps."""
     steps = _STEPS_BETWEEN_CHECKS * plan.steps
 
@@ -22,17 +21,14 @@ def measure(names: Sequence[str], plan: Plan, most_checks: int = _MOST_CHECKS) -
         own = field.row[team.name]
         own["seconds"] = own.get("seconds", 0) + team.ask("train")["seconds"]
         scores = own["scores"] = [*own.get("scores", ()), team.ask("score")["accuracy"]]
-        own |= {
-            "steps": steps * len(scores),
-            "accuracy": statistics.fmean(scores[-_AVERAGED_CHECKS:]),
-        }
+        own["steps"] = steps * len(scores)
         if scores[-1] >= GOAL and "goal_s" not in own:
             own |= {"goal_s": own["seconds"], "goal_steps": own["steps"]}
 
     with teams(names, plan) as everyone:
         field = Field(everyone)
         field.build(plan.cores, workload="accuracy", steps=steps)
-        for turn in range(most_checks):
+        for turn in range(_MOST_CHECKS):
             say(f"accuracy: to step {steps * (turn + 1)}")
             field.take_turns(turn, train)
             yield "cnn", field.row

@@ -48,6 +48,7 @@ def _in_both_precisions() -> dict[str, Contender]:
         "ours-1": Contender(_ours),
         "ours-n": Contender(_ours, several=True),
         "ours-n-local": Contender(functools.partial(_ours, sync_batchnorm=False), several=True),
+        "ours-n-tables": Contender(functools.partial(_ours, shard_embeddings=True), several=True),
         "ours-1-compile": Contender(functools.partial(_ours, compile=True)),
         "ours-1-ipex": Contender(functools.partial(_ours, use_ipex=True), needs_ipex=True),
     }

@@ -15,7 +15,7 @@ UNTUNED = " (untuned)"
 
 
 def measure(workloads: Sequence[str], names: Sequence[str], plan: Plan) -> Rows:
-    """Ours with one process, or "auto", runs twice: with an empty tuning cache, and then with it."""
+    """Ours with one process, or "auto", runs twice: with an empty tuning cache, then with it."""
     for workload in workloads:
         row: Row = {}
         with tempfile.TemporaryDirectory() as caches:

@@ -18,6 +18,8 @@ Objects = tuple[nn.Module, torch.optim.Optimizer, DataLoader[Any]]
 
 DISTILBERT = "distilbert/distilbert-base-uncased"
 KINDS = ("depthwise", "encoder", "lstm", "bn-mlp")
+LARGE = ("distilbert", "head")
+TINY = ("tiny", "tiny-sgd")
 _WORDS = 20_000
 
 
@@ -83,6 +85,7 @@ class _Spec(NamedTuple):
     each_position: bool = False  # has a target
     lr: float = 1e-3
     steps: float = 1  # times the usual number, so that each takes a similar time
+    optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.AdamW
 
 
 _SPECS = {
@@ -91,6 +94,7 @@ _SPECS = {
     "lstm": _Spec(Recurrent, 32, (64,), 256, True),
     "bn-mlp": _Spec(_bn_mlp, 256, (128,), steps=10),
     "tiny": _Spec(_tiny, 16, (16,), steps=50),
+    "tiny-sgd": _Spec(_tiny, 16, (16,), steps=50, optimizer=torch.optim.SGD),
     "head": _Spec(_large_head, 8, (workloads.CONTEXT,), _WORDS, True, steps=0.4),
     "distilbert": _Spec(DistilBert, 16, (32,), 30_000, lr=5e-5, steps=0.3),
 }
@@ -116,4 +120,4 @@ def build(name: str, steps: int) -> Objects:
     targets = inputs.roll(-1, 1) if spec.each_position else torch.randint(10, shape[:1])
     model = spec.model()
     loader = DataLoader(TensorDataset(inputs, targets), spec.batch, shuffle=True)
-    return model, torch.optim.AdamW(model.parameters(), lr=spec.lr), loader
+    return model, spec.optimizer(model.parameters(), lr=spec.lr), loader

@@ -7,59 +7,71 @@ import torch
 from torch.utils.data import DataLoader
 
 from benchmarks import __main__ as command
-from benchmarks import contenders, measure, memory, summary
-from benchmarks.measure import Plan, Result
+from benchmarks import contenders, cost_model, limit, measure, memory, peers, ratios, summary
+from benchmarks.team import Plan
 
 
 def test_a_short_run_gives_every_figure_and_all_train_alike(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("OMP_WAIT_POLICY", "passive")  # spinning threads crawl on a busy machine
-    path = tmp_path / "figures.json"
-    words = "--workloads embedding --contenders plain ddp ours-1 ours-n --rounds 1 --steps 2"
-    command.main([*words.split(), "--warm-up", "1", "--json", str(path)])
+    path, picture = tmp_path / "figures.json", tmp_path / "chart.png"
+    words = "--workloads embedding --contenders plain ddp ours-n --rounds 1 --steps 2 --warm-up 1"
+    command.main([*words.split(), "--parts", "steps", f"--json={path}", f"--chart={picture}"])
     record, text = json.loads(path.read_text()), capsys.readouterr().out
-    results = record["results"]["embedding"]
-    for name, result in results.items():
-        assert list(map(len, result["step_ms"])) == [2]
-        assert min(result["ms"], result["startup_s"], result["peak_mb"]) > 0
+    row = record["steps"]["embedding"]
+    for name, own in row.items():
+        assert list(map(len, own["step_ms"])) == [2]
         error = 0.1 if name == "ddp" else 1e-4  # its loss is of one rank's rows
-        assert result["last_loss"] == pytest.approx(results["plain"]["last_loss"], rel=error)
-    assert list(record["call_cost"]) == ["ours-1", "ours-n"]
+        assert own["loss"] == pytest.approx(row["plain"]["loss"], rel=error)
+    assert summary.text(record) in text
     assert record["cpu"] in text
     assert "ours-n against ddp" in text
+    assert picture.read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_contender_that_fails_ends_the_run():
-    plan = Plan(rounds=1, steps=1, warm_up=1, processes=2, cores=2)
-    with pytest.raises(RuntimeError, match="ddp stopped early"):
-        measure.measure("no such workload", ["ddp"], plan)
+def test_a_contender_that_is_missing_leaves_a_gap_with_its_reason(tmp_path):
+    plan = Plan(rounds=1, steps=1, warm_up=1, processes=2, cores=2, ipex_python=tmp_path / "none")
+    ((_, row),) = measure.interleaved(["tiny"], ["ipex-1"], plan)
+    assert "make install-ipex" in row["ipex-1"]["gap"]
 
 
-def test_ratios_have_geometric_means_with_and_without_embedding():
-    def row(plain):
-        return {"plain": Result(0, 0, [[plain]]), "ours-1": Result(0, 0, [[1]])}
+def test_ratios_take_each_sides_best_and_have_means_with_and_without_embedding():
+    def row(peer):
+        times = {"plain": 32, "ipex-1": peer, "ours-1": 2, "ours-n": 1}
+        return {name: {"ms": ms} for name, ms in times.items()} | {"ddp": {"gap": "it failed"}}
 
-    (ratios,) = summary.ratios({"mlp": row(1), "cnn": row(4), "embedding": row(16)}).values()
-    assert list(ratios.values()) == pytest.approx([1, 4, 16, 4, 2])
+    found = ratios.of({"mlp": row(1), "cnn": row(4), "embedding": row(16)})
+    assert [*found["our best against the best peer"].values()] == pytest.approx([1, 4, 16, 4, 2])
+    assert found["ours-1 against plain"][ratios.MEAN] == pytest.approx(16)
+    assert "ours-n against ddp" not in found
 
 
 def test_a_figure_is_the_median_of_the_rounds_medians():
-    result = Result(0, 0, [[9, 9, 500], [10, 10, 10], [1, 12, 12]])
-    assert (result.ms, result.spread) == (10, 0.3)
+    found = measure.figures([[9, 9, 500], [10, 10, 10], [1, 12, 12]])
+    assert (found["ms"], found["spread"]) == (10, 0.3)
+
+
+def test_the_limit_counts_a_layers_products_forward_and_backward():
+    model, x = torch.nn.Linear(8, 4), torch.randn(16, 8, requires_grad=True)
+    assert limit.step_flops(model, x, torch.zeros(16).long()) == 3 * 2 * 16 * 8 * 4
+
+
+@pytest.mark.parametrize(("size", "ms"), [(1, 2), (10, 2), (15, 4), (40, 12)])
+def test_the_cost_model_interpolates_the_exchange(size, ms):
+    assert cost_model.exchange_ms({10: 2, 20: 6}, size) == ms
 
 
 @pytest.mark.parametrize(
-    ("asked", "native", "runs_bf16", "note"),
+    ("asked", "native", "note"),
     [
-        (None, True, True, ""),
-        (None, False, False, "left out"),
-        (["plain-bf16"], False, True, "is emulated"),
-        (["plain"], False, False, ""),
+        (None, True, ""),
+        (None, False, "left out"),
+        (["plain-bf16"], False, "is emulated"),
+        (["plain"], False, ""),
     ],
 )
-def test_emulated_bf16_runs_only_by_name_and_the_output_says_so(asked, native, runs_bf16, note):
-    names, notes = command.choose(asked, native)
-    assert ("plain-bf16" in names) == runs_bf16
-    assert [note in each for each in notes] == ([True] if note else [])
+def test_emulated_bf16_runs_only_by_name_and_the_output_says_so(asked, native, note):
+    assert ("plain-bf16" in contenders.usual(native)) == native
+    assert [note in each for each in command.notes(asked, native)] == ([True] if note else [])
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -67,7 +79,7 @@ def test_ddp_ranks_load_each_sample_once_and_keep_the_global_batch(ranks):
     shares = []
     for rank in range(ranks):
         torch.manual_seed(0)
-        shares.append(list(contenders.share_of(DataLoader(range(24), 8, True), rank, ranks)))
+        shares.append(list(peers.share_of(DataLoader(range(24), 8, True), rank, ranks)))
     batches = [torch.cat(parts) for parts in zip(*shares, strict=True)]
     assert list(map(len, batches)) == [8, 8, 8]
     assert sorted(torch.cat(batches).tolist()) == list(range(24))

@@ -1,0 +1,52 @@
+"""The exchange alone: an all-reduce between two processes, through shared memory and gloo."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+
+import nano_accel
+from nano_accel import execute
+from nano_accel.comm.shm import SharedMemoryGroup
+
+SIZES = (4 << 10, 64 << 10, 1 << 20, 8 << 20, 32 << 20, 128 << 20)
+_TURNS = 7
+
+
+def measure(sizes: Sequence[int] = SIZES) -> dict[int, dict[str, float]]:
+    """For each size in bytes, the median ms of each way."""
+    race = nano_accel.accelerate(_race, num_processes=2, process_group_backend="gloo")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # that there is no model
+            return race(sizes)
+    finally:
+        nano_accel.shutdown()
+
+
+def _race(sizes: Sequence[int]) -> dict[int, dict[str, float]]:
+    """Gloo is called directly, with nothing of ours around it."""
+    running = execute.current()
+    assert running is not None and running.job.group is not None
+    shared, found = SharedMemoryGroup(running.job.group.board), {}
+    for size in sizes:
+        values, repeats = torch.zeros(size // 4), min(max((8 << 20) // size, 1), 50)
+        ways: dict[str, Callable[[], object]] = {
+            "ours": functools.partial(shared.sum, [values], "a timed sum"),
+            "gloo": functools.partial(torch.distributed.all_reduce, values),
+        }
+        turns = [{name: _ms(way, repeats) for name, way in ways.items()} for _ in range(_TURNS)]
+        found[size] = {name: statistics.median(turn[name] for turn in turns) for name in ways}
+    return found
+
+
+def _ms(way: Callable[[], object], repeats: int) -> float:
+    way()  # warms up, and lines the workers up
+    started = time.perf_counter()
+    for _ in range(repeats):
+        way()
+    return (time.perf_counter() - started) / repeats * 1e3
