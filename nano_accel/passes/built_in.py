@@ -12,6 +12,7 @@ from nano_accel.passes.loader import BatchedLoader
 from nano_accel.passes.loss_scale import LossScaling
 from nano_accel.passes.lr import AutoLR
 from nano_accel.passes.precision import Precision
+from nano_accel.passes.shared_loading import SharedLoading
 from nano_accel.passes.shared_step import SharedStep
 from nano_accel.passes.sparsity import Sparsity
 from nano_accel.passes.timing import Timing
@@ -35,5 +36,6 @@ BUILT_IN: tuple[Pass, ...] = (
     SharedStep(),
     Fused(),
     BatchedLoader(),
+    SharedLoading(),
     Timing(),
 )

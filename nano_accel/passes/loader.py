@@ -23,7 +23,7 @@ class BatchedLoader(Automatic):
     name = "loader"
 
     def skip_reason(self, job: Job) -> str | None:
-        reasons = [_obstacle(loader) for loader in job.loaders]
+        reasons = [obstacle(loader) for loader in job.loaders]
         return reasons[0] if reasons and all(reasons) else None
 
     @contextlib.contextmanager
@@ -34,12 +34,12 @@ class BatchedLoader(Automatic):
 
 def _start_epoch(proceed: Proceed, loader: DataLoader[Any]) -> Iterator[Any]:
     iterator = proceed(loader)
-    if _obstacle(loader) is None:
+    if obstacle(loader) is None:
         torch_private.replace_fetch(iterator, lambda old: functools.partial(_fetch, old, loader))
     return iterator
 
 
-def _obstacle(loader: DataLoader[Any]) -> str | None:
+def obstacle(loader: DataLoader[Any]) -> str | None:
     dataset = loader.dataset
     while type(dataset) is Subset:
         dataset = dataset.dataset

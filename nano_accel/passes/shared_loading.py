@@ -14,6 +14,7 @@ from nano_accel import report, torch_private
 from nano_accel.hooks.loaders import Proceed
 from nano_accel.job import Job
 from nano_accel.parallel.loading import SharedLoader
+from nano_accel.passes import loader as batched
 from nano_accel.passes.base import Automatic
 
 
@@ -48,4 +49,6 @@ class SharedLoading(Automatic):
 def _obstacle(loader: DataLoader[Any]) -> str | None:
     if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
         return "the loader reads a stream, or does not batch"
+    if batched.obstacle(loader) is None:
+        return "a TensorDataset is quicker to index than to exchange"
     return "the loader has its own worker processes" if loader.num_workers else None
