@@ -33,7 +33,7 @@ from benchmarks import markdown
 from nano_accel import accelerate, cpus
 
 _MB = 1 << 20
-_FEATURES = 1024
+_FEATURES, _STEPS = 1024, 3
 # An allocator's spare pages come and go. A leak of 8 kB a call would pass this in 1,000 calls.
 _NOISE_MB = 8
 # "About ten times": a larger job also falls out of the caches.
@@ -54,8 +54,10 @@ class Figure(NamedTuple):
     limit: float
 
 
-def train(model: nn.Module, optimizer: Optimizer, loader: Any, steps: int | None) -> None:
-    for (inputs,) in itertools.islice(loader, steps):
+def train(model: nn.Module, optimizer: Optimizer, loader: Any) -> None:
+    """Reads all the data, but makes few steps: a tenfold epoch would be a hundredfold work."""
+    loader.dataset.tensors[0].sum()
+    for (inputs,) in itertools.islice(loader, _STEPS):
         optimizer.zero_grad()
         model(inputs).square().mean().backward()
         optimizer.step()
@@ -65,7 +67,7 @@ def build(layers: int, data_mb: float, width: int = _FEATURES) -> Objects:
     sizes = itertools.pairwise([_FEATURES, *[width] * layers])
     model = nn.Sequential(*(nn.Sequential(nn.Linear(*size), nn.Tanh()) for size in sizes))
     data = torch.rand(int(data_mb * _MB) // (4 * _FEATURES), _FEATURES)
-    loader = DataLoader(TensorDataset(data), 256, shuffle=True)
+    loader = DataLoader(TensorDataset(data), 64, shuffle=True)
     return model, torch.optim.Adam(model.parameters()), loader
 
 
@@ -113,7 +115,7 @@ def warm(workers: int) -> Callable[..., None]:
     """`train`, on new workers that have made their imports."""
     nano_accel.shutdown()
     fast = accelerate(train, num_processes=workers)
-    fast(*build(1, 2, width=8), None)
+    fast(*build(1, 2, width=8))
     return fast
 
 
@@ -122,7 +124,7 @@ def many_calls(calls: int) -> Iterator[Figure]:
 
     def after(count: int) -> tuple[float, int]:
         for _ in range(count):
-            fast(*objects, None)
+            fast(*objects)
         return held_mb(), len(open_files())
 
     (mb, files), (mb_after, files_after) = after(50), after(calls)
@@ -132,17 +134,15 @@ def many_calls(calls: int) -> Iterator[Figure]:
 
 
 def tenfold() -> Iterator[Figure]:
-    """Both make the same number of steps: an epoch would be a hundred times the arithmetic."""
-
     def cost(scale: int) -> tuple[float, float]:
         fast = warm(2)
         idle, objects = held_mb(), build(2 * scale, 50 * scale)
-        peak = peak_mb(lambda: fast(*objects, 8))
+        peak = peak_mb(lambda: fast(*objects))
         times = []
         for _ in range(3):
             objects[2].dataset.tensors[0].neg_()  # type: ignore[attr-defined]
             started = time.perf_counter()
-            fast(*objects, 8)
+            fast(*objects)
             times.append(1000 * (time.perf_counter() - started))
         return statistics.median(times), peak - idle
 
@@ -154,7 +154,7 @@ def shared_dataset(workers: int, megabytes: int) -> Iterator[Figure]:
     """Every worker reads every sample, in each of two calls."""
     fast, objects = warm(workers), build(1, megabytes, width=8)
     before = held_mb()
-    peak = max(peak_mb(lambda: fast(*objects, None)) for _ in range(2))
+    peak = max(peak_mb(lambda: fast(*objects)) for _ in range(2))
     name = f"{megabytes:,} MB of data, {workers} workers: MB"
     yield Figure(name, before, peak, "copies", (peak - before) / megabytes, _COPIES)
 
