@@ -20,6 +20,8 @@ from nano_accel.sparse.settings import Settings
 _DENSE_NAME = re.compile(
     r"embed|norm(?!al(?!i))|lm_head|(^|[._])(emb|ln|bn)([._\d]|$)|weight_g$|original0$", re.I
 )
+# Each direction of weight normalisation, and the length that is kept beside it.
+_LENGTHS = {"weight_v": "weight_g", "original1": "original0"}
 _DENSE_TYPE = re.compile(r"Embedding|Norm(?!al(?!i))")
 
 
@@ -62,7 +64,12 @@ def _take(
                 continue
             pattern = Neuron(outputs.neuron_dim(module))
         name = free.pop(key).names[0]
-        if pattern.fits(shape):
+        if entry.filters is None and own in _LENGTHS and hasattr(module, _LENGTHS[own]):
+            notes.append(
+                f"{name} stays dense: under weight_norm, a row that is all pruned gives NaN. "
+                "Remove the normalisation, or name the parameter in `param_filter`."
+            )
+        elif pattern.fits(shape):
             masked = Masked(name, _places(candidate), pattern, glob)
             if isinstance(pattern, Neuron):
                 bias = getattr(module, own.replace("weight", "bias"), None)

@@ -134,6 +134,16 @@ def test_the_default_filter_goes_by_type_and_by_name():
     assert actual(0.5) == {"normal.weight": 0.5, "conv.weight": 0.5}
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("normed", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
+def test_weight_norm_stays_dense_since_an_empty_row_gives_nan(normed):
+    model = nn.Sequential(normed(nn.Linear(2, 8)), nn.Linear(8, 5))
+    with pytest.warns(NanoAccelWarning, match="stays dense: under weight_norm"):
+        model.apply(algorithm := sparse.Static(0.9))
+    assert [row.name for row in algorithm.summary()] == ["1.weight"]
+    assert model(torch.ones(2)).isfinite().all()
+
+
 def test_in_a_group_the_first_match_wins():
     group = [
         {"sparsity": 0.25, "param_filter": ["conv.*", "own.weight", "kept.*"]},
