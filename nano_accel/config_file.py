@@ -17,6 +17,7 @@ from nano_accel.config import unknown
 from nano_accel.errors import ConfigError
 
 _LARGEST_FILE = 2**24
+_FENCE = "Remove the ``` lines around the settings."
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -102,7 +103,9 @@ def read(path: str | os.PathLike[str]) -> Setting:
     except RecursionError:
         raise ConfigError(f"{source}: it is nested too deeply.") from None
     except json.JSONDecodeError as error:
-        raise ConfigError(f"{source}: line {error.lineno}: not valid JSON: {error.msg}.") from None
+        raise ConfigError(
+            f"{source}: line {error.lineno}: not valid JSON: {error.msg}.{_json_hint(error)}"
+        ) from None
     except ValueError as error:
         raise ConfigError(f"{source}: {error}") from None
     if value is None:
@@ -165,6 +168,15 @@ def _json(text: str) -> Any:
     return json.loads(text, object_pairs_hook=mapping) if text.strip() else None
 
 
+def _json_hint(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if after.startswith(("//", "/*", "#")):
+        return "\nJSON has no comments. Remove it, or use YAML."
+    if before.endswith(",") and after.startswith(("]", "}")):
+        return "\nRemove the comma after the last item."
+    return f"\n{_FENCE}" if after.startswith("`") else ""
+
+
 def _yaml(text: str) -> Any:
     import yaml
 
@@ -203,6 +215,7 @@ def _yaml(text: str) -> Any:
         cause = ", ".join(filter(None, (error.context, error.problem)))
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         hints = {"alias": "Put quotes around a value that starts with *.", "\\t": "Use spaces."}
+        hints["'`'"] = _FENCE
         hint = "".join(f"\n{fix}" for sign, fix in hints.items() if sign in cause)
         raise ValueError(f"{line}not valid YAML: {cause}.{hint}") from None
     except (yaml.YAMLError, LookupError, AttributeError) as error:  # the last two: a wrong !!tag
