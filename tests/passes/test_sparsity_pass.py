@@ -1,4 +1,5 @@
 import copy
+import warnings
 
 import pytest
 import torch
@@ -7,6 +8,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from nano_accel import NanoAccelWarning, accelerate, no_sync, optim, setup, sparse, torch_private
+from nano_accel.kernels import native
+from nano_accel.passes import compile_graphs
 
 pytestmark = pytest.mark.filterwarnings("error::nano_accel.NanoAccelWarning")
 RIGL = {"algorithm": "rigl", "sparsity": 0.7, "update": {"freq": 2}}
@@ -75,12 +78,88 @@ def test_calls_and_a_plain_loop_go_on_as_one_run(processes, config, kind):
     assert not any(torch_private.tensor_hooks(model[0].weight))
 
 
-def test_a_shared_step_gives_one_process_s_masks_and_weights():
+def test_a_shared_step_gives_one_process_s_masks_and_weights(workers):
+    def watched(model, optimizer, loader):
+        norms, pooled = [], []
+        for _ in range(5):
+            norms += train(model, optimizer, loader)
+            pooled.append(type(optimizer.state[model[4].weight]["exp_avg"]) is not torch.Tensor)
+        return norms, pooled
+
+    config = [entry | {"update": {"freq": 11}} for entry in (GROUP[0], GROUP[2])]
     model, optimizer, loader = job(width=2**15)
-    fast = accelerate(train, sparsity=RIGL, num_processes=2)
-    norms = fast(model, optimizer, loader)
-    assert "shared_step" in fast.report.applied
-    assert_same(outcome(model, optimizer, norms), by_hand(RIGL, 1, width=2**15))
+    fast = accelerate(watched, sparsity=config, num_processes=workers)
+    norms, pooled = fast(model, optimizer, loader)
+    assert_same(outcome(model, optimizer, norms), by_hand(config, 5, width=2**15))
+    assert (pooled[1] and pooled[-1]) or not native.compiler()
+
+
+@pytest.mark.parametrize("config", [GROUP, RIGL | {"pattern": "neuron"}], ids=["group", "neuron"])
+def test_any_process_count_gives_one_process_s_masks_and_weights(workers, config):
+    model, optimizer, loader = job()
+    norms = accelerate(train, sparsity=config, num_processes=workers)(model, optimizer, loader, 2)
+    assert_same(outcome(model, optimizer, norms), by_hand(config, 2))
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_every_optimizer_trains_and_counts_as_without_the_decorator(processes):
+    def run(model, optimizer, loader):
+        def closure():
+            optimizer.zero_grad()
+            (loss := F.cross_entropy(model(x), y)).backward()
+            return loss
+
+        for batch in loader:
+            x, y = batch
+            if isinstance(optimizer, torch.optim.LBFGS):
+                optimizer.step(closure)
+            else:
+                closure()
+                optimizer.step()
+
+    def trained(kind, accelerated):
+        model, _, loader = job()
+        options = {"max_iter": 2} if kind is torch.optim.LBFGS else {}
+        optimizer = kind([model[4].weight, model[6].weight], lr=0.01, **options)
+        optim.preinitialize(optimizer)
+        config = RIGL | {"param_filter": "[46].weight"}
+        if accelerated:
+            accelerate(run, sparsity=config, num_processes=processes)(model, optimizer, loader)
+        else:
+            sparse.configure(config).attach(model, optimizer)
+            run(model, optimizer, loader)
+        assert optim.global_step(optimizer) == 4
+        return {kind.__name__: model.state_dict()}
+
+    kinds = [k for k in vars(torch.optim).values() if isinstance(k, type)]
+    for kind in [*kinds, optim.Lion, optim.Lamb]:
+        if kind not in (torch.optim.Optimizer, torch.optim.SparseAdam):
+            assert_same(trained(kind, True), trained(kind, False))
+
+
+def test_neither_new_masks_nor_a_new_rate_compile_again(monkeypatch):
+    def annealed(model, optimizer, loader):
+        norms, counts = [], []
+        for _ in range(3):
+            norms += train(model, optimizer, loader)
+            optimizer.param_groups[0]["lr"] /= 2
+            counts.append(len(graphs))
+        return norms, counts
+
+    # Traced for real. Each graph runs as it is, since the C++ compiler is slow.
+    graphs = []
+    monkeypatch.setattr(torch_private, "inductor", lambda g, *a, **k: graphs.append(g) or g)
+    outcomes = []
+    for compiles in (False, True):
+        model, optimizer, loader = job(optim.Lion)
+        compile_graphs.compiled.cache_clear()
+        norms, counts = accelerate(annealed, sparsity=RIGL, compile=compiles)(
+            model, optimizer, loader
+        )
+        outcomes.append(outcome(model, optimizer, norms))
+    compile_graphs.compiled.cache_clear()
+    assert counts[0] == counts[-1] > 0
+    assert_same(*outcomes)
 
 
 @pytest.mark.parametrize("processes", [1, 2])
@@ -121,7 +200,6 @@ def test_sparse_steps_are_fused():
     assert sum(event.name == "aten::_fused_adamw_" for event in profile.events()) == 3
 
 
-@pytest.mark.filterwarnings("ignore:This CPU has no native")
 @pytest.mark.parametrize(
     "flags",
     [
@@ -132,6 +210,7 @@ def test_sparse_steps_are_fused():
     ],
 )
 def test_with_other_flags(flags):
+    warnings.filterwarnings("ignore", "This CPU has no native")  # the module's mark beats a test's
     parts = job(dtype=torch.float32)
     accelerate(train, sparsity=RIGL, **flags)(*parts, epochs=2)
     assert_sparse(parts[0], 0.7)
