@@ -237,7 +237,8 @@ def _write_data(owner: Tensor, state: _Data) -> None:
 
 
 def _read_autograd(owner: Tensor) -> list[Any]:
-    return [owner.requires_grad, owner.grad] if owner.is_leaf else []
+    # Reading `.grad` would set off an exchange that `no_sync` has deferred.
+    return [owner.requires_grad, super(Tensor, owner).grad] if owner.is_leaf else []
 
 
 def _write_autograd(owner: Tensor, state: list[Any]) -> None:

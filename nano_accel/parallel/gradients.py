@@ -71,9 +71,24 @@ class Gradients:
                 new = self._new_rows.get(key)
                 self._owed[key] = leaf
                 self._rows[key] = None if old is None or new is None else old + new
-        if not self._deferring:
+        if self._deferring:
+            self._watch()
+        else:
             self.settle()
-            return
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """For a check. Settling early rounds differently, and a resumed run checks other calls."""
+        rows, owed = self._rows, {id(leaf): leaf for leaf in self.forget()}
+        try:
+            yield
+        finally:
+            self.forget()
+            self._rows, self._owed = rows, owed
+            if owed:
+                self._watch()
+
+    def _watch(self) -> None:
         self._watching.close()
         plain: Any = Tensor.grad
 

@@ -108,7 +108,8 @@ class Split(Sharing):
                 if reason is None:
                     return output
             replicas.compare(self.group, parameters)
-            plan = check.Check(self.job, module, args, kwargs).run(plan)
+            with self.gradients.set_aside():
+                plan = check.Check(self.job, module, args, kwargs).run(plan)
         if not isinstance(plan, str):
             self._plans[module, signature] = plan
             output, reason = self._shared(proceed, module, args, kwargs, plan, True)

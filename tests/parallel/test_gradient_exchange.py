@@ -145,3 +145,28 @@ def test_whole_batches_overlap_only_where_the_graphs_are_alike(differ):
     torch.stack([plain(x[0]), plain(x[1], differ)]).square().mean().backward()
     oracle.assert_same(model, plain)
     assert bool(events) != differ
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+class CustomBackward(nn.Linear):
+    def forward(self, x):
+        return Doubled.apply(super().forward(x)).tanh()
+
+
+def test_a_check_of_a_custom_backward_keeps_the_gradients_that_are_deferred(workers):
+    def train(model):
+        for _ in range(4):
+            loss = model(torch.randn(5, 3)).square().mean()
+            with nano_accel.no_sync():
+                loss.backward()
+
+    oracle.check(lambda: (train, CustomBackward(3, 2)), workers)
