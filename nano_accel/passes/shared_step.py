@@ -35,8 +35,6 @@ class SharedStep(Automatic):
             return "there is one process"
         if not isinstance(job.group, SharedMemoryGroup):
             return "the workers have no memory in common to keep the state in"
-        if "sparsity" in job.report.applied:
-            return "sparsity changes the optimizer's state after every step"
         if job.config.passes:
             return "an added pass may need to see the whole step"
         known = {id(parameter) for parameter in job.parameters()} - job.sharded

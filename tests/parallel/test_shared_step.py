@@ -11,6 +11,7 @@ from zoo.parts import descend
 
 import nano_accel
 from nano_accel import DivergenceError, accelerate
+from nano_accel.kernels import native
 from nano_accel.parallel import stepping
 
 
@@ -164,7 +165,7 @@ def test_other_passes_give_the_same_bits_with_it_and_without(flags):
             return pooled, (model.state_dict(), optimizer)
 
     (pooled, shared), (_, whole) = run(), run(disable=["shared_step"])
-    assert pooled or "sparsity" in flags
+    assert pooled or not native.compiler()
     oracle.assert_same(shared, whole, 0)
 
 
