@@ -1,0 +1,128 @@
+"""What masks cost in a training step, and what `compact` gains in inference.
+
+    python -m benchmarks.sparsity [--workloads mlp cnn] [--processes 1] [--precision bf16]
+
+`prune` is the plain loop with `torch.nn.utils.prune` on the parameters that we mask. Steps between
+updates cost the same under every algorithm, so one update of RigL is timed by itself.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.nn.utils import prune
+
+from benchmarks import markdown, measure, workloads
+from nano_accel import accelerate, cpus, sparse
+
+_STEPS = {"mlp": 24, "cnn": 10, "resnet": 4, "gpt": 3}
+_WARM_UP_STEPS = 2
+_SPARSITY, _NEURON_SPARSITY = 0.9, 0.75
+_INFERENCE_BATCHES = (1, 256, 2048)
+
+# One turn of a contender. It gives ms.
+Turn = Callable[[], float]
+
+
+def _row(name: str, turns: Sequence[Turn], rounds: int, *ratios: tuple[int, int]) -> list[str]:
+    """A ratio is the median of the rounds' own ratios, which cancels a slow drift."""
+    for turn in turns:  # untimed: kernels are built and chosen here
+        turn()
+    costs: list[list[float]] = [[] for _ in turns]
+    for number in range(rounds):
+        for place in range(number, number + len(turns)):
+            costs[place % len(turns)].append(turns[place % len(turns)]())
+    quotients = ([x / y for x, y in zip(costs[a], costs[b], strict=True)] for a, b in ratios)
+    medians = [f"{statistics.median(each):.3f}" for each in costs]
+    return [name, *medians, *(f"{statistics.median(each):.2f}" for each in quotients)]
+
+
+def _epoch(train: Callable[..., Any], parts: tuple[Any, ...]) -> float:
+    return statistics.median(measure.step_times(train(*parts), _WARM_UP_STEPS))
+
+
+def _ms(function: Callable[..., object], *args: Any, calls: int = 1) -> float:
+    started = time.perf_counter()
+    for _ in range(calls):
+        function(*args)
+    return (time.perf_counter() - started) / calls * 1e3
+
+
+def training(workload: str, steps: int, rounds: int, **flags: Any) -> list[str]:
+    measure.say(workload)
+    dense, masked, pruned = (workloads.build(workload, steps + _WARM_UP_STEPS) for _ in range(3))
+    model, optimizer, _ = updated = workloads.build(workload, 1)
+    sparse.Static(_SPARSITY).attach(model)
+    rigl = sparse.RigL(_SPARSITY, update={"steps": []})
+    with warnings.catch_warnings(action="ignore"):  # that it takes over the masks
+        rigl.attach(model, optimizer)
+    for each in rigl.masked():
+        path, _, name = each.name.rpartition(".")
+        prune.random_unstructured(pruned[0].get_submodule(path), name, _SPARSITY)
+
+    def plain(*parts: Any) -> dict[str, Any]:
+        with torch.autocast("cpu", torch.bfloat16, flags["precision"] == "bf16", False):
+            return workloads.train(*parts)
+
+    def update() -> float:
+        workloads.train(*updated)
+        return _ms(rigl.update, optimizer)
+
+    turns: list[Turn] = [
+        functools.partial(_epoch, accelerate(workloads.train, **flags), dense),
+        functools.partial(_epoch, accelerate(workloads.train, sparsity=_SPARSITY, **flags), masked),
+        functools.partial(_epoch, plain, pruned),
+        update,
+    ]
+    return _row(workload, turns, rounds, (1, 0), (1, 2))
+
+
+def inference(rounds: int) -> list[list[str]]:
+    measure.say("compact")
+    dense, parts = workloads.build("mlp", 1)[0].eval(), workloads.build("mlp", 4)
+    accelerate(workloads.train, sparsity={"sparsity": _NEURON_SPARSITY, "pattern": "neuron"})(
+        *parts
+    )
+    images = workloads.fashion_mnist("t10k")[0][: max(_INFERENCE_BATCHES)]
+    small = sparse.compact(parts[0], images[:2]).eval()
+    rows = []
+    with torch.inference_mode():
+        torch.testing.assert_close(small(images), parts[0](images), rtol=1e-4, atol=1e-4)
+        for batch in _INFERENCE_BATCHES:
+            timed = functools.partial(_ms, calls=max(2, 500 // (batch + 15)) * 4)
+            turns = [functools.partial(timed, model, images[:batch]) for model in (dense, small)]
+            rows.append(_row(f"mlp, batch {batch}", turns, rounds, (0, 1)))
+    return rows
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Times sparse steps and compacted inference.")
+    parser.add_argument("--workloads", nargs="+", choices=list(_STEPS), default=list(_STEPS))
+    parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument("--precision", choices=["bf16"], help="float32 if left out")
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--steps", type=int, help="timed steps in a round")
+    given = parser.parse_args(words)
+    if min(given.rounds, 1 if given.steps is None else given.steps) < 1:
+        parser.error("--rounds and --steps must be at least 1")
+    flags = {"num_processes": given.processes, "precision": given.precision}
+    rows = [
+        training(name, given.steps or _STEPS[name], given.rounds, **flags)
+        for name in given.workloads
+    ]
+    compacted = inference(given.rounds)
+    print(f"{cpus.name()}, {len(cpus.allowed())} cores, {flags}\n")
+    head = ["ms a step", "dense", "90% sparse", "prune", "one RigL update"]
+    print(markdown.table([*head, "sparse / dense", "sparse / prune"], rows), end="\n\n")
+    print(markdown.table(["ms a call", "dense", "compacted", "dense / compacted"], compacted))
+
+
+if __name__ == "__main__":
+    main()
