@@ -163,7 +163,8 @@ def _try(changes: Changes, run: Callable[[], Any], expected: list[Tensor]) -> No
         for (module, name), value in changes.items():
             old = getattr(module, name)
             if name in ("weight", "bias") and (old is None or isinstance(old, nn.Parameter)):
-                value = nn.Parameter(value, (module.weight if old is None else old).requires_grad)
+                like = module.get_parameter("weight") if old is None else old
+                value = nn.Parameter(value, like.requires_grad)
             undo.callback(setattr, module, name, old)
             setattr(module, name, value)
         try:

@@ -16,7 +16,7 @@ from nano_accel.sparse import settings
 from nano_accel.sparse.algorithms import GMP, SET, RigL, Static
 from nano_accel.sparse.base import SparsityAlgorithm
 
-_BY_NAME = {"static": Static, "gmp": GMP, "set": SET, "rigl": RigL}
+_BY_NAME: dict[str, Any] = {"static": Static, "gmp": GMP, "set": SET, "rigl": RigL}
 
 
 class Group(SparsityAlgorithm):
