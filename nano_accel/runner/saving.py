@@ -75,7 +75,7 @@ class Saver:
 
     def _try_saving(self, folder: Folder) -> None:
         """The user's own kinds of state may be refused, and the first save may be hours away."""
-        trial = folder.path / ".checkpoint_trial.tmp"
+        trial = folder.path / "checkpoint_trial.tmp"
         checkpoint.save(trial, scheduler=self._run.scheduler, hooks=self._hooks)
         on_main(trial.unlink)
 

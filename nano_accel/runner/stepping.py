@@ -108,7 +108,7 @@ class Stepper:
             loss, own, outcomes = self._forward(batch)
             group += outcomes
             guess = guess or limit * (sum(each.samples for each in outcomes) or 1)
-            with nano_accel.no_sync() if number < limit else contextlib.nullcontext():
+            with nano_accel.no_sync():
                 self._backward(loss * (own.samples * len(outcomes) / guess))
             if number == limit or (batch := feed.next()) is END:
                 break
@@ -117,10 +117,11 @@ class Stepper:
             self._run.batch = batch
             self._hooks.fire("on_train_batch_start")
         total = sum(each.samples for each in group)
+        # The first read sets off the group's one exchange.
+        gradients = [p.grad for p in self._parameters() if p.grad is not None]
         if total and total != guess:
-            for parameter in self._parameters():
-                if parameter.grad is not None:
-                    parameter.grad.mul_(guess / total)
+            for gradient in gradients:
+                gradient.mul_(guess / total)
         return group
 
     def _search(self, batch: Any) -> list[Outcome]:

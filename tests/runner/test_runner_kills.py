@@ -80,4 +80,4 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_for_bit_equal(tmp_path, p
             start(server, each)
             assert read_until(server, r"ended (\S+)") == 0
     assert_same(torch.load(folder / "final.pt"), torch.load(tmp_path / "whole" / "final.pt"), 0)
-    assert not any(folder.glob(".checkpoint_*"))
+    assert not any(folder.glob("*.tmp"))
