@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -9,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel import torch_private
-from nano_accel.kernels import native
-from nano_accel.kernels.offer import Offer, product_dtype
+from nano_accel.kernels import matmul, native
+from nano_accel.kernels.offer import Offer, Way, product_dtype
 from nano_accel.tuning import magnitude
 
-# Below these, oneDNN's cost for a call outweighs its faster kernel.
+# Below these, the cost of a call outweighs a faster kernel.
 _FEWEST_PRODUCTS = 1 << 23
 _NARROWEST = 32
 
@@ -27,36 +28,48 @@ def offer(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Offer | 
     rows = input.numel() // inputs
     if min(rows, inputs, out) < _NARROWEST or input.shape[-1] != inputs:
         return None
-    if (bias is not None and bias.shape != (out,)) or not torch_private.has_onednn_linear():
+    if bias is not None and bias.shape != (out,):
         return None
-    ways = {"PyTorch": F.linear, "oneDNN": _OneDNN.apply}
+    ways: dict[str, Way] = {"PyTorch": F.linear}
+    if torch_private.has_onednn_linear():
+        ways["oneDNN"] = functools.partial(_Linear.apply, _onednn)
+    if native.library("matmul"):
+        ways["panels"] = functools.partial(_Linear.apply, matmul.product)
     return Offer(f"linear {inputs} to {out} on {magnitude(rows)}", (input, weight, bias), ways)
 
 
-class _OneDNN(torch.autograd.Function):
+def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    # oneDNN copies a transposed left operand, so the narrower one goes there.
+    if bias is None and left.stride(1) != 1 and min(left.shape) > right.shape[1]:
+        return torch_private.onednn_linear(right.t(), left).t().contiguous()
+    return torch_private.onednn_linear(left, right.t(), bias)
+
+
+class _Linear(torch.autograd.Function):
+    """`product` is given matrices that are contiguous, or the transposes of such."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, product: Way, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # As in plain, each is kept only if the other's gradient needs it.
-        needs_x, needs_weight, _ = ctx.needs_input_grad
+        _, needs_x, needs_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
+        ctx.product = product
         bias = None if bias is None else bias.contiguous()
+        output = product(_rows(x), weight.contiguous().t(), bias)
         # Detached, because autograd forbids in-place changes to a view made in here.
-        return torch_private.onednn_linear(x, weight.contiguous(), bias).detach()
+        return output.view(*x.shape[:-1], -1).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        linear = torch_private.onednn_linear if native.can_take(grad) else F.linear
-        grad = grad.contiguous()
-        rows = grad.view(-1, grad.shape[-1])
+        product, rows = ctx.product if native.can_take(grad) else torch.mm, _rows(grad)
         grad_x = grad_weight = None
         if weight is not None:
-            grad_x = linear(grad, weight.contiguous().t())
+            grad_x = product(rows, weight.contiguous()).view(*grad.shape[:-1], -1)
         if x is not None:
-            # oneDNN copies a transposed left operand, so the narrower one goes there.
-            x = x.reshape(len(rows), -1).contiguous()
-            if rows.shape[1] > x.shape[1] and len(rows) > x.shape[1]:
-                grad_weight = linear(x.t(), rows.t()).t().contiguous()
-            else:
-                grad_weight = linear(rows.t(), x.t())
-        return grad_x, grad_weight, rows.sum(0) if ctx.needs_input_grad[2] else None
+            grad_weight = product(rows.t(), _rows(x))
+        return None, grad_x, grad_weight, rows.sum(0) if ctx.needs_input_grad[3] else None
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.resolve_neg().contiguous().view(-1, tensor.shape[-1])

@@ -35,7 +35,7 @@ def compiler() -> str | None:
 @functools.cache
 def library(name: str) -> ctypes.CDLL | None:
     source = _SOURCES / f"{name}.c"
-    text = source.read_bytes() + (_SOURCES / "vectors.h").read_bytes()
+    text = b"".join(file.read_bytes() for file in (source, *sorted(_SOURCES.glob("*.h"))))
     digest = hashlib.sha256(text + repr(_FLAGS).encode()).hexdigest()[:16]
     folder = cache.folder()
     built = folder and folder / f".{name}-{digest}.so"

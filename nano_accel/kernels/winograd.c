@@ -4,12 +4,11 @@
  * through all three stages while it is in cache: transform, 36 matrix products, transform back.
  * The interpolation points are 0, +-P, +-Q and infinity, which round less than 1 and 2 do.
  */
-#include "vectors.h"
+#include "products.h"
 
 #define P 0.625f
 #define Q 1.5f
-#define ROWS (LANES == 8 ? 4 : 8) /* of a product, two vectors wide, that fit the registers */
-#define GAP 16                    /* between planes, or all 36 would compete for one cache set */
+#define GAP 16 /* between planes, or all 36 would compete for one cache set */
 
 typedef struct { const void *data; long height, width, channels, bf16; } Images;
 typedef struct { long image, top, left; } Tile;
@@ -96,34 +95,29 @@ static void collect(Images y, Tile t, const float *planes, long plane, const flo
   }
 }
 
-/* Element (i, k) of `a` is at i * a_row + k * a_step. `b` is in panels of 16 columns. */
-typedef struct { const float *a, *b; long a_row, a_step, b_step, b_panel, depth; } Factors;
-
-INLINE void patch(Factors f, long row, long column, float *out, long width, int adds, int wide) {
-  vec sums[ROWS][2];
-  const float *a = f.a + row * f.a_row, *b[2];
-  out += row * width + column;
-  UNROLL for (int v = 0; v < wide; v++) {
-    b[v] = f.b + (column + v * LANES) / 16 * f.b_panel + (column + v * LANES) % 16;
-    UNROLL for (int i = 0; i < ROWS; i++) sums[i][v] = (vec){0};
-  }
-  for (long k = 0; k < f.depth; k++, a += f.a_step)
-    UNROLL for (int i = 0; i < ROWS; i++)
-      UNROLL for (int v = 0; v < wide; v++) sums[i][v] += a[i * f.a_row] * load(b[v], k * f.b_step, 0);
-  UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int v = 0; v < wide; v++) {
-    if (adds) sums[i][v] += load(out, i * width + v * LANES, 0);
-    store(out, i * width + v * LANES, sums[i][v], 0);
+INLINE void strip(Factors f, long rows, int wide, float *out, long width, int adds) {
+  for (long row = 0, tall; row < rows; row += tall, f.a += tall * f.a_row, out += tall * width) {
+    long left = rows - row;
+    const float *start = adds ? out : 0;
+    /* Two patches of 4 rows keep the multipliers busier than one of 6 and one of 2. */
+    if (left >= ROWS && left != ROWS + 2) patch(f, tall = ROWS, wide, start, width, out, width);
+    else if (left >= 4) patch(f, tall = 4, wide, start, width, out, width);
+    else patch(f, tall = 2, wide, start, width, out, width);
   }
 }
 
-INLINE void product(Factors f, long rows, float *out, long width, int adds) {
-  for (long column = 0; column < width; column += 2 * LANES)
-    for (long row = 0; row < rows; row += ROWS)
-      column + LANES < width ? patch(f, row, column, out, width, adds, 2)
-                             : patch(f, row, column, out, width, adds, 1);
+/* For an even number of rows. `b` is in panels of 16 columns, `panel` apart. */
+INLINE void product(Factors f, long panel, long rows, float *out, long width, int adds) {
+  const float *b = f.b[0];
+  for (long column = 0; column < width; column += COLUMNS) {
+    f.b[0] = b + column / 16 * panel + column % 16;
+    f.b[1] = f.b[0] + (LANES == 16 ? panel : LANES);
+    LANES < 16 || column + LANES < width ? strip(f, rows, 2, out + column, width, adds)
+                                         : strip(f, rows, 1, out + column, width, adds);
+  }
 }
 
-/* `scratch` has 36 * (block * (in + out) + 2 * GAP) floats for each thread; 8 divides `block`. */
+/* `scratch` has 36 * (block * (in + out) + 2 * GAP) floats for each thread; `block` is even. */
 typedef struct { long first, last, x_plane, y_plane; float *xs, *ys; } Share;
 
 INLINE Share share_of(long part, long parts, long count, Images x, Images y, long block, float *all) {
@@ -145,13 +139,13 @@ void convolve(const void *input, const float *filters, const float *bias, void *
   PARALLEL for (long part = 0; part < threads; part++) {
     Share s = share_of(part, threads, count, x, y, block, scratch);
     for (long start = s.first; start < s.last; start += block) {
-      long tiles = least(block, s.last - start), spare = -tiles & (ROWS - 1);
+      long tiles = least(block, s.last - start), spare = tiles % 2;
       for (long t = 0; t < tiles; t++)
         spread_input(x, tile_at(start + t, y), padding, s.xs + t * in, s.x_plane);
       for (int p = 0; p < 36; p++) {
         memset(s.xs + p * s.x_plane + tiles * in, 0, spare * in * sizeof(float));
-        Factors f = {s.xs + p * s.x_plane, filters + p * in * out, in, 1, 16, 16 * in, in};
-        product(f, tiles, s.ys + p * s.y_plane, out, 0);
+        Factors f = {s.xs + p * s.x_plane, {filters + p * in * out}, in, 1, 16, in};
+        product(f, 16 * in, tiles + spare, s.ys + p * s.y_plane, out, 0);
       }
       for (long t = 0; t < tiles; t++)
         collect(y, tile_at(start + t, y), s.ys + t * out, s.y_plane, bias);
@@ -174,8 +168,8 @@ void correlate(const void *input, const void *gradient, float *sums, SIZES, long
         spread_gradient(y, tile_at(start + t, y), s.ys + t * out, s.y_plane);
       }
       for (int p = 0; p < 36; p++) {
-        Factors f = {s.xs + p * s.x_plane, s.ys + p * s.y_plane, 1, in, out, 16, tiles};
-        product(f, in, own + p * in * out, out, start > s.first);
+        Factors f = {s.xs + p * s.x_plane, {s.ys + p * s.y_plane}, 1, in, out, tiles};
+        product(f, 16, in, own + p * in * out, out, start > s.first);
       }
     }
   }

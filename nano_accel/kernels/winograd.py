@@ -68,7 +68,7 @@ def _correlate(x: Tensor, grad: Tensor, padding: int) -> Tensor:
 
 def _sizes(x: Tensor, out: int, padding: int) -> tuple[Any, ...]:
     count, inputs, height, width = x.shape
-    block = min(max(_CACHE_FLOATS // (36 * (inputs + out)) // 8 * 8, 32), 64)
+    block = min(max(_CACHE_FLOATS // (36 * (inputs + out)) // 12 * 12, 36), 72)
     floats = torch.get_num_threads() * 36 * (block * (inputs + out) + 2 * _GAP)
     scratch = x.new_empty(floats, dtype=torch.float32)
     return count, height, width, inputs, out, padding, x.dtype is torch.bfloat16, block, scratch

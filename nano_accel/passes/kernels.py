@@ -52,7 +52,7 @@ class _ImageKernel(_Kernel):
 
 class Matmul(_Kernel):
     name, function, offer = "matmul", "linear", linear.offer
-    does = "large float32 linear layers run in the faster of MKL and oneDNN"
+    does = "large float32 linear layers run in the fastest of MKL, oneDNN and our own product"
 
 
 class Attention(_Kernel):

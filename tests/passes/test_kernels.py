@@ -1,5 +1,7 @@
 """Each kernel gives PyTorch's values, gradients and layout."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from nano_accel import accelerate
-from nano_accel.kernels import attention, convolution, native, pooling
+from nano_accel.kernels import attention, convolution, linear, native, pooling
 
 pytestmark = pytest.mark.usefixtures("every_pass_applies")
 needs_compiler = pytest.mark.skipif(not native.compiler(), reason="there is no C compiler")
@@ -29,10 +31,40 @@ def assert_ways_agree(offer, dtype):
         leaves = [x for x in offer.operands if x is not None and x.requires_grad]
         seed = torch.randn(output.shape).to(dtype)
         found.append([output, *torch.autograd.grad(output, leaves, seed)])
-    for ours, theirs in zip(*reversed(found), strict=True):
-        limit = ERRORS[dtype] * max(theirs.nan_to_num(0, 0, 0).abs().max().item(), 1)
-        assert_close(ours, theirs, atol=limit, rtol=0, equal_nan=True)
-    assert found[0][0].stride()[1:] == found[1][0].stride()[1:]
+    assert len(found) > 1
+    for each in found[1:]:
+        for ours, theirs in zip(each, found[0], strict=True):
+            limit = ERRORS[dtype] * max(theirs.nan_to_num(0, 0, 0).abs().max().item(), 1)
+            assert_close(ours, theirs, atol=limit, rtol=0, equal_nan=True)
+        assert each[0].stride()[1:] == found[0][0].stride()[1:]
+
+
+@contextlib.contextmanager
+def using(threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@needs_compiler
+@settings(max_examples=80)
+@given(
+    sizes=st.tuples(*[st.integers(2, 70) | st.integers(250, 600)] * 3),
+    bias=st.booleans(),
+    threads=st.integers(1, 6),
+)
+def test_each_product_is_a_linear_layer(sizes, bias, threads):
+    torch.manual_seed(0)
+    layer, x = nn.Linear(*sizes[1:], bias), torch.randn(sizes[:2], requires_grad=True)
+    offer = linear.offer(x, layer.weight, layer.bias)
+    with using(1):
+        alone = offer.ways["panels"](*offer.operands)
+    with using(threads):
+        assert_ways_agree(offer, torch.float32)
+        assert torch.equal(offer.ways["panels"](*offer.operands), alone)
 
 
 @needs_compiler
@@ -48,13 +80,10 @@ def assert_ways_agree(offer, dtype):
 )
 def test_winograd_is_a_convolution(count, channels, sides, padding, bias, threads, dtype):
     torch.manual_seed(0)
-    layer, before = nn.Conv2d(*channels, 3, bias=bias).to(dtype), torch.get_num_threads()
+    layer = nn.Conv2d(*channels, 3, bias=bias).to(dtype)
     x = image(count, channels[0], *sides, dtype=dtype)
-    torch.set_num_threads(threads)
-    try:
+    with using(threads):
         assert_ways_agree(convolution.offer(x, layer.weight, layer.bias, 1, padding), dtype)
-    finally:
-        torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize(
