@@ -142,7 +142,9 @@ class Calls:
                     del vars(module)[slot]
 
     def enter(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        if threading.get_ident() != self._thread or torch_private.in_functional_transform():
+        is_idle = self.inside and not self.functions and self.layer is _own_call
+        is_ours = not is_idle and threading.get_ident() == self._thread
+        if not is_ours or torch_private.in_functional_transform():
             return torch_private.own_call(module)(*args, **kwargs)
         return (self._inner if self.inside else self._outermost)(module, args, kwargs)
 

@@ -29,25 +29,40 @@ class _Steps:
         self._wrappers = wrappers
         self._thread = threading.get_ident()
         self._frame: types.FrameType | None = None
-        self.open = contextlib.ExitStack()
+        # Not an ExitStack, whose cost a tiny model would notice.
+        self._open: list[contextlib.AbstractContextManager[None]] = []
 
     def before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if threading.get_ident() != self._thread or self._is_stepping():
+        if threading.get_ident() != self._thread:
             return
-        self.open.close()
+        if self._frame is not None:
+            if self._is_stepping():
+                return
+            self.close()
         self._frame = sys._getframe(1)
-        has_closure = any(value is not None for value in (*args[1:], *kwargs.values()))
+        given = (*args[1:], *kwargs.values())
+        has_closure = bool(given) and any(value is not None for value in given)
         for wrapper in self._wrappers:
-            self.open.enter_context(wrapper(optimizer, has_closure))
+            context = wrapper(optimizer, has_closure)
+            context.__enter__()
+            self._open.append(context)
 
     def after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if sys._getframe(1) is self._frame:
             self._frame = None
-            self.open.close()
+            self.close()
+
+    def close(self, *error: Any) -> None:
+        try:
+            while self._open:
+                self._open.pop().__exit__(*error or (None, None, None))
+        finally:
+            if self._open:  # one has raised, and the others must still be left
+                self.close(*sys.exc_info())
 
     def _is_stepping(self) -> bool:
         frame: types.FrameType | None = sys._getframe()
-        while self._frame is not None and frame is not None:
+        while frame is not None:
             if frame is self._frame:
                 return True
             frame = frame.f_back
@@ -59,7 +74,7 @@ def wrapped(wrappers: Sequence[Wrapper]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if wrappers:
             steps = _Steps(wrappers)
-            stack.enter_context(steps.open)
+            stack.push(steps.close)
             stack.enter_context(register_optimizer_step_pre_hook(steps.before))
             stack.enter_context(register_optimizer_step_post_hook(steps.after))
         yield

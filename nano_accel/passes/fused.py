@@ -14,6 +14,8 @@ from nano_accel.job import Job
 from nano_accel.passes.base import Automatic
 
 _FUSABLE = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
+# SGD's plain step is so short that on smaller tensors the checks here cost more than they gain.
+_SMALLEST_FOR_SGD = 1 << 12
 
 
 class Fused(Automatic):
@@ -34,29 +36,41 @@ class Fused(Automatic):
         yield f"fused steps for {', '.join(names) or 'optimizers made in the function'}"
 
 
-@contextlib.contextmanager
-def fusing(optimizer: optim.Optimizer, has_closure: bool) -> Iterator[None]:
+def fusing(
+    optimizer: optim.Optimizer, has_closure: bool
+) -> contextlib.AbstractContextManager[None]:
     # A closure or a step hook may replace gradients after the checks below have looked at them.
     unchecked = has_closure or torch_private.has_own_step_hooks(optimizer)
     fusable = type(optimizer) in _FUSABLE and not unchecked
-    groups = [group for group in optimizer.param_groups if fusable and _can_fuse(optimizer, group)]
-    for group in groups:
-        group["fused"] = True
-    try:
-        yield
-    finally:
-        for group in groups:
+    return _Flagged([g for g in optimizer.param_groups if fusable and _can_fuse(optimizer, g)])
+
+
+class _Flagged:
+    """A class, because a tiny model would notice the cost of a generator."""
+
+    def __init__(self, groups: list[dict[str, Any]]) -> None:
+        self._groups = groups
+
+    def __enter__(self) -> None:
+        for group in self._groups:
+            group["fused"] = True
+
+    def __exit__(self, *error: object) -> None:
+        for group in self._groups:
             group["fused"] = None
 
 
 def _can_fuse(optimizer: optim.Optimizer, group: dict[str, Any]) -> bool:
     if group.get("fused", False) is not None or group.get("foreach") is not None:
         return False  # the user has chosen
+    is_sgd = type(optimizer) is optim.SGD
+    if is_sgd and max(map(Tensor.numel, group["params"]), default=0) < _SMALLEST_FOR_SGD:
+        return False
     if group.get("differentiable") or group.get("capturable"):
         return False
     if any(isinstance(value, Tensor) for value in (*group.values(), *group.get("betas", ()))):
         return False
-    stateless = isinstance(optimizer, optim.SGD) and not group["momentum"]
+    stateless = is_sgd and not group["momentum"]
     for parameter in group["params"]:
         if parameter.grad is None:
             continue

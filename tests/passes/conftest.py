@@ -5,7 +5,7 @@ import torch
 
 from nano_accel import accelerate, cpus
 from nano_accel.kernels import attention, convolution, linear, pooling
-from nano_accel.passes import channels_last
+from nano_accel.passes import channels_last, fused
 from nano_accel.tuning import Tuner
 
 
@@ -38,5 +38,6 @@ def every_pass_applies():
             patch.setattr(kernel, "_FEWEST_PRODUCTS", 1)
         patch.setattr(pooling, "_FEWEST_VALUES", 1)
         patch.setattr(linear, "_NARROWEST", 2)
+        patch.setattr(fused, "_SMALLEST_FOR_SGD", 0)
         patch.setattr(Tuner, "choose", lambda _, asked, ways, measure: ways["PyTorch" in ways])
         yield

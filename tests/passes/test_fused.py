@@ -7,6 +7,8 @@ from torch.testing import assert_close
 
 from nano_accel import accelerate
 
+pytestmark = pytest.mark.usefixtures("every_pass_applies")
+
 
 def options(kind, **choices):
     common = {"weight_decay": [0, 0.1], "maximize": [False, True]}
