@@ -129,7 +129,7 @@ class CountBytes(Pass):
 
 def bytes_in_a_step(rows: int, scale: int, processes: int, split: bool) -> int:
     """In the third step, which has no self-check, with a table of `scale` times `rows`."""
-    train = accelerate(_train, num_processes=processes, shard_embeddings=split, passes=[CountBytes])
+    train = accelerate(_train, num_processes=processes, shard_embeddings=split, passes=CountBytes())
     train(*_build(rows * scale, 3, scale))
     return int(train.report.applied[CountBytes.name])
 

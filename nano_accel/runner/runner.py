@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
@@ -198,7 +199,7 @@ def _evaluate(call: Call, model: nn.Module, step: Step, hooks: Any, loader: Any)
         shown.advance()
         return False
 
-    if folder is not None and not on_main(lambda: os.access(folder, os.W_OK)):
+    if folder is not None and not on_main(functools.partial(os.access, folder, os.W_OK)):
         folder = None  # a finished run may well be read-only
     with shown.events(folder, None):
         with shown.counting("batch", 0, total):

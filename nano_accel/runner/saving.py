@@ -53,7 +53,8 @@ class Saver:
             try:
                 yield
             finally:
-                progress.scaler = self._stepper.scaler and self._stepper.scaler.state_dict()
+                scaler = self._stepper.scaler
+                progress.scaler = None if scaler is None else scaler.state_dict()
 
     def _begin(self) -> None:
         progress = self._progress

@@ -123,7 +123,8 @@ class Owners:
                     total = self._add_up(self.spreads[question.about], question.detail)
                     result = total if question == mine else result
                 elif question.kind == "stretch":
-                    self._lend(self.spreads[question.about], *question.detail, question == mine)
+                    start, stop = question.detail
+                    self._lend(self.spreads[question.about], start, stop, question == mine)
                 elif question.kind == "join":
                     for place in question.about:
                         self.make_whole(self.tables[place], question.detail)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 
@@ -51,7 +52,8 @@ def _scatter(owners: Owners) -> None:
             weight = table.weight
             owners.job.sharded.add(id(weight))
             states = (optimizer.state.get(weight, {}) for optimizer in owners.job.optimizers)
-            for tensor in (weight, weight.grad, *(v for state in states for v in state.values())):
+            held: list[Any] = [weight, weight.grad, *(v for s in states for v in s.values())]
+            for tensor in held:
                 fits = tensor is weight or (type(tensor) is Tensor and tensor.shape == table.shape)
                 if fits and fills_its_storage(tensor) and not owners.find(tensor):
                     guard.mark(tensor, owners.add(table, tensor))
