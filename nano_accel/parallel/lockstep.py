@@ -119,6 +119,11 @@ class Lockstep(Share):
             raise Refusal(
                 f"{name} counts ids over the whole batch", "Leave out scale_grad_by_freq."
             )
+        if given and operations.takes_offsets(function, args):
+            raise Refusal(
+                f"the offsets of {name} count from the start of the whole batch",
+                "Give it one row of ids for each sample, padded with its padding_idx.",
+            )
         shapes = [sample.shape for sample in seen.samples]
         spans = bool(given) and totals.spans_batch(function, args, kwargs, shapes)
         poisoned = None if spans or seen.draws else self._poisoned(given, (args, kwargs))

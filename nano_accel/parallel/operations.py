@@ -74,6 +74,12 @@ def counts_ids(function: Any, args: Args, kwargs: Kwargs) -> bool:
     return bool(kwargs.get("scale_grad_by_freq"))
 
 
+def takes_offsets(function: Any, args: Args) -> bool:
+    """Whether it reads flat ids by offsets. PyTorch may crash if those are for other ids."""
+    bags = torch.nn.functional.embedding_bag
+    return function is torch.embedding_bag or (function is bags and args[0].dim() == 1)
+
+
 def runs_backward(function: Any) -> bool:
     return function in _BACKWARDS
 
