@@ -100,7 +100,7 @@ class Caller:
         while (line := self._lines.get(timeout=_HANG_SECONDS)) is not None:
             if line.startswith("{"):
                 account: dict[str, Any] = json.loads(line)
-                if plan.fault != "kill caller":
+                if plan.fault != "kill caller" or self.fault_at is None:
                     return account
             if line == plan.phase and number is None:
                 self.fault_at = time.monotonic()

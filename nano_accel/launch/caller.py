@@ -62,7 +62,7 @@ def run(
             outcome.close()
             job.report.exchange, job.report.pinned = workers.exchange, workers.pinned
             job.report.cores = [list(cores) for cores in workers.cores]
-            if not intact:
+            if not intact or any(answer.spoilt for answer in outcome.answers.values()):
                 kept.discard(workers, gently=False)
             if arenas[1].size > _RETURN_BYTES_KEPT:
                 arenas[1].clear()

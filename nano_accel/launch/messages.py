@@ -117,3 +117,5 @@ class Done(NamedTuple):
     interrupts: int
     files_written: set[str]
     user_modules: dict[str, str]
+    # The worker is not fit for another call.
+    spoilt: bool

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -35,6 +36,8 @@ class Stopper:
         self._asked_at = 0.0
         self._running: int | None = None
         self._finished = -1
+        # Some modules, such as torch._dynamo, can't be imported again after that.
+        self.has_cut_an_import = False
         signal.signal(_SIGNAL, self._on_signal)
         threading.Thread(target=self._listen, name="nano_accel stop", daemon=True).start()
 
@@ -84,6 +87,8 @@ class Stopper:
             self._wanted = None
             board.interrupts_raised = max(board.interrupts_raised, stop.interrupt)
             board.closed = True
+            files = (each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
+            self.has_cut_an_import |= any(file.startswith("<frozen importlib") for file in files)
             raise KeyboardInterrupt if stop.interrupt else Cancelled
 
     def _may_stop(self, stop: Stop, frame: types.FrameType | None) -> bool:

@@ -119,7 +119,7 @@ class Worker:
             with self._stopper.during(call.number):
                 ending = self._run(call, unpickler, arenas[1], streams, written)
             interrupts, modules = self._group.board.interrupts_raised, self._new_user_modules()
-            return Done(*ending, interrupts, written, modules)
+            return Done(*ending, interrupts, written, modules, self._stopper.has_cut_an_import)
 
     def _run(
         self,

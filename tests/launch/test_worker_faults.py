@@ -1,17 +1,19 @@
 """Exceptions, deaths and interrupts: quick, named, and with the training so far kept."""
 
 import ctypes
+import importlib
 import os
 import signal
 import sys
 import threading
 import time
 
+import psutil
 import pytest
 import torch
 from torch import nn
 
-from nano_accel import DivergenceError, WorkerError, all_gather, barrier, rank
+from nano_accel import DivergenceError, WorkerError, accelerate, all_gather, barrier, rank
 from nano_accel.launch import supervise
 
 # The promise is two seconds, which the soak run measures. This leaves room for a busy machine.
@@ -289,3 +291,23 @@ def test_a_worker_that_died_between_calls_is_replaced(pids, survivors):
     os.kill(before[1], signal.SIGKILL)
     assert survivors(before[1:]) == []
     assert set(pids()).isdisjoint(before)
+
+
+def test_workers_that_were_stopped_inside_an_import_are_replaced(tmp_path, monkeypatch):
+    (tmp_path / "slow_module.py").write_text(
+        "import os, signal, time, nano_accel\n"
+        "nano_accel.barrier()\n"
+        f"nano_accel.rank() or os.kill({os.getpid()}, signal.SIGINT)\n"
+        "time.sleep(60)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    pids = []
+
+    @accelerate(num_processes=2)
+    def train():
+        pids.extend(all_gather(os.getpid()))
+        importlib.import_module("slow_module")
+
+    with pytest.raises(KeyboardInterrupt):
+        train()
+    assert len(pids) == 2 and not any(map(psutil.pid_exists, pids))
