@@ -212,7 +212,7 @@ def inductor(graph: Any, inputs: list[Any], **options: Any) -> Callable[..., Any
 
     # Where torch can, backward is compiled now too, while a failure can still be recovered from.
     early = {name: True for name in ["force_non_lazy_backward_lowering"] if hasattr(config, name)}
-    with config.patch(donated_buffer=False, **early):
+    with config.patch({"donated_buffer": False, **early}):
         return compile_fx(graph, inputs, config_patches=options)  # type: ignore[return-value]
 
 

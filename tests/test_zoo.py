@@ -7,6 +7,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 from zoo import LOOPS
 from zoo.parts import ConvNet, batches, classify
 
@@ -23,16 +25,30 @@ def test_workers_give_the_plain_result(name, workers):
     oracle.check(LOOPS[name], workers)
 
 
-# The others need a flag that changes the result or the environment, and have their own tests.
-PAIRED = [p.name for p in BUILT_IN if p.name not in ("sparsity", "use_ipex", "compile")]
+# The others change the result or don't act in float64, and have their own tests.
+PAIRED = "allocator tuning precision shard_embeddings channels_last shared_step fused loader timing"
 
 
-@pytest.mark.parametrize("pair", [*itertools.combinations(PAIRED, 2)], ids="+".join)
+class ForEveryPass(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.convolution = nn.Embedding(11, 4), nn.Conv2d(2, 3, 2)
+        self.wide, self.out = nn.Parameter(torch.randn(1 << 19)), nn.Linear(18, 3)
+
+    def forward(self, ids):
+        return self.out(self.convolution(self.table(ids)).flatten(1) * self.wide[:18])
+
+
+@pytest.mark.parametrize("pair", [*itertools.combinations(PAIRED.split(), 2)], ids="+".join)
 def test_each_pair_of_passes_gives_the_plain_result(pair, workers):
+    def make():
+        data = TensorDataset(torch.randint(11, (35, 2, 3)), torch.randint(3, (35,)))
+        return classify(ForEveryPass(), DataLoader(data, 7, shuffle=True))
+
     others = [each.name for each in BUILT_IN if each.name not in pair]
-    make = LOOPS["classifier_with_phases_and_a_best_copy"]
-    report = oracle.check(make, workers, disable=others, channels_last=True, precision=64)
-    assert set(report.applied) <= set(pair)
+    flags = {"channels_last": True, "precision": 64, "shard_embeddings": True}
+    report = oracle.check(make, workers, disable=others, **flags)
+    assert set(report.applied) == set(pair)
 
 
 @pytest.mark.parametrize("name", ["gan", "transformer_encoder_with_dropout"])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -15,6 +17,6 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     (rows, depth), width = left.shape, right.shape[1]
     out = left.new_empty(rows, width)
     scratch = left.new_empty(torch.get_num_threads(), _SCRATCH_FLOATS)
-    factors = left, *left.stride(), right, *right.stride()
+    factors: Any = left, *left.stride(), right, *right.stride()
     native.call("matmul", "multiply", *factors, bias, out, rows, depth, width, scratch)
     return out

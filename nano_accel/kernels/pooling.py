@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel.kernels import native
-from nano_accel.kernels.offer import Offer, are_plain, pair
+from nano_accel.kernels.offer import Offer, Way, are_plain, pair
 from nano_accel.tuning import magnitude
 
 _FEWEST_VALUES = 1 << 17
@@ -36,7 +36,7 @@ def offer(
     window = size, step, margin = tuple(sizes[0] for sizes in given)
     if not (1 < size <= min(_WIDEST, *input.shape[2:]) and step > 0 and 0 <= 2 * margin <= size):
         return None
-    ways = {
+    ways: dict[str, Way] = {
         "PyTorch": functools.partial(F.max_pool2d, kernel_size=size, stride=step, padding=margin),
         "bytes": lambda x: _Pool.apply(x, window),
     }

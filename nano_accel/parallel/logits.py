@@ -21,7 +21,7 @@ _KEEP_SHAPE = operations.named("contiguous float double to type clone detach cpu
 _RESHAPE = operations.named("view reshape flatten unflatten squeeze unsqueeze view_as reshape_as")
 _REORDER = operations.named("transpose swapaxes permute movedim t narrow select __getitem__")
 _PLAIN_INDICES = (int, slice, types.EllipsisType, types.NoneType)
-_WATCH_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__}  # type: ignore[attr-defined]
+_WATCH_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__}  # type: ignore[union-attr]
 
 
 class _Trail(NamedTuple):
@@ -42,7 +42,7 @@ class _Followed(Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, args: Args = (), kwargs: Any = None
     ) -> Any:
-        followed = [tensor for tensor in trees.operands(args, kwargs or {}) if type(tensor) is cls]
+        followed: list[Tensor] = [t for t in trees.operands(args, kwargs or {}) if type(t) is cls]
         # Plain for the length of the call, so that no result, copy or pickle has this class.
         for tensor in followed:
             tensor.__class__ = Tensor

@@ -105,7 +105,8 @@ class Outputs:
         uses = self._last_uses[classes] = class_loss.Uses(self._group)
         scores = class_loss.Scores(table, totals, rows.take(numbers, place.layout).flatten(), uses)
         memory = torch.frombuffer(private, dtype=own.dtype, count=count * classes)
-        return scores, own.new_empty(0).set_(memory.untyped_storage(), 0, shape)
+        empty: Any = own.new_empty(0)
+        return scores, empty.set_(memory.untyped_storage(), 0, shape)
 
     def _choose(self, frees: Any, size: int) -> _Buffer | None:
         """A buffer that no worker is using. Every worker chooses the same."""

@@ -28,8 +28,9 @@ class Timing(Automatic):
         hooks.calls.wrappers.insert(0, functools.partial(clock.run, "forward"))
         hooks.backward.insert(0, functools.partial(clock.run, "backward"))
         hooks.steps.insert(0, clock.step)
-        timed = [(torch_private.LoaderIterator, "__next__", "data")]
-        timed += [(job.group, name, "exchange") for name in _operations(type(job.group))]
+        kind: Any = type(job.group)
+        timed: list[Any] = [(torch_private.LoaderIterator, "__next__", "data")]
+        timed += [(job.group, name, "exchange") for name in _operations(kind)]
         with contextlib.ExitStack() as stack:
             for owner, name, part in timed:
                 stack.enter_context(patched(owner, name, clock.timed(part, getattr(owner, name))))

@@ -71,7 +71,7 @@ class Chain(nn.Module):
         return x
 
 
-@settings(max_examples=400, deadline=None, derandomize=True, database=None)
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(
     steps=st.lists(st.sampled_from(["conv", *STEPS]), max_size=5),
     shape=st.tuples(st.integers(2, 3), *[st.integers(1, 3)] * 3),

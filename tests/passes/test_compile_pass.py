@@ -48,7 +48,8 @@ def compiled(make, workers=1, **flags):
     return oracle.check(make, workers, compile=True, **flags).applied["compile"]
 
 
-def test_one_process_compiles_the_whole_model_with_plains_dropout():
+def test_one_process_compiles_the_whole_model_with_plains_dropout(monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, torch_private.DISTRIBUTION_CHECKS, True)
     make = training(lambda: nn.Sequential(block(), nn.Dropout(0.5)))
     assert compiled(make) == "compiled Sequential"
     assert getattr(torch.distributions.Distribution, torch_private.DISTRIBUTION_CHECKS)
@@ -70,7 +71,7 @@ class Switching(nn.Module):
         self.body, self.mixes = block(), False
 
     def forward(self, x):
-        return self.body(x) - x.mean(0) if self.mixes else self.body(x)
+        return self.body(x) - x.cumsum(0) if self.mixes else self.body(x)
 
 
 def test_workers_compile_only_what_needs_no_other_worker():
@@ -126,7 +127,8 @@ def test_later_calls_and_copies_compile_nothing_new(uncompiled):
 @pytest.mark.parametrize("precision", [32, 64, "bf16"])
 @pytest.mark.filterwarnings("ignore:This CPU has no native")
 def test_every_precision_compiles(uncompiled, precision):
-    flags = {"precision": precision, "dtype": torch.float32, "tolerance": 0.02, "shared": False}
+    dtype = torch.float64 if precision == 64 else torch.float32
+    flags = {"precision": precision, "dtype": dtype, "tolerance": 0.02, "shared": False}
     assert compiled(training(block), **flags) == "compiled Sequential"
 
 

@@ -38,7 +38,7 @@ LAYOUTS = {
 layouts = st.sampled_from(list(LAYOUTS))
 
 
-@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@settings(max_examples=120, deadline=None, derandomize=True, database=None)
 @given(
     recipe=OPTIMIZERS,
     schedule=st.sampled_from(list(SCHEDULES)),

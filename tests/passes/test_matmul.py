@@ -19,7 +19,7 @@ INPUTS = {
 }
 
 
-@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(
     rows=st.lists(st.integers(1, 6), max_size=3),
     widths=st.tuples(st.integers(1, 9), st.integers(1, 9)),

@@ -10,7 +10,7 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn, optim
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
@@ -105,6 +105,7 @@ def test_tables_with_fewer_rows_than_workers_and_with_many_pages(workers, rows):
 
 @pytest.mark.filterwarnings("ignore::nano_accel.NanoAccelWarning")
 @settings(max_examples=10)
+@example(lengths=[0, 3], kind="sum", padding=None, last=True, sparse=False, dtype=torch.int32)
 @given(
     lengths=st.lists(st.integers(0, 4), min_size=1, max_size=6),
     kind=st.sampled_from(["sum", "weighted", "mean", "max"]),
