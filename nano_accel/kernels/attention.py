@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel import torch_private
-from nano_accel.kernels.offer import Offer, are_plain, product_dtype
+from nano_accel.kernels import heads, native
+from nano_accel.kernels.offer import Offer, Way, are_plain, product_dtype
 from nano_accel.tuning import magnitude
 
 _FEWEST_PRODUCTS = 1 << 22
@@ -32,8 +33,8 @@ def offer(
     dtype = product_dtype(query, key, value)
     if dtype is None or query.dim() != 4 or key.shape != value.shape:
         return None
-    (count, heads, length, width), keys = query.shape, key.shape[-2]
-    if key.shape != (count, heads, keys, width) or query.numel() * keys < _FEWEST_PRODUCTS:
+    (count, head_count, length, width), keys = query.shape, key.shape[-2]
+    if key.shape != (count, head_count, keys, width) or query.numel() * keys < _FEWEST_PRODUCTS:
         return None
     if attn_mask is not None and (is_causal or not _is_usual(attn_mask, query, keys)):
         return None
@@ -45,9 +46,13 @@ def offer(
     if keys > _LONGEST_BY_WIDTH * width:
         return None
     flash = functools.partial(F.scaled_dot_product_attention, is_causal=is_causal, scale=scale)
-    size = f"{magnitude(count * heads)}x{magnitude(length)}x{magnitude(keys)}x{width}"
-    question = f"{'causal ' * is_causal}attention on {size} {dtype}"
-    ways = {"PyTorch": flash, "products": functools.partial(_as_flash, products)}
+    size = f"{magnitude(count * head_count)}x{magnitude(length)}x{magnitude(keys)}x{width}"
+    kind = "causal " * is_causal + "masked " * (attn_mask is not None)
+    question = f"{kind}attention on {size} {dtype}"
+    ways: dict[str, Way] = {"PyTorch": flash, "products": functools.partial(_as_flash, products)}
+    if attn_mask is None and heads.fits(query, key, value) and native.library("heads"):
+        alpha = width**-0.5 if scale is None else scale
+        ways["heads"] = functools.partial(_by_heads, dtype, is_causal, alpha)
     return Offer(question, operands, ways)
 
 
@@ -85,6 +90,10 @@ def _products(
     if dropout:
         weights = torch.dropout(weights, dropout, True)
     return torch.bmm(weights.flatten(0, 1), value).view(shape)
+
+
+def _by_heads(dtype: torch.dtype, is_causal: bool, scale: float, *operands: Tensor) -> Tensor:
+    return heads.Attention.apply(is_causal, scale, *(each.to(dtype) for each in operands[:3]))
 
 
 def _as_flash(products: functools.partial[Tensor], query: Tensor, *others: Tensor) -> Tensor:

@@ -11,24 +11,6 @@
 #define LINE (DEPTH + 16)
 
 typedef struct { const float *data; long row, step; } Matrix;
-typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
-
-#ifdef __clang__
-#define MIX __builtin_shufflevector
-#else
-#define MIX(a, b, ...) __builtin_shuffle(a, b, (int32_t __attribute__((vector_size(16)))){__VA_ARGS__})
-#endif
-
-INLINE void transpose_four(const float *from, long from_row, float *to, long to_row) {
-  four r[4];
-  UNROLL for (int i = 0; i < 4; i++) r[i] = *(const four *)(from + i * from_row);
-  four low01 = MIX(r[0], r[1], 0, 4, 1, 5), high01 = MIX(r[0], r[1], 2, 6, 3, 7);
-  four low23 = MIX(r[2], r[3], 0, 4, 1, 5), high23 = MIX(r[2], r[3], 2, 6, 3, 7);
-  *(four *)to = MIX(low01, low23, 0, 1, 4, 5);
-  *(four *)(to + to_row) = MIX(low01, low23, 2, 3, 6, 7);
-  *(four *)(to + 2 * to_row) = MIX(high01, high23, 0, 1, 4, 5);
-  *(four *)(to + 3 * to_row) = MIX(high01, high23, 2, 3, 6, 7);
-}
 
 /* Into [width / COLUMNS][depth][COLUMNS], filled up with zeros. */
 static void copy_panels(Matrix b, long depth, long width, float *to) {

@@ -41,3 +41,14 @@ INLINE void store(void *data, long at, vec value, long bf16) {
   ints safe = pick(is_nan(value), (ints){0} + 0x7fc0, (ints)rounded);
   *(halves *)((uint16_t *)data + at) = AS(safe, halves);
 }
+
+INLINE vec choose(ints mask, vec yes, vec no) { return (vec)pick(mask, (ints)yes, (ints)no); }
+
+/* e^x for x <= 0, to one unit in the last place: 2^n times a series in x - n ln 2. */
+INLINE vec decay(vec x) {
+  vec shifted = x * 1.44269504f + 12582912.0f, n = shifted - 12582912.0f; /* rounds to a whole n */
+  vec r = x - n * 0.693359375f + n * 2.12194440e-4f, series = (vec){0} + 1.0f / 5040;
+  static const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+  UNROLL for (int i = 0; i < 7; i++) series = series * r + terms[i];
+  return choose(x < -87.0f, (vec){0}, series * (vec)(((bits)shifted + 127) << 23));
+}

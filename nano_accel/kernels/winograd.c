@@ -95,28 +95,6 @@ static void collect(Images y, Tile t, const float *planes, long plane, const flo
   }
 }
 
-INLINE void strip(Factors f, long rows, int wide, float *out, long width, int adds) {
-  for (long row = 0, tall; row < rows; row += tall, f.a += tall * f.a_row, out += tall * width) {
-    long left = rows - row;
-    const float *start = adds ? out : 0;
-    /* Two patches of 4 rows keep the multipliers busier than one of 6 and one of 2. */
-    if (left >= ROWS && left != ROWS + 2) patch(f, tall = ROWS, wide, start, width, out, width);
-    else if (left >= 4) patch(f, tall = 4, wide, start, width, out, width);
-    else patch(f, tall = 2, wide, start, width, out, width);
-  }
-}
-
-/* For an even number of rows. `b` is in panels of 16 columns, `panel` apart. */
-INLINE void product(Factors f, long panel, long rows, float *out, long width, int adds) {
-  const float *b = f.b[0];
-  for (long column = 0; column < width; column += COLUMNS) {
-    f.b[0] = b + column / 16 * panel + column % 16;
-    f.b[1] = f.b[0] + (LANES == 16 ? panel : LANES);
-    LANES < 16 || column + LANES < width ? strip(f, rows, 2, out + column, width, adds)
-                                         : strip(f, rows, 1, out + column, width, adds);
-  }
-}
-
 /* `scratch` has 36 * (block * (in + out) + 2 * GAP) floats for each thread; `block` is even. */
 typedef struct { long first, last, x_plane, y_plane; float *xs, *ys; } Share;
 

@@ -7,7 +7,7 @@ from nano_accel.passes.compile import Compile
 from nano_accel.passes.embedding import ShardEmbeddings
 from nano_accel.passes.fused import Fused
 from nano_accel.passes.ipex import Ipex
-from nano_accel.passes.kernels import Attention, Convolution, Matmul, Pooling
+from nano_accel.passes.kernels import Attention, Convolution, Gelu, Matmul, Pooling
 from nano_accel.passes.loader import BatchedLoader
 from nano_accel.passes.loss_scale import LossScaling
 from nano_accel.passes.lr import AutoLR
@@ -30,6 +30,7 @@ BUILT_IN: tuple[Pass, ...] = (
     ChannelsLast(),
     Matmul(),
     Attention(),
+    Gelu(),
     Convolution(),
     Pooling(),
     AutoLR(),

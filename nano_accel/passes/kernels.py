@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from nano_accel import torch_private
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
 from nano_accel.job import Job
-from nano_accel.kernels import attention, convolution, linear, native, pooling
+from nano_accel.kernels import attention, convolution, gelu, linear, native, pooling
 from nano_accel.kernels.offer import Offer
 from nano_accel.passes.base import Automatic
 from nano_accel.passes.idling import Idling
@@ -57,7 +57,12 @@ class Matmul(_Kernel):
 
 class Attention(_Kernel):
     name, function, offer = "attention", "scaled_dot_product_attention", attention.offer
-    does = "short sequences run in the faster of the flash kernel and plain products"
+    does = "short sequences run in the fastest of the flash kernel, plain products and ours"
+
+
+class Gelu(_Kernel):
+    name, function, offer = "gelu", "gelu", gelu.offer
+    does = "large GELUs run in the faster of PyTorch's kernel and ours"
 
 
 class Convolution(_ImageKernel):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from nano_accel import accelerate
-from nano_accel.kernels import attention, convolution, linear, native, pooling
+from nano_accel.kernels import attention, convolution, gelu, linear, native, pooling
 
 pytestmark = pytest.mark.usefixtures("every_pass_applies")
 needs_compiler = pytest.mark.skipif(not native.compiler(), reason="there is no C compiler")
@@ -115,17 +115,18 @@ def test_pooling_breaks_ties_as_pytorch_does(sides, size, stride, padding, speci
 
 @settings(max_examples=60)
 @given(
-    lengths=st.tuples(st.integers(2, 9), st.integers(2, 9)),
+    lengths=st.tuples(st.integers(1, 50), st.integers(1, 50)),
+    width=st.sampled_from([14, 16, 48]),
     mask=st.sampled_from([None, "causal", "flags", "added"]),
     scale=st.none() | st.just(0.3),
     heads_last=st.booleans(),
     dtype=DTYPES,
 )
-def test_attention_by_products_is_attention(lengths, mask, scale, heads_last, dtype):
+def test_each_form_of_attention_is_attention(lengths, width, mask, scale, heads_last, dtype):
     torch.manual_seed(0)
 
     def heads(length):
-        rows = torch.randn(2, length, 3, 8, dtype=dtype).transpose(1, 2)
+        rows = torch.randn(2, length, 3, width, dtype=dtype).transpose(1, 2)
         return (rows if heads_last else rows.contiguous()).requires_grad_()
 
     flags = torch.rand(2, 1, *lengths) < 0.6
@@ -135,6 +136,35 @@ def test_attention_by_products_is_attention(lengths, mask, scale, heads_last, dt
     assert_ways_agree(
         attention.offer(query, key, value, given, is_causal=mask == "causal", scale=scale), dtype
     )
+
+
+@needs_compiler
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_by_heads_has_a_second_derivative(causal):
+    torch.manual_seed(0)
+    offer = attention.offer(*torch.randn(3, 2, 2, 5, 16, requires_grad=True), is_causal=causal)
+    found = []
+    for way in ("heads", "products"):
+        output, leaves = offer.ways[way](*offer.operands), offer.operands[:3]
+        slopes = torch.autograd.grad(output.square().sum(), leaves, create_graph=True)
+        found.append(torch.autograd.grad(sum(each.square().sum() for each in slopes), leaves))
+    assert_close(*found, atol=1e-3, rtol=1e-3)
+
+
+@needs_compiler
+@pytest.mark.parametrize("dtype", ERRORS)
+def test_gelu_is_gelu_in_either_layout(dtype):
+    for x in (image(2, 16, 3, 5, dtype=dtype), torch.randn(7, 16, dtype=dtype, requires_grad=True)):
+        x.data.as_strided([4], [1]).copy_(torch.tensor([0, torch.nan, -30, 30]))
+        assert_ways_agree(gelu.offer(x), dtype)
+
+
+@needs_compiler
+def test_gelu_is_as_exact_as_float32():
+    x = torch.linspace(-20, 20, 1 << 16, requires_grad=True)
+    ours, exact = gelu.offer(x).ways["ours"](x), F.gelu(x.double())
+    assert_close(ours, exact.float(), atol=5e-7, rtol=3e-7)
+    assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, exact)), atol=5e-7, rtol=0)
 
 
 def gradients(model, x):
@@ -154,7 +184,7 @@ def test_an_encoder_with_dropout_draws_the_plain_masks(both, monkeypatch):
 
 def network():
     torch.manual_seed(0)
-    layers = [nn.Conv2d(2, 16, 3), nn.Conv2d(16, 16, 3, padding=1), nn.Tanh(), nn.MaxPool2d(2)]
+    layers = [nn.Conv2d(2, 16, 3), nn.Conv2d(16, 16, 3, padding=1), nn.GELU(), nn.MaxPool2d(2)]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(144, 4))
 
 
@@ -181,7 +211,7 @@ def test_every_way_of_differentiating_works(both, function, monkeypatch):
     monkeypatch.setattr(native, "call", lambda *a: seen.add(a[0]) or call(*a))
     x = torch.randn(2, 2, 8, 8, requires_grad=True)
     assert_close(*both(function, network(), x, channels_last=True), atol=1e-5, rtol=1e-4)
-    assert seen == (set() if function is tangent else {"winograd", "pooling"})
+    assert seen == (set() if function is tangent else {"winograd", "gelu", "pooling"})
 
 
 def test_without_a_compiler_pytorchs_kernels_run(both, monkeypatch):
