@@ -20,8 +20,6 @@ DispatchMode = TorchDispatchMode
 CALL_SLOT = "_compiled_call_impl"
 # The one function behind `backward` and `autograd.grad`, in `torch.autograd`.
 ENGINE_ENTRY = "_engine_run_backward"
-# What `nn.Module` itself keeps in every instance.
-MODULE_FIELDS = frozenset(vars(nn.Module())) | {CALL_SLOT}
 
 
 def own_call(module: nn.Module) -> Callable[..., Any]:

@@ -51,13 +51,6 @@ def test_backward_and_grad_go_through_the_engine_entry_with_a_requests_fields(mo
     ]
 
 
-def test_module_fields_are_all_but_a_layers_own_attributes():
-    assert set(vars(nn.Linear(1, 1))) - torch_private.MODULE_FIELDS == {
-        "in_features",
-        "out_features",
-    }
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_compiled_and_traced_modules_are_recognised():
     layer = nn.Linear(1, 1)

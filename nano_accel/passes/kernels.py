@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -20,8 +20,6 @@ from nano_accel.passes.base import Automatic
 from nano_accel.passes.idling import Idling
 from nano_accel.patching import patched
 from nano_accel.tuning import race
-
-Offering = Callable[..., Offer | None]
 
 
 class _Kernel(Automatic):
