@@ -9,13 +9,12 @@ from benchmarks.team import Plan, Team
 
 GOAL = 0.9
 _MOST_CHECKS = 12
-# Times `--steps`. By default that is a check every third of an epoch.
-_STEPS_BETWEEN_CHECKS = 16
+_STEPS_BETWEEN_CHECKS = 156  # a third of an epoch
 
 
 def measure(names: Sequence[str], plan: Plan) -> Rows:
     """All train until the last one is there, so that their accuracies are after equal steps."""
-    steps = _STEPS_BETWEEN_CHECKS * plan.steps
+    steps = _STEPS_BETWEEN_CHECKS
 
     def train(team: Team) -> None:
         own = field.row[team.name]

@@ -12,6 +12,7 @@ from benchmarks.measure import Row, Rows, say, step_times
 from benchmarks.team import Gap, Plan, Team
 
 UNTUNED = " (untuned)"
+_STEPS = 10
 
 
 def measure(workloads: Sequence[str], names: Sequence[str], plan: Plan) -> Rows:
@@ -33,7 +34,7 @@ def measure(workloads: Sequence[str], names: Sequence[str], plan: Plan) -> Rows:
 
 
 def _call(team: Team, workload: str, plan: Plan) -> dict[str, Any]:
-    built = team.ask("build", workload=workload, steps=plan.warm_up + plan.steps)
+    built = team.ask("build", workload=workload, steps=_STEPS)
     answer = team.ask("train")
     if CONTENDERS[team.name].several:  # watching takes CPU time, so it has a call of its own
         team.ask("train", watch_memory=True)

@@ -21,6 +21,8 @@ KINDS = ("depthwise", "encoder", "lstm", "bn-mlp")
 LARGE = ("distilbert", "head")
 TINY = ("tiny", "tiny-sgd")
 _WORDS = 20_000
+# The quick reference workloads get this many times the steps.
+_MORE_STEPS = {"mlp": 4, "cnn": 2, "embedding": 2}
 
 
 def _depthwise() -> nn.Module:
@@ -95,13 +97,14 @@ _SPECS = {
     "bn-mlp": _Spec(_bn_mlp, 256, (128,), steps=10),
     "tiny": _Spec(_tiny, 16, (16,), steps=50),
     "tiny-sgd": _Spec(_tiny, 16, (16,), steps=50, optimizer=torch.optim.SGD),
-    "head": _Spec(_large_head, 8, (workloads.CONTEXT,), _WORDS, True, steps=0.4),
-    "distilbert": _Spec(DistilBert, 16, (32,), 30_000, lr=5e-5, steps=0.3),
+    "head": _Spec(_large_head, 8, (workloads.CONTEXT,), _WORDS, True, steps=0.5),
+    "distilbert": _Spec(DistilBert, 16, (32,), 30_000, lr=5e-5, steps=0.5),
 }
 
 
 def timed_steps(name: str, usual: int) -> int:
-    return max(round(usual * _SPECS[name].steps), 1) if name in _SPECS else usual
+    factor = _SPECS[name].steps if name in _SPECS else _MORE_STEPS.get(name, 1)
+    return max(round(usual * factor), 1)
 
 
 def build(name: str, steps: int) -> Objects:

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import logging
+import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -50,6 +51,8 @@ def children(path: str, node: Any) -> Iterator[tuple[str, Any]]:
         yield path, node.__func__
     elif isinstance(node, property):
         yield path, node.fget
+    elif type(node) is getattr(sys.modules.get("numpy.random"), "Generator", None):
+        yield f"{path}.bit_generator", node.bit_generator
     elif isinstance(node, functools.partial):
         yield from (
             (f"{path}.{part}", getattr(node, part)) for part in ("func", "args", "keywords")

@@ -204,14 +204,23 @@ def embedded_rows(node: Any) -> Tensor | None:
 
 
 def inductor(graph: Any, inputs: list[Any], **options: Any) -> Callable[..., Any]:
-    """What `torch.compile` makes of a traced graph. Its backward may run more than once."""
+    """What `torch.compile` makes of a traced graph."""
     from torch._functorch import config
     from torch._inductor.compile_fx import compile_fx
 
     # Where torch can, backward is compiled now too, while a failure can still be recovered from.
-    early = {name: True for name in ["force_non_lazy_backward_lowering"] if hasattr(config, name)}
-    with config.patch({"donated_buffer": False, **early}):
+    early: Any = {
+        name: True for name in ["force_non_lazy_backward_lowering"] if hasattr(config, name)
+    }
+    with config.patch(early):
         return compile_fx(graph, inputs, config_patches=options)  # type: ignore[return-value]
+
+
+def repeatable_backward() -> contextlib.AbstractContextManager[None]:
+    """What is compiled and run inside this may be given `retain_graph=True`."""
+    from torch._functorch import config
+
+    return config.patch(donated_buffer=False)
 
 
 # The name of the autograd node of such a graph, and the switch that compiling turns off.

@@ -13,7 +13,7 @@ from benchmarks.team import Plan
 
 def test_a_short_run_gives_every_figure_and_all_train_alike(tmp_path, capsys):
     path, picture = tmp_path / "figures.json", tmp_path / "chart.png"
-    words = "--workloads embedding --contenders plain ddp ours-n --rounds 1 --steps 2 --warm-up 1"
+    words = "--workloads embedding --contenders plain ddp ours-n --rounds 1 --steps 1 --warm-up 1"
     command.main([*words.split(), "--parts", "steps", f"--json={path}", f"--chart={picture}"])
     record, text = json.loads(path.read_text()), capsys.readouterr().out
     row = record["steps"]["embedding"]

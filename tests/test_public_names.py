@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import nano_accel
 from nano_accel.config import Flags
@@ -41,6 +42,8 @@ def described(name, value):
         yield f"{name}{inspect.signature(value)}".replace("'", "")
     for kind in ours[:1]:
         for member, own in vars(kind).items():
+            if member == "step" and issubclass(kind, torch.optim.Optimizer):
+                continue  # PyTorch's, which it wraps in each class when the first one is made
             if member[0] != "_" and callable(getattr(kind, member)):
                 yield f"{name}.{member}{inspect.signature(getattr(kind, member))}".replace("'", "")
             elif member[0] != "_" and isinstance(own, property):
@@ -88,7 +91,7 @@ assert not slow & set(sys.modules) - modules
 
 
 @pytest.mark.timeout(600)
-def test_a_type_checker_sees_the_functions_own_signature_and_the_flags(monkeypatch):
+def test_a_type_checker_sees_the_functions_own_signature_and_the_flags(tmp_path, monkeypatch):
     from mypy import api
 
     program = """
@@ -110,5 +113,6 @@ accelerate(num_process=2)  # type: ignore[call-overload]
 accelerate(distributed_backend="mpi")  # type: ignore[call-overload]
 """
     monkeypatch.chdir(ROOT)
-    output, _, status = api.run(["--follow-imports=silent", "-c", program])
-    assert status == 0, output
+    (tmp_path / "program.py").write_text(program)
+    output, errors, status = api.run([str(tmp_path / "program.py")])
+    assert status == 0, output + errors

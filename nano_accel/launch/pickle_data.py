@@ -162,7 +162,9 @@ def holder(owner: nn.Module | Optimizer | DataLoader[Any]) -> Any:
     if isinstance(owner, Optimizer):
         return _optimizer, (type(owner),), state, None, None, _set_attributes
     methods = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
-    homes = (getattr(getattr(type(owner), name, None), "__module__", None) for name in methods)
+    # By the class that defines each: torch.compile replaces those of `Module` with its own.
+    kinds = (kind for kind in type(owner).__mro__ if kind is not nn.Module)
+    homes = (getattr(vars(k).get(name), "__module__", None) for k in kinds for name in methods)
     if not all(home is None or home.startswith("torch.nn.") for home in homes):
         return NotImplemented
     state.pop(torch_private.CALL_SLOT, None)

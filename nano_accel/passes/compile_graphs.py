@@ -80,7 +80,11 @@ def compiled(architecture: str, exact: bool) -> Callable[[nn.Module, Args, Kwarg
 def admitting(admits: Callable[[Graph, Args], bool]) -> Iterator[None]:
     # The first compilation turns off the argument checks of `torch.distributions` for good.
     owner, name = torch.distributions.Distribution, torch_private.DISTRIBUTION_CHECKS
-    with patched(Graph, "admits", admits), patched(owner, name, getattr(owner, name)):
+    with (
+        patched(Graph, "admits", admits),
+        patched(owner, name, getattr(owner, name)),
+        torch_private.repeatable_backward(),
+    ):
         yield
 
 

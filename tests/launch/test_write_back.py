@@ -311,6 +311,8 @@ def test_gradients_and_hooks_go_both_ways():
     ids=["lazy", "parametrized", "hooked", "recurrent"],
 )
 def test_modules_that_pickle_badly_train_as_plain(build):
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))  # this patches how modules unpickle
+
     def step(model):
         model(torch.ones(4, 2, 3))[0].sum().backward()
         torch.optim.SGD(model.parameters(), 0.1).step()

@@ -189,3 +189,17 @@ def test_a_trial_prints_nothing(workers, capsys):
 
     oracle.check(lambda: classify(Around(talk)), workers)
     assert capsys.readouterr().out.count("in forward") == 8 + 8
+
+
+def test_a_check_leaves_a_models_own_numpy_generator_as_it_was(workers):
+    class Jittered(nn.Linear):
+        def __init__(self):
+            super().__init__(3, 2)
+            self.generator = np.random.default_rng(0)
+
+        def forward(self, x):
+            return super().forward(x) * self.generator.random()
+
+    oracle.check(
+        lambda: (lambda model: [model(torch.ones(6, 3)) for _ in range(3)], Jittered()), workers
+    )
