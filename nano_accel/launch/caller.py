@@ -17,10 +17,11 @@ from nano_accel.launch import context, files, output, pool, saving, unsendable, 
 from nano_accel.launch.arena import Arena
 from nano_accel.launch.messages import Call, Work
 from nano_accel.launch.outcome import Outcome
-from nano_accel.launch.pickling import Pickler, Table, collector_paused
+from nano_accel.launch.pickling import Pickler, Table
 from nano_accel.launch.pool import Kind, Pool
 from nano_accel.launch.spans import Outgoing, Span
 from nano_accel.launch.supervise import Supervisor
+from nano_accel.patching import collector_paused
 
 # A larger return arena is emptied after the call. Below this, its pages are worth keeping.
 _RETURN_BYTES_KEPT = 256 << 20

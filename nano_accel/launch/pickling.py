@@ -6,9 +6,7 @@ are the identity table: a worker's results refer to the caller's own objects by 
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
 import io
 import os
 import pickle
@@ -139,18 +137,6 @@ class Unpickler(pickle.Unpickler):
             if type(value) not in reach.ATOMS and id(value) not in own:
                 own.add(id(value))
                 yield value
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Pickling makes many objects and no garbage, so collections would only slow it down."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def dumps(value: Any, numbers: dict[int, int]) -> bytes:

@@ -39,6 +39,7 @@ from nano_accel.launch.output import Relay
 from nano_accel.launch.saving import Saver
 from nano_accel.launch.spans import Incoming
 from nano_accel.launch.stopping import Stopper, waits_timed
+from nano_accel.patching import collector_paused
 
 
 def main(lifeline: socket.socket, calls: socket.socket, control: socket.socket) -> None:
@@ -132,7 +133,7 @@ class Worker:
         numbers = functools.cache(unpickler.numbers)
         try:
             call.place.enter()
-            with pickling.collector_paused():
+            with collector_paused():
                 work: Work = unpickler.load()
                 copied = unpickler.load()
                 watch = writeback.Watch(unpickler, copied) if self._group.rank == 0 else None
@@ -153,7 +154,7 @@ class Worker:
                 parts.pack(job.parts or {}, job.rank, target)
                 return None
             roots = discover.roots(work.function, work.args, work.kwargs)
-            with pickling.collector_paused():
+            with collector_paused():
                 return watch.results(job, value, roots, target)
 
         def leaving(error: BaseException | None) -> None:
