@@ -61,6 +61,9 @@ def plan(seed: int, number: int) -> Plan:
     return Plan(fault, phase, delay, *where, draw.choice(MODELS), workers, backend)
 
 
+SHARED = Path("/dev/shm")
+
+
 class Ending(NamedTuple):
     plan: Plan
     how: str
@@ -172,7 +175,7 @@ def complaints(plan: Plan, account: dict[str, Any]) -> Iterator[str]:
 
 
 def soak(seed: int, numbers: range, folder: Path) -> Iterator[Ending]:
-    caller, shared = Caller(folder), set(Path("/dev/shm").glob("*"))
+    caller, shared = Caller(folder), set(SHARED.glob("*"))
     try:
         for number in numbers:
             chosen, wrong, account = plan(seed, number), [], None
@@ -190,9 +193,10 @@ def soak(seed: int, numbers: range, folder: Path) -> Iterator[Ending]:
                 wrong += (f"{each}: {account['text']}" for each in complaints(chosen, account))
                 left = caller.strays(ended=False)
             wrong += (f"process {process.pid} is left" for process in left)
-            # PyTorch's optimizers make the second of these in a plain call too.
-            usual = {folder / "model.pt", *folder.glob("torchinductor_*"), *shared}
-            files = {*folder.iterdir(), *Path("/dev/shm").glob("*")} - usual
+            # PyTorch's optimizers make these folders in a plain call too.
+            usual = {file.parent for file in folder.glob("*/_remote_module_*.py")}
+            usual |= {folder / "model.pt", *folder.glob("torchinductor_*"), *shared}
+            files = {*folder.iterdir(), *SHARED.glob("*")} - usual
             wrong += (f"{path} is left" for path in files)
             shared |= files
             seconds = None if fault_at is None or how == "returned" else max(ended_at - fault_at, 0)

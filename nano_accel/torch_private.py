@@ -192,14 +192,16 @@ def has_global_step_hooks(ours: int) -> bool:
 
 def other_views(tensor: Tensor) -> int:
     """How many other tensors and arrays show the memory of `tensor`."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 2
+    storage = tensor.untyped_storage()  # held, or only some versions would count this object
+    return torch._C._storage_Use_Count(storage._cdata) - 2
 
 
 def embedded_rows(node: Any) -> Tensor | None:
     """The rows that a dense embedding's backward node will write to. None for any other node."""
     if node.name() != "EmbeddingBackward0" or node._saved_sparse:
         return None
-    # Under activation checkpointing, reading them would run the forward again.
+    # Under activation checkpointing, reading them would run the forward again. Torch 2.8 can't
+    # tell whether that is so.
     return None if getattr(node._raw_saved_indices, "unpack_hook", True) else node._saved_indices
 
 

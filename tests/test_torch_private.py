@@ -272,6 +272,7 @@ def test_other_views_of_a_tensor_are_counted():
     assert torch_private.other_views(tensor) == len(views)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older versions may not tell")
 def test_an_embedding_node_tells_its_rows():
     table, rows = nn.Embedding(5, 2), torch.tensor([3, 1])
     assert torch.equal(torch_private.embedded_rows(table(rows).grad_fn), rows)

@@ -133,6 +133,8 @@ def _fits(function: Any, x: Tensor, weight: Tensor, bias: Tensor | None, options
     dims = 2 if function is F.conv2d else 3
     if len(options) != 4 or not x.dim() == weight.dim() == dims + 2:
         return False
+    if dims == 3 and 1 in (x.stride(1), weight.stride(1)):
+        return False  # the layout of PyTorch's result then depends on which kernel it takes
     *geometry, groups = options
     if not all(type(each) is tuple and len(each) == dims for each in geometry):
         return False

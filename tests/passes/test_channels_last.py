@@ -131,6 +131,7 @@ def test_a_tensor_that_forward_keeps_anywhere_has_the_plain_layout():
     assert all(tensor.is_contiguous() for tensor in (*model.pair, *kept, output))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older versions may not tell who holds it")
 def test_what_only_autograd_holds_is_not_copied_back(monkeypatch):
     copies, copy = [], channels_last._nchw_copy
     monkeypatch.setattr(channels_last, "_nchw_copy", lambda t: copies.append(1) or copy(t))
