@@ -37,7 +37,9 @@ def test_backward_and_grad_go_through_the_engine_entry_with_a_requests_fields(mo
     requests = []
 
     def entry(*args, accumulate_grad, **kwargs):
-        requests.append(Request(*args, *kwargs.values(), accumulate_grad))
+        requests.append(
+            Request.of(*args, accumulate_grad=accumulate_grad, **kwargs)._replace(others={})
+        )
         return (None,)
 
     monkeypatch.setattr(torch.autograd, torch_private.ENGINE_ENTRY, entry)
@@ -56,7 +58,8 @@ def test_compiled_and_traced_modules_are_recognised():
     layer = nn.Linear(1, 1)
     assert not torch_private.is_compiled(layer)
     assert torch_private.is_compiled(torch.compile(layer, backend="eager"))
-    assert torch_private.is_compiled(torch.jit.trace(layer, torch.ones(1)))
+    if hasattr(torch.jit, "trace"):  # gone in torch 2.16
+        assert torch_private.is_compiled(torch.jit.trace(layer, torch.ones(1)))
 
 
 def test_submodules_are_the_modules():
@@ -136,7 +139,8 @@ def contexts_in_which(question):
     checkpoint(ask, "checkpoint", x, use_reentrant=False)
     checkpoint(ask, "reentrant", x, use_reentrant=True)
     torch.func.vmap(lambda x: ask("vmap", x))(x)
-    torch.jit.trace(lambda x: ask("trace", x), x, check_trace=False)
+    if hasattr(torch.jit, "trace"):
+        torch.jit.trace(lambda x: ask("trace", x), x, check_trace=False)
     return {name for name, answer in answers.items() if answer}
 
 
@@ -150,7 +154,8 @@ def contexts_in_which(question):
     ],
 )
 def test_each_context_is_told_from_the_others(question, contexts):
-    assert contexts_in_which(question) == contexts
+    gone = set() if hasattr(torch.jit, "trace") else {"trace"}
+    assert contexts_in_which(question) == contexts - gone
 
 
 def test_step_hooks_can_be_enabled_without_the_constructor():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,14 @@ class Request(NamedTuple):
     inputs: Sequence[Any]
     allow_unused: bool
     accumulates: bool
+    # Keywords that newer versions of PyTorch give the engine, which are passed on as they are.
+    others: Mapping[str, Any] = {}
+
+    @classmethod
+    def of(cls, *args: Any, accumulate_grad: bool, **others: Any) -> Request:
+        """From the engine's own arguments."""
+        unused = [others.pop("allow_unreachable")] if "allow_unreachable" in others else []
+        return cls._make((*args, *unused, accumulate_grad, others))
 
     def scaled(self, factor: float) -> Request:
         return self._replace(seeds=tuple(s if s is None else s * factor for s in self.seeds))
@@ -55,14 +63,14 @@ def wrapped(wrappers: Sequence[Wrapper]) -> Iterator[None]:
     thread = threading.get_ident()
 
     def plain(request: Request) -> Any:
-        return engine(*request[:-1], accumulate_grad=request.accumulates)
+        return engine(*request[:-2], accumulate_grad=request.accumulates, **request.others)
 
     run: Proceed = plain
     for wrapper in reversed(wrappers):
         run = functools.partial(wrapper, run)
 
-    def entry(*args: Any, accumulate_grad: bool, **kwargs: Any) -> Any:
-        request = Request._make((*args, *kwargs.values(), accumulate_grad))
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        request = Request.of(*args, **kwargs)
         return (run if threading.get_ident() == thread else plain)(request)
 
     with patched(torch.autograd, torch_private.ENGINE_ENTRY, entry if wrappers else engine):
