@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,8 +16,9 @@ class Follower:
     """A launcher overrides `between_steps` and `leaving`."""
 
     def __init__(self) -> None:
-        self._steps: collections.Counter[int] = collections.Counter()
-        self._backwards = self._depth = 0
+        # Not by id: a new optimizer may get a freed one's address on only some workers.
+        self._counts: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._steps = self._backwards = self._depth = 0
         self._stepped_in_backward = False
         # Both stay set if the step raises.
         self.stepping = self.has_closure = False
@@ -25,7 +26,7 @@ class Follower:
     @property
     def step(self) -> int:
         """The most steps that one optimizer has made; without any, the backward passes."""
-        return max(self._steps.values(), default=self._backwards)
+        return self._steps or self._backwards
 
     def attach(self, hooks: Hooks) -> None:
         hooks.steps.append(self._step)
@@ -42,7 +43,8 @@ class Follower:
         self.stepping, self.has_closure = True, has_closure
         yield
         self.stepping = self.has_closure = False
-        self._steps[id(optimizer)] += 1
+        self._counts[optimizer] = self._counts.get(optimizer, 0) + 1
+        self._steps = max(self._steps, self._counts[optimizer])
         if self._depth:  # a hook steps one parameter, and the others are still to come
             self._stepped_in_backward = True
         else:
