@@ -36,7 +36,7 @@ def what_the_docs_take_for_granted():
     }
 
 
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(blocks, PAGES)], ids=lambda page: page.name)
 @pytest.mark.filterwarnings("ignore:This CPU has no native")
 def test_the_code_runs_as_a_script_would(page, tmp_path, monkeypatch):
     script = types.ModuleType("__main__")
