@@ -6,7 +6,7 @@ IPEX := .venv-ipex
 # Each takes a run of neighbouring tests, which share their warm workers.
 PYTEST := pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test lint benchmark install-ipex test-ipex
+.PHONY: install demo test test-all lint benchmark install-ipex test-ipex
 
 install: $(INSTALLED)
 
@@ -19,6 +19,9 @@ demo: install
 	$(BIN)/python examples/language_model.py
 
 test: install
+	$(BIN)/python -m $(PYTEST) -m "not slow"
+
+test-all: install
 	$(BIN)/python -m $(PYTEST)
 
 lint: install

@@ -11,6 +11,7 @@ from benchmarks import contenders, cost_model, limit, measure, memory, peers, ra
 from benchmarks.team import Plan
 
 
+@pytest.mark.slow
 def test_a_short_run_gives_every_figure_and_all_train_alike(tmp_path, capsys):
     path, picture = tmp_path / "figures.json", tmp_path / "chart.png"
     words = "--workloads embedding --contenders plain ddp ours-n --rounds 1 --steps 1 --warm-up 1"

@@ -65,6 +65,7 @@ def test_the_cnn_says_how_to_get_missing_data(tmp_path):
     assert "Traceback" not in error
 
 
+@pytest.mark.slow
 def test_a_pretrained_text_model_is_fine_tuned():
     transformers = pytest.importorskip("transformers")
     try:

@@ -45,7 +45,10 @@ def test_one_process(name):
     oracle.assert_same(outcome(name, accelerate(workloads.train)), plain(name))
 
 
-@pytest.mark.parametrize("name", workloads.NAMES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.slow] * (n in ("resnet", "gpt"))) for n in workloads.NAMES],
+)
 def test_several_processes(name, workers):
     train = accelerate(workloads.train, num_processes=workers)
     oracle.assert_same(outcome(name, train), plain(name))

@@ -10,6 +10,7 @@ from benchmarks.soak_caller import STEPS
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
 
+@pytest.mark.slow
 def test_the_first_calls_of_the_soak_end_as_their_faults_should(tmp_path, monkeypatch):
     monkeypatch.setattr(soak, "SHARED", tmp_path / "none")  # other tests' loaders use /dev/shm
     endings = [(e.plan.fault, e.how, e.wrong) for e in soak.soak(0, range(2), tmp_path)]

@@ -23,6 +23,7 @@ def test_the_example_trains_with_each_algorithm_and_plots_it(tmp_path, monkeypat
     assert all(float(found[name]) > 30 and name in plot.read_text() for name in found)
 
 
+@pytest.mark.slow
 def test_the_benchmark_gives_every_figure(monkeypatch, capsys):
     monkeypatch.setattr(sparsity, "_INFERENCE_BATCHES", (256,))
     sparsity.main(["--workloads", "mlp", "--rounds", "1", "--steps", "1"])

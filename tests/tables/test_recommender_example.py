@@ -3,9 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "recommender.py"
 
 
+@pytest.mark.slow
 def test_the_recommender_learns_the_same_with_split_tables():
     command = [sys.executable, EXAMPLE, "--users=501", "--items=80", "--steps=40"]
     done = subprocess.run(command, capture_output=True, text=True)
