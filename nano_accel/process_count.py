@@ -60,12 +60,12 @@ def _first(loader: DataLoader[Any], count: int) -> Any:
         return not isinstance(node, (list, tuple, dict, set)) or len(node) <= _LONGEST_CONTAINER
 
     parts = reach.walk([("loader", (dataset, loader.collate_fn))], is_small)
-    before, states = Snapshot([node for _, node in parts if is_small(node)]), generators.get()
+    before = Snapshot([node for _, node in parts if is_small(node)])
     try:
-        return loader.collate_fn([dataset[index] for index in range(min(count, len(dataset)))])
+        with generators.kept():
+            return loader.collate_fn([dataset[index] for index in range(min(count, len(dataset)))])
     finally:
         before.restore()
-        generators.put(states)
 
 
 def _guesses(batch: Any) -> Iterator[tuple[Args, Kwargs]]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from nano_accel import usercode
 from nano_accel.comm.meeting import NOTE_BYTES, Meeting
 from nano_accel.errors import DivergenceError
+from nano_accel.patching import patched
 
 _INLINE_BYTES = NOTE_BYTES - 1024
 _ASKING = "asking for rows of a split table"
@@ -65,11 +66,8 @@ class Group(abc.ABC):
 
     @contextlib.contextmanager
     def local(self) -> Iterator[None]:
-        before, self.alone = self.alone, True
-        try:
+        with patched(self, "alone", True):
             yield
-        finally:
-            self.alone = before
 
     @contextlib.contextmanager
     def shielded(self) -> Iterator[None]:

@@ -117,11 +117,8 @@ class Gradients:
 
     @contextlib.contextmanager
     def deferring(self) -> Iterator[None]:
-        before, self._deferring = self._deferring, True
-        try:
+        with patched(self, "_deferring", True):
             yield
-        finally:
-            self._deferring = before
 
     def average(
         self, grads: Sequence[Tensor | None], leaves: Sequence[Any], rows: Sequence[Any] = ()

@@ -19,6 +19,7 @@ from nano_accel.errors import ConfigError
 from nano_accel.hooks import backward
 from nano_accel.hooks.calls import Args, Kwargs, Proceed
 from nano_accel.job import Job
+from nano_accel.parallel import graphs
 from nano_accel.passes import compile_graphs
 from nano_accel.passes.compile_graphs import Graph, Unfit
 from nano_accel.passes.kernels import can_replace
@@ -191,10 +192,4 @@ def compiled_block(block: tuple[Any, nn.Module], /, *args: Any, **kwargs: Any) -
 
 
 def _passes_compiled_code(request: backward.Request) -> bool:
-    nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in request.roots]
-    seen = set()
-    for node in nodes:
-        if node is not None and node not in seen:
-            seen.add(node)
-            nodes += [edge[0] for edge in node.next_functions]
-    return any(node.name() == torch_private.COMPILED_NODE for node in seen)
+    return any(node.name() == torch_private.COMPILED_NODE for node in graphs.nodes(request))
