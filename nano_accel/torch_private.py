@@ -20,6 +20,8 @@ DispatchMode = TorchDispatchMode
 CALL_SLOT = "_compiled_call_impl"
 # The one function behind `backward` and `autograd.grad`, in `torch.autograd`.
 ENGINE_ENTRY = "_engine_run_backward"
+# The operators in `torch` that a fused Adam calls, and whether their weight decay is decoupled.
+FUSED_ADAMS = {"_fused_adam_": False, "_fused_adamw_": True}
 
 
 def own_call(module: nn.Module) -> Callable[..., Any]:
@@ -159,6 +161,10 @@ def gradients(roots: Any, seeds: Any, leaves: Any) -> Any:
 def has_memory(tensor: Tensor) -> bool:
     """False for the stand-ins of `vmap` and of a subclass that runs operators itself."""
     return type(tensor) is Tensor and torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+
+
+def in_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
 
 
 def in_forward_mode() -> bool:

@@ -6,6 +6,7 @@ import inspect
 import pytest
 import torch
 import torch.nn.functional as F
+import torch.utils.flop_counter
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import checkpoint
@@ -327,3 +328,20 @@ def test_an_optimizer_makes_its_state_without_stepping():
 
 def test_foreach_works_on_lists():
     assert torch_private.foreach.add([torch.ones(1)], 2)[0] == 3
+
+
+def test_a_dispatch_mode_is_noticed():
+    assert not torch_private.in_dispatch_mode()
+    with torch.utils.flop_counter.FlopCounterMode(display=False):
+        assert torch_private.in_dispatch_mode()
+
+
+@pytest.mark.parametrize(("name", "decoupled"), torch_private.FUSED_ADAMS.items())
+def test_a_fused_adam_finds_its_operator_by_name(monkeypatch, name, decoupled):
+    seen, weight = [], torch.nn.Parameter(torch.ones(2))
+    monkeypatch.setattr(torch, name, lambda *lists, **given: seen.append((lists, given)))
+    weight.grad = torch.ones(2)
+    (torch.optim.AdamW if decoupled else torch.optim.Adam)([weight], fused=True).step()
+    ((lists, given),) = seen
+    assert len(lists) == 6 and lists[0][0] is weight and lists[5] == [1]
+    assert {"lr", "beta1", "beta2", "eps", "weight_decay"} <= given.keys()

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel import torch_private
-from nano_accel.kernels import heads, native
+from nano_accel.kernels import heads
+from nano_accel.kernels.dropout import dropped
 from nano_accel.kernels.offer import Offer, Way, are_plain, product_dtype
 from nano_accel.tuning import magnitude
 
@@ -42,7 +43,7 @@ def offer(
     products = functools.partial(_products, dtype, is_causal, scale, dropout_p)
     if dropout_p:
         # PyTorch has no fused kernel for this: it does the same, with more copies, in float32.
-        return Offer("", operands, {"products": products}) if 0 < dropout_p < 1 else None
+        return Offer("", operands, {"products": products}, {}) if 0 < dropout_p < 1 else None
     if keys > _LONGEST_BY_WIDTH * width:
         return None
     flash = functools.partial(F.scaled_dot_product_attention, is_causal=is_causal, scale=scale)
@@ -50,10 +51,10 @@ def offer(
     kind = "causal " * is_causal + "masked " * (attn_mask is not None)
     question = f"{kind}attention on {size} {dtype}"
     ways: dict[str, Way] = {"PyTorch": flash, "products": functools.partial(_as_flash, products)}
-    if attn_mask is None and heads.fits(query, key, value) and native.library("heads"):
+    if attn_mask is None and heads.fits(query, key, value):
         alpha = width**-0.5 if scale is None else scale
         ways["heads"] = functools.partial(_by_heads, dtype, is_causal, alpha)
-    return Offer(question, operands, ways)
+    return Offer(question, operands, ways, {"heads": "heads"})
 
 
 def _is_usual(mask: Tensor, query: Tensor, keys: int) -> bool:
@@ -88,7 +89,7 @@ def _products(
         added = torch.where(mask, 0.0, -math.inf) if mask.dtype is torch.bool else mask
         weights = torch_private.safe_softmax(scores + added.to(dtype))
     if dropout:
-        weights = torch.dropout(weights, dropout, True)
+        weights = dropped(weights, dropout)
     return torch.bmm(weights.flatten(0, 1), value).view(shape)
 
 

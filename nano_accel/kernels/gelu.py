@@ -22,7 +22,7 @@ def offer(input: Tensor, *, approximate: str = "none") -> Offer | None:
     if not (are_plain(input) and (input.is_contiguous() or native.is_image(input))):
         return None
     ways: dict[str, Way] = {"PyTorch": F.gelu, "ours": _Gelu.apply}
-    return Offer(f"gelu on {magnitude(count)} {input.dtype}", (input,), ways, "gelu")
+    return Offer(f"gelu on {magnitude(count)} {input.dtype}", (input,), ways, {"ours": "gelu"})
 
 
 class _Gelu(torch.autograd.Function):
@@ -42,5 +42,5 @@ class _Gelu(torch.autograd.Function):
 
 def _kernel(x: Tensor, grad: Tensor | None) -> Tensor:
     output = torch.empty_like(x)
-    native.call("gelu", "gelu", x, grad, output, x.numel(), x.dtype is torch.bfloat16)
+    native.call("gelu", "gelu", x, grad, output, x.numel(), native.is_bf16(x))
     return output

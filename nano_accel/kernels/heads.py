@@ -49,7 +49,7 @@ def _padded(*operands: Tensor) -> list[int]:
 def _call(name: str, tensors: list[Tensor], weights: Tensor, causal: bool, scale: float) -> None:
     query, key = tensors[:2]
     (count, heads, queries, width), (tall, wide) = query.shape, _padded(query, key)
-    shape = heads, queries, key.shape[2], width, causal, query.dtype is torch.bfloat16
+    shape = heads, queries, key.shape[2], width, causal, native.is_bf16(query)
     strides = (step for each in tensors for step in each.stride()[:3])
     numbers = weights.new_tensor([*shape, *strides], dtype=torch.int64)
     room = 4 * max(tall, wide) * width + (_BLOCK + tall) * wide

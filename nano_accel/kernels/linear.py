@@ -22,7 +22,7 @@ _NARROWEST = 32
 def offer(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Offer | None:
     if weight.dim() != 2 or input.numel() * len(weight) < _FEWEST_PRODUCTS:
         return None
-    if product_dtype(input, weight, bias) is not torch.float32:
+    if (dtype := product_dtype(input, weight, bias)) is None:
         return None
     out, inputs = weight.shape
     rows = input.numel() // inputs
@@ -31,44 +31,51 @@ def offer(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Offer | 
     if bias is not None and bias.shape != (out,):
         return None
     ways: dict[str, Way] = {"PyTorch": F.linear}
-    if torch_private.has_onednn_linear():
-        ways["oneDNN"] = functools.partial(_Linear.apply, _onednn)
-    if native.library("matmul"):
-        ways["panels"] = functools.partial(_Linear.apply, matmul.product)
-    return Offer(f"linear {inputs} to {out} on {magnitude(rows)}", (input, weight, bias), ways)
+    if dtype is torch.float32 and torch_private.has_onednn_linear():
+        ways["oneDNN"] = functools.partial(_Linear.apply, _onednn, dtype)
+    ways["panels"] = functools.partial(_Linear.apply, matmul.product, dtype)
+    question = f"linear {inputs} to {out} on {magnitude(rows)} {dtype}"
+    return Offer(question, (input, weight, bias), ways, {"panels": "matmul"}, lowers=True)
 
 
-def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def _onednn(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     # oneDNN copies a transposed left operand, so the narrower one goes there.
     if bias is None and left.stride(1) != 1 and min(left.shape) > right.shape[1]:
         return torch_private.onednn_linear(right.t(), left).t().contiguous()
     return torch_private.onednn_linear(left, right.t(), bias)
 
 
+def _differentiable(left: Tensor, right: Tensor, bias: None, dtype: torch.dtype) -> Tensor:
+    return torch.mm(left, right.to(left.dtype)).to(dtype)
+
+
 class _Linear(torch.autograd.Function):
     """`product` is given matrices that are contiguous, or the transposes of such."""
 
     @staticmethod
-    def forward(ctx: Any, product: Way, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, product: Way, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
         # As in plain, each is kept only if the other's gradient needs it.
-        _, needs_x, needs_weight, _ = ctx.needs_input_grad
+        needs_x, needs_weight = ctx.needs_input_grad[2:4]
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
-        ctx.product = product
+        ctx.product, ctx.dtypes = product, (x.dtype, weight.dtype)
         bias = None if bias is None else bias.contiguous()
-        output = product(_rows(x), weight.contiguous().t(), bias)
+        output = product(_rows(x), weight.contiguous().t(), bias, dtype)
         # Detached, because autograd forbids in-place changes to a view made in here.
         return output.view(*x.shape[:-1], -1).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        product, rows = ctx.product if native.can_take(grad) else torch.mm, _rows(grad)
+        product, rows = ctx.product if native.can_take(grad) else _differentiable, _rows(grad)
         grad_x = grad_weight = None
         if weight is not None:
-            grad_x = product(rows, weight.contiguous()).view(*grad.shape[:-1], -1)
+            grad_x = product(rows, weight.contiguous(), None, ctx.dtypes[0])
+            grad_x = grad_x.view(*grad.shape[:-1], -1)
         if x is not None:
-            grad_weight = product(rows.t(), _rows(x))
-        return None, grad_x, grad_weight, rows.sum(0) if ctx.needs_input_grad[3] else None
+            grad_weight = product(rows.t(), _rows(x), None, ctx.dtypes[1])
+        return None, None, grad_x, grad_weight, rows.sum(0) if ctx.needs_input_grad[4] else None
 
 
 def _rows(tensor: Tensor) -> Tensor:

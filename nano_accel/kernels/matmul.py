@@ -1,22 +1,27 @@
-"""Our own float32 matrix product. matmul.c has the method."""
+"""Our own matrix product. panels.h has the method."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from nano_accel.kernels import native
 
-_SCRATCH_FLOATS = 256 * 256 + 48 * (256 + 16)
+_DEPTH = 256
+SCRATCH_FLOATS = _DEPTH * 256 + 48 * (_DEPTH + 16)
 
 
-def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`left @ right + bias`, for matrices that are not empty, and have one stride of 1."""
+def product(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """`left @ right + bias` as `dtype`. It runs in bf16 if that or `left` is bf16.
+
+    The matrices are not empty, and have one stride of 1.
+    """
     (rows, depth), width = left.shape, right.shape[1]
-    out = left.new_empty(rows, width)
-    scratch = left.new_empty(torch.get_num_threads(), _SCRATCH_FLOATS)
-    factors: Any = left, *left.stride(), right, *right.stride()
-    native.call("matmul", "multiply", *factors, bias, out, rows, depth, width, scratch)
+    sums = out = left.new_empty(rows, width, dtype=dtype)
+    if native.is_bf16(out) and depth > 2 * _DEPTH:
+        sums = native.floats(rows, width)
+    factors = [word for m in (left, right) for word in (m, *m.stride(), native.is_bf16(m))]
+    results = native.as_floats(bias), sums, out, native.is_bf16(out)
+    scratch = native.floats(torch.get_num_threads(), SCRATCH_FLOATS)
+    native.call("matmul", "multiply", *factors, *results, rows, depth, width, scratch)
     return out

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,19 +23,21 @@ _SOURCES = Path(__file__).parent
 _THIS_CPU = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
 _FLAGS = ("-O2", _THIS_CPU, "-ffp-contract=fast", "-fopenmp", "-fPIC")
 _BUILD_SECONDS = 120
+_WORDS = {int, bool, float, type(None)}
 
 DTYPES = (torch.float32, torch.bfloat16)
 # The kernels read this many channels at a time.
 CHANNELS = 16
 
 
-def compiler() -> str | None:
-    return next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None)
+def compiler(cpp: bool = False) -> str | None:
+    names = ("c++", "g++", "clang++") if cpp else ("cc", "gcc", "clang")
+    return next(filter(None, map(shutil.which, names)), None)
 
 
 @functools.cache
 def library(name: str) -> ctypes.CDLL | None:
-    source = _SOURCES / f"{name}.c"
+    (source,) = _SOURCES.glob(f"{name}.c*")
     text = b"".join(file.read_bytes() for file in (source, *sorted(_SOURCES.glob("*.h"))))
     digest = hashlib.sha256(text + repr(_FLAGS).encode()).hexdigest()[:16]
     folder = cache.folder()
@@ -57,10 +60,16 @@ def library(name: str) -> ctypes.CDLL | None:
 
 def _build(source: Path, folder: Path) -> Path:
     unlinked, linked = folder / "kernels.o", folder / "kernels.so"
+    cpp, home = source.suffix == ".cpp", Path(torch.__file__).parent
+    headers = ("-std=c++20", f"-I{home / 'include'}") if cpp else ()
+    libraries = (f"-L{home / 'lib'}", "-lc10") if cpp else ("-lm",)
     # Not linked against OpenMP: it must use PyTorch's threads, and not start a second pool.
-    for words in ((*_FLAGS, "-c", source, "-o", unlinked), ("-shared", unlinked, "-o", linked)):
+    for words in (
+        (*_FLAGS, *headers, "-c", source, "-o", unlinked),
+        ("-shared", unlinked, *libraries, "-o", linked),
+    ):
         subprocess.run(
-            [compiler() or "cc", *words],
+            [compiler(cpp) or "cc", *words],
             check=True,
             capture_output=True,
             stdin=subprocess.DEVNULL,
@@ -69,13 +78,26 @@ def _build(source: Path, folder: Path) -> Path:
     return linked
 
 
-def call(name: str, function: str, *arguments: Tensor | int | None) -> None:
-    """Every kernel takes pointers and longs, and the thread count last."""
-    words = [
-        ctypes.c_void_p(each.data_ptr()) if isinstance(each, Tensor) else ctypes.c_long(each or 0)
-        for each in (*arguments, torch.get_num_threads())
-    ]
-    getattr(library(name), function)(*words)
+def call(name: str, function: str, *arguments: Any) -> None:
+    """Every kernel takes pointers, longs and doubles, and the thread count last."""
+    words = [each if type(each) in _WORDS else each.data_ptr() for each in arguments]
+    kernel = getattr(library(name), function)
+    if kernel.argtypes is None:
+        kinds = (ctypes.c_double if type(word) is float else ctypes.c_void_p for word in words)
+        kernel.argtypes = [*kinds, ctypes.c_long]
+    kernel(*words, torch.get_num_threads())
+
+
+def floats(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
+def as_floats(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.float().contiguous()
+
+
+def is_bf16(tensor: Tensor) -> bool:
+    return tensor.dtype is torch.bfloat16
 
 
 def is_image(tensor: Tensor) -> bool:

@@ -18,8 +18,12 @@ class Offer(NamedTuple):
     question: str
     operands: tuple[Any, ...]
     ways: Mapping[str, Way]
-    # The C file that the other ways need.
-    source: str | None = None
+    # The C file of each way that needs one.
+    sources: Mapping[str, str]
+    # Whether autocast would hand PyTorch's way a bf16 copy of each operand.
+    lowers: bool = False
+    # How many of the last operands a way changes in place.
+    written: int = 0
 
 
 def are_plain(*tensors: Any) -> bool:
@@ -47,7 +51,8 @@ def product_dtype(*tensors: Any) -> torch.dtype | None:
     return dtypes.pop() if len(dtypes) == 1 else None
 
 
-def pair(value: Any) -> tuple[Any, ...]:
-    """A size for both dimensions of an image, however it was given."""
+def square(value: Any) -> int | None:
+    """The one size for both dimensions of an image, however it was given. None if there is none."""
     sizes = tuple(value) if isinstance(value, (tuple, list)) else (value,)
-    return sizes * 2 if len(sizes) == 1 else sizes
+    is_one = len(sizes) in (1, 2) and sizes[0] == sizes[-1] and type(sizes[0]) is int
+    return sizes[0] if is_one and sizes[0] >= 0 else None

@@ -8,8 +8,6 @@ typedef struct { long height, width, channels, rows, columns; } Sizes;
 
 #define WINDOW long size, long stride, long padding, long bf16
 
-INLINE long most(long a, long b) { return a > b ? a : b; }
-
 /* As in PyTorch, the first of equal values wins, and a NaN wins over all before it. */
 INLINE void pool_line(const void *input, void *output, uint8_t *winners, long line, Sizes s, WINDOW) {
   long image = line / s.rows, top = line % s.rows * stride - padding;
@@ -48,7 +46,7 @@ INLINE void unpool_line(void *input, const void *output, const uint8_t *winners,
       for (long row = r0; row < r1; row++) {
         for (long column = c0; column < c1; column++) {
           long at = ((image * s.rows + row) * s.columns + column) * s.channels + c;
-          ints winner = AS(AS(*(const bytes *)(winners + at), halves), ints);
+          ints winner = (ints)widened(AS(*(const bytes *)(winners + at), halves));
           int own = (y - row * stride) * size + x - column * stride;
           sum += (vec)((winner == own) & (ints)load(output, at, bf16));
           if (apart) break;

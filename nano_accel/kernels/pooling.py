@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel.kernels import native
-from nano_accel.kernels.offer import Offer, Way, are_plain, pair
+from nano_accel.kernels.offer import Offer, Way, are_plain, square
 from nano_accel.tuning import magnitude
 
 _FEWEST_VALUES = 1 << 17
@@ -28,20 +28,19 @@ def offer(
 ) -> Offer | None:
     if input.numel() < _FEWEST_VALUES or not (are_plain(input) and native.is_image(input)):
         return None
-    given = pair(kernel_size), pair(stride or kernel_size), pair(padding)
-    if ceil_mode or return_indices or pair(dilation) != (1, 1):
+    size, step, margin = square(kernel_size), square(stride or kernel_size), square(padding)
+    if ceil_mode or return_indices or square(dilation) != 1:
         return None
-    if not all(type(sizes[0]) is int and sizes == (sizes[0],) * 2 for sizes in given):
+    if size is None or step is None or margin is None:
         return None
-    window = size, step, margin = tuple(sizes[0] for sizes in given)
-    if not (1 < size <= min(_WIDEST, *input.shape[2:]) and step > 0 and 0 <= 2 * margin <= size):
+    if not (1 < size <= min(_WIDEST, *input.shape[2:]) and step > 0 and 2 * margin <= size):
         return None
     ways: dict[str, Way] = {
         "PyTorch": functools.partial(F.max_pool2d, kernel_size=size, stride=step, padding=margin),
-        "bytes": lambda x: _Pool.apply(x, window),
+        "bytes": lambda x: _Pool.apply(x, (size, step, margin)),
     }
     question = f"max pool {size} by {step} on {magnitude(input.numel())} {input.dtype}"
-    return Offer(question, (input,), ways, "pooling")
+    return Offer(question, (input,), ways, {"bytes": "pooling"})
 
 
 class _Pool(torch.autograd.Function):
@@ -54,7 +53,7 @@ class _Pool(torch.autograd.Function):
         winners = torch.empty_like(y, dtype=torch.uint8)
         ctx.save_for_backward(x, winners)
         ctx.window = window
-        ctx.sizes = count, *sides, channels, *pooled, *window, x.dtype is torch.bfloat16
+        ctx.sizes = count, *sides, channels, *pooled, *window, native.is_bf16(x)
         native.call("pooling", "pool", x, y, winners, *ctx.sizes)
         return y
 
@@ -64,7 +63,7 @@ class _Pool(torch.autograd.Function):
         if not native.can_take(grad):
             _, places = F.max_pool2d(x.detach(), *ctx.window, return_indices=True)
             plain = torch.ops.aten.max_pool2d_with_indices_backward
-            return plain(grad, x, *map(pair, ctx.window), (1, 1), False, places), None
+            return plain(grad, x, *([n, n] for n in ctx.window), (1, 1), False, places), None
         grad_x = native.new_image(x, *x.shape)
         native.call("pooling", "unpool", grad_x, native.as_image(grad), winners, *ctx.sizes)
         return grad_x, None

@@ -9,23 +9,28 @@
 #endif
 #define COLUMNS (2 * LANES)
 
-/* Holds a sum in its register. Left alone, GCC loads far ahead and runs out of them. */
-#if defined(__x86_64__)
-#define KEEP(sum) __asm__ volatile("" : "+v"(sum))
-#elif defined(__aarch64__)
-#define KEEP(sum) __asm__ volatile("" : "+w"(sum))
-#else
-#define KEEP(sum)
-#endif
+/* Element (i, k) of `a` is at i * a_row + k * a_step. Row k of each half of `b` is at k * b_step.
+ * With `pairs`, each word holds two bf16 values that follow each other in depth. */
+typedef struct { const float *a, *b[2]; long a_row, a_step, b_step, depth, pairs; } Factors;
 
-/* Element (i, k) of `a` is at i * a_row + k * a_step. Row k of each half of `b` is at k * b_step. */
-typedef struct { const float *a, *b[2]; long a_row, a_step, b_step, depth; } Factors;
+INLINE vec add_pairs(vec sum, const float *a, vec b) {
+  bits pair = (bits){0} + *(const uint32_t __attribute__((may_alias)) *)a;
+#ifdef __AVX512BF16__
+  return _mm512_dpbf16_ps(sum, (__m512bh)pair, (__m512bh)b);
+#else
+  sum += (vec)(pair << 16) * (vec)((bits)b << 16);
+  return sum + (vec)(pair & 0xffff0000) * (vec)((bits)b & 0xffff0000);
+#endif
+}
 
 INLINE void add_step(Factors *f, int rows, int wide, vec sums[ROWS][2]) {
   vec b[2];
   UNROLL for (int v = 0; v < wide; v++) b[v] = load(f->b[v], 0, 0), f->b[v] += f->b_step;
   UNROLL for (int i = 0; i < rows; i++) UNROLL for (int v = 0; v < wide; v++) {
-    vec sum = sums[i][v] + f->a[i * f->a_row] * b[v];
+    const float *a = f->a + i * f->a_row;
+    vec sum = sums[i][v];
+    if (f->pairs) sum = add_pairs(sum, a, b[v]);
+    else sum += *a * b[v];
     KEEP(sum);
     sums[i][v] = sum;
   }
@@ -33,31 +38,32 @@ INLINE void add_step(Factors *f, int rows, int wide, vec sums[ROWS][2]) {
 }
 
 /* out = start + a b. `start` may be null, and its rows are `start_row` apart. */
-INLINE void patch(Factors f, int rows, int wide, const float *start, long start_row, float *out,
-                  long out_row) {
+INLINE void patch(Factors f, int rows, int wide, const float *start, long start_row, void *out,
+                  long out_row, long bf16) {
   vec sums[ROWS][2];
   UNROLL for (int i = 0; i < rows; i++) {
-    __builtin_prefetch(out + i * out_row, 1);
-    __builtin_prefetch(out + i * out_row + wide * LANES - 1, 1);
+    __builtin_prefetch(element(out, i * out_row, bf16), 1);
+    __builtin_prefetch(element(out, i * out_row + wide * LANES - 1, bf16), 1);
     UNROLL for (int v = 0; v < wide; v++) sums[i][v] = (vec){0};
   }
   long left = f.depth;
   for (; left >= 4; left -= 4) UNROLL for (int k = 0; k < 4; k++) add_step(&f, rows, wide, sums);
   for (; left > 0; left--) add_step(&f, rows, wide, sums);
-  UNROLL for (int i = 0; i < rows; i++) UNROLL for (int v = 0; v < wide; v++) {
-    if (start) sums[i][v] += load(start, i * start_row + v * LANES, 0);
-    store(out, i * out_row + v * LANES, sums[i][v], 0);
-  }
+  if (start) UNROLL for (int i = 0; i < rows; i++) UNROLL for (int v = 0; v < wide; v++)
+    sums[i][v] += load(start, i * start_row + v * LANES, 0);
+  UNROLL for (int i = 0; i < rows; i++) UNROLL for (int v = 0; v < wide; v++)
+    store(out, i * out_row + v * LANES, sums[i][v], bf16);
 }
 
 INLINE void strip(Factors f, long rows, int wide, float *out, long width, int adds) {
   for (long row = 0, tall; row < rows; row += tall, f.a += tall * f.a_row, out += tall * width) {
     long left = rows - row;
     const float *start = adds ? out : 0;
-    /* Two patches of 4 rows keep the multipliers busier than one of 6 and one of 2. */
-    if (left >= ROWS && left != ROWS + 2) patch(f, tall = ROWS, wide, start, width, out, width);
-    else if (left >= 4) patch(f, tall = 4, wide, start, width, out, width);
-    else patch(f, tall = 2, wide, start, width, out, width);
+    /* Two equal patches keep the multipliers busier than a tall one and a flat one. */
+    if (left >= ROWS && left != ROWS + 2 && (ROWS < 8 || left != 16)) patch(f, tall = ROWS, wide, start, width, out, width, 0);
+    else if (ROWS > 8 && left >= 8) patch(f, tall = 8, wide, start, width, out, width, 0);
+    else if (left >= 4) patch(f, tall = 4, wide, start, width, out, width, 0);
+    else patch(f, tall = 2, wide, start, width, out, width, 0);
   }
 }
 
@@ -72,21 +78,31 @@ INLINE void product(Factors f, long panel, long rows, float *out, long width, in
   }
 }
 
-typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
-
-#ifdef __clang__
-#define MIX __builtin_shufflevector
+/* Takes lanes in turn from the halves of `a` and `b` that begin at lane `n`. */
+#define TWO(n) n, n + LANES, n + 1, n + 1 + LANES
+#if LANES == 4
+#define TURNS(n) TWO(n)
+#elif LANES == 8
+#define TURNS(n) TWO(n), TWO(n + 2)
 #else
-#define MIX(a, b, ...) __builtin_shuffle(a, b, (int32_t __attribute__((vector_size(16)))){__VA_ARGS__})
+#define TURNS(n) TWO(n), TWO(n + 2), TWO(n + 4), TWO(n + 6)
+#endif
+#ifdef __clang__
+#define ZIP(a, b, n) __builtin_shufflevector(a, b, TURNS(n))
+#else
+#define ZIP(a, b, n) __builtin_shuffle(a, b, (ints){TURNS(n)})
 #endif
 
-INLINE void transpose_four(const float *from, long from_row, float *to, long to_row) {
-  four r[4];
-  UNROLL for (int i = 0; i < 4; i++) r[i] = *(const four *)(from + i * from_row);
-  four low01 = MIX(r[0], r[1], 0, 4, 1, 5), high01 = MIX(r[0], r[1], 2, 6, 3, 7);
-  four low23 = MIX(r[2], r[3], 0, 4, 1, 5), high23 = MIX(r[2], r[3], 2, 6, 3, 7);
-  *(four *)to = MIX(low01, low23, 0, 1, 4, 5);
-  *(four *)(to + to_row) = MIX(low01, low23, 2, 3, 6, 7);
-  *(four *)(to + 2 * to_row) = MIX(high01, high23, 0, 1, 4, 5);
-  *(four *)(to + 3 * to_row) = MIX(high01, high23, 2, 3, 6, 7);
+/* Of LANES rows of LANES words. */
+INLINE void transpose_square(const float *from, long from_row, float *to, long to_row) {
+  vec r[LANES], next[LANES];
+  UNROLL for (int i = 0; i < LANES; i++) r[i] = load(from, i * from_row, 0);
+  UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
+    UNROLL for (int i = 0; i < LANES / 2; i++) {
+      next[2 * i] = ZIP(r[i], r[i + LANES / 2], 0);
+      next[2 * i + 1] = ZIP(r[i], r[i + LANES / 2], LANES / 2);
+    }
+    UNROLL for (int i = 0; i < LANES; i++) r[i] = next[i];
+  }
+  UNROLL for (int i = 0; i < LANES; i++) store(to, i * to_row, r[i], 0);
 }

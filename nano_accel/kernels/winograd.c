@@ -10,7 +10,10 @@
 #define Q 1.5f
 #define GAP 16 /* between planes, or all 36 would compete for one cache set */
 
-typedef struct { const void *data; long height, width, channels, bf16; } Images;
+/* Opaque, or GCC keeps 36 offsets on the stack. */
+#define STEP(pointer, by) ({ pointer += by; __asm__("" : "+r"(pointer)); })
+
+typedef struct { void *data; long height, width, channels, bf16; } Images;
 typedef struct { long image, top, left; } Tile;
 
 INLINE Tile tile_at(long index, Images out) {
@@ -18,16 +21,18 @@ INLINE Tile tile_at(long index, Images out) {
   return (Tile){index / across / down, index / across % down * 4, index % across * 4};
 }
 
-INLINE long place(Images x, Tile t, long row, long column) {
-  return ((t.image * x.height + t.top + row) * x.width + t.left + column) * x.channels;
+/* The pixels of a square of `side` from the tile's corner. Those outside the image are `spare`. */
+INLINE void locate(Images x, Tile t, int side, void *spare, void **pixels) {
+  long bytes = x.channels * (x.bf16 ? 2 : 4);
+  char *corner = (char *)x.data + ((t.image * x.height + t.top) * x.width + t.left) * bytes;
+  UNROLL for (int i = 0; i < side; i++) UNROLL for (int j = 0; j < side; j++) {
+    int holds = (unsigned long)(t.top + i) < (unsigned long)x.height &&
+                (unsigned long)(t.left + j) < (unsigned long)x.width;
+    pixels[i * side + j] = holds ? corner + (i * x.width + j) * bytes : spare;
+  }
 }
 
-INLINE int holds(Images x, Tile t, long row, long column) {
-  return (unsigned long)(t.top + row) < (unsigned long)x.height &&
-         (unsigned long)(t.left + column) < (unsigned long)x.width;
-}
-
-/* Each of the three transforms is one of these along the rows, and again along the columns. */
+/* Each transform is one of these along the rows, and again along the columns. */
 INLINE void of_input(const vec *d, long step, vec *r) {
   vec d0 = d[0], d1 = d[step], d2 = d[2 * step], d3 = d[3 * step], d4 = d[4 * step];
   vec even_p = d4 - Q * Q * d2, odd_p = d3 - Q * Q * d1;
@@ -38,7 +43,7 @@ INLINE void of_input(const vec *d, long step, vec *r) {
   r[5] = d[5 * step] - Q * Q * d3 - P * P * odd_p;
 }
 
-INLINE void of_gradient(const vec *g, long step, vec *r) {
+INLINE void of_outputs(const vec *g, long step, vec *r) {
   vec g0 = g[0], g1 = g[step], g2 = g[2 * step], g3 = g[3 * step];
   vec even_p = g0 + P * P * g2, odd_p = g1 + P * P * g3;
   vec even_q = g0 + Q * Q * g2, odd_q = g1 + Q * Q * g3;
@@ -57,98 +62,145 @@ INLINE void to_output(const vec *m, long step, vec *y) {
   y[3] = m[5 * step] + P * P * P * odd_p + Q * Q * Q * odd_q;
 }
 
-/* Spreads a tile of `side` pixels, 6 of an input or 4 of a gradient, over the 36 planes. */
-INLINE void spread_as(Images x, Tile t, float *planes, long plane, int side, long bf16) {
-  for (long c = 0; c < x.channels; c += LANES) {
+/* One over the product of a point's distances to the others. */
+#define AT_0 (1 / (P * P * Q * Q))
+#define AT_P (1 / (2 * P * P * (P * P - Q * Q)))
+#define AT_Q (1 / (2 * Q * Q * (Q * Q - P * P)))
+
+INLINE void of_taps(const vec *g, long step, vec *r) {
+  vec even_p = AT_P * (g[0] + P * P * g[2 * step]), even_q = AT_Q * (g[0] + Q * Q * g[2 * step]);
+  r[0] = AT_0 * g[0];
+  r[1] = even_p + AT_P * P * g[step], r[2] = even_p - AT_P * P * g[step];
+  r[3] = even_q + AT_Q * Q * g[step], r[4] = even_q - AT_Q * Q * g[step];
+  r[5] = g[2 * step];
+}
+
+INLINE void to_taps(const vec *m, long step, vec *g) {
+  vec even_p = AT_P * (m[step] + m[2 * step]), even_q = AT_Q * (m[3 * step] + m[4 * step]);
+  g[0] = AT_0 * m[0] + even_p + even_q;
+  g[1] = AT_P * P * (m[step] - m[2 * step]) + AT_Q * Q * (m[3 * step] - m[4 * step]);
+  g[2] = m[5 * step] + P * P * even_p + Q * Q * even_q;
+}
+
+/* Spreads a square of 6 inputs, 4 outputs or 3 taps over the 36 planes. */
+INLINE void spread_as(void *const *pixels, long channels, float *planes, long plane, int side, long bf16) {
+  for (long c = 0; c < channels; c += LANES) {
     vec line[6], half[36];
-    for (int i = 0; i < side; i++) {
-      UNROLL for (int j = 0; j < side; j++)
-        line[j] = holds(x, t, i, j) ? load(x.data, place(x, t, i, j) + c, bf16) : (vec){0};
-      (side == 6 ? of_input : of_gradient)(line, 1, half + 6 * i);
+    UNROLL for (int i = 0; i < side; i++) {
+      UNROLL for (int j = 0; j < side; j++) line[j] = load(pixels[i * side + j], c, bf16);
+      (side == 6 ? of_input : side == 4 ? of_outputs : of_taps)(line, 1, half + 6 * i);
     }
-    for (int j = 0; j < 6; j++) {
-      (side == 6 ? of_input : of_gradient)(half + j, 6, line);
-      UNROLL for (int i = 0; i < 6; i++) *(vec *)(planes + (6 * i + j) * plane + c) = line[i];
-    }
-  }
-}
-
-static void spread_input(Images x, Tile t, long padding, float *planes, long plane) {
-  t.top -= padding, t.left -= padding;
-  x.bf16 ? spread_as(x, t, planes, plane, 6, 1) : spread_as(x, t, planes, plane, 6, 0);
-}
-
-static void spread_gradient(Images g, Tile t, float *planes, long plane) {
-  g.bf16 ? spread_as(g, t, planes, plane, 4, 1) : spread_as(g, t, planes, plane, 4, 0);
-}
-
-static void collect(Images y, Tile t, const float *planes, long plane, const float *bias) {
-  for (long c = 0; c < y.channels; c += LANES) {
-    vec line[4], half[24], shift = bias ? load(bias, c, 0) : (vec){0};
-    for (int j = 0; j < 6; j++)
-      to_output((const vec *)(planes + j * plane + c), 6 * plane / LANES, half + 4 * j);
-    for (int i = 0; i < 4; i++) {
-      to_output(half + i, 4, line);
-      UNROLL for (int j = 0; j < 4; j++) if (holds(y, t, i, j))
-        store((void *)y.data, place(y, t, i, j) + c, line[j] + shift, y.bf16);
+    float *to = planes + c;
+    UNROLL for (int j = 0; j < 6; j++) {
+      (side == 6 ? of_input : side == 4 ? of_outputs : of_taps)(half + j, 6, line);
+      UNROLL for (int i = 0; i < 6; i++) store(to, 0, line[i], 0), STEP(to, plane);
     }
   }
 }
 
-/* `scratch` has 36 * (block * (in + out) + 2 * GAP) floats for each thread; `block` is even. */
-typedef struct { long first, last, x_plane, y_plane; float *xs, *ys; } Share;
+/* The way back, to 4 outputs or 3 taps. */
+INLINE void collect_as(void *const *pixels, long channels, const float *planes, long plane,
+                       const float *bias, int side, long bf16) {
+  for (long c = 0; c < channels; c += LANES) {
+    vec line[6], half[24], shift = bias ? load(bias, c, 0) : (vec){0};
+    const float *from = planes + c;
+    UNROLL for (int j = 0; j < 6; j++) {
+      UNROLL for (int i = 0; i < 6; i++) line[i] = load(from, 0, 0), STEP(from, plane);
+      (side == 4 ? to_output : to_taps)(line, 1, half + side * j);
+    }
+    UNROLL for (int i = 0; i < side; i++) {
+      (side == 4 ? to_output : to_taps)(half + i, side, line);
+      UNROLL for (int j = 0; j < side; j++) store(pixels[i * side + j], c, line[j] + shift, bf16);
+    }
+  }
+}
 
-INLINE Share share_of(long part, long parts, long count, Images x, Images y, long block, float *all) {
-  long tiles = count * ((y.height + 3) / 4) * ((y.width + 3) / 4);
+/* One thread's tiles, and its 36 planes for a block of each side. `zeros` and `waste` stand in for
+ * the pixels outside an image. */
+typedef struct { long first, last, x_plane, y_plane; float *zeros, *waste, *xs, *ys; } Share;
+
+INLINE Share share_of(long part, long parts, long count, Images x, Images y, long block, float *own) {
+  long tiles = count * ((y.height + 3) / 4) * ((y.width + 3) / 4), both = x.channels + y.channels;
   long x_plane = block * x.channels + GAP, y_plane = block * y.channels + GAP;
-  float *xs = all + part * 36 * (x_plane + y_plane);
-  return (Share){tiles * part / parts, tiles * (part + 1) / parts, x_plane, y_plane, xs, xs + 36 * x_plane};
+  memset(own, 0, both * sizeof(float));
+  return (Share){tiles * part / parts, tiles * (part + 1) / parts, x_plane, y_plane,
+                 own, own + both, own + 2 * both, own + 2 * both + 36 * x_plane};
 }
 
-#define SIZES long count, long height, long width, long in, long out, long padding, long bf16
-#define IMAGES(input, output)                  \
-  Images x = {input, height, width, in, bf16}; \
-  Images y = {output, height + 2 * padding - 2, width + 2 * padding - 2, out, bf16}
+INLINE void spread(Images x, Tile t, Share s, float *planes, long plane, int side) {
+  void *pixels[36];
+  locate(x, t, side, s.zeros, pixels);
+  x.bf16 ? spread_as(pixels, x.channels, planes, plane, side, 1)
+         : spread_as(pixels, x.channels, planes, plane, side, 0);
+}
 
-/* `filters` is [36][out / 16][in][16]. */
-void convolve(const void *input, const float *filters, const float *bias, void *output, SIZES,
-              long block, float *scratch, long threads) {
-  IMAGES(input, output);
+INLINE void collect(Images y, Tile t, Share s, const float *planes, const float *bias) {
+  void *pixels[16];
+  locate(y, t, 4, s.waste, pixels);
+  y.bf16 ? collect_as(pixels, y.channels, planes, s.y_plane, bias, 4, 1)
+         : collect_as(pixels, y.channels, planes, s.y_plane, bias, 4, 0);
+}
+
+/* `taps` is [out][3][3][in], and `filters` becomes 36 planes of [out / 16][in][16]. For backward
+ * they are [in / 16][out][16], of the filters turned by half a circle. */
+void prepare(float *taps, float *filters, long in, long out, long backward, long threads) {
+  PARALLEL for (long square = 0; square < in * out / LANES / LANES; square++) {
+    long o = square / (in / LANES) * LANES, c = square % (in / LANES) * LANES;
+    float turned[9][LANES][LANES], *first = taps + o * 9 * in + c;
+    if (!backward) for (int t = 0; t < 9; t++) transpose_square(first + t * in, 9 * in, turned[t][0], LANES);
+    for (long r = 0; r < LANES; r++) {
+      void *pixels[9];
+      for (int t = 0; t < 9; t++) pixels[t] = backward ? first + (r * 9 + 8 - t) * in : turned[t][r];
+      long at = backward ? (c / 16 * out + o + r) * 16 + c % 16 : (o / 16 * in + c + r) * 16 + o % 16;
+      spread_as(pixels, LANES, filters + at, in * out + GAP, 3, 0);
+    }
+  }
+}
+
+/* Convolves x into y, if y has data. The backward is the same, from the output's gradient to the
+ * input's. It is also given the forward's input as `other`, and fills `sums` with each thread's
+ * 36 planes of the filters' gradient, for which it needs no second transform of x.
+ * `block` is even, and `scratch` has `room` floats for each thread. */
+void convolve(void *input, const float *filters, const float *bias, void *output, void *other, float *sums,
+              long count, long height, long width, long in, long out, long padding, long bf16,
+              long block, float *scratch, long room, long threads) {
+  Images x = {input, height, width, in, bf16};
+  Images y = {output, height + 2 * padding - 2, width + 2 * padding - 2, out, bf16}, z = y;
+  long plane = in * out + GAP;
+  z.data = other;
   PARALLEL for (long part = 0; part < threads; part++) {
-    Share s = share_of(part, threads, count, x, y, block, scratch);
+    Share s = share_of(part, threads, count, x, y, block, scratch + part * room);
+    if (other && s.first == s.last) memset(sums + part * 36 * plane, 0, 36 * plane * sizeof(float));
     for (long start = s.first; start < s.last; start += block) {
       long tiles = least(block, s.last - start), spare = tiles % 2;
-      for (long t = 0; t < tiles; t++)
-        spread_input(x, tile_at(start + t, y), padding, s.xs + t * in, s.x_plane);
-      for (int p = 0; p < 36; p++) {
-        memset(s.xs + p * s.x_plane + tiles * in, 0, spare * in * sizeof(float));
-        Factors f = {s.xs + p * s.x_plane, {filters + p * in * out}, in, 1, 16, in};
-        product(f, 16 * in, tiles + spare, s.ys + p * s.y_plane, out, 0);
+      for (long t = 0; t < tiles; t++) {
+        Tile at = tile_at(start + t, y);
+        spread(x, (Tile){at.image, at.top - padding, at.left - padding}, s, s.xs + t * in, s.x_plane, 6);
+        if (other) spread(z, at, s, s.ys + t * out, s.y_plane, 4);
       }
-      for (long t = 0; t < tiles; t++)
-        collect(y, tile_at(start + t, y), s.ys + t * out, s.y_plane, bias);
+      for (int p = 0; p < 36; p++) {
+        float *xs = s.xs + p * s.x_plane, *ys = s.ys + p * s.y_plane;
+        if (other)
+          product((Factors){xs, {ys}, 1, in, out, tiles}, 16, in, sums + (part * 36 + p) * plane, out, start > s.first);
+        if (spare) memset(xs + tiles * in, 0, in * sizeof(float));
+        if (output) product((Factors){xs, {filters + p * plane}, in, 1, 16, in}, 16 * in, tiles + spare, ys, out, 0);
+      }
+      for (long t = 0; t < tiles && output; t++) collect(y, tile_at(start + t, y), s, s.ys + t * out, bias);
     }
   }
 }
 
-/* Fills `sums`, [threads][36][in][out], with each thread's part of the filters' gradient. */
-void correlate(const void *input, const void *gradient, float *sums, SIZES, long block,
-               float *scratch, long threads) {
-  IMAGES(input, gradient);
-  PARALLEL for (long part = 0; part < threads; part++) {
-    Share s = share_of(part, threads, count, x, y, block, scratch);
-    float *own = sums + part * 36 * in * out;
-    if (s.first == s.last) memset(own, 0, 36 * in * out * sizeof(float));
-    for (long start = s.first; start < s.last; start += block) {
-      long tiles = least(block, s.last - start);
-      for (long t = 0; t < tiles; t++) {
-        spread_input(x, tile_at(start + t, y), padding, s.xs + t * in, s.x_plane);
-        spread_gradient(y, tile_at(start + t, y), s.ys + t * out, s.y_plane);
-      }
-      for (int p = 0; p < 36; p++) {
-        Factors f = {s.xs + p * s.x_plane, {s.ys + p * s.y_plane}, 1, in, out, tiles};
-        product(f, 16, in, own + p * in * out, out, start > s.first);
-      }
-    }
+/* From the threads' `sums` to the filters' gradient, which is [out][3][3][in]. */
+void finish(float *sums, float *taps, long in, long out, long threads) {
+  long plane = in * out + GAP;
+  PARALLEL for (long o = 0; o < out; o++) {
+    float *own = sums + o * in;
+    for (long part = 1; part < threads; part++)
+      for (long p = 0; p < 36; p++)
+        for (long c = 0; c < in; c += LANES)
+          store(own, p * plane + c, load(own, p * plane + c, 0) + load(own, (part * 36 + p) * plane + c, 0), 0);
+    void *pixels[9];
+    for (int t = 0; t < 9; t++) pixels[t] = taps + (o * 9 + 8 - t) * in;
+    collect_as(pixels, in, own, plane, 0, 3, 0);
   }
 }

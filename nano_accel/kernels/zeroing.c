@@ -19,14 +19,14 @@ ZERO(uint32_t)
 ZERO(uint64_t)
 
 void zero(char *values, const uint8_t *kept, uint8_t *changed, long count, long width, long threads) {
-  int any = 0;
-#pragma omp parallel for schedule(static) num_threads(threads) reduction(| : any) if (count > 16 * BLOCK)
+  int found = 0;
+#pragma omp parallel for schedule(static) num_threads(threads) reduction(| : found) if (count > 16 * BLOCK)
   for (long start = 0; start < count; start += BLOCK) {
     void *block = values + start * width;
     long size = least(BLOCK, count - start);
-    any |= width == 2   ? zero_uint16_t(block, kept + start, size)
+    found |= width == 2   ? zero_uint16_t(block, kept + start, size)
            : width == 4 ? zero_uint32_t(block, kept + start, size)
                         : zero_uint64_t(block, kept + start, size);
   }
-  *changed = any;
+  *changed = found;
 }

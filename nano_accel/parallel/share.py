@@ -209,7 +209,7 @@ class Share:
             self.own_statistics.update((id(t), t) for t in running if t is not None)
             return proceed(function, args, kwargs)
         _refuse_if_recomputed("BatchNorm")
-        return batchnorm.over_workers(call, self.rows.group)
+        return batchnorm.over_workers(call, self.rows.group, self.calls)
 
 
 def _refuse_if_recomputed(what: str) -> None:

@@ -104,7 +104,7 @@ class WholeBatches(Sharing):
     def _normalise(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
         call = batchnorm.training_call(function, args, kwargs)
         if call is not None and not may_run_again():
-            return batchnorm.over_workers(call, self.group)
+            return batchnorm.over_workers(call, self.group, self.job.hooks.calls)
         if call is not None:
             self._warn_of_own_statistics("activation checkpointing")
         return proceed(function, args, kwargs)

@@ -9,6 +9,7 @@ import platform
 from collections.abc import Iterator
 
 from nano_accel.job import Job
+from nano_accel.kernels import native
 from nano_accel.passes.base import Automatic
 
 # From glibc's malloc.h.
@@ -37,9 +38,14 @@ class Allocator(Automatic):
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_MAX, 0)
         libc.mallopt(_TRIM_THRESHOLD, -1)
+        aligned = native.library("aligned")
+        if aligned is not None:
+            aligned.install()
         try:
             yield "freed memory is reused, not returned to the system"
         finally:
+            if aligned is not None:
+                aligned.uninstall()
             # glibc can't resume adjusting its thresholds. These are the values it would end at.
             libc.mallopt(_MMAP_MAX, _DEFAULT_MMAP_MAX)
             libc.mallopt(_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)

@@ -7,7 +7,15 @@ from nano_accel.passes.compile import Compile
 from nano_accel.passes.embedding import ShardEmbeddings
 from nano_accel.passes.fused import Fused
 from nano_accel.passes.ipex import Ipex
-from nano_accel.passes.kernels import Attention, Convolution, Gelu, Matmul, Pooling
+from nano_accel.passes.kernels import (
+    Attention,
+    BatchNorm,
+    Convolution,
+    Dropout,
+    Gelu,
+    Matmul,
+    Pooling,
+)
 from nano_accel.passes.loader import BatchedLoader
 from nano_accel.passes.loss_scale import LossScaling
 from nano_accel.passes.lr import AutoLR
@@ -31,8 +39,10 @@ BUILT_IN: tuple[Pass, ...] = (
     Matmul(),
     Attention(),
     Gelu(),
+    Dropout(),
     Convolution(),
     Pooling(),
+    BatchNorm(),
     AutoLR(),
     SharedStep(),
     Fused(),

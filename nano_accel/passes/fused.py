@@ -1,21 +1,27 @@
-"""Steps Adam, AdamW, SGD and Adagrad with PyTorch's fused kernels: one pass over each tensor."""
+"""Steps Adam, AdamW, SGD and Adagrad with fused kernels: one pass over each tensor."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor, nn, optim
 
 from nano_accel import torch_private
 from nano_accel.job import Job
+from nano_accel.kernels import adam, native
 from nano_accel.passes.base import Automatic
+from nano_accel.patching import patched
 
 _FUSABLE = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
 # SGD's plain step is so short that on smaller tensors the checks here cost more than they gain.
 _SMALLEST_FOR_SGD = 1 << 12
+# For fewer weights than this our own Adam is not worth building.
+_FEWEST_FOR_OURS = 1 << 18
 
 
 class Fused(Automatic):
@@ -33,7 +39,28 @@ class Fused(Automatic):
     def apply(self, job: Job) -> Iterator[str]:
         job.hooks.steps.append(fusing)
         names = dict.fromkeys(type(o).__name__ for o in job.optimizers if type(o) in _FUSABLE)
-        yield f"fused steps for {', '.join(names) or 'optimizers made in the function'}"
+        with _our_adam(job):
+            yield f"fused steps for {', '.join(names) or 'optimizers made in the function'}"
+
+
+@contextlib.contextmanager
+def _our_adam(job: Job) -> Iterator[None]:
+    """For all the job's steps or none: a weight must round alike whole and cut into stretches."""
+    sizes = (0 if nn.parameter.is_lazy(p) else p.numel() for p in job.parameters())
+    has_adam = not job.optimizers or any(isinstance(o, optim.Adam) for o in job.optimizers)
+    with contextlib.ExitStack() as stack:
+        if has_adam and sum(sizes) >= _FEWEST_FOR_OURS and native.library("adam"):
+            for name, decoupled in torch_private.FUSED_ADAMS.items():
+                step = functools.partial(_adam_step, getattr(torch, name), decoupled)
+                stack.enter_context(patched(torch, name, step))
+        yield
+
+
+def _adam_step(fused: Any, decoupled: bool, *args: Any, **kwargs: Any) -> None:
+    """A step that the user has fused has not been through the checks below."""
+    if _Flagged.checked == threading.get_ident():
+        return adam.step(fused, decoupled, *args, **kwargs)
+    return fused(*args, **kwargs)
 
 
 def fusing(
@@ -42,20 +69,26 @@ def fusing(
     # A closure or a step hook may replace gradients after the checks below have looked at them.
     unchecked = has_closure or torch_private.has_own_step_hooks(optimizer)
     fusable = type(optimizer) in _FUSABLE and not unchecked
-    return _Flagged([g for g in optimizer.param_groups if fusable and _can_fuse(optimizer, g)])
+    groups = [g for g in optimizer.param_groups if fusable and _can_fuse(optimizer, g)]
+    return _Flagged(groups, not any(g.get("fused") for g in optimizer.param_groups))
 
 
 class _Flagged:
     """A class, because a tiny model would notice the cost of a generator."""
 
-    def __init__(self, groups: list[dict[str, Any]]) -> None:
-        self._groups = groups
+    # The thread that is in a step whose fused groups have all been checked.
+    checked: int | None = None
+
+    def __init__(self, groups: list[dict[str, Any]], are_all: bool) -> None:
+        self._groups, self._are_all = groups, are_all
 
     def __enter__(self) -> None:
+        _Flagged.checked = threading.get_ident() if self._groups and self._are_all else None
         for group in self._groups:
             group["fused"] = True
 
     def __exit__(self, *error: object) -> None:
+        _Flagged.checked = None
         for group in self._groups:
             group["fused"] = None
 

@@ -11,10 +11,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nano_accel import torch_private
+from nano_accel import torch_private, trees
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
 from nano_accel.job import Job
-from nano_accel.kernels import attention, convolution, gelu, linear, native, pooling
+from nano_accel.kernels import (
+    attention,
+    convolution,
+    dropout,
+    gelu,
+    linear,
+    native,
+    normalisation,
+    pooling,
+)
 from nano_accel.kernels.offer import Offer
 from nano_accel.passes.base import Automatic
 from nano_accel.passes.idling import Idling
@@ -50,7 +59,7 @@ class _ImageKernel(_Kernel):
 
 class Matmul(_Kernel):
     name, function, offer = "matmul", "linear", linear.offer
-    does = "large float32 linear layers run in the fastest of MKL, oneDNN and our own product"
+    does = "large linear layers run in the fastest of MKL, oneDNN and our own product"
 
 
 class Attention(_Kernel):
@@ -63,9 +72,14 @@ class Gelu(_Kernel):
     does = "large GELUs run in the faster of PyTorch's kernel and ours"
 
 
+class Dropout(_Kernel):
+    name, function, offer = "dropout", "dropout", dropout.offer
+    does = "large dropout masks are drawn by our own kernel, and are the same"
+
+
 class Convolution(_ImageKernel):
     name, function, offer = "convolution", "conv2d", convolution.offer
-    does = "large 3x3 convolutions run in the faster of oneDNN and Winograd's method"
+    does = "large convolutions run in the fastest of oneDNN and our own methods"
 
 
 class Pooling(_ImageKernel):
@@ -73,10 +87,16 @@ class Pooling(_ImageKernel):
     does = "max pooling runs in the faster of PyTorch's kernel and ours"
 
 
+class BatchNorm(_ImageKernel):
+    name, function, offer = "batch_norm", "batch_norm", normalisation.offer
+    does = "BatchNorm of large images runs in the faster of PyTorch's kernel and ours"
+
+
 class _Choosing:
     def __init__(self, job: Job) -> None:
         self._calls, self._tuner = job.hooks.calls, job.tuner
         self._idling, self._in_part = Idling(), False
+        self._casts = job.config.precision in (torch.bfloat16, "auto")
 
     def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         kind = self._idling.kind(module, args, kwargs)
@@ -119,22 +139,29 @@ class _Choosing:
         if offer is None or not can_replace():
             return proceed(function, args, kwargs)
         way = self._choose(offer)
-        if way == "PyTorch" or (offer.source and not native.library(offer.source)):
+        if way == "PyTorch" or not _is_built(offer, way):
             return proceed(function, args, kwargs)
-        self._idling.worked = True
-        return offer.ways[way](*offer.operands)
+        self._idling.worked, operands = True, offer.operands
+        if offer.lowers and not self._casts and torch.is_autocast_enabled("cpu"):
+            # The user's own autocast keeps copies, so the originals may change before backward.
+            operands = trees.map_tensors(Tensor.bfloat16, operands)
+        return offer.ways[way](*operands)
 
     def _choose(self, offer: Offer) -> str:
         if len(offer.ways) == 1:
             return next(iter(offer.ways))
 
         def measure() -> str:
-            if offer.source and not native.library(offer.source):
-                return "PyTorch"
-            steps = {name: race.step_of(way, offer.operands) for name, way in offer.ways.items()}
-            return race.winner(steps)
+            read = len(offer.operands) - offer.written
+            own = (*offer.operands[:read], *trees.map_tensors(Tensor.clone, offer.operands[read:]))
+            ways = {name: way for name, way in offer.ways.items() if _is_built(offer, name)}
+            return race.winner({name: race.step_of(way, own) for name, way in ways.items()})
 
         return self._tuner.choose(asked(offer.question, offer.operands), [*offer.ways], measure)
+
+
+def _is_built(offer: Offer, way: str) -> bool:
+    return way not in offer.sources or native.library(offer.sources[way]) is not None
 
 
 def can_replace() -> bool:

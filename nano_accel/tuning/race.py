@@ -53,7 +53,13 @@ def step_of(way: Callable[..., Tensor], operands: Sequence[Any]) -> Callable[[],
     leaves = [x for x in own if isinstance(x, Tensor) and x.requires_grad]
 
     def step() -> None:
-        differentiate([way(*own)], leaves)
+        # In training, each step casts the weights anew.
+        cached = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        try:
+            differentiate([way(*own)], leaves)
+        finally:
+            torch.set_autocast_cache_enabled(cached)
 
     return step
 

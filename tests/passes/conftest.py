@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nano_accel import accelerate, cpus
-from nano_accel.kernels import attention, convolution, gelu, linear, pooling
+from nano_accel.kernels import attention, convolution, dropout, gelu, linear, normalisation, pooling
 from nano_accel.passes import channels_last, fused
 from nano_accel.tuning import Tuner
 
@@ -36,7 +36,7 @@ def every_pass_applies():
         patch.setattr(cpus, "has_native", lambda dtype: True)
         for kernel in (attention, channels_last, convolution, linear):
             patch.setattr(kernel, "_FEWEST_PRODUCTS", 1)
-        for kernel in (gelu, pooling):
+        for kernel in (dropout, gelu, normalisation, pooling):
             patch.setattr(kernel, "_FEWEST_VALUES", 1)
         patch.setattr(linear, "_NARROWEST", 2)
         patch.setattr(fused, "_SMALLEST_FOR_SGD", 0)

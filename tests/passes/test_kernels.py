@@ -1,6 +1,7 @@
 """Each kernel gives PyTorch's values, gradients and layout."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
@@ -11,7 +12,17 @@ from torch import nn
 from torch.testing import assert_close
 
 from nano_accel import accelerate
-from nano_accel.kernels import attention, convolution, gelu, linear, native, pooling
+from nano_accel.kernels import (
+    attention,
+    convolution,
+    dropout,
+    gelu,
+    linear,
+    native,
+    normalisation,
+    pooling,
+)
+from nano_accel.tuning import Tuner
 
 pytestmark = pytest.mark.usefixtures("every_pass_applies")
 needs_compiler = pytest.mark.skipif(not native.compiler(), reason="there is no C compiler")
@@ -23,14 +34,18 @@ def image(*shape, dtype=torch.float32):
     return torch.randn(shape).to(dtype, memory_format=torch.channels_last).requires_grad_()
 
 
-def assert_ways_agree(offer, dtype):
+def assert_ways_agree(offer, dtype, autocast=False):
     found = []
     for way in offer.ways.values():
-        output = way(*offer.operands)
+        operands = copy.deepcopy(offer.operands[len(offer.operands) - offer.written :])
+        with torch.autocast("cpu", enabled=autocast):
+            output = way(*offer.operands[: len(offer.operands) - offer.written], *operands)
         torch.manual_seed(2)
         leaves = [x for x in offer.operands if x is not None and x.requires_grad]
         seed = torch.randn(output.shape).to(dtype)
-        found.append([output, *torch.autograd.grad(output, leaves, seed)])
+        found.append(
+            [output, *torch.autograd.grad(output, leaves, seed), *filter(torch.is_tensor, operands)]
+        )
     assert len(found) > 1
     for each in found[1:]:
         for ours, theirs in zip(each, found[0], strict=True):
@@ -55,45 +70,128 @@ def using(threads):
     sizes=st.tuples(*[st.integers(2, 70) | st.integers(250, 600)] * 3),
     bias=st.booleans(),
     threads=st.integers(1, 6),
+    dtypes=st.tuples(DTYPES, DTYPES),
+    autocast=st.booleans(),
 )
-def test_each_product_is_a_linear_layer(sizes, bias, threads):
+def test_each_product_is_a_linear_layer(sizes, bias, threads, dtypes, autocast):
     torch.manual_seed(0)
-    layer, x = nn.Linear(*sizes[1:], bias), torch.randn(sizes[:2], requires_grad=True)
-    offer = linear.offer(x, layer.weight, layer.bias)
+    layer = nn.Linear(*sizes[1:], bias).to(dtypes[0])
+    x = torch.randn(sizes[:2], dtype=dtypes[autocast], requires_grad=True)
+    with torch.autocast("cpu", enabled=autocast):
+        offer = linear.offer(x, layer.weight, layer.bias)
     with using(1):
         alone = offer.ways["panels"](*offer.operands)
     with using(threads):
-        assert_ways_agree(offer, torch.float32)
+        assert_ways_agree(offer, alone.dtype, autocast)
         assert torch.equal(offer.ways["panels"](*offer.operands), alone)
+
+
+@needs_compiler
+@settings(max_examples=150)
+@given(
+    count=st.integers(1, 9),
+    channels=st.tuples(st.sampled_from([1, 3, 16, 32, 80]), st.sampled_from([16, 32, 48])),
+    sides=st.tuples(st.integers(5, 19), st.integers(5, 19)),
+    window=st.just((3, 1)) | st.tuples(st.integers(1, 5), st.integers(1, 3)),
+    padding=st.sampled_from([0, 1, 2, 3, "valid"]),
+    depthwise=st.booleans(),
+    bias=st.booleans(),
+    frozen=st.sampled_from([None, None, "weight", "input"]),
+    threads=st.integers(1, 3),
+    dtype=DTYPES,
+    autocast=st.booleans(),
+)
+def test_each_method_is_a_convolution(
+    count, channels, sides, window, padding, depthwise, bias, frozen, threads, dtype, autocast
+):
+    torch.manual_seed(0)
+    (inputs, out), (size, stride), depthwise = channels, window, depthwise and channels[0] >= 16
+    groups = inputs if depthwise else 1
+    layer = nn.Conv2d(inputs, inputs if depthwise else out, size, groups=groups, bias=bias)
+    layer.to(torch.float32 if autocast else dtype).weight.requires_grad_(frozen != "weight")
+    x = image(count, inputs, *sides, dtype=dtype).requires_grad_(frozen != "input")
+    with using(threads):
+        with torch.autocast("cpu", enabled=autocast):
+            offer = convolution.offer(x, layer.weight, layer.bias, stride, padding, 1, groups)
+        assert_ways_agree(offer, torch.bfloat16 if autocast else dtype, autocast)
+
+
+@needs_compiler
+@pytest.mark.parametrize("size", [1, 3, 5])
+def test_same_padding_keeps_the_size(size):
+    layer = nn.Conv2d(16, 16, size, padding="same")
+    x = image(2, 16, 6, 7)
+    offer = convolution.offer(x, layer.weight, layer.bias, 1, "same")
+    for way in offer.ways.values():
+        assert_close(way(*offer.operands), layer(x))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"stride": (1, 2)},
+        {"dilation": 2},
+        {"groups": 2},
+        {"padding": (0, 1)},
+        {"kernel_size": (1, 3)},
+        {"kernel_size": 2, "padding": "same"},
+        {"kernel_size": 9},
+    ],
+    ids=str,
+)
+def test_other_convolutions_are_left_to_pytorch(options):
+    options = dict(options)
+    layer = nn.Conv2d(32, 32, options.pop("kernel_size", 3), **options)
+    assert convolution.offer(image(2, 32, 8, 8), layer.weight, None, **options) is None
 
 
 @needs_compiler
 @settings(max_examples=60)
 @given(
-    count=st.integers(1, 9),
-    channels=st.tuples(*[st.sampled_from([16, 32, 48])] * 2),
-    sides=st.tuples(st.integers(4, 19), st.integers(4, 19)),
-    padding=st.sampled_from([0, 1, 2, "same", "valid"]),
-    bias=st.booleans(),
+    shape=st.tuples(st.integers(2, 9), st.sampled_from([16, 48]), *[st.integers(2, 12)] * 2),
+    affine=st.booleans(),
+    running=st.booleans(),
     threads=st.integers(1, 3),
     dtype=DTYPES,
 )
-def test_winograd_is_a_convolution(count, channels, sides, padding, bias, threads, dtype):
+def test_our_batch_norm_is_batch_norm(shape, affine, running, threads, dtype):
     torch.manual_seed(0)
-    layer = nn.Conv2d(*channels, 3, bias=bias).to(dtype)
-    x = image(count, channels[0], *sides, dtype=dtype)
+    learned = [torch.randn(shape[1], requires_grad=True) if affine else None for _ in range(2)]
+    kept = [torch.rand(shape[1]) if running else None for _ in range(2)]
     with using(threads):
-        assert_ways_agree(convolution.offer(x, layer.weight, layer.bias, 1, padding), dtype)
+        offer = normalisation.offer(image(*shape, dtype=dtype), *kept, *learned, True, 0.3)
+        assert_ways_agree(offer, dtype)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"stride": 2}, {"dilation": 2}, {"groups": 2}, {"padding": (0, 1)}, {"padding": 3}],
-    ids=str,
-)
-def test_other_convolutions_are_left_to_pytorch(options):
-    layer = nn.Conv2d(32, 32, 3, **options)
-    assert convolution.offer(image(2, 32, 8, 8), layer.weight, None, **options) is None
+@needs_compiler
+def test_a_large_mean_does_not_swallow_the_variance():
+    x = image(64, 16, 20, 20).detach() + 3000
+    exact = torch.var_mean(x.double(), (0, 2, 3), correction=0)[::-1]
+    assert_close(normalisation.statistics(x), torch.stack(exact).float(), rtol=1e-5, atol=0)
+
+
+@needs_compiler
+def test_timing_batch_norm_leaves_its_running_statistics_alone(both, monkeypatch):
+    def function(model, x):
+        return gradients(model, x), model.state_dict()
+
+    monkeypatch.setattr(Tuner, "choose", lambda _, asked, ways, measure: measure())
+    model = nn.Sequential(nn.Conv2d(2, 16, 3), nn.BatchNorm2d(16))
+    x = torch.randn(4, 2, 8, 8)
+    assert_close(*both(function, model, x, channels_last=True), atol=1e-5, rtol=1e-4)
+
+
+@needs_compiler
+def test_under_the_users_autocast_weights_may_change_before_backward(both):
+    def function(model, x):
+        with torch.autocast("cpu"):
+            loss = model(x).float().square().mean()
+        with torch.no_grad():
+            model.weight.zero_()
+        return torch.autograd.grad(loss, x)
+
+    x = torch.randn(8, 8, requires_grad=True)
+    assert_close(*both(function, nn.Linear(8, 8), x), atol=2e-3, rtol=0)
 
 
 @needs_compiler
@@ -167,6 +265,23 @@ def test_gelu_is_as_exact_as_float32():
     assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, exact)), atol=5e-7, rtol=0)
 
 
+@needs_compiler
+@settings(max_examples=60)
+@given(
+    drawn=st.integers(0, 700),
+    count=st.integers(1, 2000),
+    p=st.floats(0.001, 0.999),
+    dtype=DTYPES,
+)
+def test_dropout_draws_the_plain_mask_and_leaves_the_plain_state(drawn, count, p, dtype):
+    x, found = torch.randn(count, dtype=dtype), []
+    for way in (F.dropout, dropout.dropped):
+        torch.manual_seed(count)
+        torch.rand(drawn)
+        found.append((way(x, p), torch.get_rng_state()))
+    assert_close(*found, atol=0, rtol=0)
+
+
 def gradients(model, x):
     output = model(x)
     output.square().mean().backward()
@@ -185,6 +300,7 @@ def test_an_encoder_with_dropout_draws_the_plain_masks(both, monkeypatch):
 def network():
     torch.manual_seed(0)
     layers = [nn.Conv2d(2, 16, 3), nn.Conv2d(16, 16, 3, padding=1), nn.GELU(), nn.MaxPool2d(2)]
+    layers += [nn.BatchNorm2d(16), nn.Conv2d(16, 16, 1), nn.Conv2d(16, 16, 3, 1, 1, groups=16)]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(144, 4))
 
 
@@ -211,7 +327,8 @@ def test_every_way_of_differentiating_works(both, function, monkeypatch):
     monkeypatch.setattr(native, "call", lambda *a: seen.add(a[0]) or call(*a))
     x = torch.randn(2, 2, 8, 8, requires_grad=True)
     assert_close(*both(function, network(), x, channels_last=True), atol=1e-5, rtol=1e-4)
-    assert seen == (set() if function is tangent else {"winograd", "gelu", "pooling"})
+    ours = {"winograd", "gelu", "pooling", "normalisation", "unfolding", "depthwise", "stem"}
+    assert seen == (set() if function is tangent else ours)
 
 
 def test_without_a_compiler_pytorchs_kernels_run(both, monkeypatch):
@@ -231,6 +348,6 @@ def test_a_damaged_library_is_built_again_and_a_failed_build_is_no_error(tmp_pat
     built.unlink()
     built.write_text("not a library")
     assert build("pooling").pool
-    monkeypatch.setattr(native, "compiler", lambda: "false")
+    monkeypatch.setattr(native, "compiler", lambda cpp: "false")
     assert build("winograd") is None
     assert [*built.parent.iterdir()] == [built]

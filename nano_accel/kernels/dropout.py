@@ -1,0 +1,59 @@
+"""Dropout with the very masks that PyTorch draws one value at a time."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from nano_accel import torch_private
+from nano_accel.kernels import native
+from nano_accel.kernels.offer import Offer, are_plain
+
+_FEWEST_VALUES = 1 << 14
+_STATE_BYTES = 5056
+
+
+def offer(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Offer | None:
+    if inplace or not (training and _fits(input, p)):
+        return None
+    # Not timed against PyTorch's: that would draw numbers.
+    return Offer("", (input, p), {"ours": dropped}, {})
+
+
+def dropped(x: Tensor, p: float) -> Tensor:
+    if not _fits(x, p):
+        return torch.dropout(x, p, True)
+    return x * _coins(x.shape, 1 - p, torch.default_generator).to(x.dtype).div_(1 - p)
+
+
+def _fits(x: Tensor, p: float) -> bool:
+    if x.numel() < _FEWEST_VALUES or type(p) is not float or not 0 < p < 1:
+        return False
+    # Workers follow each other's draws through a dispatch mode, which would not see ours.
+    is_seen = torch_private.in_dispatch_mode()
+    return are_plain(x) and x.is_contiguous() and not is_seen and _agrees_with_pytorch()
+
+
+def _coins(shape: torch.Size, chance: float, generator: torch.Generator) -> Tensor:
+    state, coins = generator.get_state(), torch.empty(shape, dtype=torch.uint8, device="cpu")
+    native.call("twister", "toss", state, coins, coins.numel(), math.ceil(chance * 2**53))
+    generator.set_state(state)
+    return coins
+
+
+@functools.cache
+def _agrees_with_pytorch() -> bool:
+    """Its method is no promise, and some builds have another."""
+    ours, theirs = torch.Generator().manual_seed(1), torch.Generator().manual_seed(1)
+    if len(ours.get_state()) != _STATE_BYTES or not native.library("twister"):
+        return False
+    for dtype in native.DTYPES:
+        expected = torch.empty(1001, dtype=dtype, device="cpu").bernoulli_(0.7, generator=theirs)
+        if not torch.equal(_coins(expected.shape, 0.7, ours).to(dtype), expected):
+            return False
+    return torch.equal(ours.get_state(), theirs.get_state())

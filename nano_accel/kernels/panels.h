@@ -1,0 +1,135 @@
+/* One thread's matrix product, in float32 or in bf16. Each factor is dense along its rows or its
+ * columns, and is rounded as it is copied, so a float32 weight needs no bf16 copy of its own.
+ *
+ * A block of `b` is copied into panels that stay in the second cache, and `a` passes it a few rows
+ * at a time. Depth is counted in words: one float, or a pair of bf16 values.
+ */
+#include "products.h"
+
+#define DEPTH 256 /* of a block of `b` */
+#define WIDTH 256
+#define BAND 48   /* rows of `a` that are copied at once: whole cache lines, and whole patches */
+#define LINE (DEPTH + 16)
+#define SCRATCH (DEPTH * WIDTH + BAND * LINE) /* floats for each thread */
+
+typedef struct { void *data; long row, step, bf16; } Matrix;
+
+INLINE Matrix from(Matrix m, long row, long column) {
+  if (m.data) m.data = element(m.data, row * m.row + column * m.step, m.bf16);
+  return m;
+}
+
+INLINE Matrix turned(Matrix m) { return (Matrix){m.data, m.step, m.row, m.bf16}; }
+
+/* Where part `part` of `parts` begins, in whole units. */
+INLINE long cut(long size, long unit, long part, long parts) {
+  return least(size, (size + unit - 1) / unit * part / parts * unit);
+}
+
+/* Makes a version of `function` for each way to get from a factor's type to the product's. */
+#define FOR_TYPES(function, m, pairs, ...)                    \
+  (!pairs   ? function(m, 0, 0, __VA_ARGS__)                  \
+   : m.bf16 ? function(m, 1, 1, __VA_ARGS__) : function(m, 0, 1, __VA_ARGS__))
+
+/* Dense rows, into [lines][LINE], filled up with zeros. */
+INLINE void copy_lines(Matrix m, long bf16, long pairs, long rows, long lines, long depth, float *to) {
+  for (long i = 0; i < rows; i++, to += LINE) {
+    long k = 0, at = i * m.row;
+    for (; k + LANES <= depth; k += LANES) {
+      __builtin_prefetch(element(m.data, at + 2 * m.row + k, bf16));
+      if (pairs) *(halves *)element(to, k, 1) = load_rounded(m.data, at + k, bf16);
+      else store(to, k, load(m.data, at + k, 0), 0);
+    }
+    if (k < depth) store(to, k, load_some(m.data, at + k, depth - k, bf16), pairs);
+  }
+  memset(to, 0, (lines - rows) * LINE * sizeof(float));
+}
+
+/* From dense columns: the words at depth `k` of the rows from `i`, of which `count` exist. */
+INLINE vec across(Matrix m, long bf16, long pairs, long i, long count, long k, long depth) {
+  long at = k * m.step + i;
+  __builtin_prefetch(element(m.data, at + 8 * m.step, bf16));
+  if (!pairs) return load_some(m.data, at, count, 0);
+  __builtin_prefetch(element(m.data, at + 9 * m.step, bf16));
+  if (count >= LANES && k + 1 < depth)
+    return (vec)(widened(load_rounded(m.data, at, bf16)) | widened(load_rounded(m.data, at + m.step, bf16)) << 16);
+  vec next = load_some(m.data, at + m.step, k + 1 < depth ? count : 0, bf16);
+  return (vec)(widened(rounded(load_some(m.data, at, count, bf16))) | widened(rounded(next)) << 16);
+}
+
+/* `b`, given turned, into [width / COLUMNS][DEPTH][COLUMNS]. */
+INLINE void copy_panels(Matrix b, long bf16, long pairs, long width, long depth, float *to, float *lines) {
+  long words = (depth + pairs) >> pairs;
+  if (b.step != 1) {
+    for (long w = 0; w < words; w++)
+      for (long j = 0; j < width; j += COLUMNS) UNROLL for (int v = 0; v < COLUMNS; v += LANES)
+        store(to, j * DEPTH + w * COLUMNS + v, across(b, bf16, pairs, j + v, width - j - v, w << pairs, depth), 0);
+    return;
+  }
+  for (long j = 0; j < width; j += COLUMNS) for (long v = 0; v < COLUMNS; v += LANES) {
+    copy_lines(from(b, j + v, 0), bf16, pairs, most(0, least(LANES, width - j - v)), LANES, depth, lines);
+    for (long w = 0; w < words; w += LANES)
+      transpose_square(lines + w, LINE, to + j * DEPTH + w * COLUMNS + v, COLUMNS);
+  }
+}
+
+/* Into [BAND][LINE] if its rows are dense, else into [BAND / ROWS][LINE][ROWS]. */
+INLINE void copy_band(Matrix a, long bf16, long pairs, long rows, long depth, float *to) {
+  if (a.step == 1) return copy_lines(a, bf16, pairs, rows, (rows + ROWS - 1) / ROWS * ROWS, depth, to);
+  for (long k = 0; k < depth; k += 1 + pairs, to += ROWS) {
+    float words[BAND];
+    UNROLL for (int i = 0; i < BAND; i += LANES) store(words, i, across(a, bf16, pairs, i, rows - i, k, depth), 0);
+    UNROLL for (int i = 0; i < BAND; i += ROWS) memcpy(to + i * LINE, words + i, ROWS * sizeof(float));
+  }
+}
+
+static __attribute__((noinline)) void one_patch(const float *a, long dense, const float *b, long words,
+                                                long pairs, const Matrix *start, const Matrix *out) {
+#define PATCH(a_row, a_step, pairs, bf16)                                                     \
+  patch((Factors){a, {b, b + LANES}, a_row, a_step, COLUMNS, words, pairs}, ROWS, 2, start->data, \
+        start->row, out->data, out->row, bf16)
+#define EITHER(pairs, bf16) (dense ? PATCH(LINE, 1, pairs, bf16) : PATCH(1, ROWS, pairs, bf16))
+  !pairs ? EITHER(0, 0) : out->bf16 ? EITHER(1, 1) : EITHER(1, 0);
+}
+
+/* out = start + a b, where `b` is in panels. */
+static void block(Matrix a, const float *b, long rows, long depth, long width, long pairs,
+                  Matrix start, Matrix out, float *band) {
+  long words = (depth + pairs) >> pairs;
+  for (long i = 0; i < rows; i += ROWS) {
+    if (i % BAND == 0) FOR_TYPES(copy_band, from(a, i, 0), pairs, least(BAND, rows - i), depth, band);
+    const float *own = band + i % BAND * LINE;
+    for (long j = 0; j < width; j += COLUMNS) {
+      Matrix first = from(start, i, j), place = from(out, i, j);
+      if (i + ROWS <= rows && j + COLUMNS <= width) {
+        one_patch(own, a.step == 1, b + j * DEPTH, words, pairs, &first, &place);
+        continue;
+      }
+      float edge[ROWS * COLUMNS];
+      one_patch(own, a.step == 1, b + j * DEPTH, words, pairs, &(Matrix){0}, &(Matrix){edge, COLUMNS});
+      for (long r = 0; r < least(ROWS, rows - i); r++)
+        for (long c = 0; c < COLUMNS; c += LANES) {
+          vec sum = load(edge, r * COLUMNS + c, 0);
+          if (first.data) sum += load_some(first.data, r * first.row + c, width - j - c, 0);
+          store_some(place.data, r * place.row + c, sum, width - j - c, place.bf16);
+        }
+    }
+  }
+}
+
+/* out = start + a b. A sum deeper than DEPTH words is built up in `sums`, which is float32 and may
+ * be `out`. `start` may have no data. */
+static void multiply_alone(Matrix a, Matrix b, long rows, long depth, long width, long pairs,
+                           Matrix start, Matrix sums, Matrix out, float *scratch) {
+  long blocks = (width + WIDTH - 1) / WIDTH, slices = (depth - 1) / (DEPTH << pairs) + 1;
+  float *band = scratch + DEPTH * WIDTH;
+  for (long n = 0; n < blocks; n++) {
+    long j = cut(width, COLUMNS, n, blocks), wide = cut(width, COLUMNS, n + 1, blocks) - j;
+    for (long slice = 0; slice < slices; slice++) {
+      long k = cut(depth, 32, slice, slices), deep = cut(depth, 32, slice + 1, slices) - k;
+      FOR_TYPES(copy_panels, turned(from(b, k, j)), pairs, wide, deep, scratch, band);
+      block(from(a, 0, k), scratch, rows, deep, wide, pairs, from(slice ? sums : start, 0, j),
+            from(slice + 1 < slices ? sums : out, 0, j), band);
+    }
+  }
+}
