@@ -17,12 +17,7 @@ CORES = (16, 32, 64, 128)
 # Each line of the table: whose step is timed, and whose exchange is added to it.
 _LINES = {"ours": ("ours-1", "ours"), "ddp": ("plain", "gloo")}
 
-_EXPLANATION = """\
-**A model, not a measurement.** On N cores there are n = min(N, batch) workers of one core, in
-float32. A step takes `compute + 2 (n - 1) / n * exchange`. `compute` is one core's measured step on
-a worker's rows, and `exchange` is two processes' measured all-reduce of the model's gradients.
-It leaves out what would be slower (shared memory bandwidth, NUMA, waiting for the slowest worker,
-global BatchNorm, gathering outputs) and what would be faster (a shared optimizer step, overlap)."""
+_LABEL = "**A model, not a measurement.** docs/performance.md says what it leaves out."
 
 
 def _workers(workload: str, cores: int) -> int:
@@ -84,4 +79,4 @@ def text(shares: Mapping[str, Any], exchange: Mapping[str, Any]) -> str:
             ]
             lines.append([f"{workload}, {label}", *cells, f"{computes[0]:.1f}", f"{between:.1f}"])
     head = ["modelled ms a step", *(f"{n} cores" for n in CORES), "compute at 16", "exchange"]
-    return f"{_EXPLANATION}\n\n{table(head, lines)}"
+    return f"{_LABEL}\n\n{table(head, lines)}"

@@ -71,6 +71,11 @@ def read(path: Path, data: bytes | None = None) -> dict[str, Any]:
         except MemoryError:
             raise
         except Exception as error:
+            if "not in the zipfile format" in str(error):
+                raise CheckpointError(
+                    f"{path} is in PyTorch's old format, which this version won't read safely.\n"
+                    "If you trust it, load it with weights_only=False and torch.save it again."
+                ) from error
             if "weights_only" in str(error):
                 raise CheckpointError(
                     f"{path} holds objects that torch.load(weights_only=True) refuses, since they "

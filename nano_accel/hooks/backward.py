@@ -37,20 +37,21 @@ class Request(NamedTuple):
     def scaled(self, factor: float) -> Request:
         return self._replace(seeds=tuple(s if s is None else s * factor for s in self.seeds))
 
-    def leaves(self) -> list[Tensor]:
-        """The leaf tensors that the roots depend on, in an order fixed by the graph."""
-        nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in self.roots]
-        found = [root for root, node in zip(self.roots, nodes, strict=True) if node is None]
-        seen = set()
-        for node in nodes:
+    def nodes(self) -> list[Any]:
+        """Every node of the graph once, in an order fixed by the graph."""
+        found = [root.grad_fn if isinstance(root, Tensor) else root.node for root in self.roots]
+        seen: dict[Any, None] = {}
+        for node in found:
             if node is not None and node not in seen:
-                seen.add(node)
-                following = node.next_functions
-                if following:
-                    nodes += [edge[0] for edge in following]
-                elif hasattr(node, "variable"):
-                    found.append(node.variable)
-        return found
+                seen[node] = None
+                found += [edge[0] for edge in node.next_functions]
+        return list(seen)
+
+    def leaves(self) -> list[Tensor]:
+        """The leaf tensors that the roots depend on, in that order."""
+        bare = [root for root in self.roots if isinstance(root, Tensor) and root.grad_fn is None]
+        ends = (node for node in self.nodes() if not node.next_functions)
+        return bare + [node.variable for node in ends if hasattr(node, "variable")]
 
 
 Proceed = Callable[[Request], Any]

@@ -1,6 +1,6 @@
 // Lets a tensor take the very block that another of its size has freed.
 //
-// Before 2.38, glibc looks for an aligned block only among those that are larger than the request.
+// glibc looks for an aligned block only among the holes that are larger than the request.
 // So a training loop's holes never fit again, and the heap grows to twice what it holds. A plain
 // malloc does find such a hole, which is still aligned. Every block stays one that `free` takes.
 #include <c10/core/CPUAllocator.h>

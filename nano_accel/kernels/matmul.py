@@ -7,8 +7,9 @@ from torch import Tensor
 
 from nano_accel.kernels import native
 
-_DEPTH = 256
-SCRATCH_FLOATS = _DEPTH * 256 + 48 * (_DEPTH + 16)
+# DEPTH in panels.h is one of these.
+_SHALLOWEST, _DEEPEST = 256, 512
+SCRATCH_FLOATS = _DEEPEST * 256 + 48 * (_DEEPEST + 16)
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -18,7 +19,7 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype
     """
     (rows, depth), width = left.shape, right.shape[1]
     sums = out = left.new_empty(rows, width, dtype=dtype)
-    if native.is_bf16(out) and depth > 2 * _DEPTH:
+    if native.is_bf16(out) and depth > 2 * _SHALLOWEST:
         sums = native.floats(rows, width)
     factors = [word for m in (left, right) for word in (m, *m.stride(), native.is_bf16(m))]
     results = native.as_floats(bias), sums, out, native.is_bf16(out)

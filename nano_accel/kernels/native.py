@@ -10,6 +10,8 @@ import platform
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +58,11 @@ def library(name: str) -> ctypes.CDLL | None:
             return loaded
     except (OSError, subprocess.SubprocessError):
         return None
+
+
+def build_together(names: Iterable[str]) -> None:
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(library, names))
 
 
 def _build(source: Path, folder: Path) -> Path:

@@ -6,9 +6,9 @@
  */
 #include "products.h"
 
-#define DEPTH 256 /* of a block of `b` */
+#define DEPTH (LANES == 16 ? 512 : 256) /* of a block of `b`: these CPUs have the larger caches */
 #define WIDTH 256
-#define BAND 48   /* rows of `a` that are copied at once: whole cache lines, and whole patches */
+#define BAND 48 /* rows of `a` that are copied at once: whole cache lines, and whole patches */
 #define LINE (DEPTH + 16)
 #define SCRATCH (DEPTH * WIDTH + BAND * LINE) /* floats for each thread */
 

@@ -141,6 +141,21 @@ INLINE void collect(Images y, Tile t, Share s, const float *planes, const float 
          : collect_as(pixels, y.channels, planes, s.y_plane, bias, 4, 0);
 }
 
+/* Each apart from its caller, which would otherwise take seconds to compile. */
+#define APART static __attribute__((noinline)) void
+
+APART spread_input(Images x, Tile t, const Share *s, float *planes) { spread(x, t, *s, planes, s->x_plane, 6); }
+
+APART spread_outputs(Images y, Tile t, const Share *s, float *planes) { spread(y, t, *s, planes, s->y_plane, 4); }
+
+APART filter(const float *xs, const float *filters, long tiles, long in, long out, float *ys) {
+  product((Factors){xs, {filters}, in, 1, 16, in}, 16 * in, tiles, ys, out, 0);
+}
+
+APART correlate(const float *xs, const float *ys, long tiles, long in, long out, float *sums, int adds) {
+  product((Factors){xs, {ys}, 1, in, out, tiles}, 16, in, sums, out, adds);
+}
+
 /* `taps` is [out][3][3][in], and `filters` becomes 36 planes of [out / 16][in][16]. For backward
  * they are [in / 16][out][16], of the filters turned by half a circle. */
 void prepare(float *taps, float *filters, long in, long out, long backward, long threads) {
@@ -175,15 +190,14 @@ void convolve(void *input, const float *filters, const float *bias, void *output
       long tiles = least(block, s.last - start), spare = tiles % 2;
       for (long t = 0; t < tiles; t++) {
         Tile at = tile_at(start + t, y);
-        spread(x, (Tile){at.image, at.top - padding, at.left - padding}, s, s.xs + t * in, s.x_plane, 6);
-        if (other) spread(z, at, s, s.ys + t * out, s.y_plane, 4);
+        spread_input(x, (Tile){at.image, at.top - padding, at.left - padding}, &s, s.xs + t * in);
+        if (other) spread_outputs(z, at, &s, s.ys + t * out);
       }
       for (int p = 0; p < 36; p++) {
         float *xs = s.xs + p * s.x_plane, *ys = s.ys + p * s.y_plane;
-        if (other)
-          product((Factors){xs, {ys}, 1, in, out, tiles}, 16, in, sums + (part * 36 + p) * plane, out, start > s.first);
+        if (other) correlate(xs, ys, tiles, in, out, sums + (part * 36 + p) * plane, start > s.first);
         if (spare) memset(xs + tiles * in, 0, in * sizeof(float));
-        if (output) product((Factors){xs, {filters + p * plane}, in, 1, 16, in}, 16 * in, tiles + spare, ys, out, 0);
+        if (output) filter(xs, filters + p * plane, tiles + spare, in, out, ys);
       }
       for (long t = 0; t < tiles && output; t++) collect(y, tile_at(start + t, y), s, s.ys + t * out, bias);
     }

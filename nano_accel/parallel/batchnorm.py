@@ -68,7 +68,7 @@ def _statistics(
         own = torch.batch_norm_update_stats(x, unused[0], unused[1], 0.0)
     table = torch.empty(group.size, 3, channels, dtype=torch.float64)
     row = table[group.rank]
-    row[0], row[1], row[2] = x.numel() // channels, *own
+    row[0], row[1], row[2] = x.numel() // channels, own[0], own[1]
     group.fill(table.unbind(), "BatchNorm's statistics")
     counts, means, variances = table[: group.active].unbind(1)
     count = counts[:, 0].sum().item()

@@ -183,7 +183,7 @@ class Gradients:
         is_usual = request.accumulates and not (request.create_graph or request.inputs)
         if not (self._overlaps and is_usual) or self._deferring:
             return None
-        nodes = graphs.nodes(request)
+        nodes = request.nodes()
         if group.alone or group.active < group.size or not self.is_joint(nodes):
             return None
         self.settle()

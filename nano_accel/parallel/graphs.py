@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -14,23 +13,12 @@ from nano_accel.hooks.backward import Request
 _LEAST_TABLE_BYTES, _LEAST_ROWS = 1 << 20, 2048
 
 
-def nodes(request: Request) -> list[Any]:
-    """Every node once, in an order fixed by the graph."""
-    found = [root.grad_fn if isinstance(root, Tensor) else root.node for root in request.roots]
-    seen: dict[Any, None] = {}
-    for node in found:
-        if node is not None and node not in seen:
-            seen[node] = None
-            found += [edge[0] for edge in node.next_functions]
-    return list(seen)
-
-
 def touched_rows(request: Request, leaves: Sequence[Tensor]) -> dict[int, list[Tensor]]:
     """By id, the large tables that are only looked up, with all the indices that were used."""
     rows: dict[int, list[Tensor]] = {id(leaf): [] for leaf in leaves if is_table(leaf)}
     for root in request.roots:
         rows.pop(id(root), None)
-    for node in nodes(request) if rows else ():
+    for node in request.nodes() if rows else ():
         for following, _ in node.next_functions:
             key = id(getattr(following, "variable", None))
             if key in rows:

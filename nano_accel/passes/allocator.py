@@ -16,6 +16,8 @@ from nano_accel.passes.base import Automatic
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 _DEFAULT_MMAP_MAX = 65536
 _LARGEST_MMAP_THRESHOLD = 32 << 20
+# A smaller model is not worth building `kernels/aligned.cpp` for.
+_FEWEST_WEIGHTS = 1 << 13
 
 
 class Allocator(Automatic):
@@ -38,7 +40,7 @@ class Allocator(Automatic):
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_MAX, 0)
         libc.mallopt(_TRIM_THRESHOLD, -1)
-        aligned = native.library("aligned")
+        aligned = native.library("aligned") if job.weight_count() >= _FEWEST_WEIGHTS else None
         if aligned is not None:
             aligned.install()
         try:

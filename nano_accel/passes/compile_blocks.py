@@ -19,7 +19,6 @@ from nano_accel.errors import ConfigError
 from nano_accel.hooks import backward
 from nano_accel.hooks.calls import Args, Kwargs, Proceed
 from nano_accel.job import Job
-from nano_accel.parallel import graphs
 from nano_accel.passes import compile_graphs
 from nano_accel.passes.compile_graphs import Graph, Unfit
 from nano_accel.passes.kernels import can_replace
@@ -192,4 +191,4 @@ def compiled_block(block: tuple[Any, nn.Module], /, *args: Any, **kwargs: Any) -
 
 
 def _passes_compiled_code(request: backward.Request) -> bool:
-    return any(node.name() == torch_private.COMPILED_NODE for node in graphs.nodes(request))
+    return any(node.name() == torch_private.COMPILED_NODE for node in request.nodes())

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn, optim
+from torch import Tensor, optim
 
 from nano_accel import torch_private
 from nano_accel.job import Job
@@ -46,10 +46,9 @@ class Fused(Automatic):
 @contextlib.contextmanager
 def _our_adam(job: Job) -> Iterator[None]:
     """For all the job's steps or none: a weight must round alike whole and cut into stretches."""
-    sizes = (0 if nn.parameter.is_lazy(p) else p.numel() for p in job.parameters())
     has_adam = not job.optimizers or any(isinstance(o, optim.Adam) for o in job.optimizers)
     with contextlib.ExitStack() as stack:
-        if has_adam and sum(sizes) >= _FEWEST_FOR_OURS and native.library("adam"):
+        if has_adam and job.weight_count() >= _FEWEST_FOR_OURS and native.library("adam"):
             for name, decoupled in torch_private.FUSED_ADAMS.items():
                 step = functools.partial(_adam_step, getattr(torch, name), decoupled)
                 stack.enter_context(patched(torch, name, step))

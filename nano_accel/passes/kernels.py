@@ -152,6 +152,7 @@ class _Choosing:
             return next(iter(offer.ways))
 
         def measure() -> str:
+            native.build_together(offer.sources.values())
             read = len(offer.operands) - offer.written
             own = (*offer.operands[:read], *trees.map_tensors(Tensor.clone, offer.operands[read:]))
             ways = {name: way for name, way in offer.ways.items() if _is_built(offer, name)}

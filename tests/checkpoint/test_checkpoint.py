@@ -1,5 +1,6 @@
 import math
 import os
+import pickle
 import random
 from pathlib import Path
 
@@ -210,11 +211,24 @@ def test_nothing_changes_unless_everything_fits(tmp_path):
 
 def test_a_plain_state_dict_is_for_load_weights(tmp_path):
     model, lazy = nn.Linear(2, 3), nn.LazyLinear(3)
-    torch.save(model.state_dict(), tmp_path / "a.pt", _use_new_zipfile_serialization=False)
+    torch.save(model.state_dict(), tmp_path / "a.pt")
     with pytest.raises(CheckpointError, match="load_weights"):
         checkpoint.load(tmp_path / "a.pt", model=lazy)
     checkpoint.load_weights(tmp_path / "a.pt", lazy)
     assert torch.equal(lazy.weight, model.weight)
+
+
+def test_the_old_format_opens_wherever_pytorch_reads_it_safely(tmp_path):
+    model, other, path = nn.Linear(2, 3), nn.Linear(2, 3), tmp_path / "a.pt"
+    torch.save(model.state_dict(), path, _use_new_zipfile_serialization=False)
+    try:
+        torch.load(path, weights_only=True)
+    except pickle.UnpicklingError:
+        with pytest.raises(CheckpointError, match="old format"):
+            checkpoint.load_weights(path, other)
+    else:
+        checkpoint.load_weights(path, other)
+        assert torch.equal(other.weight, model.weight)
 
 
 def test_masks_that_are_dropped_before_a_call_are_named(tmp_path):

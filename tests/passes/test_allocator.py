@@ -40,14 +40,14 @@ HOLES = """
 import torch
 from nano_accel import accelerate
 
-def places():
+def places(model):
     tensors = [torch.empty(1 << 18) for _ in range(60)]
     before = {tensor.data_ptr() for tensor in tensors}
     tensors[1:-1:2] = [None] * 29
     tensors[1:-1:2] = [torch.ones(1 << 18) for _ in range(29)]
     return tensors, sum(tensor.data_ptr() not in before for tensor in tensors)
 
-tensors, elsewhere = accelerate(places)()
+tensors, elsewhere = accelerate(places)(torch.nn.Linear(100, 100))
 assert all(tensor.data_ptr() % 64 == 0 for tensor in tensors)
 assert tensors[1].resize_(1 << 19)[: 1 << 18].sum() == 1 << 18
 print(elsewhere)
@@ -62,7 +62,7 @@ def test_a_new_tensor_fills_the_hole_that_one_of_its_size_has_left():
 
 def test_a_tensor_that_is_too_large_raises_the_plain_error():
     with pytest.raises(RuntimeError, match="can't allocate memory"):
-        accelerate(lambda: torch.empty(1 << 60, dtype=torch.uint8))()
+        accelerate(lambda _: torch.empty(1 << 60, dtype=torch.uint8))(torch.nn.Linear(100, 100))
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def using(threads):
 @needs_compiler
 @settings(max_examples=80)
 @given(
-    sizes=st.tuples(*[st.integers(2, 70) | st.integers(250, 600)] * 3),
+    sizes=st.tuples(*[st.integers(2, 70) | st.integers(250, 1100)] * 3),
     bias=st.booleans(),
     threads=st.integers(1, 6),
     dtypes=st.tuples(DTYPES, DTYPES),

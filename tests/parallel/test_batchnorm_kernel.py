@@ -1,0 +1,39 @@
+"""Global BatchNorm through our own kernel, which float64 and small images never reach."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
+
+from nano_accel import accelerate
+from nano_accel.kernels import native
+from nano_accel.patching import patched
+
+pytestmark = pytest.mark.skipif(not native.compiler(), reason="there is no C compiler")
+
+
+def gradients(model, loader):
+    stages, call = set(), native.call
+    with patched(native, "call", lambda *words: stages.add(words[1]) or call(*words)):
+        for (x,) in loader:
+            model(x).sin().mean().backward()
+    return stages
+
+
+@pytest.mark.parametrize("split", [True, False])
+def test_statistics_and_gradients_are_the_whole_batchs(workers, split):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 32, 3, padding=1, bias=False), nn.BatchNorm2d(32), nn.Tanh()
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2))
+    plain, data = copy.deepcopy(model), TensorDataset(torch.randn(24, 3, 32, 32) + 1)
+    gradients(plain, DataLoader(data, 24))
+    flags = {"split_batches": split, "auto_lr": False, "channels_last": True}
+    fast = accelerate(gradients, num_processes=workers, **flags)
+    stages = fast(model, DataLoader(data, 24 if split else 24 // workers))
+    assert stages >= {"measure", "normalise", "measure_slopes", "propagate"}
+    assert_close(model.state_dict(), plain.state_dict())
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        assert_close(ours.grad, theirs.grad, atol=1e-6, rtol=1e-3)
