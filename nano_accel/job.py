@@ -60,9 +60,6 @@ class Job:
             return report.WHOLE_BATCHES
         return report.SPLIT
 
-    def weight_count(self) -> int:
-        return sum(p.numel() for p in self.parameters() if not nn.parameter.is_lazy(p))
-
     def parameters(self) -> list[nn.Parameter]:
         """Every parameter of the modules and the optimizers, once."""
         found = [p for module in self.modules for p in module.parameters()]

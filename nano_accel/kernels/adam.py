@@ -28,4 +28,4 @@ def step(fused: Callable[..., None], decoupled: bool, *lists: list[Tensor], **gi
         table.extend((*map(Tensor.data_ptr, own), own[0].numel()))
     settings = (float(given[name]) for name in _SETTINGS)
     native.call("adam", "step", table.buffer_info()[0], len(weights), *settings, decoupled)
-    torch.autograd.graph.increment_version(weights)
+    torch.autograd.graph.increment_version([*weights, *means, *squares])

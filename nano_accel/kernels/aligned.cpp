@@ -37,7 +37,7 @@ bool uses_malloc() {
   auto held = [] { auto now = mallinfo2(); return now.uordblks + now.hblkhd; };
   size_t before = held();
   c10::DataPtr probe = reusing->usual->allocate(1 << 20);
-  return held() >= before + (1 << 20);
+  return held() - before - (1 << 20) < 8192;
 }
 
 }  // namespace

@@ -31,6 +31,15 @@ def dropped(x: Tensor, p: float) -> Tensor:
     return x * _coins(x.shape, 1 - p, torch.default_generator).to(x.dtype).div_(1 - p)
 
 
+def bernoulli_(dense: Tensor, chance: float) -> Tensor:
+    """`dense.bernoulli_(chance)`, for a new tensor whose dimensions may be in any order."""
+    flat = dense.as_strided([dense.numel()], [1])
+    if not _fits(flat, chance):
+        return dense.bernoulli_(chance)
+    flat.copy_(_coins(flat.shape, chance, torch.default_generator))
+    return dense
+
+
 def _fits(x: Tensor, p: float) -> bool:
     if x.numel() < _FEWEST_VALUES or type(p) is not float or not 0 < p < 1:
         return False

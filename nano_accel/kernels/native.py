@@ -113,6 +113,7 @@ def is_image(tensor: Tensor) -> bool:
         tensor.dim() == 4
         and tensor.dtype in DTYPES
         and tensor.shape[1] % CHANNELS == 0
+        and tensor.shape[2:] != (1, 1)  # that would be NCHW too, and our result would not
         and tensor.is_contiguous(memory_format=torch.channels_last)
     )
 

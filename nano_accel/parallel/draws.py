@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nano_accel import torch_private, trees
 from nano_accel.hooks.calls import Args, Kwargs
+from nano_accel.kernels import dropout
 from nano_accel.parallel.rows import Layout, Rows, stride_order
 
 
@@ -106,6 +107,8 @@ class Widening(torch_private.DispatchMode):
                 return rows.join(value, layout, order)
             return value
 
+        if operator is torch.ops.aten.bernoulli_.float and len(args) == 2 and not kwargs:
+            operator = dropout.bernoulli_
         whole = operator(*(widen(place, value) for place, value in enumerate(args)), **kwargs)
         if in_place:
             return args[0].copy_(rows.take(whole, layout))

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from nano_accel.job import Job
 from nano_accel.kernels import native
-from nano_accel.passes.base import Automatic
+from nano_accel.passes.base import Automatic, weight_count
 
 # From glibc's malloc.h.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
@@ -40,7 +40,7 @@ class Allocator(Automatic):
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_MAX, 0)
         libc.mallopt(_TRIM_THRESHOLD, -1)
-        aligned = native.library("aligned") if job.weight_count() >= _FEWEST_WEIGHTS else None
+        aligned = native.library("aligned") if weight_count(job) >= _FEWEST_WEIGHTS else None
         if aligned is not None:
             aligned.install()
         try:

@@ -6,6 +6,8 @@ import abc
 import contextlib
 from collections.abc import Sequence
 
+from torch import nn
+
 from nano_accel.config import Config
 from nano_accel.job import Job
 
@@ -46,3 +48,7 @@ class Automatic(Pass):
 
     def is_requested(self, config: Config) -> bool:
         return False
+
+
+def weight_count(job: Job) -> int:
+    return sum(p.numel() for p in job.parameters() if not nn.parameter.is_lazy(p))

@@ -14,7 +14,7 @@ from torch import Tensor, optim
 from nano_accel import torch_private
 from nano_accel.job import Job
 from nano_accel.kernels import adam, native
-from nano_accel.passes.base import Automatic
+from nano_accel.passes.base import Automatic, weight_count
 from nano_accel.patching import patched
 
 _FUSABLE = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
@@ -48,7 +48,7 @@ def _our_adam(job: Job) -> Iterator[None]:
     """For all the job's steps or none: a weight must round alike whole and cut into stretches."""
     has_adam = not job.optimizers or any(isinstance(o, optim.Adam) for o in job.optimizers)
     with contextlib.ExitStack() as stack:
-        if has_adam and job.weight_count() >= _FEWEST_FOR_OURS and native.library("adam"):
+        if has_adam and weight_count(job) >= _FEWEST_FOR_OURS and native.library("adam"):
             for name, decoupled in torch_private.FUSED_ADAMS.items():
                 step = functools.partial(_adam_step, getattr(torch, name), decoupled)
                 stack.enter_context(patched(torch, name, step))

@@ -282,6 +282,22 @@ def test_dropout_draws_the_plain_mask_and_leaves_the_plain_state(drawn, count, p
     assert_close(*found, atol=0, rtol=0)
 
 
+@needs_compiler
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 0, 1)])
+def test_coins_fall_in_the_plain_order_in_any_layout(order):
+    found = []
+    for way in (torch.Tensor.bernoulli_, dropout.bernoulli_):
+        torch.manual_seed(0)
+        found.append(way(torch.empty_permuted((5, 6, 7), order), 0.3))
+    assert torch.equal(*found)
+
+
+def test_images_of_one_pixel_keep_the_plain_strides(both):
+    model = nn.Sequential(nn.Conv2d(16, 16, 1), nn.BatchNorm2d(16), nn.Upsample(2))
+    found = both(lambda m, x: m(x).stride(), model, torch.randn(4, 16, 1, 1), channels_last=False)
+    assert found[0] == found[1]
+
+
 def gradients(model, x):
     output = model(x)
     output.square().mean().backward()

@@ -1,4 +1,4 @@
-"""Global BatchNorm through our own kernel, which float64 and small images never reach."""
+"""Shared calls through our own kernels, which float64 and small tensors never reach."""
 
 import copy
 
@@ -24,7 +24,7 @@ def gradients(model, loader):
 
 
 @pytest.mark.parametrize("split", [True, False])
-def test_statistics_and_gradients_are_the_whole_batchs(workers, split):
+def test_batch_norms_statistics_and_gradients_are_the_whole_batchs(workers, split):
     torch.manual_seed(0)
     layers = nn.Conv2d(3, 32, 3, padding=1, bias=False), nn.BatchNorm2d(32), nn.Tanh()
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2))
@@ -37,3 +37,16 @@ def test_statistics_and_gradients_are_the_whole_batchs(workers, split):
     assert_close(model.state_dict(), plain.state_dict())
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         assert_close(ours.grad, theirs.grad, atol=1e-6, rtol=1e-3)
+
+
+def test_large_dropout_masks_are_plains(workers):
+    def function(model, x):
+        return [model(x).detach() for _ in range(3)], torch.get_rng_state()
+
+    model, x = nn.Sequential(nn.Linear(8, 2048), nn.Dropout(0.3)), torch.randn(12, 8)
+    found, fast = [], accelerate(function, num_processes=workers)
+    for each in (function, fast):
+        torch.manual_seed(0)
+        found.append(each(model, x))
+    assert_close(*found)
+    assert fast.report.models["Sequential"].shared == 3
