@@ -13,14 +13,17 @@ from torch import Tensor
 
 from nano_accel import torch_private
 
-_FEWEST_ROUNDS, _MOST_ROUNDS = 2, 7
-_ENOUGH_SECONDS = 0.06
+_FEWEST_ROUNDS, _MOST_ROUNDS = 2, 15
+_ENOUGH_SECONDS = 0.15
 # The first way keeps its place unless another is this much faster; one this much slower drops out.
-_MARGIN, _HOPELESS = 1.03, 1.6
+_MARGIN, _HOPELESS = 1.01, 1.6
+_SWEEP_BYTES = 24 << 20
 
 
 def winner(ways: Mapping[str, Callable[[], object]], margin: float = _MARGIN) -> str:
-    best = times(ways)
+    """In training, other layers have had the caches in between. So they do here."""
+    sweep = torch.zeros(_SWEEP_BYTES // 4, dtype=torch.float32, device="cpu")
+    best = times(ways, lambda: contextlib.nullcontext(sweep.add_(1)))
     first = next(iter(best))
     return min(best, key=lambda name: best[name] / (margin if name == first else 1))
 

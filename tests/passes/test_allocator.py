@@ -37,27 +37,30 @@ def test_freed_memory_is_kept_during_the_call_and_returned_after_it():
 
 
 HOLES = """
-import torch
+import psutil, torch
 from nano_accel import accelerate
 
-def places(model):
-    tensors = [torch.empty(1 << 18) for _ in range(60)]
-    before = {tensor.data_ptr() for tensor in tensors}
-    tensors[1:-1:2] = [None] * 29
-    tensors[1:-1:2] = [torch.ones(1 << 18) for _ in range(29)]
-    return tensors, sum(tensor.data_ptr() not in before for tensor in tensors)
+def grown(model):
+    x = torch.ones(1 << 20, requires_grad=True)
+    before = psutil.Process().memory_info().rss
+    for _ in range(20):
+        y = x
+        for _ in range(20):
+            y = (y * 2).sin()  # keeps 4 MB for backward, and frees 4 MB
+        y.sum().backward()
+    return y, (psutil.Process().memory_info().rss - before) >> 20
 
-tensors, elsewhere = accelerate(places)(torch.nn.Linear(100, 100))
-assert all(tensor.data_ptr() % 64 == 0 for tensor in tensors)
-assert tensors[1].resize_(1 << 19)[: 1 << 18].sum() == 1 << 18
-print(elsewhere)
+y, megabytes = accelerate(grown)(torch.nn.Linear(100, 100))
+assert y.data_ptr() % 64 == 0
+assert y.detach().resize_(1 << 21)[0] == y[0]
+print(megabytes)
 """
 
 
 @pytest.mark.skipif(not native.compiler(cpp=True), reason="there is no C++ compiler")
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="PyTorch may not use malloc")
-def test_a_new_tensor_fills_the_hole_that_one_of_its_size_has_left():
-    assert int(subprocess.check_output([sys.executable, "-c", HOLES])) < 5
+def test_the_heap_stays_near_the_80_megabytes_that_a_step_holds():
+    assert int(subprocess.check_output([sys.executable, "-c", HOLES])) < 150
 
 
 def test_a_tensor_that_is_too_large_raises_the_plain_error():
