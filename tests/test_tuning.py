@@ -105,9 +105,9 @@ def test_stored_choices_replace_this_machines_own_but_another_machines_do_not():
     assert tuning.choices() == {"machine": cache.machine(), "question": "new"}
 
 
-@pytest.mark.parametrize(("other", "winner"), [(0.99, "first"), (0.9, "other")])
+@pytest.mark.parametrize(("other", "winner"), [(0.995, "first"), (0.9, "other")])
 def test_the_first_way_wins_a_close_race(other, winner, monkeypatch):
-    monkeypatch.setattr(race, "times", lambda ways: {"first": 1.0, "other": other})
+    monkeypatch.setattr(race, "times", lambda *_: {"first": 1.0, "other": other})
     assert race.winner({}) == winner
 
 

@@ -162,7 +162,7 @@ def test_a_graph_that_draws_otherwise_is_not_used(uncompiled, monkeypatch):
 
 
 def test_a_wrong_input_gets_its_own_error_and_no_warning(uncompiled, recwarn):
-    with pytest.raises(RuntimeError, match="^mat1 and mat2 shapes"):
+    with pytest.raises(RuntimeError, match="^(addmm: )?mat1 and mat2 shapes"):
         accelerate(lambda model: model(torch.ones(2, 5)), compile=True)(block())
     assert not [w for w in recwarn if w.category is NanoAccelWarning]
 
