@@ -20,8 +20,11 @@ from nano_accel.tuning import race
 
 # What sharing costs a step: a fixed part, and so many copies of the gradients.
 _FIXED_SECONDS, _COPIES = 0.003, 4
-# A share is timed alone, with all the memory bandwidth, so more workers must win by this much.
-_LEAD = 1.15
+# A share is timed alone, with all the memory bandwidth, and in PyTorch's slower kernels, beside
+# which sharing looks cheap. So more workers must win by this much.
+_LEAD = 1.3
+# More workers must win this many turns, so that a busy moment decides nothing.
+_TURNS = 2
 _LONGEST_CONTAINER = 1000
 
 
@@ -84,23 +87,23 @@ def _fastest(
     precision = torch.bfloat16 if lowered and _is_float32(model) else None
     alone = Config(precision=precision, channels_last=config.channels_last, disable=("tuning",))
     batch, threads = loader.batch_size or 1, torch.get_num_threads()
-    best, shortest = "1", float("inf")
+    best: dict[int, float] = {}
     try:
-        for count in map(int, dict.fromkeys(counts)):
-            if count > batch:
-                break
-            torch.set_num_threads(cores // count)
-            share = _first(loader, -(-batch // count))
-            seconds = execute.run(Job(alone, [model]), _step, (model, share), {})
-            if count > 1:
-                seconds = (seconds + _FIXED_SECONDS + _COPIES * _copy_seconds(model)) * _LEAD
-            if seconds > 1.5 * shortest:
-                break
-            if seconds < shortest:
-                best, shortest = str(count), seconds
+        for _ in range(_TURNS):
+            for count in (count for count in map(int, dict.fromkeys(counts)) if count <= batch):
+                torch.set_num_threads(cores // count)
+                share = _first(loader, -(-batch // count))
+                seconds = execute.run(Job(alone, [model]), _step, (model, share), {})
+                if count > 1:
+                    seconds = (seconds + _FIXED_SECONDS + _COPIES * _copy_seconds(model)) * _LEAD
+                best[count] = min(seconds, best.get(count, seconds))
+                if seconds > 1.5 * min(best.values()):
+                    break
+            if min(best, key=best.__getitem__) == 1:
+                break  # which is never far wrong
     finally:
         torch.set_num_threads(threads)
-    return best
+    return str(min(best, key=best.__getitem__))
 
 
 def _step(model: nn.Module, batch: Any) -> float:
