@@ -97,8 +97,9 @@ _SPECS = {
     "bn-mlp": _Spec(_bn_mlp, 256, (128,), steps=10),
     "tiny": _Spec(_tiny, 16, (16,), steps=50),
     "tiny-sgd": _Spec(_tiny, 16, (16,), steps=50, optimizer=torch.optim.SGD),
-    "head": _Spec(_large_head, 8, (workloads.CONTEXT,), _WORDS, True, steps=0.5),
-    "distilbert": _Spec(DistilBert, 16, (32,), 30_000, lr=5e-5, steps=0.5),
+    # Three timed steps, so that a median is not of a step with a self-check.
+    "head": _Spec(_large_head, 8, (workloads.CONTEXT,), _WORDS, True, steps=0.75),
+    "distilbert": _Spec(DistilBert, 16, (32,), 30_000, lr=5e-5, steps=0.75),
 }
 
 
