@@ -9,6 +9,7 @@
 #define DEPTH (LANES == 16 ? 512 : 256) /* of a block of `b`: these CPUs have the larger caches */
 #define WIDTH 256
 #define BAND 48 /* rows of `a` that are copied at once: whole cache lines, and whole patches */
+#define LAST 256 /* rows of `a` during which the next block of `b` is fetched */
 #define LINE (DEPTH + 16)
 #define SCRATCH (DEPTH * WIDTH + BAND * LINE) /* floats for each thread */
 
@@ -20,6 +21,13 @@ INLINE Matrix from(Matrix m, long row, long column) {
 }
 
 INLINE Matrix turned(Matrix m) { return (Matrix){m.data, m.step, m.row, m.bf16}; }
+
+INLINE Ahead lines_of(Matrix m, long rows, long columns) {
+  long size = m.bf16 ? 2 : 4;
+  if (rows <= 0 || columns <= 0) return (Ahead){0};
+  return m.step == 1 ? (Ahead){m.data, 0, columns * size, m.row * size, rows}
+                     : (Ahead){m.data, 0, rows * size, m.step * size, columns};
+}
 
 /* Where part `part` of `parts` begins, in whole units. */
 INLINE long cut(long size, long unit, long part, long parts) {
@@ -84,29 +92,36 @@ INLINE void copy_band(Matrix a, long bf16, long pairs, long rows, long depth, fl
 }
 
 static __attribute__((noinline)) void one_patch(const float *a, long dense, const float *b, long words,
-                                                long pairs, const Matrix *start, const Matrix *out) {
+                                                long pairs, const Matrix *start, const Matrix *out, Ahead *ahead) {
+  Ahead next = *ahead; /* a copy stays in registers */
 #define PATCH(a_row, a_step, pairs, bf16)                                                     \
-  patch((Factors){a, {b, b + LANES}, a_row, a_step, COLUMNS, words, pairs}, ROWS, 2, start->data, \
+  patch((Factors){a, {b, b + LANES}, a_row, a_step, COLUMNS, words, pairs, &next}, ROWS, 2, start->data, \
         start->row, out->data, out->row, bf16)
 #define EITHER(pairs, bf16) (dense ? PATCH(LINE, 1, pairs, bf16) : PATCH(1, ROWS, pairs, bf16))
   !pairs ? EITHER(0, 0) : out->bf16 ? EITHER(1, 1) : EITHER(1, 0);
+  *ahead = next;
 }
 
 /* out = start + a b, where `b` is in panels. */
 static void block(Matrix a, const float *b, long rows, long depth, long width, long pairs,
-                  Matrix start, Matrix out, float *band) {
+                  Matrix start, Matrix out, float *band, Ahead next_block) {
   long words = (depth + pairs) >> pairs;
+  Ahead next_band;
   for (long i = 0; i < rows; i += ROWS) {
-    if (i % BAND == 0) FOR_TYPES(copy_band, from(a, i, 0), pairs, least(BAND, rows - i), depth, band);
+    if (i % BAND == 0) {
+      FOR_TYPES(copy_band, from(a, i, 0), pairs, least(BAND, rows - i), depth, band);
+      next_band = lines_of(from(a, i + BAND, 0), least(BAND, rows - i - BAND), depth);
+    }
     const float *own = band + i % BAND * LINE;
     for (long j = 0; j < width; j += COLUMNS) {
       Matrix first = from(start, i, j), place = from(out, i, j);
+      Ahead *next = next_band.runs || rows - i > LAST ? &next_band : &next_block;
       if (i + ROWS <= rows && j + COLUMNS <= width) {
-        one_patch(own, a.step == 1, b + j * DEPTH, words, pairs, &first, &place);
+        one_patch(own, a.step == 1, b + j * DEPTH, words, pairs, &first, &place, next);
         continue;
       }
       float edge[ROWS * COLUMNS];
-      one_patch(own, a.step == 1, b + j * DEPTH, words, pairs, &(Matrix){0}, &(Matrix){edge, COLUMNS});
+      one_patch(own, a.step == 1, b + j * DEPTH, words, pairs, &(Matrix){0}, &(Matrix){edge, COLUMNS}, next);
       for (long r = 0; r < least(ROWS, rows - i); r++)
         for (long c = 0; c < COLUMNS; c += LANES) {
           vec sum = load(edge, r * COLUMNS + c, 0);
@@ -128,8 +143,10 @@ static void multiply_alone(Matrix a, Matrix b, long rows, long depth, long width
     for (long slice = 0; slice < slices; slice++) {
       long k = cut(depth, 32, slice, slices), deep = cut(depth, 32, slice + 1, slices) - k;
       FOR_TYPES(copy_panels, turned(from(b, k, j)), pairs, wide, deep, scratch, band);
+      long more = slice + 1 < slices, k2 = more ? k + deep : 0, j2 = more ? j : j + wide;
+      Ahead next = lines_of(from(b, k2, j2), least(deep, depth - k2), least(wide, width - j2));
       block(from(a, 0, k), scratch, rows, deep, wide, pairs, from(slice ? sums : start, 0, j),
-            from(slice + 1 < slices ? sums : out, 0, j), band);
+            from(slice + 1 < slices ? sums : out, 0, j), band, next);
     }
   }
 }

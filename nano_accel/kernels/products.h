@@ -9,9 +9,19 @@
 #endif
 #define COLUMNS (2 * LANES)
 
+/* Memory that is wanted next: `runs` runs of `bytes`, `apart` from each other. A product fetches a
+ * line of it now and then, so that the wait for memory is hidden behind its multiplications. */
+typedef struct { const char *run; long at, bytes, apart, runs; } Ahead;
+
+INLINE void fetch_line(Ahead *next) {
+  if (next->runs <= 0) return;
+  __builtin_prefetch(next->run + next->at);
+  if ((next->at += 64) >= next->bytes) next->at = 0, next->run += next->apart, next->runs--;
+}
+
 /* Element (i, k) of `a` is at i * a_row + k * a_step. Row k of each half of `b` is at k * b_step.
  * With `pairs`, each word holds two bf16 values that follow each other in depth. */
-typedef struct { const float *a, *b[2]; long a_row, a_step, b_step, depth, pairs; } Factors;
+typedef struct { const float *a, *b[2]; long a_row, a_step, b_step, depth, pairs; Ahead *ahead; } Factors;
 
 INLINE vec add_pairs(vec sum, const float *a, vec b) {
   bits pair = (bits){0} + *(const uint32_t __attribute__((may_alias)) *)a;
@@ -47,7 +57,10 @@ INLINE void patch(Factors f, int rows, int wide, const float *start, long start_
     UNROLL for (int v = 0; v < wide; v++) sums[i][v] = (vec){0};
   }
   long left = f.depth;
-  for (; left >= 4; left -= 4) UNROLL for (int k = 0; k < 4; k++) add_step(&f, rows, wide, sums);
+  for (; left >= 4; left -= 4) UNROLL for (int k = 0; k < 4; k++) {
+    add_step(&f, rows, wide, sums);
+    if (f.ahead && k % 2 == 0) fetch_line(f.ahead);
+  }
   for (; left > 0; left--) add_step(&f, rows, wide, sums);
   if (start) UNROLL for (int i = 0; i < rows; i++) UNROLL for (int v = 0; v < wide; v++)
     sums[i][v] += load(start, i * start_row + v * LANES, 0);
