@@ -5,9 +5,11 @@
  * The interpolation points are 0, +-P, +-Q and infinity, which round less than 1 and 2 do.
  */
 #include "products.h"
+#include "tasks.h"
 
 #define P 0.625f
 #define Q 1.5f
+#define LARGE (1 << 15) /* floats in a plane of filters */
 #define GAP 16 /* between planes, or all 36 would compete for one cache set */
 
 /* Opaque, or GCC keeps 36 offsets on the stack. */
@@ -115,16 +117,14 @@ INLINE void collect_as(void *const *pixels, long channels, const float *planes, 
   }
 }
 
-/* One thread's tiles, and its 36 planes for a block of each side. `zeros` and `waste` stand in for
- * the pixels outside an image. */
-typedef struct { long first, last, x_plane, y_plane; float *zeros, *waste, *xs, *ys; } Share;
+/* One thread's 36 planes for a block of each side. `zeros` and `waste` stand in for the pixels
+ * outside an image. */
+typedef struct { long x_plane, y_plane; float *zeros, *waste, *xs, *ys; } Share;
 
-INLINE Share share_of(long part, long parts, long count, Images x, Images y, long block, float *own) {
-  long tiles = count * ((y.height + 3) / 4) * ((y.width + 3) / 4), both = x.channels + y.channels;
-  long x_plane = block * x.channels + GAP, y_plane = block * y.channels + GAP;
+INLINE Share share_of(Images x, Images y, long block, float *own) {
+  long both = x.channels + y.channels, x_plane = block * x.channels + GAP, y_plane = block * y.channels + GAP;
   memset(own, 0, both * sizeof(float));
-  return (Share){tiles * part / parts, tiles * (part + 1) / parts, x_plane, y_plane,
-                 own, own + both, own + 2 * both, own + 2 * both + 36 * x_plane};
+  return (Share){x_plane, y_plane, own, own + both, own + 2 * both, own + 2 * both + 36 * x_plane};
 }
 
 INLINE void spread(Images x, Tile t, Share s, float *planes, long plane, int side) {
@@ -148,12 +148,49 @@ APART spread_input(Images x, Tile t, const Share *s, float *planes) { spread(x, 
 
 APART spread_outputs(Images y, Tile t, const Share *s, float *planes) { spread(y, t, *s, planes, s->y_plane, 4); }
 
-APART filter(const float *xs, const float *filters, long tiles, long in, long out, float *ys) {
-  product((Factors){xs, {filters}, in, 1, 16, in}, 16 * in, tiles, ys, out, 0);
+APART filter(const float *xs, const float *filters, long tiles, long in, long out, float *ys, Ahead *ahead) {
+  Ahead next = *ahead;
+  product((Factors){xs, {filters}, in, 1, 16, in, 0, &next}, 16 * in, tiles, ys, out, 0);
+  *ahead = next;
 }
 
-APART correlate(const float *xs, const float *ys, long tiles, long in, long out, float *sums, int adds) {
-  product((Factors){xs, {ys}, 1, in, out, tiles}, 16, in, sums, out, adds);
+APART correlate(const float *xs, const float *ys, long tiles, long in, long out, float *sums, int adds, Ahead *ahead) {
+  Ahead next = *ahead;
+  product((Factors){xs, {ys}, 1, in, out, tiles, 0, &next}, 16, in, sums, out, adds);
+  *ahead = next;
+}
+
+typedef struct { Images x, y, other; const float *filters, *bias; long padding; } Layer;
+
+/* The rows of pixels that these tiles lie in. */
+INLINE Ahead rows_under(Images x, Images y, long first, long tiles) {
+  Tile from = tile_at(first, y), to = tile_at(first + tiles - 1, y);
+  long line = x.width * x.channels * (x.bf16 ? 2 : 4), top = from.image * x.height + from.top;
+  return (Ahead){(char *)x.data + top * line, 0, line, line, x.data ? to.image * x.height + to.top + 5 - top : 0};
+}
+
+#define ALL_OF(plane, wanted) &(Ahead){(const char *)plane, 0, in * out * sizeof(float), 0, wanted}
+
+/* Takes the tiles from `start` through all the stages: to y if it `filters`, and to `sums` if given. */
+APART convolve_block(const Layer *l, Share s, long start, long tiles, int filters, float *sums, int adds) {
+  long in = l->x.channels, out = l->y.channels, plane = in * out + GAP, spare = tiles % 2;
+  for (long t = 0; t < tiles; t++) {
+    Tile at = tile_at(start + t, l->y);
+    spread_input(l->x, (Tile){at.image, at.top - l->padding, at.left - l->padding}, &s, s.xs + t * in);
+    if (sums) spread_outputs(l->other, at, &s, s.ys + t * out);
+  }
+  /* The products fetch the pixels that come next, or where a plane is larger, the next plane. */
+  Ahead pixels[] = {rows_under(l->y, l->y, start, tiles), rows_under(l->x, l->y, start + tiles, tiles),
+                    rows_under(l->other, l->y, start + tiles, tiles)}, *next = pixels;
+  for (int p = 0, is_large = in * out >= LARGE; p < 36; p++) {
+    float *xs = s.xs + p * s.x_plane, *ys = s.ys + p * s.y_plane;
+    const float *own = l->filters + p * plane, *later = (sums ? sums : l->filters) + (p + 1) * plane;
+    while (!next->runs && next < pixels + 2) next++;
+    if (sums) correlate(xs, ys, tiles, in, out, sums + p * plane, adds, is_large ? ALL_OF(own, filters) : next);
+    if (spare) memset(xs + tiles * in, 0, in * sizeof(float));
+    if (filters) filter(xs, own, tiles + spare, in, out, ys, is_large ? ALL_OF(later, 1) : next);
+  }
+  for (long t = 0; t < tiles && filters; t++) collect(l->y, tile_at(start + t, l->y), s, s.ys + t * out, l->bias);
 }
 
 /* `taps` is [out][3][3][in], and `filters` becomes 36 planes of [out / 16][in][16]. For backward
@@ -180,27 +217,21 @@ void convolve(void *input, const float *filters, const float *bias, void *output
               long count, long height, long width, long in, long out, long padding, long bf16,
               long block, float *scratch, long room, long threads) {
   Images x = {input, height, width, in, bf16};
-  Images y = {output, height + 2 * padding - 2, width + 2 * padding - 2, out, bf16}, z = y;
-  long plane = in * out + GAP;
-  z.data = other;
+  Images y = {output, height + 2 * padding - 2, width + 2 * padding - 2, out, bf16};
+  Layer layer = {x, y, {other, y.height, y.width, out, bf16}, filters, bias, padding};
+  long tiles = count * ((y.height + 3) / 4) * ((y.width + 3) / 4), planes = 36 * (in * out + GAP);
+#define FIRST(part) (tiles * (part) / threads)
+#define BLOCK(part, n) FIRST(part) + n * block, least(block, FIRST(part + 1) - FIRST(part) - n * block)
+#define BLOCKS(part) ((FIRST(part + 1) - FIRST(part) + block - 1) / block)
+  Queue queues[threads];
+  for (long part = 0; part < threads; part++) offer(queues + part, 0, output ? BLOCKS(part) : 0);
   PARALLEL for (long part = 0; part < threads; part++) {
-    Share s = share_of(part, threads, count, x, y, block, scratch + part * room);
-    if (other && s.first == s.last) memset(sums + part * 36 * plane, 0, 36 * plane * sizeof(float));
-    for (long start = s.first; start < s.last; start += block) {
-      long tiles = least(block, s.last - start), spare = tiles % 2;
-      for (long t = 0; t < tiles; t++) {
-        Tile at = tile_at(start + t, y);
-        spread_input(x, (Tile){at.image, at.top - padding, at.left - padding}, &s, s.xs + t * in);
-        if (other) spread_outputs(z, at, &s, s.ys + t * out);
-      }
-      for (int p = 0; p < 36; p++) {
-        float *xs = s.xs + p * s.x_plane, *ys = s.ys + p * s.y_plane;
-        if (other) correlate(xs, ys, tiles, in, out, sums + (part * 36 + p) * plane, start > s.first);
-        if (spare) memset(xs + tiles * in, 0, in * sizeof(float));
-        if (output) filter(xs, filters + p * plane, tiles + spare, in, out, ys);
-      }
-      for (long t = 0; t < tiles && output; t++) collect(y, tile_at(start + t, y), s, s.ys + t * out, bias);
-    }
+    Share s = share_of(x, y, block, scratch + part * room);
+    /* A helper only filters: the order of a thread's sums must be the same every time. */
+    if (other && !BLOCKS(part)) memset(sums + part * planes, 0, planes * sizeof(float));
+    for (long n = 0; other && n < BLOCKS(part); n++)
+      convolve_block(&layer, s, BLOCK(part, n), take(queues + part, 1) >= 0, sums + part * planes, n > 0);
+    EACH_LEFT(n, owner, 0) convolve_block(&layer, s, BLOCK(owner, n), 1, 0, 0);
   }
 }
 
