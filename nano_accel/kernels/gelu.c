@@ -1,5 +1,8 @@
 /* GELU, and its backward. One exponential gives both the bell curve and its integral. */
 #include "vectors.h"
+#include "tasks.h"
+
+#define RUN 16384
 
 /* The integral is within 1e-7, by formula 7.1.26 of Abramowitz and Stegun's handbook. */
 INLINE vec share_below(vec x, vec bell) {
@@ -11,7 +14,7 @@ INLINE vec share_below(vec x, vec bell) {
 
 /* Without `gradient` it gives the function, and with it the backward. LANES divides `count`. */
 void gelu(const void *input, const void *gradient, void *output, long count, long bf16, long threads) {
-  PARALLEL for (long at = 0; at < count; at += LANES) {
+  EACH_TASK(n, (count + RUN - 1) / RUN) for (long at = n * RUN; at < least(count, n * RUN + RUN); at += LANES) {
     vec x = load(input, at, bf16), bell = decay(-0.5f * x * x), below = share_below(x, bell);
     vec y = gradient ? load(gradient, at, bf16) * (below + 0.39894228f * x * bell) : x * below;
     store(output, at, y, bf16);

@@ -4,6 +4,7 @@
  * The weights are kept for backward. 16 divides a head's width.
  */
 #include "products.h"
+#include "tasks.h"
 
 #define BLOCK 16
 
@@ -107,8 +108,7 @@ static void through_softmax(const float *weights, const float *slopes, long coun
   const Strides *strides = (const Strides *)(numbers + 6);                                \
   long tall = padded(s.queries), wide = padded(s.keys), d = s.width;                      \
   long size = most(tall, wide) * d;                                                       \
-  PARALLEL for (long part = 0; part < threads; part++)                                    \
-    for (long head = count * part / threads; head < count * (part + 1) / threads; head++)
+  EACH_TASK(head, count)
 #define OF(tensor, place) rows_of(tensor, strides[place], head, s)
 
 void attend(void *query, void *key, void *value, void *output, float *weights, COMMON) {

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel import torch_private
-from nano_accel.kernels import matmul, native
+from nano_accel.kernels import matmul, native, totals
 from nano_accel.kernels.offer import Offer, Way, product_dtype
 from nano_accel.tuning import magnitude
 
@@ -75,7 +75,8 @@ class _Linear(torch.autograd.Function):
             grad_x = grad_x.view(*grad.shape[:-1], -1)
         if x is not None:
             grad_weight = product(rows.t(), _rows(x), None, ctx.dtypes[1])
-        return None, None, grad_x, grad_weight, rows.sum(0) if ctx.needs_input_grad[4] else None
+        grad_bias = totals.by_channel(rows) if ctx.needs_input_grad[4] else None
+        return None, None, grad_x, grad_weight, grad_bias
 
 
 def _rows(tensor: Tensor) -> Tensor:

@@ -5,8 +5,6 @@
 #define BLOCK 64 /* pixels that are summed in float32 before the sum goes on in float64 */
 #define SIZES long count, long channels, long bf16, long threads
 
-typedef double wide __attribute__((vector_size(8 * LANES), aligned(8), may_alias));
-
 /* Sums x and its square; or with a gradient g, sums g and g (x - mean). */
 INLINE void add_block(const void *x, const void *g, const float *mean, long first, long pixels,
                       long channels, double *sums, long bf16) {
@@ -14,12 +12,14 @@ INLINE void add_block(const void *x, const void *g, const float *mean, long firs
     /* Squares are taken around a nearby value, or a large mean would swallow the variance. */
     vec centre = g ? load(mean, c, 0) : load(x, first * channels + c, bf16), ones = {0}, twos = {0};
     for (long i = 0, at = first * channels + c; i < pixels; i++, at += channels) {
+      __builtin_prefetch(element(x, at + BLOCK * channels, bf16));
+      if (g) __builtin_prefetch(element(g, at + BLOCK * channels, bf16));
       vec away = load(x, at, bf16) - centre, other = g ? load(g, at, bf16) : away;
       ones += other, twos += other * away;
     }
-    wide one = AS(ones, wide), two = AS(twos, wide), shift = AS(centre, wide);
+    doubles one = AS(ones, doubles), two = AS(twos, doubles), shift = AS(centre, doubles);
     if (!g) two += shift * (2 * one + (double)pixels * shift), one += (double)pixels * shift;
-    *(wide *)(sums + c) += one, *(wide *)(sums + channels + c) += two;
+    *(doubles *)(sums + c) += one, *(doubles *)(sums + channels + c) += two;
   }
 }
 

@@ -5,6 +5,7 @@
  * at a time. Depth is counted in words: one float, or a pair of bf16 values.
  */
 #include "products.h"
+#include "tasks.h"
 
 #define DEPTH (LANES == 16 ? 512 : 256) /* of a block of `b`: these CPUs have the larger caches */
 #define WIDTH 256
@@ -103,50 +104,56 @@ static __attribute__((noinline)) void one_patch(const float *a, long dense, cons
 }
 
 /* out = start + a b, where `b` is in panels. */
-static void block(Matrix a, const float *b, long rows, long depth, long width, long pairs,
-                  Matrix start, Matrix out, float *band, Ahead next_block) {
-  long words = (depth + pairs) >> pairs;
-  Ahead next_band;
-  for (long i = 0; i < rows; i += ROWS) {
-    if (i % BAND == 0) {
-      FOR_TYPES(copy_band, from(a, i, 0), pairs, least(BAND, rows - i), depth, band);
-      next_band = lines_of(from(a, i + BAND, 0), least(BAND, rows - i - BAND), depth);
-    }
-    const float *own = band + i % BAND * LINE;
-    for (long j = 0; j < width; j += COLUMNS) {
-      Matrix first = from(start, i, j), place = from(out, i, j);
-      Ahead *next = next_band.runs || rows - i > LAST ? &next_band : &next_block;
-      if (i + ROWS <= rows && j + COLUMNS <= width) {
-        one_patch(own, a.step == 1, b + j * DEPTH, words, pairs, &first, &place, next);
+typedef struct { Matrix a, start, out; const float *b; long rows, depth, width, pairs; } Block;
+
+/* One band of it. `next` is fetched meanwhile, and then `later`. */
+static void multiply_band(const Block *own, long n, float *band, Ahead next, Ahead *later) {
+  Block t = *own;
+  long top = n * BAND, words = (t.depth + t.pairs) >> t.pairs, dense = t.a.step == 1;
+  FOR_TYPES(copy_band, from(t.a, top, 0), t.pairs, least(BAND, t.rows - top), t.depth, band);
+  for (long i = top; i < least(t.rows, top + BAND); i += ROWS, band += ROWS * LINE)
+    for (long j = 0; j < t.width; j += COLUMNS) {
+      Matrix first = from(t.start, i, j), place = from(t.out, i, j);
+      Ahead *ahead = next.runs || t.rows - i > LAST ? &next : later;
+      if (i + ROWS <= t.rows && j + COLUMNS <= t.width) {
+        one_patch(band, dense, t.b + j * DEPTH, words, t.pairs, &first, &place, ahead);
         continue;
       }
       float edge[ROWS * COLUMNS];
-      one_patch(own, a.step == 1, b + j * DEPTH, words, pairs, &(Matrix){0}, &(Matrix){edge, COLUMNS}, next);
-      for (long r = 0; r < least(ROWS, rows - i); r++)
+      one_patch(band, dense, t.b + j * DEPTH, words, t.pairs, &(Matrix){0}, &(Matrix){edge, COLUMNS}, ahead);
+      for (long r = 0; r < least(ROWS, t.rows - i); r++)
         for (long c = 0; c < COLUMNS; c += LANES) {
           vec sum = load(edge, r * COLUMNS + c, 0);
-          if (first.data) sum += load_some(first.data, r * first.row + c, width - j - c, 0);
-          store_some(place.data, r * place.row + c, sum, width - j - c, place.bf16);
+          if (first.data) sum += load_some(first.data, r * first.row + c, t.width - j - c, 0);
+          store_some(place.data, r * place.row + c, sum, t.width - j - c, place.bf16);
         }
     }
-  }
 }
 
 /* out = start + a b. A sum deeper than DEPTH words is built up in `sums`, which is float32 and may
- * be `out`. `start` may have no data. */
-static void multiply_alone(Matrix a, Matrix b, long rows, long depth, long width, long pairs,
-                           Matrix start, Matrix sums, Matrix out, float *scratch) {
+ * be `out`. `start` may have no data. `later` is what the caller will read next.
+ * Given a `queue`, the last block is left in `shown`, and helpers may take bands of it. */
+static void multiply_alone(Matrix a, Matrix b, long rows, long depth, long width, long pairs, Matrix start,
+                           Matrix sums, Matrix out, float *scratch, Ahead later, Queue *queue, Block *shown) {
   long blocks = (width + WIDTH - 1) / WIDTH, slices = (depth - 1) / (DEPTH << pairs) + 1;
   float *band = scratch + DEPTH * WIDTH;
   for (long n = 0; n < blocks; n++) {
     long j = cut(width, COLUMNS, n, blocks), wide = cut(width, COLUMNS, n + 1, blocks) - j;
     for (long slice = 0; slice < slices; slice++) {
       long k = cut(depth, 32, slice, slices), deep = cut(depth, 32, slice + 1, slices) - k;
+      long deeper = slice + 1 < slices, is_last = !deeper && n + 1 == blocks;
       FOR_TYPES(copy_panels, turned(from(b, k, j)), pairs, wide, deep, scratch, band);
-      long more = slice + 1 < slices, k2 = more ? k + deep : 0, j2 = more ? j : j + wide;
-      Ahead next = lines_of(from(b, k2, j2), least(deep, depth - k2), least(wide, width - j2));
-      block(from(a, 0, k), scratch, rows, deep, wide, pairs, from(slice ? sums : start, 0, j),
-            from(slice + 1 < slices ? sums : out, 0, j), band, next);
+      Block block = {from(a, 0, k), from(slice ? sums : start, 0, j), from(deeper ? sums : out, 0, j),
+                     scratch, rows, deep, wide, pairs};
+      Ahead then = is_last  ? later
+                   : deeper ? lines_of(from(b, k + deep, j), least(deep, depth - k - deep), wide)
+                            : lines_of(from(b, 0, j + wide), deep, least(wide, width - j - wide));
+      Queue own, *bands = is_last && queue ? *shown = block, queue : &own;
+      offer(bands, 0, (rows + BAND - 1) / BAND);
+      for (long i; (i = take(bands, 1)) >= 0;) {
+        long next = (i + 1) * BAND;
+        multiply_band(&block, i, band, lines_of(from(block.a, next, 0), least(BAND, rows - next), deep), &then);
+      }
     }
   }
 }

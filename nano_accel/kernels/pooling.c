@@ -22,6 +22,7 @@ INLINE void pool_line(const void *input, void *output, uint8_t *winners, long li
       _Pragma("GCC unroll 2") for (long i = i0; i < i1; i++)
         _Pragma("GCC unroll 2") for (long j = j0; j < j1; j++) {
           vec value = load(input, corner + (i * s.width + j) * s.channels + c, bf16);
+          __builtin_prefetch(element(input, corner + ((i + stride) * s.width + j) * s.channels + c, bf16));
           ints wins = (value > best) | is_nan(value);
           best = choose(wins, value, best);
           winner = pick(wins, (ints){0} + (int)(i * size + j), winner);

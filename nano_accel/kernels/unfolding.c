@@ -22,6 +22,14 @@ static void unfold(const void *input, Windows w, long first, long count, void *u
   }
 }
 
+/* The lines of pixels under these windows. */
+INLINE Ahead under(const void *input, Windows w, long first, long count) {
+  long line = w.width * w.in * (w.bf16 ? 2 : 4), row = first / w.columns;
+  long top = row / w.rows * w.height + row % w.rows * w.stride;
+  return (Ahead){(char *)input + top * line, 0, line, line * (w.size == 1 ? w.stride : 1),
+                 (count / w.columns + 1) * (w.size == 1 ? 1 : w.stride)};
+}
+
 /* Adds each row to the pixels of its window. `sums` begins at the image `base`. */
 static void fold(const float *unfolded, Windows w, long first, long count, float *sums, long base) {
   EACH_WINDOW(first, count) {
@@ -48,7 +56,7 @@ void convolve(const void *input, void *filters, long filters_bf16, float *bias, 
       unfold(input, w, first, some, unfolded);
       multiply_alone((Matrix){unfolded, depth, 1, bf16}, (Matrix){filters, 1, depth, filters_bf16}, some,
                      depth, out, bf16, (Matrix){bias, 0, 1}, (Matrix){unfolded + chunk * depth, out, 1},
-                     from((Matrix){output, out, 1, bf16}, first, 0), own);
+                     from((Matrix){output, out, 1, bf16}, first, 0), own, under(input, w, first + some, some), 0, 0);
     }
   }
 }
@@ -65,8 +73,9 @@ void scatter(void *gradient, void *filters, long filters_bf16, void *to_input, l
       memset(sums, 0, images * values * sizeof(float));
       for (long first = base * each; first < last; first += chunk) {
         long some = least(chunk, last - first);
+        Ahead results = {element(to_input, base * values, bf16), 0, images * values * (bf16 ? 2 : 4), 0, first + some == last};
         multiply_alone(from((Matrix){gradient, out, 1, bf16}, first, 0), (Matrix){filters, depth, 1, filters_bf16},
-                       some, out, depth, bf16, (Matrix){0}, unfolded, unfolded, own);
+                       some, out, depth, bf16, (Matrix){0}, unfolded, unfolded, own, results, 0, 0);
         fold(unfolded.data, w, first, some, sums, base);
       }
       for (long i = 0; i < images * values; i += LANES) store(to_input, base * values + i, load(sums, i, 0), bf16);
@@ -86,7 +95,7 @@ void correlate(const void *input, void *gradient, float *sums, WINDOWS, ROOM) {
       long some = least(chunk, last - first);
       unfold(input, w, first, some, unfolded);
       multiply_alone((Matrix){unfolded, 1, depth, bf16}, from((Matrix){gradient, out, 1, bf16}, first, 0), depth,
-                     some, out, bf16, total, total, total, own);
+                     some, out, bf16, total, total, total, own, under(input, w, first + some, some), 0, 0);
     }
   }
 }

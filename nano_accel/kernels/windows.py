@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from nano_accel.kernels import native
+from nano_accel.kernels import native, totals
 
 
 class Windows(NamedTuple):
@@ -81,5 +81,5 @@ class Convolution(torch.autograd.Function):
             return None, None, *plain_backward(x, weight, grad, wanted, w)
         grad = native.as_image(grad)
         found = ctx.method.backward(native.as_image(x), weight, grad, wanted[:2], w)
-        grad_bias = grad.permute(0, 2, 3, 1).flatten(0, 2).sum(0) if wanted[2] else None
+        grad_bias = totals.by_channel(grad) if wanted[2] else None
         return None, None, *found, grad_bias
