@@ -3,29 +3,65 @@
 from __future__ import annotations
 
 import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from nano_accel import torch_private
+from nano_accel.comm.board import SLOT_BYTES
+from nano_accel.comm.shm import SharedMemoryGroup
 from nano_accel.kernels import native
 
 _SETTINGS = "lr", "beta1", "beta2", "eps", "weight_decay"
 _OPTIONS = "amsgrad", "maximize"
 
+# A parameter, its gradient, its two averages and its step count.
+Row = tuple[Tensor, ...]
+
 
 def step(fused: Callable[..., None], decoupled: bool, *lists: list[Tensor], **given: Any) -> None:
     """Takes tensors of one dtype and layout, as `fused` does, which it calls for rare options."""
     weights, gradients, means, squares, _, steps = lists
-    is_usual = not any(map(given.get, _OPTIONS)) and all(
+    is_usual = has_usual_options(given) and all(
         value is None for name, value in given.items() if name not in (*_SETTINGS, *_OPTIONS)
     )
     if not is_usual or any(each.dtype is not torch.float32 for each in (weights[0], *steps)):
         return fused(*lists, **given)
-    table = array.array("q")
-    for own in zip(weights, gradients, means, squares, steps, strict=True):
-        table.extend((*map(Tensor.data_ptr, own), own[0].numel()))
+    table = _table(zip(weights, gradients, means, squares, steps, strict=True))
     settings = (float(given[name]) for name in _SETTINGS)
     native.call("adam", "step", table.buffer_info()[0], len(weights), *settings, decoupled)
     torch.autograd.graph.increment_version([*weights, *means, *squares])
+
+
+def has_usual_options(settings: dict[str, Any]) -> bool:
+    return not any(map(settings.get, _OPTIONS))
+
+
+def step_together(
+    group: SharedMemoryGroup, purpose: str, settings: dict[str, Any], rows: list[Row]
+) -> None:
+    """Each worker steps its share of a parameter group, and sends the weights that have changed.
+
+    The averages are in memory that all the workers map.
+    """
+    table, done = _table(rows), False
+    address, progress = table.buffer_info()[0], array.array("i", [0, 0] * torch.get_num_threads())
+    numbers = settings["lr"], *settings["betas"], settings["eps"], settings["weight_decay"]
+    given = address, len(rows), *map(float, numbers), bool(settings["decoupled_weight_decay"])
+    share = group.rank, group.size, progress.buffer_info()[0]
+    torch_private.foreach.add_([row[-1] for row in rows], 1)
+    while not done:
+        slots = group.board.slots(torch.uint8)
+        native.call("adam", "step_share", *given, *share, slots[group.rank], SLOT_BYTES)
+        done = all(group.meet(purpose, min(progress[::2]) == len(rows)))
+        for slot in (*slots[group.rank + 1 :], *slots[: group.rank]):
+            native.call("adam", "receive", address, slot, SLOT_BYTES)
+
+
+def _table(rows: Iterable[Row]) -> array.array[int]:
+    table = array.array("q")
+    for row in rows:
+        table.extend((*map(Tensor.data_ptr, row), row[0].numel()))
+    return table

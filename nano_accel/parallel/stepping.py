@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from nano_accel import torch_private
 from nano_accel.comm.board import SLOT_BYTES
 from nano_accel.comm.shm import SharedMemoryGroup
+from nano_accel.kernels import adam
 from nano_accel.parallel import fingerprint
 from nano_accel.parallel.pooled_state import Pool
 
@@ -26,6 +27,8 @@ _PAYS_AFTER, _LONGEST_PAUSE = 4, 1024
 _PURPOSE = "the optimizer's step"
 
 Kernels = Callable[[Optimizer], contextlib.AbstractContextManager[None]]
+# Whether our own Adam steps a parameter group.
+IsOurs = Callable[[Optimizer, dict[str, Any]], bool]
 
 
 class Large(NamedTuple):
@@ -36,8 +39,11 @@ class Large(NamedTuple):
 class Stepper:
     """The shared steps of one optimizer. The workers vote before each."""
 
-    def __init__(self, group: SharedMemoryGroup, kernels: Kernels, views: dict[int, int]) -> None:
-        self._group, self._kernels, self._views_at_first = group, kernels, views
+    def __init__(
+        self, group: SharedMemoryGroup, kernels: Kernels, is_ours: IsOurs, views: dict[int, int]
+    ) -> None:
+        self._group, self._views_at_first = group, views
+        self._kernels, self._is_ours = kernels, is_ours
         self.pool = Pool(group)
         self._pooled: set[int] = set()
         self._pause = self._wait = _PAYS_AFTER
@@ -55,7 +61,8 @@ class Stepper:
             ready = [each for each in ready if id(each.parameter) in self._pooled]
             intact = allowed and all(self._is_pooled(optimizer, each.parameter) for each in ready)
             # Gathering would hide it if one worker had changed something alone.
-            votes = set(self._group.meet(_PURPOSE, intact and _mark(ready)))
+            ours = self._for_our_adam(optimizer, ready) if intact else None
+            votes = set(self._group.meet(_PURPOSE, intact and (_mark(ready), ours is None)))
             if votes == {False} or len(votes) > 1 or not self._pooled:
                 self._fall_back()
                 return []
@@ -63,7 +70,11 @@ class Stepper:
             if ready:
                 with self._group.shielded():
                     self._group.scattered.add(_PURPOSE)
-                    self._step(optimizer, ready)
+                    for settings, rows in ours or ():
+                        adam.step_together(self._group, _PURPOSE, settings, rows)
+                    if ours is None:
+                        self._step(optimizer, ready)
+                    torch.autograd.graph.increment_version([each.parameter for each in ready])
                     self._group.scattered.discard(_PURPOSE)
         return [each.parameter for each in ready]
 
@@ -95,6 +106,20 @@ class Stepper:
             for value, place in zip(values, places, strict=True)
         )
 
+    def _for_our_adam(self, optimizer: Optimizer, ready: list[Large]) -> list[Any] | None:
+        """Each group's settings and tensors. None unless that kernel takes them all."""
+        groups: dict[int, tuple[dict[str, Any], list[Any]]] = {}
+        for parameter, settings in ready:
+            if id(settings) not in groups and not self._is_ours(optimizer, settings):
+                return None
+            state = optimizer.state[parameter]
+            averages = (self.pool.place_of(state.get(name)) for name in ("exp_avg", "exp_avg_sq"))
+            row = parameter, parameter.grad, *averages, state.get("step")
+            if not _is_scalar(row[-1]) or any(t is None or t.dtype != torch.float32 for t in row):
+                return None
+            groups.setdefault(id(settings), (settings, []))[1].append(row)
+        return list(groups.values())
+
     def _step(self, optimizer: Optimizer, ready: list[Large]) -> None:
         """A round at a time, so that the new weights are still in cache when they are sent."""
         weights = [parameter.data.view(-1) for parameter, _ in ready]
@@ -124,7 +149,6 @@ class Stepper:
         for index, new in scalars.items():
             for name, value in new.items():
                 states[index][name].copy_(value)
-        torch.autograd.graph.increment_version([parameter for parameter, _ in ready])
 
     def _cut(self, state: dict[str, Any], cut: slice) -> tuple[dict[str, Any], dict[str, Any]]:
         """A piece's state, and the scalars in it. Each piece advances its own copy of those."""

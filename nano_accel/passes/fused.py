@@ -55,6 +55,18 @@ def _our_adam(job: Job) -> Iterator[None]:
         yield
 
 
+def is_our_adam(optimizer: optim.Optimizer, group: dict[str, Any]) -> bool:
+    """Whether a step with this group's settings would end in our kernel, given fitting tensors."""
+    steps = (getattr(torch, name) for name in torch_private.FUSED_ADAMS)
+    return (
+        all(getattr(step, "func", None) is _adam_step for step in steps)
+        and type(optimizer) in (optim.Adam, optim.AdamW)
+        and not any(each.get("fused") for each in optimizer.param_groups)
+        and adam.has_usual_options(group)
+        and _can_fuse(optimizer, group | {"params": []})
+    )
+
+
 def _adam_step(fused: Any, decoupled: bool, *args: Any, **kwargs: Any) -> None:
     """A step that the user has fused has not been through the checks below."""
     if _Flagged.checked == threading.get_ident():

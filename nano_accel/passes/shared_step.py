@@ -84,7 +84,7 @@ class _Steps:
                 stepper.pool.take_back()
             return []
         if stepper is None:
-            stepper = stepping.Stepper(group, self._kernels, self._views)
+            stepper = stepping.Stepper(group, self._kernels, fused.is_our_adam, self._views)
             self._steppers[optimizer] = stepper
             self._undo.callback(weakref.finalize(optimizer, stepper.pool.take_back))
         # A closure or a hook would read or replace the gradients in the middle of the step.

@@ -13,6 +13,7 @@ import nano_accel
 from nano_accel import DivergenceError, accelerate
 from nano_accel.kernels import native
 from nano_accel.parallel import stepping
+from nano_accel.patching import patched
 
 
 def wide():
@@ -167,6 +168,42 @@ def test_other_passes_give_the_same_bits_with_it_and_without(flags):
     (pooled, shared), (_, whole) = run(), run(disable=["shared_step"])
     assert pooled or not native.compiler()
     oracle.assert_same(shared, whole, 0)
+
+
+@pytest.mark.skipif(not native.compiler(), reason="there is no C compiler")
+@pytest.mark.parametrize(
+    ("kind", "options", "threads"),
+    [("Adam", {}, 1), ("Adam", {"weight_decay": 0.1}, 3), ("AdamW", {}, 2)],
+)
+def test_our_adam_sends_every_weight_that_it_changes(workers, kind, options, threads):
+    def train(model, optimizer):
+        before, seen = torch.get_num_threads(), set()
+
+        def call(name, function, *arguments, call=native.call):
+            seen.add(function)
+            call(name, function, *arguments)
+
+        with patched(native, "call", call):
+            for count in (6, 6, 6, 6, 6, 6, 9000, 6):
+                optimizer.zero_grad()
+                model(torch.randint(40_001, (count,))).square().mean().backward()
+                torch.set_num_threads(threads + nano_accel.rank() % 2)
+                optimizer.step()
+                torch.set_num_threads(before)
+        return "step_share" in seen, nano_accel.all_gather(model[0].weight.sum().item())
+
+    def run(**flags):
+        with oracle.seeded(torch.float32):
+            model = nn.Sequential(nn.Embedding(40_001, 51), nn.Linear(51, 701))
+            first, second = (layer.parameters() for layer in model)
+            groups = [{"params": first, "lr": 0.1}, {"params": second, "betas": (0.5, 0.9)}]
+            optimizer = getattr(torch.optim, kind)(groups, **options)
+            shared, sums = accelerate(train, num_processes=workers, **flags)(model, optimizer)
+            return shared, (sums, model.state_dict(), optimizer)
+
+    (shared, found), (_, whole) = run(), run(disable=["shared_step"])
+    assert shared
+    oracle.assert_same(found, whole, 0)
 
 
 def test_weights_that_one_worker_changes_alone_are_still_an_error():
