@@ -54,7 +54,7 @@ def offer(
     if attn_mask is None and heads.fits(query, key, value):
         alpha = width**-0.5 if scale is None else scale
         ways["heads"] = functools.partial(_by_heads, dtype, is_causal, alpha)
-    return Offer(question, operands, ways, {"heads": "heads"})
+    return Offer(question, operands, ways, {"heads": ("heads",)})
 
 
 def _is_usual(mask: Tensor, query: Tensor, keys: int) -> bool:

@@ -28,7 +28,7 @@ def offer(
 def dropped(x: Tensor, p: float) -> Tensor:
     if not _fits(x, p):
         return torch.dropout(x, p, True)
-    return x * _coins(x.shape, 1 - p, torch.default_generator).to(x.dtype).div_(1 - p)
+    return x * bernoulli_(torch.empty_like(x), 1 - p).div_(1 - p)
 
 
 def bernoulli_(dense: Tensor, chance: float) -> Tensor:
@@ -45,7 +45,7 @@ def _fits(x: Tensor, p: float) -> bool:
         return False
     # Workers follow each other's draws through a dispatch mode, which would not see ours.
     is_seen = torch_private.in_dispatch_mode()
-    return are_plain(x) and x.is_contiguous() and not is_seen and _agrees_with_pytorch()
+    return are_plain(x) and not is_seen and _agrees_with_pytorch()
 
 
 def _coins(shape: torch.Size, chance: float, generator: torch.Generator) -> Tensor:

@@ -22,7 +22,7 @@ def offer(input: Tensor, *, approximate: str = "none") -> Offer | None:
     if not (are_plain(input) and (input.is_contiguous() or native.is_image(input))):
         return None
     ways: dict[str, Way] = {"PyTorch": F.gelu, "ours": _Gelu.apply}
-    return Offer(f"gelu on {magnitude(count)} {input.dtype}", (input,), ways, {"ours": "gelu"})
+    return Offer(f"gelu on {magnitude(count)} {input.dtype}", (input,), ways, {"ours": ("gelu",)})
 
 
 class _Gelu(torch.autograd.Function):

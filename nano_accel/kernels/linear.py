@@ -35,7 +35,9 @@ def offer(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Offer | 
         ways["oneDNN"] = functools.partial(_Linear.apply, _onednn, dtype)
     ways["panels"] = functools.partial(_Linear.apply, matmul.product, dtype)
     question = f"linear {inputs} to {out} on {magnitude(rows)} {dtype}"
-    return Offer(question, (input, weight, bias), ways, {"panels": "matmul"}, lowers=True)
+    return Offer(
+        question, (input, weight, bias), ways, {"panels": ("matmul", "totals")}, lowers=True
+    )
 
 
 def _onednn(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -61,23 +63,22 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
         ctx.product, ctx.dtypes = product, (x.dtype, weight.dtype)
         bias = None if bias is None else bias.contiguous()
-        output = product(_rows(x), weight.contiguous().t(), bias, dtype)
+        output = product(matmul.rows_of(x), weight.contiguous().t(), bias, dtype)
         # Detached, because autograd forbids in-place changes to a view made in here.
         return output.view(*x.shape[:-1], -1).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        product, rows = ctx.product if native.can_take(grad) else _differentiable, _rows(grad)
+        product, rows = (
+            ctx.product if native.can_take(grad) else _differentiable,
+            matmul.rows_of(grad),
+        )
         grad_x = grad_weight = None
         if weight is not None:
             grad_x = product(rows, weight.contiguous(), None, ctx.dtypes[0])
             grad_x = grad_x.view(*grad.shape[:-1], -1)
         if x is not None:
-            grad_weight = product(rows.t(), _rows(x), None, ctx.dtypes[1])
+            grad_weight = product(rows.t(), matmul.rows_of(x), None, ctx.dtypes[1])
         grad_bias = totals.by_channel(rows) if ctx.needs_input_grad[4] else None
         return None, None, grad_x, grad_weight, grad_bias
-
-
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor.resolve_neg().contiguous().view(-1, tensor.shape[-1])

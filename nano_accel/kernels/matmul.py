@@ -26,3 +26,7 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype
     scratch = native.floats(torch.get_num_threads(), SCRATCH_FLOATS)
     native.call("matmul", "multiply", *factors, *results, rows, depth, width, scratch)
     return out
+
+
+def rows_of(tensor: Tensor) -> Tensor:
+    return tensor.resolve_neg().contiguous().view(-1, tensor.shape[-1])

@@ -43,7 +43,7 @@ def offer(
     question = f"batch norm of {input.shape[1]} on {magnitude(input.numel())} {input.dtype}"
     operands = input, weight, bias, running_mean, running_var
     ways: dict[str, Way] = {"PyTorch": usual, "ours": ours}
-    return Offer(question, operands, ways, {"ours": "normalisation"}, written=2)
+    return Offer(question, operands, ways, {"ours": ("normalisation",)}, written=2)
 
 
 def fits(x: Tensor, *by_channel: Tensor | None) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-Way = Callable[..., Tensor]
+Way = Callable[..., Any]
 
 
 class Offer(NamedTuple):
@@ -18,12 +18,14 @@ class Offer(NamedTuple):
     question: str
     operands: tuple[Any, ...]
     ways: Mapping[str, Way]
-    # The C file of each way that needs one.
-    sources: Mapping[str, str]
+    # The C files of each way that needs some.
+    sources: Mapping[str, tuple[str, ...]]
     # Whether autocast would hand PyTorch's way a bf16 copy of each operand.
     lowers: bool = False
     # How many of the last operands a way changes in place.
     written: int = 0
+    # What to time the ways on, where `operands` would have them draw random numbers.
+    timed: tuple[Any, ...] | None = None
 
 
 def are_plain(*tensors: Any) -> bool:

@@ -40,7 +40,7 @@ def offer(
         "bytes": lambda x: _Pool.apply(x, (size, step, margin)),
     }
     question = f"max pool {size} by {step} on {magnitude(input.numel())} {input.dtype}"
-    return Offer(question, (input,), ways, {"bytes": "pooling"})
+    return Offer(question, (input,), ways, {"bytes": ("pooling",)})
 
 
 class _Pool(torch.autograd.Function):

@@ -13,6 +13,7 @@ from nano_accel.passes.kernels import (
     Convolution,
     Dropout,
     Gelu,
+    Lstm,
     Matmul,
     Pooling,
 )
@@ -40,6 +41,7 @@ BUILT_IN: tuple[Pass, ...] = (
     Attention(),
     Gelu(),
     Dropout(),
+    Lstm(),
     Convolution(),
     Pooling(),
     BatchNorm(),

@@ -20,6 +20,7 @@ from nano_accel.kernels import (
     dropout,
     gelu,
     linear,
+    lstm,
     native,
     normalisation,
     pooling,
@@ -32,6 +33,7 @@ from nano_accel.tuning import race
 
 
 class _Kernel(Automatic):
+    owner: Any = F
     function: str
     offer: Any
     does: str
@@ -46,7 +48,7 @@ class _Kernel(Automatic):
         calls = job.hooks.calls
         if not calls.kernels:
             calls.wrappers.append(_Choosing(job).call)
-        calls.kernels[getattr(F, self.function)] = type(self).offer
+        calls.kernels[getattr(self.owner, self.function)] = type(self).offer
         yield self.does
 
 
@@ -75,6 +77,15 @@ class Gelu(_Kernel):
 class Dropout(_Kernel):
     name, function, offer = "dropout", "dropout", dropout.offer
     does = "large dropout masks are drawn by our own kernel, and are the same"
+
+
+class Lstm(_Kernel):
+    name, owner, function, offer = "lstm", torch, "lstm", lstm.offer
+    does = "large LSTMs run in the faster of oneDNN and our own kernel"
+
+    def skip_reason(self, job: Job) -> str | None:
+        found = any(isinstance(m, nn.LSTM) for root in job.modules for m in root.modules())
+        return super().skip_reason(job) or (None if found else "the model has no LSTM")
 
 
 class Convolution(_ImageKernel):
@@ -152,9 +163,10 @@ class _Choosing:
             return next(iter(offer.ways))
 
         def measure() -> str:
-            native.build_together(offer.sources.values())
-            read = len(offer.operands) - offer.written
-            own = (*offer.operands[:read], *trees.map_tensors(Tensor.clone, offer.operands[read:]))
+            native.build_together({name for names in offer.sources.values() for name in names})
+            given = offer.timed or offer.operands
+            read = len(given) - offer.written
+            own = (*given[:read], *trees.map_tensors(Tensor.clone, given[read:]))
             ways = {name: way for name, way in offer.ways.items() if _is_built(offer, name)}
             return race.winner({name: race.step_of(way, own) for name, way in ways.items()})
 
@@ -162,7 +174,7 @@ class _Choosing:
 
 
 def _is_built(offer: Offer, way: str) -> bool:
-    return way not in offer.sources or native.library(offer.sources[way]) is not None
+    return all(map(native.library, offer.sources.get(way, ())))
 
 
 def can_replace() -> bool:

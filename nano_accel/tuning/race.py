@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nano_accel import torch_private
+from nano_accel import torch_private, trees
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 15
 _ENOUGH_SECONDS = 0.15
@@ -48,7 +48,7 @@ def times(
     return best
 
 
-def step_of(way: Callable[..., Tensor], operands: Sequence[Any]) -> Callable[[], None]:
+def step_of(way: Callable[..., Any], operands: Sequence[Any]) -> Callable[[], None]:
     """Runs `way`, and any backward it would have, on aliases that no graph or hook knows."""
     own = [
         x.detach().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in operands
@@ -60,7 +60,7 @@ def step_of(way: Callable[..., Tensor], operands: Sequence[Any]) -> Callable[[],
         cached = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
         try:
-            differentiate([way(*own)], leaves)
+            differentiate(trees.tensors(way(*own)), leaves)
         finally:
             torch.set_autocast_cache_enabled(cached)
 

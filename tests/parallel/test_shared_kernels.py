@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from nano_accel import accelerate
 from nano_accel.kernels import native
 from nano_accel.patching import patched
+from nano_accel.tuning import Tuner
 
 pytestmark = pytest.mark.skipif(not native.compiler(), reason="there is no C compiler")
 
@@ -50,3 +51,21 @@ def test_large_dropout_masks_are_plains(workers):
         found.append(each(model, x))
     assert_close(*found)
     assert fast.report.models["Sequential"].shared == 3
+
+
+def test_a_large_lstm_with_dropout_is_shared(workers):
+    def function(model, x):
+        def choose(self, question, options, measure):
+            return options[-1]
+
+        with patched(Tuner, "choose", choose):
+            return gradients(lambda x: model(x)[0], [[x]] * 3), [p.grad for p in model.parameters()]
+
+    model, x = nn.LSTM(64, 64, 2, batch_first=True, dropout=0.3), torch.randn(40, 48, 64)
+    found, fast = [], accelerate(function, num_processes=workers)
+    for each in (function, fast):
+        torch.manual_seed(0)
+        found.append(each(copy.deepcopy(model), x))
+    assert found[1][0] >= {"run", "run_back"}
+    assert_close(found[0][1], found[1][1], atol=1e-6, rtol=1e-3)
+    assert fast.report.models["LSTM"].shared == 3

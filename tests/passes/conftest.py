@@ -4,7 +4,16 @@ import pytest
 import torch
 
 from nano_accel import accelerate, cpus
-from nano_accel.kernels import attention, convolution, dropout, gelu, linear, normalisation, pooling
+from nano_accel.kernels import (
+    attention,
+    convolution,
+    dropout,
+    gelu,
+    linear,
+    lstm,
+    normalisation,
+    pooling,
+)
 from nano_accel.passes import channels_last, fused
 from nano_accel.tuning import Tuner
 
@@ -34,7 +43,7 @@ def every_pass_applies():
     """A CPU with every precision, on which any layer counts as large, and our kernels win."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cpus, "has_native", lambda dtype: True)
-        for kernel in (attention, channels_last, convolution, linear):
+        for kernel in (attention, channels_last, convolution, linear, lstm):
             patch.setattr(kernel, "_FEWEST_PRODUCTS", 1)
         for kernel in (dropout, gelu, normalisation, pooling):
             patch.setattr(kernel, "_FEWEST_VALUES", 1)

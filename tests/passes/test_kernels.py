@@ -271,14 +271,19 @@ def test_gelu_is_as_exact_as_float32():
     drawn=st.integers(0, 700),
     count=st.integers(1, 2000),
     p=st.floats(0.001, 0.999),
+    order=st.permutations(range(3)),
+    step=st.integers(1, 2),
     dtype=DTYPES,
 )
-def test_dropout_draws_the_plain_mask_and_leaves_the_plain_state(drawn, count, p, dtype):
-    x, found = torch.randn(count, dtype=dtype), []
+def test_dropout_draws_the_plain_mask_and_leaves_the_plain_state(
+    drawn, count, p, order, step, dtype
+):
+    x, found = torch.randn(count, 2, 3, dtype=dtype).permute(order)[::step], []
     for way in (F.dropout, dropout.dropped):
         torch.manual_seed(count)
         torch.rand(drawn)
-        found.append((way(x, p), torch.get_rng_state()))
+        output = way(x, p)
+        found.append((output, output.stride(), torch.get_rng_state()))
     assert_close(*found, atol=0, rtol=0)
 
 
