@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 import sys
 import types
@@ -101,7 +102,8 @@ def has_onednn_linear() -> bool:
 def replace_fetch(iterator: Any, make: Callable[[Any], Callable[[Any], Any]]) -> None:
     """Has a single-process loader iterator turn indices into a batch with `make(old fetch)`."""
     fetcher = iterator._dataset_fetcher
-    fetcher.fetch = make(fetcher.fetch)
+    # A copy's method, or the fetcher would be a cycle that holds the dataset until collected.
+    fetcher.fetch = make(copy.copy(fetcher).fetch)
 
 
 def argument_names(operator: Any) -> list[str]:

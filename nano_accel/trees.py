@@ -21,15 +21,7 @@ def map_leaves(change: Callable[[Any], Any], tree: Any, *, objects: bool = False
 
     Branches are tuples, lists, dicts and dataclasses; with `objects`, ordinary instances too.
     """
-
-    def visit(node: Any, depth: int) -> Any:
-        parts = None if isinstance(node, Tensor) or depth > _MAX_DEPTH else _parts(node, objects)
-        if parts is None:
-            return change(node)
-        new = {key: visit(part, depth + 1) for key, part in parts.items()}
-        return node if all(new[key] is parts[key] for key in parts) else _rebuild(node, new)
-
-    return visit(tree, 0)
+    return _visit(change, tree, objects, 0)
 
 
 def map_tensors(change: Callable[[Tensor], Any], tree: Any, *, objects: bool = False) -> Any:
@@ -62,6 +54,15 @@ def operands(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         elif isinstance(value, (list, tuple)):
             found += operands(tuple(value), {})
     return found
+
+
+def _visit(change: Callable[[Any], Any], node: Any, objects: bool, depth: int) -> Any:
+    """Not a closure: one that calls itself is a cycle, and would hold tensors until collected."""
+    parts = None if isinstance(node, Tensor) or depth > _MAX_DEPTH else _parts(node, objects)
+    if parts is None:
+        return change(node)
+    new = {key: _visit(change, part, objects, depth + 1) for key, part in parts.items()}
+    return node if all(new[key] is parts[key] for key in parts) else _rebuild(node, new)
 
 
 def _parts(node: Any, objects: bool) -> dict[Any, Any] | None:

@@ -1,6 +1,8 @@
 import collections
 import dataclasses
+import gc
 import types
+import weakref
 
 import torch
 from hypothesis import given, settings
@@ -71,3 +73,14 @@ def test_a_list_that_holds_itself_ends():
 def test_operands_are_found_in_lists_and_keywords():
     a, b, c = torch.arange(3)
     assert trees.operands(([a, (b,)], 1), {"out": c, "mode": "x"}) == [a, b, c]
+
+
+def test_a_walk_keeps_no_tensor_alive():
+    tree = {"x": [torch.ones(1)]}
+    gc.disable()
+    try:
+        found = weakref.ref(trees.tensors(tree)[0])
+        tree.clear()
+        assert found() is None
+    finally:
+        gc.enable()

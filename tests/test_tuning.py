@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -60,6 +61,29 @@ def test_tuning_leaves_no_trace_and_a_cached_choice_repeats_bit_for_bit(monkeypa
     second, again = outcome()
     oracle.assert_same(first, second, 0)
     assert again.report.tuned == report.tuned
+
+
+def test_tuning_and_training_free_tensors_and_datasets_without_the_collector():
+    def in_cycles():
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect()
+        gc.set_debug(0)
+        kinds = [type(each) for each in gc.garbage]
+        gc.garbage.clear()
+        return [kind for kind in kinds if issubclass(kind, (torch.Tensor, Dataset))]
+
+    @accelerate
+    def epoch(model, optimizer, loader):
+        gc.collect()
+        gc.disable()
+        try:
+            train(model, optimizer, DataLoader(TensorDataset(*loader.dataset.tensors), 64), [])
+            return in_cycles()
+        finally:
+            gc.enable()
+
+    assert epoch(*make()[1:4]) == []
+    assert epoch.report.tuned
 
 
 def test_the_parts_of_multi_head_attention_are_tuned():
