@@ -41,6 +41,7 @@ def offer(
     cost = w.images * w.rows * w.columns * w.out * size**2 * max(weight.shape[1], native.CHANNELS)
     if (
         min(w.rows, w.columns) < 1
+        or w.rows == w.columns == 1  # the strides of that result differ among PyTorch's backends
         or cost < _FEWEST_PRODUCTS
         or w.out % native.CHANNELS
         or weight.shape[1] * groups != w.inputs

@@ -6,7 +6,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
@@ -110,6 +110,8 @@ def test_each_method_is_a_convolution(
     layer = nn.Conv2d(inputs, inputs if depthwise else out, size, groups=groups, bias=bias)
     layer.to(torch.float32 if autocast else dtype).weight.requires_grad_(frozen != "weight")
     x = image(count, inputs, *sides, dtype=dtype).requires_grad_(frozen != "input")
+    margin = 0 if padding == "valid" else padding
+    assume(max(sides) + 2 * margin >= size + stride)  # a result of one pixel is left to PyTorch
     with using(threads):
         with torch.autocast("cpu", enabled=autocast):
             offer = convolution.offer(x, layer.weight, layer.bias, stride, padding, 1, groups)
@@ -136,6 +138,8 @@ def test_same_padding_keeps_the_size(size):
         {"kernel_size": (1, 3)},
         {"kernel_size": 2, "padding": "same"},
         {"kernel_size": 9},
+        {"kernel_size": 8},
+        {"stride": 6, "groups": 32},
     ],
     ids=str,
 )
