@@ -2,12 +2,16 @@ import os
 
 import pytest
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 
 # Tests run side by side, and threads that spin would starve each other. Before torch is imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# Hypothesis also draws literals from whichever of our modules are imported, so its examples would
+# depend on the tests that ran before. No setting turns that off.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 @pytest.fixture(scope="session", params=[2, 3], ids="{} workers".format)
