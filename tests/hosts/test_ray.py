@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import secrets
+import socket
 import sys
 import tempfile
 from pathlib import Path
@@ -65,3 +66,18 @@ def test_without_a_cluster_a_local_one_is_started(hosts, quiet, tmp_path):
     size = {"RAY_OVERRIDE_RESOURCES": '{"CPU": 2}'}
     launching.succeed([launching.start(hosts[0], command, tmp_path / "log", **quiet, **size)])
     assert (tmp_path / "held").exists()
+
+
+def test_a_node_is_known_as_silent_when_the_lifeline_is_the_last_to_time_out(monkeypatch):
+    from nano_accel.launch.cluster import ray_actor, ray_member, ray_placement
+
+    monkeypatch.setattr(ray_placement, "session", object)  # never the same, so Ray is not called
+    monkeypatch.setattr(ray_member, "EXIT_SECONDS", 0.01)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        door = ray_actor.Door("host", *listener.getsockname(), 0)
+        member = ray_member.RayMember(2, ray_member.Placed(None, None, door, 1), "secret", None)
+        with member.descriptors:
+            member.calls.end.settimeout(0.01)
+            with pytest.raises(EOFError):
+                member.calls.receive()
+            assert "on 127.0.0.1, is lost: its node has not answered" in member.obituary()

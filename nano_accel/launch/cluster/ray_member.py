@@ -51,7 +51,7 @@ class RayMember(Member):
             self.descriptors = stack.pop_all()
         self._lifeline = ends[0]
         self.calls: remote.CallerEnd = remote.CallerEnd(ends[1])
-        self.control = remote.CallerEnd(ends[2])
+        self.control: remote.CallerEnd = remote.CallerEnd(ends[2])
         # It has no process id: on this host that would name some other process.
         self.process: Any = types.SimpleNamespace(status=self._listen)
 
@@ -85,7 +85,9 @@ class RayMember(Member):
         self._listen(EXIT_SECONDS)
 
     def obituary(self) -> str:
-        how = self._listen(EXIT_SECONDS) or _ENDED
+        # Each socket times out by its own clock, so the lifeline may be seconds behind.
+        is_silent = self.calls.is_silent or self.control.is_silent
+        how = _SILENT if is_silent else self._listen(EXIT_SECONDS) or _ENDED
         reason = self._words.decode(errors="replace").strip() or self._known_to_ray()
         self.kill()
         text = f"Worker {self.rank}, a Ray actor on {self._placed.door.address}, {how}."
@@ -117,5 +119,5 @@ class RayMember(Member):
                 more = self._lifeline.recv(1 << 16)
                 self._words, self._status = self._words + more, None if more else _ENDED
             except OSError as error:
-                self._status = _ENDED if isinstance(error, ConnectionError) else _SILENT
+                self._status = _SILENT if remote.means_silence(error) else _ENDED
         return self._status

@@ -32,19 +32,28 @@ def digests(descriptor: int, size: int) -> list[bytes]:
     return [hashlib.sha256(chunk).digest() for chunk in chunks]
 
 
+def means_silence(error: OSError) -> bool:
+    """A host that lives answers for a process that has ended, with a reset."""
+    return not isinstance(error, ConnectionError)
+
+
 class _Remote(Channel):
-    """A host that has gone silent looks like a process that has ended."""
+    """A host that has gone silent raises as a process that has ended does, and sets `is_silent`."""
+
+    is_silent = False
 
     def send(self, message: Any) -> None:
         try:
             super().send(message)
         except OSError as error:
+            self.is_silent |= means_silence(error)
             raise ConnectionError from error
 
     def receive(self) -> Any:
         try:
             return super().receive()
         except OSError as error:
+            self.is_silent |= means_silence(error)
             raise EOFError from error
 
     def _send_file(self, descriptor: int, chunks: Sequence[int] | None = None) -> None:
