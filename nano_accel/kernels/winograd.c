@@ -117,12 +117,13 @@ INLINE void collect_as(void *const *pixels, long channels, const float *planes, 
   }
 }
 
-/* One thread's 36 planes for a block of each side. `zeros` and `waste` stand in for the pixels
- * outside an image. */
+/* One thread's 36 planes for a block of each side, with a row to spare. `zeros` and `waste` stand
+ * in for the pixels outside an image. */
 typedef struct { long x_plane, y_plane; float *zeros, *waste, *xs, *ys; } Share;
 
 INLINE Share share_of(Images x, Images y, long block, float *own) {
-  long both = x.channels + y.channels, x_plane = block * x.channels + GAP, y_plane = block * y.channels + GAP;
+  long both = x.channels + y.channels;
+  long x_plane = (block + 1) * x.channels + GAP, y_plane = (block + 1) * y.channels + GAP;
   memset(own, 0, both * sizeof(float));
   return (Share){x_plane, y_plane, own, own + both, own + 2 * both, own + 2 * both + 36 * x_plane};
 }
@@ -171,26 +172,40 @@ INLINE Ahead rows_under(Images x, Images y, long first, long tiles) {
 
 #define ALL_OF(plane, wanted) &(Ahead){(const char *)plane, 0, in * out * sizeof(float), 0, wanted}
 
+/* Only a tile's fourth column needs the last six planes, and only its fourth row every sixth plane.
+ * So a block's tiles are put in this order, in which those that need a plane follow each other. */
+enum { WIDE, WHOLE, TALL, CORNER, KINDS };
+
+INLINE int kind_of(Tile t, Images y) {
+  int is_wide = t.left + 4 <= y.width, is_tall = t.top + 4 <= y.height;
+  return is_wide ? (is_tall ? WHOLE : WIDE) : is_tall ? TALL : CORNER;
+}
+
 /* Takes the tiles from `start` through all the stages: to y if it `filters`, and to `sums` if given. */
 APART convolve_block(const Layer *l, Share s, long start, long tiles, int filters, float *sums, int adds) {
-  long in = l->x.channels, out = l->y.channels, plane = in * out + GAP, spare = tiles % 2;
+  long in = l->x.channels, out = l->y.channels, plane = in * out + GAP, places[tiles], begins[KINDS + 2] = {0};
+  Tile all[tiles];
+  for (long t = 0; t < tiles; t++) all[t] = tile_at(start + t, l->y), begins[kind_of(all[t], l->y) + 2]++;
+  for (int kind = 2; kind <= KINDS; kind++) begins[kind] += begins[kind - 1];
   for (long t = 0; t < tiles; t++) {
-    Tile at = tile_at(start + t, l->y);
-    spread_input(l->x, (Tile){at.image, at.top - l->padding, at.left - l->padding}, &s, s.xs + t * in);
-    if (sums) spread_outputs(l->other, at, &s, s.ys + t * out);
+    Tile at = all[t];
+    long place = places[t] = begins[kind_of(at, l->y) + 1]++;
+    spread_input(l->x, (Tile){at.image, at.top - l->padding, at.left - l->padding}, &s, s.xs + place * in);
+    if (sums) spread_outputs(l->other, at, &s, s.ys + place * out);
   }
   /* The products fetch the pixels that come next, or where a plane is larger, the next plane. */
   Ahead pixels[] = {rows_under(l->y, l->y, start, tiles), rows_under(l->x, l->y, start + tiles, tiles),
                     rows_under(l->other, l->y, start + tiles, tiles)}, *next = pixels;
   for (int p = 0, is_large = in * out >= LARGE; p < 36; p++) {
-    float *xs = s.xs + p * s.x_plane, *ys = s.ys + p * s.y_plane;
+    long first = begins[p % 6 == 5 ? WHOLE : WIDE], count = begins[p >= 30 ? TALL : p % 6 == 5 ? CORNER : KINDS] - first;
+    float *xs = s.xs + p * s.x_plane + first * in, *ys = s.ys + p * s.y_plane + first * out;
     const float *own = l->filters + p * plane, *later = (sums ? sums : l->filters) + (p + 1) * plane;
     while (!next->runs && next < pixels + 2) next++;
-    if (sums) correlate(xs, ys, tiles, in, out, sums + p * plane, adds, is_large ? ALL_OF(own, filters) : next);
-    if (spare) memset(xs + tiles * in, 0, in * sizeof(float));
-    if (filters) filter(xs, own, tiles + spare, in, out, ys, is_large ? ALL_OF(later, 1) : next);
+    if (sums) correlate(xs, ys, count, in, out, sums + p * plane, adds, is_large ? ALL_OF(own, filters) : next);
+    if (count % 2) memset(xs + count * in, 0, in * sizeof(float));
+    if (filters) filter(xs, own, count + count % 2, in, out, ys, is_large ? ALL_OF(later, 1) : next);
   }
-  for (long t = 0; t < tiles && filters; t++) collect(l->y, tile_at(start + t, l->y), s, s.ys + t * out, l->bias);
+  for (long t = 0; t < tiles && filters; t++) collect(l->y, all[t], s, s.ys + places[t] * out, l->bias);
 }
 
 /* `taps` is [out][3][3][in], and `filters` becomes 36 planes of [out / 16][in][16]. For backward
@@ -212,7 +227,7 @@ void prepare(float *taps, float *filters, long in, long out, long backward, long
 /* Convolves x into y, if y has data. The backward is the same, from the output's gradient to the
  * input's. It is also given the forward's input as `other`, and fills `sums` with each thread's
  * 36 planes of the filters' gradient, for which it needs no second transform of x.
- * `block` is even, and `scratch` has `room` floats for each thread. */
+ * `scratch` has `room` floats for each thread. */
 void convolve(void *input, const float *filters, const float *bias, void *output, void *other, float *sums,
               long count, long height, long width, long in, long out, long padding, long bf16,
               long block, float *scratch, long room, long threads) {

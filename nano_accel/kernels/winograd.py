@@ -51,6 +51,6 @@ def _filters(weight: Tensor, w: Windows, turned: bool) -> Tensor:
 
 def _sizes(x: Tensor, out: int, padding: int) -> tuple[Tensor | int, ...]:
     count, inputs, height, width = x.shape
-    room = (36 * _BLOCK + 2) * (inputs + out) + 72 * _GAP
+    room = (36 * (_BLOCK + 1) + 2) * (inputs + out) + 72 * _GAP
     scratch = native.floats(torch.get_num_threads(), room)
     return count, height, width, inputs, out, padding, native.is_bf16(x), _BLOCK, scratch, room
