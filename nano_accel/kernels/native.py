@@ -25,7 +25,7 @@ _SOURCES = Path(__file__).parent
 _THIS_CPU = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
 _FLAGS = ("-O2", _THIS_CPU, "-ffp-contract=fast", "-fopenmp", "-fPIC")
 _BUILD_SECONDS = 120
-_WORDS = {int, bool, float, type(None)}
+_WORDS = {int, bool, float, bytes, type(None)}
 
 DTYPES = (torch.float32, torch.bfloat16)
 # The kernels read this many channels at a time.

@@ -57,15 +57,36 @@ INLINE double inverse_spread(const float *statistics, long c, long channels, dou
   return 1 / __builtin_sqrt(statistics[channels + c] + eps);
 }
 
-void measure(const void *x, float *statistics, float *running_mean, float *running_variance,
-             double momentum, double *sums, SIZES) {
+#define RUNNING float *running_mean, float *running_variance, double momentum
+
+INLINE void record(double mean, double variance, double count, long c, long channels, float *statistics, RUNNING) {
+  statistics[c] = mean, statistics[channels + c] = variance;
+  if (!running_mean) return;
+  running_mean[c] = momentum * mean + (1 - momentum) * running_mean[c];
+  running_variance[c] = momentum * variance * count / (count - 1) + (1 - momentum) * running_variance[c];
+}
+
+void measure(const void *x, float *statistics, RUNNING, double *sums, SIZES) {
   add_up(x, 0, 0, sums, count, channels, bf16, threads);
   for (long c = 0; c < channels; c++) {
     double mean = sums[c] / count, variance = sums[channels + c] / count - mean * mean;
-    statistics[c] = mean, statistics[channels + c] = variance = variance < 0 ? 0 : variance;
-    if (!running_mean) continue;
-    running_mean[c] = momentum * mean + (1 - momentum) * running_mean[c];
-    running_variance[c] = momentum * variance * count / (count - 1) + (1 - momentum) * running_variance[c];
+    record(mean, variance < 0 ? 0 : variance, count, c, channels, statistics, running_mean, running_variance, momentum);
+  }
+}
+
+/* The statistics of a whole, from those of its `parts`, which have `counts` pixels. */
+void merge(const float *parts, const long *counts, long number, float *statistics, RUNNING, long channels, long threads) {
+  long count = 0;
+  for (long n = 0; n < number; n++) count += counts[n];
+  for (long c = 0; c < channels; c++) {
+    double mean = 0, variance = 0;
+    for (long n = 0; n < number; n++) mean += (double)parts[2 * n * channels + c] * counts[n];
+    mean /= count;
+    for (long n = 0; n < number; n++) {
+      double away = parts[2 * n * channels + c] - mean;
+      variance += (parts[(2 * n + 1) * channels + c] + away * away) * counts[n];
+    }
+    record(mean, variance / count, count, c, channels, statistics, running_mean, running_variance, momentum);
   }
 }
 
@@ -85,13 +106,16 @@ void measure_slopes(const void *x, const void *gradient, const float *statistics
     slopes[c] = sums[channels + c] * inverse_spread(statistics, c, channels, eps), slopes[channels + c] = sums[c];
 }
 
-/* The gradient of x. `slopes` are sums over `total` pixels, which may include other workers'. */
+/* The gradient of x. `slopes` are those of `number` parts, which have `total` pixels in all. */
 void propagate(const void *x, const void *gradient, const float *statistics, const float *weight,
-               const float *slopes, double total, double eps, void *to_x, float *terms, SIZES) {
+               const float *slopes, long number, double total, double eps, void *to_x, float *terms, SIZES) {
   for (long c = 0; c < channels; c++) {
     double inverse = inverse_spread(statistics, c, channels, eps), scale = inverse * (weight ? weight[c] : 1);
-    terms[c] = -scale * inverse * slopes[c] / total;
-    terms[channels + c] = -scale * slopes[channels + c] / total;
+    double of_weight = 0, of_bias = 0;
+    for (const float *own = slopes + c; own < slopes + 2 * number * channels; own += 2 * channels)
+      of_weight += own[0], of_bias += own[channels];
+    terms[c] = -scale * inverse * of_weight / total;
+    terms[channels + c] = -scale * of_bias / total;
     terms[2 * channels + c] = scale;
   }
   combine(x, gradient, statistics, terms, to_x, count, channels, bf16, threads);

@@ -1,16 +1,19 @@
 """Ways to compute `batch_norm` on NHWC images while training.
 
-Our kernel's four stages are separate, so that workers can exchange their sums in between.
+Our kernel's stages are separate, so that workers can exchange their sums in between.
 """
 
 from __future__ import annotations
 
+import array
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nano_accel.comm import raw
 from nano_accel.kernels import native
 from nano_accel.kernels.offer import Offer, Way, are_plain
 from nano_accel.tuning import magnitude
@@ -63,6 +66,17 @@ def statistics(x: Tensor, mean: Any = None, variance: Any = None, momentum: floa
     return found
 
 
+def merged(
+    parts: Sequence[bytes], counts: Sequence[int], mean: Any, variance: Any, momentum: float
+) -> Tensor:
+    """As `statistics`, of a whole whose parts have these statistics and numbers of pixels."""
+    channels = len(parts[0]) // (2 * torch.float32.itemsize)
+    found, given = native.floats(2, channels), (b"".join(parts), array.array("q", counts).tobytes())
+    running = mean, variance, float(momentum)
+    native.call("normalisation", "merge", *given, len(parts), found, *running, channels)
+    return found
+
+
 def normalised(x: Tensor, statistics: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:
     y = native.new_image(x, *x.shape)
     _call("normalise", x, statistics, weight, bias, float(eps), y)
@@ -77,11 +91,11 @@ def slopes(x: Tensor, grad: Tensor, statistics: Tensor, eps: float) -> Tensor:
 
 
 def propagated(
-    x: Tensor, grad: Tensor, statistics: Tensor, weight: Any, sums: Tensor, count: float, eps: float
+    x: Tensor, grad: Tensor, found: Tensor, weight: Any, parts: list[bytes], count: int, eps: float
 ) -> Tensor:
-    """The gradient of `x`, given the `slopes` of all the `count` pixels."""
-    grad_x = native.new_image(x, *x.shape)
-    _call("propagate", x, grad, statistics, weight, sums, float(count), float(eps), grad_x)
+    """The gradient of `x`, given the `slopes` of each part of all the `count` pixels."""
+    grad_x, sums = native.new_image(x, *x.shape), (b"".join(parts), len(parts), float(count))
+    _call("propagate", x, grad, found, weight, *sums, float(eps), grad_x)
     return grad_x
 
 
@@ -108,6 +122,7 @@ class _Normalise(torch.autograd.Function):
             return *plain(grad, x, weight, *saved, True, eps, wanted), None, None
         x, grad = native.as_image(x), native.as_image(grad)
         sums, count = slopes(x, grad, found, eps), x.numel() // x.shape[1]
-        grad_x = propagated(x, grad, found, weight, sums, count, eps) if wanted[0] else None
+        parts = [raw.as_bytes(sums)]
+        grad_x = propagated(x, grad, found, weight, parts, count, eps) if wanted[0] else None
         own = (sums[row].clone() if wanted[1 + row] else None for row in range(2))
         return grad_x, *own, None, None

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nano_accel.comm import raw
 from nano_accel.comm.group import Group
 from nano_accel.hooks.calls import Args, Calls, Kwargs
 from nano_accel.kernels import native, normalisation
@@ -39,89 +41,94 @@ def training_call(function: Any, args: Args, kwargs: Kwargs) -> Call | None:
 
 
 def over_workers(call: Call, group: Group, calls: Calls) -> Tensor:
-    x = call.input
-    ours = F.batch_norm in calls.kernels and normalisation.fits(x, call.weight, call.bias)
+    x, running = call.input, (call.running_mean, call.running_var)
+    if running[0] is None or running[1] is None:
+        running = None, None
+    ours = F.batch_norm in calls.kernels and normalisation.fits(x, call.weight, call.bias, *running)
     ours = ours and native.library("normalisation") is not None
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    with torch.no_grad():
-        count, mean, variance = _statistics(x, dtype, group, ours)
-        if call.running_mean is not None and call.running_var is not None:
-            # Through `data`: the plain kernel leaves their versions alone too.
-            unbiased = variance * (count / max(count - 1, 1))
-            for running, new in ((call.running_mean, mean), (call.running_var, unbiased)):
-                running.data.lerp_(new.to(running.dtype), call.momentum)
-    weight = x.new_ones(x.shape[1], dtype=dtype) if call.weight is None else call.weight.to(dtype)
-    bias = None if call.bias is None else call.bias.to(dtype)
-    return _Normalise.apply(x, weight, bias, mean, variance, count, call.eps, group, ours)
-
-
-def _statistics(
-    x: Tensor, dtype: torch.dtype, group: Group, ours: bool
-) -> tuple[float, Tensor, Tensor]:
-    channels = x.shape[1]
-    own: Any
+    channels, dtype = x.shape[1], torch.promote_types(x.dtype, torch.float32)
+    own = normalisation.statistics(x) if ours else _statistics(x, dtype)
+    note = ours, x.numel() // channels, raw.as_bytes(own)
+    notes = group.gather_objects(note, f"BatchNorm's statistics ({channels} of {dtype})")
+    # Workers with fewer rows may not use our kernel, and all must round and exchange alike.
+    ours = all(each for each, _, _ in notes)
+    _, counts, parts = zip(*notes[: group.active], strict=True)
     if ours:
-        own = normalisation.statistics(x)
+        found = normalisation.merged(parts, counts, *running, call.momentum)
     else:
-        # Given running statistics in float32, the kernel computes in float32 for bf16 too.
-        unused = x.new_zeros(2, channels, dtype=dtype)
-        own = torch.batch_norm_update_stats(x, unused[0], unused[1], 0.0)
-    table = torch.empty(group.size, 3, channels, dtype=torch.float64)
-    row = table[group.rank]
-    row[0], row[1], row[2] = x.numel() // channels, own[0], own[1]
-    group.fill(table.unbind(), "BatchNorm's statistics")
-    counts, means, variances = table[: group.active].unbind(1)
-    count = counts[:, 0].sum().item()
-    shares = counts / count
+        found = _merged(parts, counts, dtype, running, call.momentum)
+    weight = x.new_ones(channels, dtype=dtype) if call.weight is None else call.weight.to(dtype)
+    bias = None if call.bias is None else call.bias.to(dtype)
+    return _Normalise.apply(x, weight, bias, found, sum(counts), call.eps, group, ours)
+
+
+def _statistics(x: Tensor, dtype: torch.dtype) -> Tensor:
+    # Given running statistics in float32, the kernel computes in float32 for bf16 too.
+    unused = x.new_zeros(2, x.shape[1], dtype=dtype)
+    own = torch.batch_norm_update_stats(x.detach(), unused[0], unused[1], 0.0)
+    return torch.stack(own).to(dtype)
+
+
+def _merged(
+    parts: Sequence[bytes], counts: Sequence[int], dtype: torch.dtype, running: Any, momentum: float
+) -> Tensor:
+    table = torch.frombuffer(bytearray().join(parts), dtype=dtype).double()
+    (means, variances), count = table.view(len(parts), 2, -1).unbind(1), sum(counts)
+    shares = table.new_tensor([[each / count] for each in counts])
     mean = (shares * means).sum(0)
     variance = (shares * (variances + (means - mean).square_())).sum(0)
-    return count, mean.to(dtype), variance.to(dtype)
+    if running[0] is not None:
+        unbiased = variance * (count / max(count - 1, 1))
+        # Through `data`: the plain kernel leaves their versions alone too.
+        for kept, new in zip(running, (mean, unbiased), strict=True):
+            kept.data.lerp_(new.to(kept.dtype), momentum)
+    return torch.stack([mean, variance]).to(dtype)
 
 
 class _Normalise(torch.autograd.Function):
+    """`found` is the mean and the variance, as two rows."""
+
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        mean: Tensor,
-        variance: Tensor,
-        count: float,
+        found: Tensor,
+        count: int,
         eps: float,
         group: Group,
         ours: bool,
     ) -> Tensor:
-        ctx.save_for_backward(x, weight, mean, variance)
-        ctx.count, ctx.eps, ctx.group = count, eps, group
-        ctx.statistics = torch.stack([mean, variance]) if ours else None
+        ctx.save_for_backward(x, weight, found)
+        ctx.count, ctx.eps, ctx.group, ctx.ours = count, eps, group, ours
         if ours:
-            return normalisation.normalised(x, ctx.statistics, weight, bias, eps)
-        return torch.native_batch_norm(x, weight, bias, mean, variance, False, 0.0, eps)[0]
+            return normalisation.normalised(x, found, weight, bias, eps)
+        return torch.native_batch_norm(x, weight, bias, found[0], found[1], False, 0.0, eps)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         way = _differentiable_backward if torch.is_grad_enabled() else _fast_backward
-        if ctx.statistics is not None and native.can_take(grad):
+        if ctx.ours and native.can_take(grad):
             way = _our_backward
         grad_x, grad_weight, grad_bias = way(ctx, grad)
-        return grad_x, grad_weight, grad_bias if ctx.needs_input_grad[2] else None, *[None] * 6
+        return grad_x, grad_weight, grad_bias if ctx.needs_input_grad[2] else None, *[None] * 5
 
 
 def _our_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    x, weight, _, _ = ctx.saved_tensors
+    x, weight, found = ctx.saved_tensors
     x, grad = native.as_image(x), native.as_image(grad)
-    sums = normalisation.slopes(x, grad, ctx.statistics, ctx.eps)
+    sums = normalisation.slopes(x, grad, found, ctx.eps)
+    parts = ctx.group.gather_objects(raw.as_bytes(sums), f"{_BACKWARD} ({x.shape[1]})")
     grad_weight, grad_bias = sums[0].clone(), sums[1].clone()
-    ctx.group.sum([sums], _BACKWARD, 1 / ctx.count)
     if ctx.group.idle:
         return torch.zeros_like(x), grad_weight, grad_bias
-    grad_x = normalisation.propagated(x, grad, ctx.statistics, weight, sums, 1, ctx.eps)
+    grad_x = normalisation.propagated(x, grad, found, weight, parts, ctx.count, ctx.eps)
     return grad_x, grad_weight, grad_bias
 
 
 def _fast_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    x, weight, mean, variance = ctx.saved_tensors
+    x, weight, (mean, variance) = ctx.saved_tensors
     if grad.stride() != x.stride():  # the fast kernel needs both in one layout
         grad = torch.empty_like(x).copy_(grad)
     _, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward.default(
@@ -138,7 +145,7 @@ def _fast_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _differentiable_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    x, weight, _, _ = ctx.saved_tensors
+    x, weight, _ = ctx.saved_tensors
     dims = [0, *range(2, x.dim())]
     counts = not ctx.group.idle
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import pickle
 import zlib
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nano_accel import reach, trees
+from nano_accel.comm.raw import as_bytes
 
 _SMALL_BYTES = 16 << 10
 _COLUMNS = 251  # a prime, so that the rows of an image don't line up with these
@@ -46,15 +46,11 @@ def _digest(tensor: Tensor) -> bytes:
     head = repr((*tensor.shape, tensor.dtype)).encode()
     tensor = tensor.resolve_conj().resolve_neg().contiguous()
     if tensor.nbytes <= _SMALL_BYTES:
-        return head + _bytes(tensor)
+        return head + as_bytes(tensor)
     # Row and column sums notice a changed order too, at ten times the speed of a CRC.
     if tensor.storage_offset() * tensor.element_size() % 8:
         tensor = tensor.clone()
     raw = tensor.view(-1).view(torch.uint8)
     used = len(raw) - len(raw) % (8 * _COLUMNS)
     table = raw[:used].view(torch.int64).view(-1, _COLUMNS)
-    return head + _bytes(table.sum(0)) + _bytes(table.sum(1)) + _bytes(raw[used:])
-
-
-def _bytes(tensor: Tensor) -> bytes:
-    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes) if tensor.numel() else b""
+    return head + as_bytes(table.sum(0)) + as_bytes(table.sum(1)) + as_bytes(raw[used:])

@@ -24,17 +24,20 @@ def gradients(model, loader):
     return stages
 
 
-@pytest.mark.parametrize("split", [True, False])
-def test_batch_norms_statistics_and_gradients_are_the_whole_batchs(workers, split):
+@pytest.mark.parametrize("split, each, more", [(True, 8, 1), (False, 8, 0), (True, 3, 1)])
+def test_batch_norms_statistics_and_gradients_are_the_whole_batchs(workers, split, each, more):
+    """Our kernel takes 4 rows or more. So with 3 each and one more, only worker 0 could use it."""
     torch.manual_seed(0)
+    rows = each * workers + more
     layers = nn.Conv2d(3, 32, 3, padding=1, bias=False), nn.BatchNorm2d(32), nn.Tanh()
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2))
-    plain, data = copy.deepcopy(model), TensorDataset(torch.randn(24, 3, 32, 32) + 1)
-    gradients(plain, DataLoader(data, 24))
+    plain, data = copy.deepcopy(model), TensorDataset(torch.randn(rows, 3, 32, 32) + 1)
+    gradients(plain, DataLoader(data, rows))
     flags = {"split_batches": split, "auto_lr": False, "channels_last": True}
     fast = accelerate(gradients, num_processes=workers, **flags)
-    stages = fast(model, DataLoader(data, 24 if split else 24 // workers))
-    assert stages >= {"measure", "normalise", "measure_slopes", "propagate"}
+    stages = fast(model, DataLoader(data, rows if split else each))
+    assert "measure" in stages
+    assert (stages >= {"merge", "normalise", "measure_slopes", "propagate"}) == (each >= 4)
     assert_close(model.state_dict(), plain.state_dict())
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         assert_close(ours.grad, theirs.grad, atol=1e-6, rtol=1e-3)

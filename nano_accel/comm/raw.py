@@ -1,0 +1,12 @@
+"""A tensor's memory as bytes, which a note carries at less cost than a pickled tensor."""
+
+from __future__ import annotations
+
+import ctypes
+
+from torch import Tensor
+
+
+def as_bytes(tensor: Tensor) -> bytes:
+    """Of a contiguous tensor."""
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes) if tensor.numel() else b""
