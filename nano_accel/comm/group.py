@@ -132,8 +132,11 @@ class Group(abc.ABC):
         self._begin()
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
             chosen = [tensor.detach() for tensor in tensors if tensor.dtype == dtype]
-            dense = [tensor.contiguous() for tensor in chosen]
-            self._sum([tensor.view(-1) for tensor in dense], purpose, scale)
+            dense = _apart([tensor.contiguous() for tensor in chosen])
+            scales_first = dtype is torch.float16  # its sum may overflow where its mean does not
+            if scales_first:
+                dense = [tensor * scale for tensor in dense]
+            self._sum([tensor.view(-1) for tensor in dense], purpose, 1 if scales_first else scale)
             for tensor, result in zip(chosen, dense, strict=True):
                 if result is not tensor:
                     tensor.copy_(result)
@@ -144,7 +147,7 @@ class Group(abc.ABC):
 
     @abc.abstractmethod
     def _sum(self, tensors: list[Tensor], purpose: str, scale: float) -> None:
-        """`sum`, for flat tensors of one dtype."""
+        """`sum`, for flat tensors of one dtype that share no memory."""
 
     def _agree(self, purpose: str, tensors: Sequence[Tensor]) -> None:
         """A round whose purpose includes the amount of data, which must match too."""
@@ -169,6 +172,17 @@ class Group(abc.ABC):
 
     def _swap(self, note: Any) -> list[Any]:
         return [pickle.loads(data) for data in self.board.meet(pickle.dumps(note))]
+
+
+def _apart(tensors: list[Tensor]) -> list[Tensor]:
+    """Copies those that overlap another. Autograd gives both terms of a sum one gradient."""
+    end, found = 0, list(tensors)
+    for start, place in sorted((tensor.data_ptr(), place) for place, tensor in enumerate(tensors)):
+        if start < end:
+            found[place] = tensors[place].clone()
+        else:
+            end = start + tensors[place].nbytes
+    return found
 
 
 def _parted(purposes: Sequence[str], places: Sequence[str]) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import datetime
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nano_accel.comm import raw
 from nano_accel.comm.group import Group
 from nano_accel.comm.meeting import Cancelled
 from nano_accel.comm.mesh import Mesh
@@ -114,7 +114,7 @@ class HostsGroup(Group):
 
     def _swap_in_notes(self, own: Tensor, agreed: list[Tensor], purpose: str) -> list[Tensor]:
         amount = f"{sum(map(len, agreed))} of {own.dtype}"
-        data = bytearray(ctypes.string_at(own.data_ptr(), own.nbytes))
+        data = bytearray(raw.as_bytes(own))
         notes = self.meet(f"{purpose} ({amount})", data)
         return [torch.frombuffer(note, dtype=own.dtype) if note else own[:0] for note in notes]
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from nano_accel import torch_private
 from nano_accel.comm.board import SLOT_BYTES
 from nano_accel.comm.group import Group
 
@@ -49,20 +50,20 @@ class SharedMemoryGroup(Group):
     def _sum_everywhere(self, window: list[Tensor], purpose: str, scale: float) -> None:
         """Every worker adds up all the slots, in rank order."""
         lengths = [tensor.numel() for tensor in window]
-        total = sum(lengths)
-        slots = [
-            slot[:total].split_with_sizes(lengths) for slot in self.board.slots(window[0].dtype)
-        ]
-        for piece, place in zip(window, slots[self.rank], strict=True):
-            if scale == 1:
-                place.copy_(piece)
-            else:
-                torch.mul(piece, scale, out=place)
+        slots = [slot[: sum(lengths)] for slot in self.board.slots(window[0].dtype)]
+        torch.cat(window, out=slots[self.rank])
         self._agree(purpose, window)
-        for piece, first, second, *others in zip(window, *slots, strict=True):
+        # The first sum can read this worker's own pieces, which spares it a pass over its slot.
+        parts = [
+            window if rank == self.rank < 2 else slot.split_with_sizes(lengths)
+            for rank, slot in enumerate(slots)
+        ]
+        for piece, first, second, *others in zip(window, *parts, strict=True):
             torch.add(first, second, out=piece)
             for other in others:
                 piece += other
+        if scale != 1:
+            torch_private.foreach.mul_(window, scale)
 
     def _sum_by_owner(self, window: list[Tensor], purpose: str, scale: float) -> None:
         """Each worker adds up one stretch of the window, in rank order, and the others copy it."""

@@ -34,6 +34,15 @@ def test_sums_and_gathers_of_any_size_are_the_same_bits_everywhere(lengths, dtyp
     assert all(torch.equal(first, other) for other in others)
 
 
+def test_a_mean_that_float16_holds_does_not_overflow_on_the_way(workers):
+    def mean():
+        group, large = execute.current().job.group, torch.full([50_000], 49152.0).half()
+        group.sum([large], "a test", 1 / group.size)
+        return large.unique().tolist()
+
+    assert accelerate(mean, num_processes=workers)() == [49152]
+
+
 def test_gloo_sums_and_gathers():
     run = accelerate(exchange, num_processes=2, process_group_backend="gloo")
     assert torch.equal(*run([700_001, 0, 7], torch.float32))

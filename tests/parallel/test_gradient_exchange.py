@@ -1,4 +1,5 @@
 import contextlib
+import copy
 
 import oracle
 import pytest
@@ -170,3 +171,29 @@ def test_a_check_of_a_custom_backward_keeps_the_gradients_that_are_deferred(work
                 loss.backward()
 
     oracle.check(lambda: (train, CustomBackward(3, 2)), workers)
+
+
+class SumsOfViews(nn.Module):
+    """Autograd gives `a`, `b` and the start of `longer` one and the same gradient memory."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.a, self.b, self.rest = (nn.Parameter(torch.randn(32)) for _ in range(3))
+        self.longer, self.out = nn.Parameter(torch.randn(64)), nn.Linear(8, width)
+
+    def forward(self, x):
+        joined = torch.cat([self.a.view(4, 8) + self.b.view(4, 8), self.rest.view(4, 8)])
+        return self.out(x @ (joined + self.longer.view(8, 8)))
+
+
+@pytest.mark.parametrize("width", [2, 5000])
+def test_gradients_that_share_memory_are_averaged_once(workers, width):
+    def gradients(model, x):
+        model(x).square().mean().backward()
+        assert model.a.grad.data_ptr() == model.b.grad.data_ptr()
+        return [parameter.grad.clone() for parameter in model.parameters()]
+
+    torch.manual_seed(0)
+    model, x = SumsOfViews(width).double(), torch.randn(12, 8).double()
+    plain = gradients(copy.deepcopy(model), x)
+    torch.testing.assert_close(accelerate(gradients, num_processes=workers)(model, x), plain)
