@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nano_accel import usercode
+from nano_accel import aliases, usercode
 from nano_accel.comm.meeting import NOTE_BYTES, Meeting
 from nano_accel.errors import DivergenceError
 from nano_accel.patching import patched
@@ -132,11 +132,12 @@ class Group(abc.ABC):
         self._begin()
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
             chosen = [tensor.detach() for tensor in tensors if tensor.dtype == dtype]
-            dense = _apart([tensor.contiguous() for tensor in chosen])
+            dense = [tensor.contiguous() for tensor in chosen]
             scales_first = dtype is torch.float16  # its sum may overflow where its mean does not
             if scales_first:
                 dense = [tensor * scale for tensor in dense]
-            self._sum([tensor.view(-1) for tensor in dense], purpose, 1 if scales_first else scale)
+            with aliases.apart([tensor.view(-1) for tensor in dense]) as flat:
+                self._sum(flat, purpose, 1 if scales_first else scale)
             for tensor, result in zip(chosen, dense, strict=True):
                 if result is not tensor:
                     tensor.copy_(result)
@@ -172,17 +173,6 @@ class Group(abc.ABC):
 
     def _swap(self, note: Any) -> list[Any]:
         return [pickle.loads(data) for data in self.board.meet(pickle.dumps(note))]
-
-
-def _apart(tensors: list[Tensor]) -> list[Tensor]:
-    """Copies those that overlap another. Autograd gives both terms of a sum one gradient."""
-    end, found = 0, list(tensors)
-    for start, place in sorted((tensor.data_ptr(), place) for place, tensor in enumerate(tensors)):
-        if start < end:
-            found[place] = tensors[place].clone()
-        else:
-            end = start + tensors[place].nbytes
-    return found
 
 
 def _parted(purposes: Sequence[str], places: Sequence[str]) -> str:

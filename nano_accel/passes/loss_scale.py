@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from nano_accel import torch_private
+from nano_accel import aliases, torch_private
 from nano_accel.hooks.backward import Proceed, Request
 from nano_accel.job import Job
 from nano_accel.passes.base import Automatic
@@ -119,6 +119,12 @@ def _are_finite(leaves: Iterable[Tensor]) -> bool:
 
 @torch.no_grad()
 def _multiply(leaves: Iterable[Tensor], factor: float) -> None:
-    for leaf in leaves:
-        if leaf.grad is not None:
-            leaf.grad.mul_(factor)
+    dense = []
+    for grad in (leaf.grad for leaf in leaves if leaf.grad is not None):
+        if torch_private.has_memory(grad):
+            dense.append(grad)
+        else:  # sparse, or of a split table
+            grad.mul_(factor)
+    with aliases.apart(dense) as grads:
+        for grad in grads:
+            grad.mul_(factor)

@@ -118,10 +118,13 @@ class Stepper:
             self._hooks.fire("on_train_batch_start")
         total = sum(each.samples for each in group)
         # The first read sets off the group's one exchange.
-        gradients = [p.grad for p in self._parameters() if p.grad is not None]
+        gradients = [(p, p.grad) for p in self._parameters() if p.grad is not None]
         if total and total != guess:
-            for gradient in gradients:
-                gradient.mul_(guess / total)
+            for parameter, gradient in gradients:
+                if type(gradient) is Tensor:  # not in place: two may share memory
+                    parameter.grad = gradient * (guess / total)
+                else:  # a split table's, which a copy would make whole
+                    gradient.mul_(guess / total)
         return group
 
     def _search(self, batch: Any) -> list[Outcome]:

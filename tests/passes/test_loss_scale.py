@@ -40,6 +40,20 @@ def test_gradients_accumulate_exactly(model):
     assert model.weight.grad.item() == 0.875
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+def test_gradients_that_share_memory_are_unscaled_once(model, sparse):
+    a, b = (nn.Embedding(1, 1, sparse=sparse) for _ in range(2))
+
+    @half
+    def gradients(model, a, b):
+        ids = torch.zeros(1, dtype=torch.long)
+        x = a(ids) + b(ids) if sparse else a.weight.t() + b.weight.t()
+        (model(x).sum() / 4).backward()
+        return [each.weight.grad.to_dense().item() for each in (a, b)]
+
+    assert gradients(model, a, b) == [0.25, 0.25]
+
+
 def plain_step(model, optimizer, backward):
     backward()
     optimizer.step()

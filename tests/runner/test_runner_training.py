@@ -97,6 +97,26 @@ def test_accumulation_in_workers_equals_one_larger_batch(flags, group):
     assert_same((runner.train(run.loader).losses, runs.state(run)), (expected, runs.state(large)))
 
 
+def test_a_short_group_weighs_gradients_that_share_memory_once():
+    model = nn.ParameterList(torch.zeros(1, 2) for _ in range(2))
+
+    def step(model, batch):
+        return (batch @ (model[0].t() + model[1].t())).mean()
+
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    Runner(model, optimizer, step, num_epochs=1, grad_accum_steps=2).train([torch.ones(4, 2)])
+    assert [each.tolist() for each in model] == [[[-1, -1]]] * 2
+
+
+def test_a_short_group_makes_no_whole_copy_of_a_split_table():
+    model = nn.Sequential(nn.Embedding(9, 3), nn.Linear(3, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    keys = {"num_epochs": 1, "grad_accum_steps": 2, "num_processes": 2, "shard_embeddings": True}
+    runner = Runner(model, optimizer, lambda model, ids: model(ids).mean(), **keys)
+    runner.train([torch.arange(8)])
+    assert runner.report.applied["shard_embeddings"].endswith("rows in a worker")
+
+
 class CountExchanges(Pass):
     name = "count_exchanges"
 
