@@ -30,6 +30,8 @@ class _Scratch:
     # The gradient that was masked last, and its version then.
     gradient: weakref.ref[Tensor] | None = None
     version: int = 0
+    # Whether autograd is making the gradient anew, perhaps in memory that has other uses too.
+    is_new: bool = False
 
 
 _scratch: weakref.WeakKeyDictionary[Masked, _Scratch] = weakref.WeakKeyDictionary()
@@ -121,11 +123,10 @@ class Masked:
 
     def before_backward(self) -> None:
         """After `zero_grad`, the dense gradient starts anew too."""
-        scratch = self._scratch
-        if scratch.dense is not None:
-            gradient = self._raw_gradient()
-            if gradient is None or not gradient.to_dense().any():
-                scratch.dense = None
+        scratch, gradient = self._scratch, self._raw_gradient()
+        scratch.is_new = gradient is None
+        if scratch.dense is not None and (gradient is None or not gradient.to_dense().any()):
+            scratch.dense = None
 
     def after_backward(self) -> None:
         if self.keeps_dense and (gradient := self.parameter.grad) is not None:
@@ -174,7 +175,8 @@ class Masked:
         return super(Tensor, self.parameter).grad
 
     def _mask_gradient(self) -> None:
-        gradient = self._raw_gradient()
+        scratch, gradient = self._scratch, self._raw_gradient()
+        is_new, scratch.is_new = scratch.is_new, False
         if gradient is None:
             return
         if gradient.is_sparse:
@@ -184,8 +186,9 @@ class Masked:
             with torch.enable_grad():
                 gradient = self.parameter.grad = torch.where(self.mask, gradient, 0)
         else:
+            if is_new and torch_private.other_views(gradient):
+                gradient.data = gradient.clone()
             zeroing.zero(gradient, self.mask)
-        scratch = self._scratch
         scratch.gradient, scratch.version = weakref.ref(gradient), torch_private.version(gradient)
 
     def _zero_state(self, optimizer: optim.Optimizer) -> None:

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from nano_accel import ConfigError, NanoAccelWarning, optim, sparse
+from nano_accel import ConfigError, NanoAccelWarning, accelerate, optim, sparse
 
 pytestmark = pytest.mark.filterwarnings("error::nano_accel.NanoAccelWarning")
 DENSE_OPTIMIZERS = [
@@ -280,3 +280,25 @@ def test_a_sparse_model_is_freed():
     del model, optimizer, algorithm
     gc.collect()
     assert weight() is None
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, accelerate], ids=["plain", "ours"])
+def test_masking_a_gradient_leaves_alone_what_shares_its_memory(wrap):
+    model, _, _ = started()
+    other = nn.Parameter(torch.zeros(6, 8))
+
+    @wrap
+    def backward(model):
+        (torch.ones(1, 8) @ (other.t() + model[0].weight.t())).sum().backward()
+
+    backward(model)
+    assert torch.equal(other.grad, torch.ones(6, 8))
+    assert torch.equal(model[0].weight.grad, model[0].weight_mask.float())
+
+
+def test_a_gradient_that_the_loop_keeps_in_a_flat_buffer_is_masked_there():
+    model, _, _ = started()
+    flat = torch.zeros(48)
+    model[0].weight.grad = flat.view(6, 8)
+    model[0](torch.ones(8)).sum().backward()
+    assert torch.equal(flat.view(6, 8), model[0].weight_mask.float())
