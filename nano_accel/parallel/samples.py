@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nano_accel.comm.raw import as_bytes
 from nano_accel.parallel import trial
 from nano_accel.parallel.rows import stride_order
 
@@ -31,8 +32,7 @@ class _Pickler(pickle.Pickler):
         # Only its own values, in its own layout: it is often a view of the whole dataset.
         order = stride_order(value)
         dense = value.resolve_conj().resolve_neg().permute(order).contiguous()
-        data = ctypes.string_at(dense.data_ptr(), dense.nbytes) if dense.numel() else b""
-        return _tensor, (data, tuple(value.shape), order, value.dtype)
+        return _tensor, (as_bytes(dense), tuple(value.shape), order, value.dtype)
 
 
 def _tensor(data: bytes, shape: tuple[int, ...], order: Any, dtype: torch.dtype) -> Tensor:
