@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -6,6 +7,8 @@ from hypothesis.internal.conjecture import providers
 
 # Tests run side by side, and threads that spin would starve each other. Before torch is imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# Ray asks for the cloud's metadata address, so only scripts in the tests' own namespaces have it.
+sys.modules["ray"] = None
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -5,10 +5,12 @@ import io
 import logging
 import os
 import signal
+import socket
 import sys
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import oracle
 import psutil
@@ -22,7 +24,7 @@ from ray.util.placement_group import placement_group_table
 import nano_accel
 from nano_accel import ConfigError, WorkerError, accelerate
 from nano_accel.launch import saving
-from nano_accel.launch.cluster import ray_pool
+from nano_accel.launch.cluster import ray_actor, ray_member, ray_placement, ray_pool
 
 FOLDER = Path(sys.argv[1])
 ON_RAY = {"distributed_backend": "ray"}
@@ -163,6 +165,19 @@ def a_lost_node_is_an_error():
         train(*jobs.wide()[1:])
     assert time.time() - (FOLDER / "the power is cut").stat().st_mtime < 30
     assert_nothing_is_left(pids)
+
+
+@mock.patch.object(ray_placement, "session", object)  # never the same, so Ray is not called
+@mock.patch.object(ray_member, "EXIT_SECONDS", 0.01)
+def a_node_is_known_as_silent_when_the_lifeline_is_the_last_to_time_out():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        door = ray_actor.Door("host", *listener.getsockname(), 0)
+        member = ray_member.RayMember(2, ray_member.Placed(None, None, door, 1), "secret", None)
+        with member.descriptors:
+            member.calls.end.settimeout(0.01)
+            with pytest.raises(EOFError):
+                member.calls.receive()
+            assert "on 127.0.0.1, is lost: its node has not answered" in member.obituary()
 
 
 def a_local_cluster_is_started_and_idle_actors_end():

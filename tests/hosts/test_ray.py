@@ -1,9 +1,8 @@
 """Ray runs only inside the namespaces: at its start it asks for the cloud's metadata address."""
 
-import importlib.util
+import importlib.metadata
 import os
 import secrets
-import socket
 import sys
 import tempfile
 from pathlib import Path
@@ -12,8 +11,9 @@ import pytest
 from hosts import launching
 
 SCRIPT = [sys.executable, launching.HERE / "ray_script.py"]
+HAS_RAY = any(importlib.metadata.distributions(name="ray"))
 pytestmark = [
-    pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed"),
+    pytest.mark.skipif(not HAS_RAY, reason="Ray is not installed"),
     pytest.mark.timeout(500),
 ]
 
@@ -62,22 +62,11 @@ def test_a_cluster_of_two_nodes(hosts, quiet, tmp_path):
 
 
 def test_without_a_cluster_a_local_one_is_started(hosts, quiet, tmp_path):
-    command = [*SCRIPT, tmp_path, "a_local_cluster_is_started_and_idle_actors_end"]
+    checks = [
+        "a_node_is_known_as_silent_when_the_lifeline_is_the_last_to_time_out",
+        "a_local_cluster_is_started_and_idle_actors_end",
+    ]
+    command = [*SCRIPT, tmp_path, *checks]
     size = {"RAY_OVERRIDE_RESOURCES": '{"CPU": 2}'}
     launching.succeed([launching.start(hosts[0], command, tmp_path / "log", **quiet, **size)])
-    assert (tmp_path / "held").exists()
-
-
-def test_a_node_is_known_as_silent_when_the_lifeline_is_the_last_to_time_out(monkeypatch):
-    from nano_accel.launch.cluster import ray_actor, ray_member, ray_placement
-
-    monkeypatch.setattr(ray_placement, "session", object)  # never the same, so Ray is not called
-    monkeypatch.setattr(ray_member, "EXIT_SECONDS", 0.01)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        door = ray_actor.Door("host", *listener.getsockname(), 0)
-        member = ray_member.RayMember(2, ray_member.Placed(None, None, door, 1), "secret", None)
-        with member.descriptors:
-            member.calls.end.settimeout(0.01)
-            with pytest.raises(EOFError):
-                member.calls.receive()
-            assert "on 127.0.0.1, is lost: its node has not answered" in member.obituary()
+    assert (tmp_path / "held").read_text().split() == checks

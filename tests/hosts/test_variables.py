@@ -98,8 +98,8 @@ def test_a_rendezvous_that_is_absent_or_taken_is_an_error(launched):
 
 
 def test_what_is_not_installed_is_named(monkeypatch):
-    for name in ("ray", "oneccl_bindings_for_pytorch"):
-        monkeypatch.setitem(sys.modules, name, None)
+    """conftest.py has hidden Ray."""
+    monkeypatch.setitem(sys.modules, "oneccl_bindings_for_pytorch", None)
     with pytest.raises(ConfigError, match=r'pip install "\.\[ray\]"'):
         accelerate(num_processes=2, distributed_backend="ray")(print)()
     with pytest.raises(ConfigError, match="oneccl_bind_pt"):
