@@ -1,7 +1,8 @@
 /* A step of Adam or AdamW on float32 tensors.
  *
  * Where the gradient and both averages are zero, as in the rows of a table that no batch has used,
- * the step changes nothing but for weight decay. Such values are only read.
+ * the step changes nothing but for weight decay. Such values are only read. With `idle`, a flag
+ * for each block that idle_rows.py keeps between steps, they are not even read.
  */
 #include "vectors.h"
 #include "tasks.h"
@@ -10,7 +11,7 @@
 #define AHEAD 512
 #define TASKS 12 /* for each thread */
 
-typedef struct { float *weights, *gradient, *mean, *square; const float *step; long count; } Tensors;
+typedef struct { float *weights, *gradient, *mean, *square; const float *step; long count; uint8_t *idle; } Tensors;
 typedef struct { float coupled, kept, rest1, beta2, rest2, eps, rate, inverse_root; int skips; } Settings;
 
 /* Each `step` has been advanced already. */
@@ -45,7 +46,13 @@ INLINE int is_idle(Tensors t, long at) {
   return !any(all);
 }
 
-/* Gives whether the weights have changed. */
+/* This and `step_block` give whether the weights have changed. */
+INLINE int decay_block(Tensors t, Settings s, long at) {
+  if (s.kept == 1) return 0;
+  for (long i = at; i < at + BLOCK; i += LANES) store(t.weights, i, load(t.weights, i, 0) * s.kept, 0);
+  return 1;
+}
+
 INLINE int step_block(Tensors t, Settings s, long at) {
   if (at + BLOCK > t.count) {
     for (; at < t.count; at += LANES) update(t, s, at, t.count - at);
@@ -55,10 +62,21 @@ INLINE int step_block(Tensors t, Settings s, long at) {
     __builtin_prefetch(t.gradient + i), __builtin_prefetch(t.mean + i), __builtin_prefetch(t.square + i);
   if (at + AHEAD / 2 < t.count && t.square[at + AHEAD / 2])
     UNROLL for (int i = 0; i < BLOCK; i += 16) __builtin_prefetch(t.weights + at + AHEAD / 2 + i);
-  if (!(s.skips && is_idle(t, at))) UNROLL for (int i = 0; i < BLOCK; i += LANES) update(t, s, at + i, LANES);
-  else if (s.kept == 1) return 0;
-  else for (long i = at; i < at + BLOCK; i += LANES) store(t.weights, i, load(t.weights, i, 0) * s.kept, 0);
+  if (s.skips && is_idle(t, at)) return decay_block(t, s, at);
+  UNROLL for (int i = 0; i < BLOCK; i += LANES) update(t, s, at + i, LANES);
   return 1;
+}
+
+INLINE void step_flagged_block(Tensors t, Settings s, long at) {
+  long later = at + 2 * AHEAD;
+  if (later < t.count && !t.idle[later / BLOCK]) UNROLL for (long i = later; i < later + BLOCK; i += 16) {
+    __builtin_prefetch(t.gradient + i), __builtin_prefetch(t.weights + i);
+    __builtin_prefetch(t.mean + i), __builtin_prefetch(t.square + i);
+  }
+  uint8_t *idle = t.idle + at / BLOCK;
+  *idle = s.skips && (*idle || is_idle(t, at));
+  if (*idle) decay_block(t, s, at);
+  else UNROLL for (int i = 0; i < BLOCK; i += LANES) update(t, s, at + i, LANES);
 }
 
 /* Where part `part` of `parts` begins. */
@@ -69,7 +87,10 @@ void step(GIVEN, long threads) {
     for (long n = 0; n < count; n++) {
       Tensors t = tensors[n];
       long at = edge(t, task, TASKS * threads), end = edge(t, task + 1, TASKS * threads);
-      if (at < end) for (Settings s = SETTINGS(t); at < end; at += BLOCK) step_block(t, s, at);
+      if (at < end) for (Settings s = SETTINGS(t); at < end; at += BLOCK) {
+        if (t.idle && at + BLOCK <= t.count) step_flagged_block(t, s, at);
+        else step_block(t, s, at);
+      }
     }
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from nano_accel import torch_private
 from nano_accel.comm.board import SLOT_BYTES
 from nano_accel.comm.shm import SharedMemoryGroup
-from nano_accel.kernels import native
+from nano_accel.kernels import idle_rows, native
 
 _SETTINGS = "lr", "beta1", "beta2", "eps", "weight_decay"
 _OPTIONS = "amsgrad", "maximize"
@@ -29,10 +30,14 @@ def step(fused: Callable[..., None], decoupled: bool, *lists: list[Tensor], **gi
     )
     if not is_usual or any(each.dtype is not torch.float32 for each in (weights[0], *steps)):
         return fused(*lists, **given)
-    table = _table(zip(weights, gradients, means, squares, steps, strict=True))
+    idle = [*map(idle_rows.take, gradients, means, squares)]
+    table = _table(zip(weights, gradients, means, squares, steps, strict=True), idle)
     settings = (float(given[name]) for name in _SETTINGS)
     native.call("adam", "step", table.buffer_info()[0], len(weights), *settings, decoupled)
     torch.autograd.graph.increment_version([*weights, *means, *squares])
+    for known, mean, square in zip(idle, means, squares, strict=True):
+        if known:
+            known.stepped(mean, square)
 
 
 def has_usual_options(settings: dict[str, Any]) -> bool:
@@ -46,7 +51,7 @@ def step_together(
 
     The averages are in memory that all the workers map.
     """
-    table, done = _table(rows), False
+    table, done = _table(rows, itertools.repeat(None)), False
     address, progress = table.buffer_info()[0], array.array("i", [0, 0] * torch.get_num_threads())
     numbers = settings["lr"], *settings["betas"], settings["eps"], settings["weight_decay"]
     given = address, len(rows), *map(float, numbers), bool(settings["decoupled_weight_decay"])
@@ -60,8 +65,9 @@ def step_together(
             native.call("adam", "receive", address, slot, SLOT_BYTES)
 
 
-def _table(rows: Iterable[Row]) -> array.array[int]:
+def _table(rows: Iterable[Row], idle: Iterable[idle_rows.IdleRows | None]) -> array.array[int]:
     table = array.array("q")
-    for row in rows:
-        table.extend((*map(Tensor.data_ptr, row), row[0].numel()))
+    for row, known in zip(rows, idle, strict=False):
+        flags = known.flags.data_ptr() if known else 0
+        table.extend((*map(Tensor.data_ptr, row), row[0].numel(), flags))
     return table

@@ -60,7 +60,7 @@ class Operators(torch_private.DispatchMode):
                 stack.enter_context(owners.borrowing(spread, *spread.rows_under(tensor)))
             owners.agree_to_write((spread.table for _, spread in written), str(operator))
             for _, spread in written:
-                spread.touched = None
+                spread.note_write()
             return operator(*args, **kwargs)
 
     def _why_whole(self, operator: Any, operands: list[Tensor], written: Held) -> str | None:
@@ -103,7 +103,7 @@ class Operators(torch_private.DispatchMode):
             has_rows = tensor.dim() == 2 and len(tensor) == table.shape[0]
             return tensor[table.start : table.stop] if has_rows else tensor
 
-        target.touched = None
+        target.note_write()
         operator(*trees.map_tensors(own, args), **trees.map_tensors(own, kwargs))
         return args[0]
 

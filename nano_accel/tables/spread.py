@@ -11,6 +11,8 @@ import weakref
 import torch
 from torch import Tensor, nn
 
+from nano_accel.kernels.idle_rows import IdleRows
+
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _SPOILED_VALUES = 1 << 14
@@ -27,6 +29,7 @@ class Table:
         # Once it has been made whole again, on every worker: why.
         self.whole_because: str | None = None
         self.whole_reads = 0
+        self.idle = IdleRows(self.stop - self.start, weight.shape[1])
         # During backward: row numbers with their gradients, and whether the lookup was sparse.
         self.owed: list[tuple[Tensor, Tensor, bool]] | None = None
 
@@ -52,6 +55,11 @@ class Spread:
         self.aliases: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         # For a gradient: the only rows of `own` that are not zero, if that is known.
         self.touched: list[Tensor] | None = None
+
+    def note_write(self) -> None:
+        """Any of its rows may have changed."""
+        self.touched = None
+        self.table.idle.forget()
 
     def by_rank(self) -> list[Tensor]:
         return list(self.tensor.tensor_split(self.table.bounds[1:-1]))

@@ -56,14 +56,22 @@ def _standing_in(
     with torch_private.unobserved():
         stand_in = nn.Parameter(weight.detach()[table.start : table.stop])
         assert weight.grad is not None
-        stand_in.grad = _own_rows(table, weight.grad)
-        if (spread := owners.find(weight.grad)) and (group.get("foreach") or group.get("nesterov")):
-            spread.touched = None  # such a step may write to the gradient
+        grad = stand_in.grad = _own_rows(table, weight.grad)
+        spread, version = owners.find(weight.grad), torch_private.version(grad)
+    if spread and (group.get("foreach") or group.get("nesterov")):
+        spread.note_write()  # such a step may write to the gradient
     optimizer.state[stand_in], group["params"][place] = {**state, **views}, stand_in
     owners.job.sharded.add(id(stand_in))
     try:
-        yield
+        if spread and spread.touched is not None:
+            with table.idle.offered(grad, spread.touched):
+                yield
+        else:
+            table.idle.forget()
+            yield
     finally:
+        if spread and torch_private.version(grad) != version:  # a pass has written to it
+            spread.note_write()
         owners.job.sharded.discard(id(stand_in))
         group["params"][place] = weight
         for key, value in optimizer.state.pop(stand_in).items():
@@ -100,5 +108,6 @@ def _new(
     owners: Owners, table: Table, state: dict[str, Any], key: str, dtype: torch.dtype
 ) -> Spread:
     spread = owners.add(table, untouched_zeros(table, dtype))
+    table.idle.forget()
     state[key] = guard.mark(spread.tensor.detach(), spread)
     return spread
