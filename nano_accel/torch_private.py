@@ -204,6 +204,19 @@ def other_views(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 2
 
 
+@contextlib.contextmanager
+def unpickling() -> Iterator[None]:
+    """PyTorch holds on to every sparse tensor that is unpickled, until the next `torch.load`."""
+    utils: Any = torch._utils
+    of_thread = getattr(utils, "_get_sparse_tensors_to_validate", None)
+    held = of_thread() if of_thread else utils._sparse_tensors_to_validate
+    count = len(held)
+    try:
+        yield
+    finally:
+        del held[count:]
+
+
 def embedded_rows(node: Any) -> Tensor | None:
     """The rows that a dense embedding's backward node will write to. None for any other node."""
     if node.name() != "EmbeddingBackward0" or node._saved_sparse:

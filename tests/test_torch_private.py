@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+import pickle
+import weakref
 
 import pytest
 import torch
@@ -345,3 +347,10 @@ def test_a_fused_adam_finds_its_operator_by_name(monkeypatch, name, decoupled):
     ((lists, given),) = seen
     assert len(lists) == 6 and lists[0][0] is weight and lists[5] == [1]
     assert {"lr", "beta1", "beta2", "eps", "weight_decay"} <= given.keys()
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant")
+def test_an_unpickled_sparse_tensor_is_not_held():
+    with torch_private.unpickling():
+        loaded = weakref.ref(pickle.loads(pickle.dumps(torch.eye(2).to_sparse())))
+    assert loaded() is None

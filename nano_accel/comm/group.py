@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nano_accel import aliases, usercode
+from nano_accel import aliases, torch_private, usercode
 from nano_accel.comm.meeting import NOTE_BYTES, Meeting
 from nano_accel.errors import DivergenceError
 from nano_accel.patching import patched
@@ -108,7 +108,8 @@ class Group(abc.ABC):
             notes = [bytearray(length) for length in lengths]
             notes[self.rank][:] = data
             self.fill([torch.frombuffer(note, dtype=torch.uint8) for note in notes], purpose)
-        return [pickle.loads(note) for note in notes]
+        with torch_private.unpickling():
+            return [pickle.loads(note) for note in notes]
 
     def from_main(self, value: Any, purpose: str) -> Any:
         """Worker 0's `value`."""

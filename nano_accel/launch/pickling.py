@@ -23,7 +23,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from nano_accel import reach
+from nano_accel import reach, torch_private
 from nano_accel.launch import pickle_code, pickle_data, progress
 from nano_accel.launch.pickle_code import Globals, Overlay
 from nano_accel.launch.spans import Incoming, Outgoing
@@ -117,6 +117,10 @@ class Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, incoming: Incoming | None, table: Table | None = None) -> None:
         super().__init__(io.BytesIO(data))
         self.overlay, self.incoming, self._table = Overlay(), incoming, table or {}
+
+    def load(self) -> Any:
+        with torch_private.unpickling():
+            return super().load()
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 import time
 from collections.abc import Callable
 from typing import Any
@@ -60,7 +59,7 @@ class SharedLoader:
         start = time.perf_counter()
         try:
             is_pure = not (watch.has_drawn() or watch.has_changed())
-            pickle.loads(samples.pack(loaded))
+            samples.unpack(samples.pack(loaded))
         except Exception:
             is_pure = False
         pays = gain > 2 * (time.perf_counter() - start)
@@ -94,7 +93,7 @@ class SharedLoader:
         if len({mark for mark, _, _ in parts}) > 1 or any(part is None for _, part, _ in parts):
             self._way = None
             return plain(indices)
-        each = (own if r == group.rank else pickle.loads(p) for r, (_, p, _) in enumerate(parts))
+        each = (own if r == group.rank else samples.unpack(p) for r, (_, p, _) in enumerate(parts))
         return loader.collate_fn([sample for part in each for sample in part])
 
     def _fresh_watch(self, loader: DataLoader[Any]) -> purity.Watch | None:

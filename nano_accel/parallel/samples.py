@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nano_accel import torch_private
 from nano_accel.comm.raw import as_bytes
 from nano_accel.parallel import trial
 from nano_accel.parallel.rows import stride_order
@@ -19,6 +20,11 @@ def pack(samples: Any) -> bytes:
     file = io.BytesIO()
     _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(samples)
     return file.getvalue()
+
+
+def unpack(data: bytes) -> Any:
+    with torch_private.unpickling():
+        return pickle.loads(data)
 
 
 class _Pickler(pickle.Pickler):

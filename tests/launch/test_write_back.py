@@ -6,10 +6,12 @@ import copy
 import dataclasses
 import enum
 import functools
+import gc
 import io
 import random
 import threading
 import typing
+import weakref
 from random import shuffle
 
 import numpy as np
@@ -449,3 +451,10 @@ def test_an_unsendable_change_is_named_and_the_others_are_kept():
     with pytest.warns(NanoAccelWarning, match="argument 'model'.lock"):
         train(model)
     assert model.calls == 5 and not hasattr(model, "lock")
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant")
+def test_a_sparse_tensor_that_comes_back_can_be_freed():
+    returned = weakref.ref(accelerate(lambda x: x * 2, num_processes=2)(torch.eye(2).to_sparse()))
+    gc.collect()
+    assert returned() is None
