@@ -16,7 +16,7 @@ from nano_accel.kernels import adam, native
 from nano_accel.kernels.idle_rows import IdleRows
 from nano_accel.passes import Pass
 
-pytestmark = pytest.mark.skipif(not native.library("adam"), reason="there is no C compiler")
+pytestmark = pytest.mark.skipif(not native.compiler(), reason="there is no C compiler")
 ROWS, WIDTH = 7000, 40  # enough weights for our own Adam; a row may lie in two blocks
 
 
