@@ -1,9 +1,13 @@
 """Train an unchanged PyTorch loop faster on CPUs, with the same result."""
 
-from nano_accel.patching import collector_paused as _collector_paused
+import importlib as _importlib
+import typing as _typing
 
-# A full collection would walk all of PyTorch's objects, and take longer than these imports.
-with _collector_paused():
+# Each name is imported when it is first used, so a program pays for no part that it leaves alone.
+_PACKAGES = ("checkpoint", "optim", "passes", "runner", "sparse")
+_HOMES = ("errors", "report", "api", "collectives", "launch", "runner")  # the lightest first
+
+if _typing.TYPE_CHECKING:
     from nano_accel import checkpoint, optim, passes, sparse
     from nano_accel.api import NanoTrainer, accelerate, setup
     from nano_accel.collectives import (
@@ -26,10 +30,21 @@ with _collector_paused():
     )
     from nano_accel.launch import shutdown
     from nano_accel.report import Report
-
-    # isort: split
-    # The runner is a user of the names above.
     from nano_accel.runner import Runner
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in _PACKAGES:
+            return _importlib.import_module(f"{__name__}.{name}")
+        for home in _HOMES if name in __all__ else ():
+            names = vars(_importlib.import_module(f"{__name__}.{home}"))
+            if name in names:
+                return globals().setdefault(name, names[name])
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_PACKAGES, *__all__})
+
 
 __all__ = [
     "ConfigError",

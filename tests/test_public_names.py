@@ -83,11 +83,30 @@ def state():
 
 before, modules = state(), set(sys.modules)
 import nano_accel
+assert [name for name in sys.modules if name.startswith("nano_accel.")] == []
+nano_accel.accelerate
+assert not {"nano_accel.runner", "nano_accel.checkpoint"} & set(sys.modules)
+from nano_accel import *
 assert state() == before
 slow = {"ray", "matplotlib", "tensorboard", "yaml", "sympy", "torch._dynamo", "tqdm.auto"}
 assert not slow & set(sys.modules) - modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_any_name_may_be_the_first_that_is_used():
+    script = """
+import sys, torch
+
+for name in sys.argv[1:]:
+    for loaded in [each for each in sys.modules if each.startswith("nano_accel")]:
+        del sys.modules[loaded]
+    import nano_accel
+    assert name in dir(nano_accel)
+    assert getattr(nano_accel, name).__name__.endswith(name)
+assert not hasattr(nano_accel, "accelerated")
+"""
+    subprocess.run([sys.executable, "-c", script, *nano_accel.__all__, "runner"], check=True)
 
 
 @pytest.mark.timeout(600)
@@ -97,6 +116,7 @@ def test_a_type_checker_sees_the_functions_own_signature_and_the_flags(tmp_path,
     program = """
 from typing import assert_type
 from nano_accel import Report, accelerate
+from nano_accel import accelerated  # type: ignore[attr-defined]
 
 @accelerate(num_processes=2)
 def train(epochs: int, *, name: str = "") -> list[float]: return []
