@@ -33,6 +33,16 @@ INLINE vec add_pairs(vec sum, const float *a, vec b) {
 #endif
 }
 
+/* With 16 registers a patch needs all but one, and GCC spills sums unless each stays in its place. */
+INLINE vec add_product(vec sum, float a, vec b) {
+#if LANES == 8 && defined(__FMA__)
+  __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"((vec){a, a, a, a, a, a, a, a}), "x"(b));
+  return sum;
+#else
+  return sum + a * b;
+#endif
+}
+
 INLINE void add_step(Factors *f, int rows, int wide, vec sums[ROWS][2]) {
   vec b[2];
   UNROLL for (int v = 0; v < wide; v++) b[v] = load(f->b[v], 0, 0), f->b[v] += f->b_step;
@@ -40,7 +50,7 @@ INLINE void add_step(Factors *f, int rows, int wide, vec sums[ROWS][2]) {
     const float *a = f->a + i * f->a_row;
     vec sum = sums[i][v];
     if (f->pairs) sum = add_pairs(sum, a, b[v]);
-    else sum += *a * b[v];
+    else sum = add_product(sum, *a, b[v]);
     KEEP(sum);
     sums[i][v] = sum;
   }
