@@ -90,7 +90,8 @@ def test_the_parts_of_multi_head_attention_are_tuned():
     layer, x = nn.MultiheadAttention(128, 2), torch.randn(64, 16, 128)
     fast = accelerate(lambda: layer(x, x, x, need_weights=False)[0])
     torch.testing.assert_close(fast(), fast.__wrapped__(), atol=1e-5, rtol=0)
-    assert {question.split()[0] for question in fast.report.tuned} == {"linear", "attention"}
+    kinds = {question.split()[0] for question in fast.report.tuned}
+    assert kinds == {"linear", "zeros", "attention"}
 
 
 def test_a_cold_cache_gives_what_the_warm_one_will():

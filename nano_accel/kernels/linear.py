@@ -10,13 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel import torch_private
-from nano_accel.kernels import matmul, native, totals
+from nano_accel.kernels import matmul, native, skipping, totals
 from nano_accel.kernels.offer import Offer, Way, product_dtype
 from nano_accel.tuning import magnitude
 
 # Below these, the cost of a call outweighs a faster kernel.
 _FEWEST_PRODUCTS = 1 << 23
 _NARROWEST = 32
+_FEWEST_TO_SKIP = 1 << 25
 
 
 def offer(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Offer | None:
@@ -35,9 +36,29 @@ def offer(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Offer | 
         ways["oneDNN"] = functools.partial(_Linear.apply, _onednn, dtype)
     ways["panels"] = functools.partial(_Linear.apply, matmul.product, dtype)
     question = f"linear {inputs} to {out} on {magnitude(rows)} {dtype}"
+    may_skip = dtype is torch.float32 and rows * inputs * out >= _FEWEST_TO_SKIP
+    then = _with_zeros if may_skip and rows * max(inputs, out) <= skipping.MOST_VALUES else None
+    sources = {"panels": ("matmul", "totals")}
+    return Offer(question, (input, weight, bias), ways, sources, lowers=True, then=then)
+
+
+def _with_zeros(first: Offer, fastest: str) -> Offer:
+    """Zeros come and go as a model learns, so this is timed on an input that is made for it."""
+    (x, weight, _), needed = first.operands, first.sources.get(fastest, ())
+    dense = {"PyTorch": _pytorch, "oneDNN": _onednn, "panels": matmul.product}[fastest]
+    way = functools.partial(_Linear.apply, functools.partial(skipping.product, dense), x.dtype)
     return Offer(
-        question, (input, weight, bias), ways, {"panels": ("matmul", "totals")}, lowers=True
+        f"zeros in {first.question}",
+        first.operands,
+        {fastest: first.ways[fastest], "skipping": way},
+        {fastest: needed, "skipping": ("skipping", "totals", *needed)},
+        timed=lambda: (skipping.half_zeros(x.shape), weight.detach(), None),
     )
+
+
+def _pytorch(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    with torch.autocast("cpu", enabled=False):  # a backward may be called under it
+        return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
 
 
 def _onednn(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

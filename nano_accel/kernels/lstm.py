@@ -53,7 +53,7 @@ def offer(
     sizes = f"{magnitude(steps)}x{magnitude(count)}"
     question = f"lstm {inputs} to {num_layers}x{sides}x{width} on {sizes} {dtype}"
     tensors, sources = (input, *hx, *params), {"ours": ("recurrence", "matmul")}
-    return Offer(question, (chance, *tensors), ways, sources, True, timed=(0.0, *tensors))
+    return Offer(question, (chance, *tensors), ways, sources, True, timed=lambda: (0.0, *tensors))
 
 
 def _layers(

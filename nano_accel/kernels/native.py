@@ -85,14 +85,14 @@ def _build(source: Path, folder: Path) -> Path:
     return linked
 
 
-def call(name: str, function: str, *arguments: Any) -> None:
-    """Every kernel takes pointers, longs and doubles, and the thread count last."""
+def call(name: str, function: str, *arguments: Any) -> int:
+    """A kernel takes pointers, longs and doubles, and the thread count last. Some give an int."""
     words = [each if type(each) in _WORDS else each.data_ptr() for each in arguments]
     kernel = getattr(library(name), function)
     if kernel.argtypes is None:
         kinds = (ctypes.c_double if type(word) is float else ctypes.c_void_p for word in words)
         kernel.argtypes = [*kinds, ctypes.c_long]
-    kernel(*words, torch.get_num_threads())
+    return kernel(*words, torch.get_num_threads())
 
 
 def floats(*shape: int) -> Tensor:

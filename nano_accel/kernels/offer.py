@@ -12,7 +12,7 @@ Way = Callable[..., Any]
 
 
 class Offer(NamedTuple):
-    """Each way takes `operands`. The first is PyTorch's own, unless it is the only one."""
+    """Each way takes `operands`. The first runs where nothing is measured."""
 
     # The sizes that decide which way is fastest.
     question: str
@@ -24,8 +24,10 @@ class Offer(NamedTuple):
     lowers: bool = False
     # How many of the last operands a way changes in place.
     written: int = 0
-    # What to time the ways on, where `operands` would have them draw random numbers.
-    timed: tuple[Any, ...] | None = None
+    # Gives what to time the ways on, where `operands` would draw random numbers or mislead.
+    timed: Callable[[], tuple[Any, ...]] | None = None
+    # Given the fastest way, makes a second offer that starts from it.
+    then: Callable[[Offer, str], Offer] | None = None
 
 
 def are_plain(*tensors: Any) -> bool:

@@ -61,7 +61,7 @@ class _ImageKernel(_Kernel):
 
 class Matmul(_Kernel):
     name, function, offer = "matmul", "linear", linear.offer
-    does = "large linear layers run in the fastest of MKL, oneDNN and our own product"
+    does = "large linear layers run in the fastest of MKL, oneDNN and our own products"
 
 
 class Attention(_Kernel):
@@ -150,6 +150,9 @@ class _Choosing:
         if offer is None or not can_replace():
             return proceed(function, args, kwargs)
         way = self._choose(offer)
+        if offer.then and _is_built(offer, way):
+            offer = offer.then(offer, way)
+            way = self._choose(offer)
         if way == "PyTorch" or not _is_built(offer, way):
             return proceed(function, args, kwargs)
         self._idling.worked, operands = True, offer.operands
@@ -164,7 +167,7 @@ class _Choosing:
 
         def measure() -> str:
             native.build_together({name for names in offer.sources.values() for name in names})
-            given = offer.timed or offer.operands
+            given = offer.timed() if offer.timed else offer.operands
             read = len(given) - offer.written
             own = (*given[:read], *trees.map_tensors(Tensor.clone, given[read:]))
             ways = {name: way for name, way in offer.ways.items() if _is_built(offer, name)}

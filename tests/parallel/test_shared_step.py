@@ -181,7 +181,7 @@ def test_our_adam_sends_every_weight_that_it_changes(workers, kind, options, thr
 
         def call(name, function, *arguments, call=native.call):
             seen.add(function)
-            call(name, function, *arguments)
+            return call(name, function, *arguments)
 
         with patched(native, "call", call):
             for count in (6, 6, 6, 6, 6, 6, 9000, 6):
