@@ -33,11 +33,18 @@ if _typing.TYPE_CHECKING:
     from nano_accel.runner import Runner
 else:
 
+    def _load(name: str) -> object:
+        from nano_accel.patching import collector_paused
+
+        # A full collection would walk all of PyTorch's objects, and take longer than the import.
+        with collector_paused():
+            return _importlib.import_module(f"{__name__}.{name}")
+
     def __getattr__(name: str) -> object:
         if name in _PACKAGES:
-            return _importlib.import_module(f"{__name__}.{name}")
+            return _load(name)
         for home in _HOMES if name in __all__ else ():
-            names = vars(_importlib.import_module(f"{__name__}.{home}"))
+            names = vars(_load(home))
             if name in names:
                 return globals().setdefault(name, names[name])
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
