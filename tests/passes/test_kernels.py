@@ -1,6 +1,5 @@
 """Each kernel gives PyTorch's values, gradients and layout."""
 
-import contextlib
 import copy
 
 import pytest
@@ -8,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from threads import using
 from torch import nn
 from torch.testing import assert_close
 
@@ -52,16 +52,6 @@ def assert_ways_agree(offer, dtype, autocast=False):
             limit = ERRORS[dtype] * max(theirs.nan_to_num(0, 0, 0).abs().max().item(), 1)
             assert_close(ours, theirs, atol=limit, rtol=0, equal_nan=True)
         assert each[0].stride()[1:] == found[0][0].stride()[1:]
-
-
-@contextlib.contextmanager
-def using(threads):
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 @needs_compiler

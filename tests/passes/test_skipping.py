@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from threads import using
 from torch import nn
 from torch.testing import assert_close
 
@@ -40,13 +41,10 @@ def test_it_is_a_product_whatever_the_threads(sizes, turned, share, has_bias, th
     torch.manual_seed(0)
     left, right = matrix(*sizes[:2], turned[0], share), matrix(*sizes[1:], turned[1])
     left[0].normal_()  # a row that leaves nothing out
-    bias, before, found = torch.randn(sizes[2]) if has_bias else None, torch.get_num_threads(), []
-    try:
-        for count in (1, threads):
-            torch.set_num_threads(count)
+    bias, found = torch.randn(sizes[2]) if has_bias else None, []
+    for count in (1, threads):
+        with using(count):
             found.append(skipping.product(refused, left, right, bias, torch.float32))
-    finally:
-        torch.set_num_threads(before)
     assert torch.equal(*found)
     assert_close(found[0], dense(left, right, bias, None), atol=2e-4, rtol=1e-5)
 
