@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
+
+
+def overlap(tensors: Sequence[Tensor]) -> bool:
+    """Whether any two share memory. They must have no gaps."""
+    spans = sorted((tensor.data_ptr(), tensor.nbytes) for tensor in tensors)
+    return any(start + size > later for (start, size), (later, _) in itertools.pairwise(spans))
 
 
 @contextlib.contextmanager

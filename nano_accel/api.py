@@ -15,7 +15,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, Unpack, cast,
 
 import torch
 
-from nano_accel import config, cpus, discover, execute, launch, process_count, usercode
+from nano_accel import config, cpus, discover, execute, interrupts, launch, process_count, usercode
 from nano_accel.config import Config, Flags
 from nano_accel.errors import ConfigError, NanoAccelWarning
 from nano_accel.job import Job
@@ -181,6 +181,11 @@ def _call(
         return function(*args, **kwargs)
     job = Job(launch.settled(settings), report=report)
     discover.extend(job, roots)
+    if elsewhere := discover.other_device(job, roots):
+        report.mode = f"plain: {elsewhere}, not on the CPU"
+        if settings.sparsity is not None or settings.precision or launch.is_needed(job.config):
+            job.warn(f"This call runs without its flags, because {elsewhere}.\nMove it to the CPU.")
+        return function(*args, **kwargs)
     _check_job(job, function)
     job.notes = {o: _notes[o] for o in (*job.modules, *job.optimizers) if o in _notes}
     counted = None
@@ -190,7 +195,7 @@ def _call(
         and not launch.is_needed(job.config)
     ):
         with _in_process:
-            count, how = process_count.measured(job)
+            count, how = interrupts.held(process_count.measured, job)
         job.config, counted = (
             dataclasses.replace(job.config, num_processes=count),
             f"{count}; {how}",
@@ -198,7 +203,7 @@ def _call(
     try:
         if running is None and launch.is_needed(job.config):
             return launch.run(job, function, args, kwargs)
-        return _call_here(job, function, args, kwargs)
+        return interrupts.held(_call_here, job, function, args, kwargs)
     finally:
         _notes.update(job.notes)
         if counted is not None:
@@ -225,9 +230,9 @@ def _call_here(job: Job, function: Callable[..., Any], args: Any, kwargs: Any) -
             "Another thread is inside an accelerated call, so this one runs without its flags. "
             "Make the calls one after the other.",
             NanoAccelWarning,
-            stacklevel=4,
+            stacklevel=6,
         )
-        return function(*args, **kwargs)
+        return interrupts.released(function, *args, **kwargs)
     try:
         with _cores(job):
             return execute.run(job, function, args, kwargs)

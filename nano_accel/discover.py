@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
@@ -42,6 +42,15 @@ def extend(job: Job, starts: Iterable[tuple[str, Any]]) -> None:
                 known.append(node)  # type: ignore[arg-type]
     inner = {id(m) for module in modules for m in module.modules() if m is not module}
     job.modules = [m for m in modules if id(m) not in inner and any(True for _ in m.parameters())]
+
+
+def other_device(job: Job, starts: Iterable[tuple[str, Any]]) -> str | None:
+    """Names a weight, or a tensor among the arguments, that is not on the CPU."""
+    weights = (("a weight", parameter) for parameter in job.parameters())
+    for name, value in (*weights, *starts):
+        if isinstance(value, Tensor) and not value.is_cpu:
+            return f"{name} is on {value.device}"
+    return None
 
 
 def _may_hold_more(node: Any) -> bool:

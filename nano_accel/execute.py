@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from nano_accel import discover, parallel
+from nano_accel import discover, interrupts, parallel
 from nano_accel.comm.group import Group
 from nano_accel.comm.meeting import Cancelled
 from nano_accel.following import Follower
 from nano_accel.hooks import Hooks
 from nano_accel.job import Job
 from nano_accel.passes import registry
+from nano_accel.report import ModelCalls, Report
 
 
 class Running:
@@ -34,6 +36,7 @@ class Running:
     def apply(self) -> None:
         job = self.job
         job.hooks = Hooks()
+        job.hooks.calls.on_other_device = functools.partial(_note_device, job.report)
         job.report.mode, job.report.applied, job.report.skipped = job.mode, {}, {}
         if self.sharing is not None:
             self.follower.attach(job.hooks)
@@ -57,6 +60,10 @@ class Running:
             return
         if job.group is not None and job.group.scattered and not job.group.alone:
             job.group.meet("setup()")  # a worker that has failed would miss the passes' exchanges
+        interrupts.held(self._apply_again, parameters)
+
+    def _apply_again(self, parameters: set[int]) -> None:
+        job = self.job
         with self.shielded():
             self.applied.close()
             if self.sharing is not None:
@@ -69,7 +76,7 @@ class Running:
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         with self.shielded():
             self.apply()
-        result = function(*args, **kwargs)
+        result = interrupts.released(function, *args, **kwargs)
         # A closed board: the function has caught a Ctrl-C that met each worker somewhere else.
         if self.sharing is not None and not self.sharing.group.board.closed:
             self.sharing.finish()
@@ -88,6 +95,12 @@ class Running:
                     group.scattered.add("a step that only some workers made")
         if not together and follower.stepping:
             group.scattered.add("a step that was cut short")
+
+
+def _note_device(report: Report, module: torch.nn.Module, device: torch.device) -> None:
+    calls = report.models.setdefault(type(module).__name__, ModelCalls())
+    calls.whole += 1
+    calls.reason = f"it ran as in the plain call, since it or its input is on {device}, not the CPU"
 
 
 _running: Running | None = None

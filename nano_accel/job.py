@@ -76,3 +76,12 @@ class Job:
             files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
             level = next((n for n, file in enumerate(files, 1) if usercode.is_user_file(file)), 2)
             warnings.warn(message, NanoAccelWarning, stacklevel=level)
+
+
+def note_failure(job: Job, operator: str, error: str) -> None:
+    """One of our kernels has raised where PyTorch's did not."""
+    job.report.failed.setdefault(operator, error)
+    job.warn(
+        f"A nano_accel kernel failed, so PyTorch's {operator} ran instead: {error}\n"
+        "The result is right, but slower. Please report this bug."
+    )

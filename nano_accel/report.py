@@ -50,6 +50,8 @@ class Report:
     # Optimizer steps, and worker 0's seconds in each part of the loop. Waiting counts as exchange.
     steps: int = 0
     spent: dict[str, float] = dataclasses.field(default_factory=lambda: dict.fromkeys(_PARTS, 0.0))
+    # For each operator in which one of our kernels raised, and PyTorch's ran instead: the error.
+    failed: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain values, ready for JSON."""
@@ -66,6 +68,7 @@ class Report:
             ("threads", f"{self.threads} in worker 0"),
             *(("applied", f"{name}: {what}") for name, what in self.applied.items()),
             *(("skipped", f"{name}: {why}") for name, why in self.skipped.items()),
+            *(("failed", f"our {name}: {error}") for name, error in self.failed.items()),
             *(("model", f"{name}: {calls}") for name, calls in self.models.items()),
             *(("tuned", f"{question}: {answer}") for question, answer in self.tuned.items()),
             ("time", f"{self.seconds:.2f} s"),

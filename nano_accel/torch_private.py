@@ -13,9 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-DispatchMode = TorchDispatchMode
+
+class DispatchMode(TorchDispatchMode):
+    """One of ours, which need not see inside our kernels."""
+
+
+class FunctionMode(TorchFunctionMode):
+    """Likewise."""
+
 
 # `Module.__call__` runs what is in this slot, if anything. Most modules leave it out of pickles.
 CALL_SLOT = "_compiled_call_impl"
@@ -23,6 +32,8 @@ CALL_SLOT = "_compiled_call_impl"
 ENGINE_ENTRY = "_engine_run_backward"
 # The operators in `torch` that a fused Adam calls, and whether their weight decay is decoupled.
 FUSED_ADAMS = {"_fused_adam_": False, "_fused_adamw_": True}
+# Every fused step. Each takes lists of parameters, gradients and state, and bumps no version.
+FUSED_STEPS = (*FUSED_ADAMS, "_fused_sgd_", "_fused_adagrad_")
 
 
 def own_call(module: nn.Module) -> Callable[..., Any]:
@@ -154,10 +165,12 @@ def overrides_dispatch(kind: type[Tensor]) -> bool:
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def gradients(roots: Any, seeds: Any, leaves: Any) -> Any:
+def gradients(
+    roots: Any, seeds: Any, leaves: Any, retain_graph: bool = False, create_graph: bool = False
+) -> Any:
     """`autograd.grad`, past whatever has replaced the engine's entry."""
     run = torch.autograd.graph._engine_run_backward
-    return run(roots, seeds, False, False, leaves, True, accumulate_grad=False)
+    return run(roots, seeds, retain_graph, create_graph, leaves, True, accumulate_grad=False)
 
 
 def has_memory(tensor: Tensor) -> bool:
@@ -167,6 +180,49 @@ def has_memory(tensor: Tensor) -> bool:
 
 def in_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_observed() -> bool:
+    """Whether a mode that is not ours, or anomaly detection, expects to see PyTorch's operators."""
+    return torch.is_anomaly_enabled() or has_other_modes()
+
+
+def has_other_modes() -> bool:
+    if in_dispatch_mode() and not all(
+        isinstance(mode, DispatchMode) for mode in _get_current_dispatch_mode_stack()
+    ):
+        return True
+    return torch._C._len_torch_function_stack() > 0 and not all(
+        isinstance(mode, (FunctionMode, DeviceContext)) for mode in function_modes()
+    )
+
+
+def function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def remove_function_mode(mode: TorchFunctionMode) -> None:
+    """From wherever it is in the stack, if it is there."""
+    above = []
+    while any(each is mode for each in function_modes()):
+        above.append(torch._C._pop_torch_function_stack())
+    for each in reversed(above):
+        if each is not mode:
+            torch._C._push_on_torch_function_stack(each)
+
+
+def takes_flash_kernel(*arguments: Any) -> bool:
+    """For these arguments of `scaled_dot_product_attention`. Otherwise it takes its math path."""
+    return torch._fused_sdp_choice(*arguments) == torch._C._SDPBackend.FLASH_ATTENTION.value
+
+
+def softmax_backward(grad: Tensor, output: Tensor) -> Tensor:
+    return torch._softmax_backward_data(grad, output, -1, output.dtype)
+
+
+def unsafe_view(tensor: Tensor, shape: Any) -> Tensor:
+    """A new tensor in another shape, which autograd does not take for a view."""
+    return torch.ops.aten._unsafe_view.default(tensor, shape)
 
 
 def in_forward_mode() -> bool:
@@ -215,6 +271,11 @@ def unpickling() -> Iterator[None]:
         yield
     finally:
         del held[count:]
+
+
+def sequence_number(node: Any) -> int:
+    """Grows with each autograd node that a thread makes."""
+    return node._sequence_nr()
 
 
 def embedded_rows(node: Any) -> Tensor | None:

@@ -354,3 +354,61 @@ def test_an_unpickled_sparse_tensor_is_not_held():
     with torch_private.unpickling():
         loaded = weakref.ref(pickle.loads(pickle.dumps(torch.eye(2).to_sparse())))
     assert loaded() is None
+
+
+def test_only_modes_that_are_not_ours_count_as_observers():
+    class Ours(torch_private.FunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return function(*args, **(kwargs or {}))
+
+    with Ours(), torch.device("cpu"):
+        assert not torch_private.is_observed()
+    counter = torch.utils.flop_counter.FlopCounterMode(display=False)
+    for mode in (counter, torch.overrides.BaseTorchFunctionMode()):
+        with mode:
+            assert torch_private.is_observed()
+
+
+def test_a_function_mode_can_be_taken_from_under_another():
+    lower, upper = (torch.overrides.BaseTorchFunctionMode() for _ in range(2))
+    lower.__enter__()
+    with upper:
+        torch_private.remove_function_mode(lower)
+        torch_private.remove_function_mode(lower)
+        assert torch_private.function_modes() == [upper]
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_attentions_choice_of_kernel_is_known_beforehand(dropout):
+    operands = torch.ones(3, 2, 2, 4, 8, requires_grad=True).unbind()
+    node = F.scaled_dot_product_attention(*operands, None, dropout).grad_fn
+    assert torch_private.takes_flash_kernel(*operands, None, dropout) == ("Flash" in node.name())
+
+
+def test_softmax_has_a_backward_from_its_output():
+    x, grad = torch.randn(3, 4, requires_grad=True), torch.randn(3, 4)
+    (expected,) = torch.autograd.grad(output := x.softmax(-1), x, grad)
+    assert torch.equal(torch_private.softmax_backward(grad, output), expected)
+
+
+def test_an_unsafe_view_shares_memory_but_is_no_view():
+    view = torch_private.unsafe_view(x := torch.ones(6), (2, 3))
+    assert (view.data_ptr(), view._base) == (x.data_ptr(), None)
+
+
+def test_later_nodes_have_larger_sequence_numbers():
+    x = torch.ones(1, requires_grad=True)
+    first, second = (torch_private.sequence_number(y.grad_fn) for y in (x.sin(), x.cos()))
+    assert first < second
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adagrad])
+def test_the_other_fused_steps_are_found_by_name_too(monkeypatch, kind):
+    seen, weight = [], nn.Parameter(torch.ones(2))
+    for name in torch_private.FUSED_STEPS:
+        monkeypatch.setattr(torch, name, lambda *lists, **settings: seen.append(lists))
+    weight.grad = torch.ones(2)
+    kind([weight], fused=True).step()
+    ((weights, grads, *states),) = seen
+    assert (weights[0] is weight, grads[0] is weight.grad) == (True, True)
+    assert all(isinstance(state, list) for state in states)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import sys
 import threading
 import weakref
@@ -12,9 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, handle_torch_function
+from torch.overrides import handle_torch_function
 
-from nano_accel import torch_private
+from nano_accel import torch_private, trees
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -55,9 +56,18 @@ class Marks:
         return (tensor for tensor in alive if tensor is not None)
 
 
-class _Functions(TorchFunctionMode):
+def _call(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return function(*args, **kwargs)
+
+
+class _Functions(torch_private.FunctionMode):
     def __init__(self, wrappers: Sequence[Wrapper]) -> None:
-        self._run = chain(wrappers, lambda function, args, kwargs: function(*args, **kwargs))
+        self._run = chain(wrappers, _call)
+
+    def close(self) -> None:
+        """Ctrl-C may leave it anywhere in the stack of modes, or have it put back later."""
+        self._run = _call
+        torch_private.remove_function_mode(self)
 
     def __torch_function__(
         self, function: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -81,6 +91,8 @@ class Calls:
         self.kernels: dict[Any, Callable[..., Any]] = {}
         # Runs a model or a layer at any depth, also in checks, which go past `wrappers`.
         self.layer: Proceed = _own_call
+        # Is told of a model call that runs as in plain, because of a tensor on this device.
+        self.on_other_device: Callable[[nn.Module, torch.device], None] = lambda *_: None
         self.inside = False
         self._compiled: set[nn.Module] = set()
         self._thread = threading.get_ident()
@@ -101,8 +113,16 @@ class Calls:
                 return _own_call(module, args, kwargs)
             if not self.functions:
                 return self.layer(module, args, kwargs)
-            with _Functions([self.functions[order] for order in sorted(self.functions)]):
-                return self._inner(module, args, kwargs)
+            mode = _Functions([self.functions[order] for order in sorted(self.functions)])
+            try:
+                try:
+                    mode.__enter__()
+                    return self._inner(module, args, kwargs)
+                finally:
+                    mode.close()
+            except BaseException:
+                mode.close()  # a signal may have cut the first try short
+                raise
         finally:
             self.inside = before
 
@@ -146,7 +166,14 @@ class Calls:
         is_ours = not is_idle and threading.get_ident() == self._thread
         if not is_ours or torch_private.in_functional_transform():
             return torch_private.own_call(module)(*args, **kwargs)
-        return (self._inner if self.inside else self._outermost)(module, args, kwargs)
+        if self.inside:
+            return self._inner(module, args, kwargs)
+        given = trees.operands(args, kwargs) or trees.tensors((args, kwargs))
+        for tensor in (*given, *itertools.islice(module.parameters(), 1)):
+            if not tensor.is_cpu:
+                self.on_other_device(module, tensor.device)
+                return _own_call(module, args, kwargs)
+        return self._outermost(module, args, kwargs)
 
     def _inner(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         encoder = isinstance(module, nn.TransformerEncoder)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import array
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nano_accel import torch_private
+from nano_accel import aliases, torch_private
 from nano_accel.comm.board import SLOT_BYTES
 from nano_accel.comm.shm import SharedMemoryGroup
 from nano_accel.kernels import idle_rows, native
@@ -22,14 +22,16 @@ _OPTIONS = "amsgrad", "maximize"
 Row = tuple[Tensor, ...]
 
 
-def step(fused: Callable[..., None], decoupled: bool, *lists: list[Tensor], **given: Any) -> None:
-    """Takes tensors of one dtype and layout, as `fused` does, which it calls for rare options."""
+def step(decoupled: bool, *lists: list[Tensor], **given: Any) -> bool:
+    """Takes tensors of one dtype and layout, as PyTorch's does. False if it leaves them to that."""
     weights, gradients, means, squares, _, steps = lists
     is_usual = has_usual_options(given) and all(
         value is None for name, value in given.items() if name not in (*_SETTINGS, *_OPTIONS)
     )
     if not is_usual or any(each.dtype is not torch.float32 for each in (weights[0], *steps)):
-        return fused(*lists, **given)
+        return False
+    if aliases.overlap(weights):  # threads would step one value at once
+        return False
     idle = [*map(idle_rows.take, gradients, means, squares)]
     table = _table(zip(weights, gradients, means, squares, steps, strict=True), idle)
     settings = (float(given[name]) for name in _SETTINGS)
@@ -38,6 +40,7 @@ def step(fused: Callable[..., None], decoupled: bool, *lists: list[Tensor], **gi
     for known, mean, square in zip(idle, means, squares, strict=True):
         if known:
             known.stepped(mean, square)
+    return True
 
 
 def has_usual_options(settings: dict[str, Any]) -> bool:

@@ -9,6 +9,8 @@ INLINE vec share_below(vec x, vec bell) {
   vec t = 1 / (1 + 0.3275911f * 0.70710678f * (vec)((ints)x & 0x7fffffff));
   vec series = ((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f;
   vec tail = (series * t + 0.254829592f) * (t * 0.5f) * bell;
+  /* PyTorch's 1 + erf rounds such a tail to 0, which keeps a dead unit's gradients exactly 0. */
+  tail = choose(tail < 0x1p-25f, (vec){0}, tail);
   return choose(x > 0, 1 - tail, tail);
 }
 

@@ -34,10 +34,9 @@ class _Gelu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (x,) = ctx.saved_tensors
-        if not native.can_take(grad):
-            return torch.ops.aten.gelu_backward(grad, x)
-        is_alike = grad.stride() == x.stride() and not grad.is_neg()
-        return _kernel(x, grad if is_alike else torch.empty_like(x).copy_(grad))
+        if native.can_take(grad) and grad.stride() == x.stride() and not grad.is_neg():
+            return _kernel(x, grad)
+        return torch.ops.aten.gelu_backward(grad, x)
 
 
 def _kernel(x: Tensor, grad: Tensor | None) -> Tensor:

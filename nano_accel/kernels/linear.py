@@ -33,8 +33,8 @@ def offer(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Offer | 
         return None
     ways: dict[str, Way] = {"PyTorch": F.linear}
     if dtype is torch.float32 and torch_private.has_onednn_linear():
-        ways["oneDNN"] = functools.partial(_Linear.apply, _onednn, dtype)
-    ways["panels"] = functools.partial(_Linear.apply, matmul.product, dtype)
+        ways["oneDNN"] = functools.partial(_linear, _onednn, dtype)
+    ways["panels"] = functools.partial(_linear, matmul.product, dtype)
     question = f"linear {inputs} to {out} on {magnitude(rows)} {dtype}"
     may_skip = dtype is torch.float32 and rows * inputs * out >= _FEWEST_TO_SKIP
     then = _with_zeros if may_skip and rows * max(inputs, out) <= skipping.MOST_VALUES else None
@@ -46,7 +46,7 @@ def _with_zeros(first: Offer, fastest: str) -> Offer:
     """Zeros come and go as a model learns, so this is timed on an input that is made for it."""
     (x, weight, _), needed = first.operands, first.sources.get(fastest, ())
     dense = {"PyTorch": _pytorch, "oneDNN": _onednn, "panels": matmul.product}[fastest]
-    way = functools.partial(_Linear.apply, functools.partial(skipping.product, dense), x.dtype)
+    way = functools.partial(_linear, functools.partial(skipping.product, dense), x.dtype)
     return Offer(
         f"zeros in {first.question}",
         first.operands,
@@ -72,6 +72,21 @@ def _differentiable(left: Tensor, right: Tensor, bias: None, dtype: torch.dtype)
     return torch.mm(left, right.to(left.dtype)).to(dtype)
 
 
+def _linear(product: Way, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
+    if x.dim() == 2:
+        return _Linear.apply(product, dtype, x, weight, bias)
+    sides = zip(x.stride(), x.stride()[1:-1], x.shape[1:], strict=False)
+    if not (weight.requires_grad or all(outer == step * size for outer, step, size in sides)):
+        x = x.contiguous()  # plain takes a batched product, whose gradient is contiguous
+    # As in plain, what is saved is a copy where the rows can't be viewed as one matrix.
+    output = _Linear.apply(product, dtype, x.reshape(-1, x.shape[-1]), weight, bias)
+    return torch_private.unsafe_view(output, (*x.shape[:-1], len(weight)))
+
+
+def _is_column_major(matrix: Tensor) -> bool:
+    return matrix.stride() == (1, len(matrix))
+
+
 class _Linear(torch.autograd.Function):
     """`product` is given matrices that are contiguous, or the transposes of such."""
 
@@ -83,23 +98,21 @@ class _Linear(torch.autograd.Function):
         needs_x, needs_weight = ctx.needs_input_grad[2:4]
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
         ctx.product, ctx.dtypes = product, (x.dtype, weight.dtype)
+        ctx.transposed = _is_column_major(x), not _is_column_major(weight.t())
         bias = None if bias is None else bias.contiguous()
-        output = product(matmul.rows_of(x), weight.contiguous().t(), bias, dtype)
         # Detached, because autograd forbids in-place changes to a view made in here.
-        return output.view(*x.shape[:-1], -1).detach()
+        return product(matmul.rows_of(x), weight.contiguous().t(), bias, dtype).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        product, rows = (
-            ctx.product if native.can_take(grad) else _differentiable,
-            matmul.rows_of(grad),
-        )
-        grad_x = grad_weight = None
-        if weight is not None:
-            grad_x = product(rows, weight.contiguous(), None, ctx.dtypes[0])
-            grad_x = grad_x.view(*grad.shape[:-1], -1)
-        if x is not None:
-            grad_weight = product(rows.t(), matmul.rows_of(x), None, ctx.dtypes[1])
+        (x, weight), rows = ctx.saved_tensors, matmul.rows_of(grad)
+        product = ctx.product if native.can_take(grad) else _differentiable
+
+        def gradient(place: int, left: Tensor, right: Tensor) -> Tensor:
+            found = product(left, matmul.rows_of(right), None, ctx.dtypes[place])
+            return found.t().contiguous().t() if ctx.transposed[place] else found
+
+        grad_x = None if weight is None else gradient(0, rows, weight)
+        grad_weight = None if x is None else gradient(1, rows.t(), x)
         grad_bias = totals.by_channel(rows) if ctx.needs_input_grad[4] else None
         return None, None, grad_x, grad_weight, grad_bias

@@ -60,7 +60,9 @@ def _layers(
     dtype: torch.dtype, sides: int, batch_first: bool, chance: float, x: Tensor, *others: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     states, cells, *weights = others
-    x, each = x.transpose(0, 1) if batch_first else x, len(weights) // len(states)
+    # As in plain, what is saved is a copy of whatever is not contiguous, with the steps first.
+    x = (x.transpose(0, 1) if batch_first else x).contiguous()
+    states, cells, each = states.contiguous(), cells.contiguous(), len(weights) // len(states)
     last_states, last_cells = [], []
     for first in range(0, len(states), sides):
         if first and chance:

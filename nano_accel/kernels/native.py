@@ -127,5 +127,6 @@ def new_image(like: Tensor, *shape: int) -> Tensor:
 
 
 def can_take(gradient: Tensor) -> bool:
-    """Not where the backward is itself differentiated, or is given a batch of gradients."""
-    return not torch.is_grad_enabled() and torch_private.has_memory(gradient)
+    """Not where the backward is differentiated or observed, or is given a batch of gradients."""
+    is_seen = torch.is_grad_enabled() or torch_private.is_observed()
+    return not is_seen and torch_private.has_memory(gradient)

@@ -1,77 +1,152 @@
-/* BatchNorm of NHWC images, as `count` pixels of `channels`. `statistics` is [mean, variance], and
- * `slopes` the gradients of [weight, bias]. The weight and the bias may be null. */
+/* BatchNorm and GroupNorm of NHWC images. PyTorch's NHWC kernels add up all the pixels in float32,
+ * and round up to 40 times as much as its NCHW ones. These add up in float64.
+ *
+ * BatchNorm sees one image that holds all the pixels. `statistics` is [images][mean, variance]
+ * [channels], and `gradients` is [weight's, bias's][channels]. The weight and the bias may be null.
+ * Vectors may reach past the last channel, into the next pixel: those lanes are never used. */
 #include "vectors.h"
 
-#define BLOCK 64 /* pixels that are summed in float32 before the sum goes on in float64 */
-#define SIZES long count, long channels, long bf16, long threads
+#define BLOCK 32 /* pixels that are summed in float32 before the sum goes on in float64 */
 
-/* Sums x and its square; or with a gradient g, sums g and g (x - mean). */
-INLINE void add_block(const void *x, const void *g, const float *mean, long first, long pixels,
-                      long channels, double *sums, long bf16) {
-  for (long c = 0; c < channels; c += LANES) {
-    /* Squares are taken around a nearby value, or a large mean would swallow the variance. */
-    vec centre = g ? load(mean, c, 0) : load(x, first * channels + c, bf16), ones = {0}, twos = {0};
-    for (long i = 0, at = first * channels + c; i < pixels; i++, at += channels) {
-      __builtin_prefetch(element(x, at + BLOCK * channels, bf16));
-      if (g) __builtin_prefetch(element(g, at + BLOCK * channels, bf16));
-      vec away = load(x, at, bf16) - centre, other = g ? load(g, at, bf16) : away;
-      ones += other, twos += other * away;
-    }
-    doubles one = AS(ones, doubles), two = AS(twos, doubles), shift = AS(centre, doubles);
-    if (!g) two += shift * (2 * one + (double)pixels * shift), one += (double)pixels * shift;
-    *(doubles *)(sums + c) += one, *(doubles *)(sums + channels + c) += two;
-  }
-}
+typedef struct {
+  long images, pixels, channels, bf16, threads;
+  long row;   /* `channels`, padded to whole vectors */
+  long parts; /* of an image, so that every thread has one */
+  double *sums; /* [images][parts][2][row] */
+  float *terms; /* [images][TERMS][row] */
+} Norm;
 
-/* `sums` is [threads][2][channels]. The totals end up in the first thread's. */
-INLINE void add_up(const void *x, const void *g, const float *mean, double *sums, SIZES) {
-  memset(sums, 0, threads * 2 * channels * sizeof(double));
-  PARALLEL for (long part = 0; part < threads; part++)
-    for (long first = count * part / threads, last = count * (part + 1) / threads; first < last; first += BLOCK) {
-#define ADD(g, bf16) add_block(x, g, mean, first, least(BLOCK, last - first), channels, sums + part * 2 * channels, bf16)
-      g ? (bf16 ? ADD(g, 1) : ADD(g, 0)) : (bf16 ? ADD(0, 1) : ADD(0, 0));
-    }
-  for (long part = 1; part < threads; part++)
-    for (long c = 0; c < 2 * channels; c++) sums[c] += sums[part * 2 * channels + c];
-}
+/* out = (x - MEAN) * SCALE + SHIFT, plus gradient * GRADIENT_SCALE in backward. */
+enum { MEAN, SCALE, SHIFT, GRADIENT_SCALE, TERMS };
 
-/* out = (x - mean) * terms[0] + terms[1], plus g * terms[2] if there is a g. */
-INLINE void combine_pixels(const void *x, const void *g, const float *mean, const float *terms, void *out,
-                           long first, long last, long channels, long bf16) {
-  for (long at = first * channels; at < last * channels;)
-    for (long c = 0; c < channels; c += LANES, at += LANES) {
-      vec y = (load(x, at, bf16) - load(mean, c, 0)) * load(terms, c, 0) + load(terms, channels + c, 0);
-      if (g) y += load(g, at, bf16) * load(terms, 2 * channels + c, 0);
-      store(out, at, y, bf16);
-    }
-}
-
-INLINE void combine(const void *x, const void *g, const float *mean, const float *terms, void *out, SIZES) {
-  PARALLEL for (long part = 0; part < threads; part++) {
-#define COMBINE(g, bf16) combine_pixels(x, g, mean, terms, out, count * part / threads, count * (part + 1) / threads, channels, bf16)
-    g ? (bf16 ? COMBINE(g, 1) : COMBINE(g, 0)) : (bf16 ? COMBINE(0, 1) : COMBINE(0, 0));
-  }
-}
-
-INLINE double inverse_spread(const float *statistics, long c, long channels, double eps) {
-  return 1 / __builtin_sqrt(statistics[channels + c] + eps);
-}
-
+#define SIZES double *workspace, long images, long pixels, long channels, long bf16, long threads
+#define THE_NORM norm_of(workspace, images, pixels, channels, bf16, threads)
 #define RUNNING float *running_mean, float *running_variance, double momentum
 
+static Norm norm_of(SIZES) {
+  Norm n = {images, pixels, channels, bf16, threads};
+  n.row = (channels + LANES - 1) / LANES * LANES;
+  n.parts = threads > 1 && images % threads && images < 4 * threads ? threads : 1;
+  n.sums = workspace;
+  n.terms = workspace ? (float *)(workspace + images * n.parts * 2 * n.row) : 0;
+  return n;
+}
+
+/* In floats. */
+int workspace_size(long images, long channels, long threads) {
+  Norm n = norm_of(0, images, 0, channels, 0, threads);
+  return images * n.row * (4 * n.parts + TERMS);
+}
+
+INLINE double *sums_of(Norm n, long image) { return n.sums + image * n.parts * 2 * n.row; }
+
+INLINE float *term(Norm n, long image, int which) { return n.terms + (image * TERMS + which) * n.row; }
+
+INLINE long first_pixel(Norm n, long task) {
+  return task / n.parts * n.pixels + n.pixels * (task % n.parts) / n.parts;
+}
+
+INLINE void add_block(Norm n, const void *x, const void *gradient, const float *mean, long first, long pixels,
+                      double *sums, long bf16) {
+  long end = (first + pixels) * n.channels;
+  for (long c = 0; c < n.channels; c += LANES) {
+    long at = first * n.channels + c;
+    /* Squares are taken around a nearby value, or a large mean would swallow the variance. */
+    vec centre = gradient ? load(mean, c, 0) : load_some(x, at, end - at, bf16);
+    vec linear = {0}, quadratic = {0};
+    for (; at < end; at += n.channels) {
+      __builtin_prefetch(element(x, at + BLOCK * n.channels, bf16));
+      if (gradient) __builtin_prefetch(element(gradient, at + BLOCK * n.channels, bf16));
+      vec centred = load_some(x, at, end - at, bf16) - centre;
+      vec other = gradient ? load_some(gradient, at, end - at, bf16) : centred;
+      linear += other;
+      quadratic += other * centred;
+    }
+    doubles one = AS(linear, doubles), two = AS(quadratic, doubles), shift = AS(centre, doubles);
+    if (!gradient) {
+      two += shift * (2 * one + (double)pixels * shift);
+      one += (double)pixels * shift;
+    }
+    *(doubles *)(sums + c) += one;
+    *(doubles *)(sums + n.row + c) += two;
+  }
+}
+
+/* Fills each image's `sums_of` with the sums of x and its square; or, with a gradient g, with those
+ * of g and g (x - MEAN). */
+static void reduce(Norm n, const void *x, const void *g) {
+  long threads = n.threads;
+  PARALLEL for (long task = 0; task < n.images * n.parts; task++) {
+    double *sums = memset(n.sums + task * 2 * n.row, 0, 2 * n.row * sizeof(double));
+    const float *mean = term(n, task / n.parts, MEAN);
+    for (long first = first_pixel(n, task), last = first_pixel(n, task + 1); first < last; first += BLOCK) {
+#define ADD(g, bf16) add_block(n, x, g, mean, first, least(BLOCK, last - first), sums, bf16)
+      g ? (n.bf16 ? ADD(g, 1) : ADD(g, 0)) : (n.bf16 ? ADD(0, 1) : ADD(0, 0));
+    }
+  }
+  for (long image = 0; image < n.images; image++) {
+    double *sums = sums_of(n, image);
+    for (long part = 1; part < n.parts; part++)
+      for (long c = 0; c < 2 * n.row; c++) sums[c] += sums[part * 2 * n.row + c];
+  }
+}
+
+INLINE void apply_to_part(Norm n, const void *x, const void *gradient, void *out, long task, long bf16) {
+  const float *terms = term(n, task / n.parts, 0);
+  long end = first_pixel(n, task + 1) * n.channels;
+  for (long pixel = first_pixel(n, task) * n.channels; pixel < end; pixel += n.channels)
+    for (long c = 0, at = pixel; c < n.channels; c += LANES, at += LANES) {
+      vec centred = load_some(x, at, end - at, bf16) - load(terms, MEAN * n.row + c, 0);
+      vec y = centred * load(terms, SCALE * n.row + c, 0) + load(terms, SHIFT * n.row + c, 0);
+      if (gradient) y += load_some(gradient, at, end - at, bf16) * load(terms, GRADIENT_SCALE * n.row + c, 0);
+      store_some(out, at, y, end - at, bf16);
+    }
+}
+
+static void apply_terms(Norm n, const void *x, const void *g, void *out) {
+  long threads = n.threads;
+  PARALLEL for (long task = 0; task < n.images * n.parts; task++) {
+#define APPLY(g, bf16) apply_to_part(n, x, g, out, task, bf16)
+    g ? (n.bf16 ? APPLY(g, 1) : APPLY(g, 0)) : (n.bf16 ? APPLY(0, 1) : APPLY(0, 0));
+  }
+}
+
+static void start_terms(Norm n, const float *statistics) {
+  memset(n.terms, 0, n.images * TERMS * n.row * sizeof(float));
+  for (long image = 0; image < n.images; image++)
+    memcpy(term(n, image, MEAN), statistics + image * 2 * n.channels, n.channels * sizeof(float));
+}
+
+INLINE double inverse_std(Norm n, const float *statistics, long image, long c, double eps) {
+  return 1 / __builtin_sqrt(statistics[(2 * image + 1) * n.channels + c] + eps);
+}
+
 INLINE void record(double mean, double variance, double count, long c, long channels, float *statistics, RUNNING) {
-  statistics[c] = mean, statistics[channels + c] = variance;
+  statistics[c] = mean;
+  statistics[channels + c] = variance;
   if (!running_mean) return;
   running_mean[c] = momentum * mean + (1 - momentum) * running_mean[c];
   running_variance[c] = momentum * variance * count / (count - 1) + (1 - momentum) * running_variance[c];
 }
 
-void measure(const void *x, float *statistics, RUNNING, double *sums, SIZES) {
-  add_up(x, 0, 0, sums, count, channels, bf16, threads);
-  for (long c = 0; c < channels; c++) {
-    double mean = sums[c] / count, variance = sums[channels + c] / count - mean * mean;
-    record(mean, variance < 0 ? 0 : variance, count, c, channels, statistics, running_mean, running_variance, momentum);
-  }
+/* The statistics of each image's groups of `group` channels. */
+void measure(const void *x, long group, float *statistics, RUNNING, SIZES) {
+  Norm n = THE_NORM;
+  double count = (double)pixels * group;
+  reduce(n, x, 0);
+  for (long image = 0; image < images; image++)
+    for (long first = 0; first < channels; first += group) {
+      double mean = 0, square = 0, *sums = sums_of(n, image);
+      for (long c = first; c < first + group; c++) {
+        mean += sums[c];
+        square += sums[n.row + c];
+      }
+      mean /= count;
+      double variance = square / count - mean * mean;
+      for (long c = first; c < first + group; c++)
+        record(mean, variance < 0 ? 0 : variance, count, c, channels, statistics + image * 2 * channels,
+               running_mean, running_variance, momentum);
+    }
 }
 
 /* The statistics of a whole, from those of its `parts`, which have `counts` pixels. */
@@ -91,32 +166,71 @@ void merge(const float *parts, const long *counts, long number, float *statistic
 }
 
 void normalise(const void *x, const float *statistics, const float *weight, const float *bias, double eps,
-               void *y, float *terms, SIZES) {
-  for (long c = 0; c < channels; c++) {
-    terms[c] = inverse_spread(statistics, c, channels, eps) * (weight ? weight[c] : 1);
-    terms[channels + c] = bias ? bias[c] : 0;
-  }
-  combine(x, 0, statistics, terms, y, count, channels, bf16, threads);
+               void *y, SIZES) {
+  Norm n = THE_NORM;
+  start_terms(n, statistics);
+  for (long image = 0; image < images; image++)
+    for (long c = 0; c < channels; c++) {
+      term(n, image, SCALE)[c] = inverse_std(n, statistics, image, c, eps) * (weight ? weight[c] : 1);
+      term(n, image, SHIFT)[c] = bias ? bias[c] : 0;
+    }
+  apply_terms(n, x, 0, y);
 }
 
-void measure_slopes(const void *x, const void *gradient, const float *statistics, double eps,
-                    float *slopes, double *sums, SIZES) {
-  add_up(x, gradient, statistics, sums, count, channels, bf16, threads);
-  for (long c = 0; c < channels; c++)
-    slopes[c] = sums[channels + c] * inverse_spread(statistics, c, channels, eps), slopes[channels + c] = sums[c];
-}
-
-/* The gradient of x. `slopes` are those of `number` parts, which have `total` pixels in all. */
-void propagate(const void *x, const void *gradient, const float *statistics, const float *weight,
-               const float *slopes, long number, double total, double eps, void *to_x, float *terms, SIZES) {
+void affine_backward(const void *x, const void *gradient, const float *statistics, double eps,
+                     float *gradients, SIZES) {
+  Norm n = THE_NORM;
+  start_terms(n, statistics);
+  reduce(n, x, gradient);
   for (long c = 0; c < channels; c++) {
-    double inverse = inverse_spread(statistics, c, channels, eps), scale = inverse * (weight ? weight[c] : 1);
     double of_weight = 0, of_bias = 0;
-    for (const float *own = slopes + c; own < slopes + 2 * number * channels; own += 2 * channels)
-      of_weight += own[0], of_bias += own[channels];
-    terms[c] = -scale * inverse * of_weight / total;
-    terms[channels + c] = -scale * of_bias / total;
-    terms[2 * channels + c] = scale;
+    for (long image = 0; image < images; image++) {
+      of_weight += sums_of(n, image)[n.row + c] * inverse_std(n, statistics, image, c, eps);
+      of_bias += sums_of(n, image)[c];
+    }
+    gradients[c] = of_weight;
+    gradients[channels + c] = of_bias;
   }
-  combine(x, gradient, statistics, terms, to_x, count, channels, bf16, threads);
+}
+
+/* The gradient of x. `gradients` are those of `number` parts, which have `total` pixels in all. */
+void batch_norm_backward(const void *x, const void *gradient, const float *statistics, const float *weight,
+                         const float *gradients, long number, double total, double eps, void *grad_x, SIZES) {
+  Norm n = THE_NORM;
+  start_terms(n, statistics);
+  for (long c = 0; c < channels; c++) {
+    double inverse = inverse_std(n, statistics, 0, c, eps), scale = inverse * (weight ? weight[c] : 1);
+    double of_weight = 0, of_bias = 0;
+    for (long part = 0; part < number; part++) {
+      of_weight += gradients[2 * part * channels + c];
+      of_bias += gradients[(2 * part + 1) * channels + c];
+    }
+    term(n, 0, SCALE)[c] = -scale * inverse * of_weight / total;
+    term(n, 0, SHIFT)[c] = -scale * of_bias / total;
+    term(n, 0, GRADIENT_SCALE)[c] = scale;
+  }
+  apply_terms(n, x, gradient, grad_x);
+}
+
+/* As `affine_backward`, and the gradient of x too unless `grad_x` is null. */
+void group_norm_backward(const void *x, const void *gradient, const float *statistics, const float *weight,
+                         long group, double eps, float *gradients, void *grad_x, SIZES) {
+  Norm n = THE_NORM;
+  affine_backward(x, gradient, statistics, eps, gradients, workspace, images, pixels, channels, bf16, threads);
+  if (!grad_x) return;
+  for (long image = 0; image < images; image++)
+    for (long first = 0; first < channels; first += group) {
+      double inverse = inverse_std(n, statistics, image, first, eps), *sums = sums_of(n, image);
+      double linear = 0, quadratic = 0, share = inverse / pixels / group;
+      for (long c = first; c < first + group; c++) {
+        linear += sums[c] * (weight ? weight[c] : 1);
+        quadratic += sums[n.row + c] * (weight ? weight[c] : 1);
+      }
+      for (long c = first; c < first + group; c++) {
+        term(n, image, SCALE)[c] = -share * inverse * inverse * quadratic;
+        term(n, image, SHIFT)[c] = -share * linear;
+        term(n, image, GRADIENT_SCALE)[c] = inverse * (weight ? weight[c] : 1);
+      }
+    }
+  apply_terms(n, x, gradient, grad_x);
 }

@@ -1,6 +1,6 @@
-"""Ways to compute `batch_norm` on NHWC images while training.
+"""`batch_norm` and `group_norm` of NHWC images, where PyTorch's kernels round too much.
 
-Our kernel's stages are separate, so that workers can exchange their sums in between.
+The stages are separate, so that workers can exchange their sums in between.
 """
 
 from __future__ import annotations
@@ -10,18 +10,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from nano_accel.comm import raw
 from nano_accel.kernels import native
-from nano_accel.kernels.offer import Offer, Way, are_plain
-from nano_accel.tuning import magnitude
+from nano_accel.kernels.fallback import recomputed
+from nano_accel.kernels.offer import Offer, are_plain
 
-_FEWEST_VALUES = 1 << 17
+# Below this, PyTorch's NCHW kernel is faster, with its copies.
+_FEWEST_VALUES = 1 << 14
 
 
-def offer(
+def batch_norm_offer(
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -31,26 +30,58 @@ def offer(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Offer | None:
-    if not (training and eps > 0 and fits(input, running_mean, running_var, weight, bias)):
+    if not (fits(input, running_mean, running_var, weight, bias) and _are_numbers(momentum, eps)):
         return None
-    if (running_mean is None) != (running_var is None) or input.numel() == input.shape[1]:
+    running = [each for each in (running_mean, running_var) if each is not None]
+    if len(running) == 1 or not (training or running) or any(t.requires_grad for t in running):
+        return None
+    if eps <= 0 or not sums_pixels(input, running_mean, running_var, weight, bias, training):
         return None
 
-    def usual(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any) -> Tensor:
-        return F.batch_norm(x, mean, variance, weight, bias, True, momentum, eps)
+    def ours(*operands: Any) -> Tensor:
+        return _BatchNorm.apply(*operands, training, momentum, eps)
 
-    def ours(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any) -> Tensor:
-        found = statistics(x, mean, variance, momentum)
-        return _Normalise.apply(x, weight, bias, found, eps)
-
-    question = f"batch norm of {input.shape[1]} on {magnitude(input.numel())} {input.dtype}"
     operands = input, weight, bias, running_mean, running_var
-    ways: dict[str, Way] = {"PyTorch": usual, "ours": ours}
-    return Offer(question, operands, ways, {"ours": ("normalisation",)}, written=2)
+    return Offer("", operands, {"ours": ours}, {"ours": ("normalisation",)})
+
+
+def sums_pixels(
+    input: Tensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    **others: Any,
+) -> bool:
+    """Whether this `batch_norm`, or its backward, adds up anything."""
+    learns = any(getattr(each, "requires_grad", False) for each in (weight, bias))
+    return training or (learns and torch.is_grad_enabled())
+
+
+def group_norm_offer(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Offer | None:
+    if not (fits(input, weight, bias) and _are_numbers(eps) and type(num_groups) is int):
+        return None
+    if num_groups < 1 or input.shape[1] % num_groups or eps <= 0:
+        return None
+
+    def ours(*operands: Any) -> Tensor:
+        return _GroupNorm.apply(*operands, num_groups, eps)
+
+    return Offer("", (input, weight, bias), {"ours": ours}, {"ours": ("normalisation",)})
 
 
 def fits(x: Tensor, *by_channel: Tensor | None) -> bool:
-    if x.numel() < _FEWEST_VALUES or not (native.is_image(x) and are_plain(x, *by_channel)):
+    if x.numel() < _FEWEST_VALUES or x.dim() != 4 or not are_plain(x, *by_channel):
+        return False
+    # With one channel or one pixel it would be NCHW too, and our result would not.
+    if x.is_contiguous() or not x.is_contiguous(memory_format=torch.channels_last):
         return False
     shape = (x.shape[1],)
     return all(
@@ -59,10 +90,14 @@ def fits(x: Tensor, *by_channel: Tensor | None) -> bool:
     )
 
 
+def _are_numbers(*values: Any) -> bool:
+    return all(isinstance(value, (int, float)) for value in values)
+
+
 def statistics(x: Tensor, mean: Any = None, variance: Any = None, momentum: float = 0) -> Tensor:
     """Each channel's mean and variance, as two rows. It updates the running ones, if given."""
     found = native.floats(2, x.shape[1])
-    _call("measure", x, found, mean, variance, float(momentum))
+    _call("measure", 1, x, 1, found, mean, variance, float(momentum))
     return found
 
 
@@ -78,51 +113,87 @@ def merged(
 
 
 def normalised(x: Tensor, statistics: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:
-    y = native.new_image(x, *x.shape)
-    _call("normalise", x, statistics, weight, bias, float(eps), y)
+    """`statistics` is for the whole batch, or for each image."""
+    y, images = native.new_image(x, *x.shape), statistics.shape[:-2].numel()
+    _call("normalise", images, x, statistics, weight, bias, float(eps), y)
     return y
 
 
-def slopes(x: Tensor, grad: Tensor, statistics: Tensor, eps: float) -> Tensor:
+def affine_gradients(x: Tensor, grad: Tensor, statistics: Tensor, eps: float) -> Tensor:
     """The gradients of the weight and the bias, as two rows."""
     found = native.floats(2, x.shape[1])
-    _call("measure_slopes", x, grad, statistics, float(eps), found)
+    _call("affine_backward", 1, x, grad, statistics, float(eps), found)
     return found
 
 
-def propagated(
-    x: Tensor, grad: Tensor, found: Tensor, weight: Any, parts: list[bytes], count: int, eps: float
+def input_gradient(
+    x: Tensor, grad: Tensor, found: Tensor, weight: Any, parts: Tensor, count: int, eps: float
 ) -> Tensor:
-    """The gradient of `x`, given the `slopes` of each part of all the `count` pixels."""
-    grad_x, sums = native.new_image(x, *x.shape), (b"".join(parts), len(parts), float(count))
-    _call("propagate", x, grad, found, weight, *sums, float(eps), grad_x)
+    """BatchNorm's, given the `affine_gradients` of each part of all the `count` pixels."""
+    grad_x, sums = native.new_image(x, *x.shape), (parts, parts.shape[:-2].numel(), float(count))
+    _call("batch_norm_backward", 1, x, grad, found, weight, *sums, float(eps), grad_x)
     return grad_x
 
 
-def _call(stage: str, x: Tensor, *arguments: Any) -> None:
+def _call(stage: str, images: int, x: Tensor, *arguments: Any) -> None:
     channels = x.shape[1]
-    scratch = native.floats(torch.get_num_threads(), 4, channels)
-    sizes = x.numel() // channels, channels, native.is_bf16(x)
-    native.call("normalisation", stage, x, *arguments, scratch, *sizes)
+    workspace = native.floats(native.call("normalisation", "workspace_size", images, channels))
+    sizes = images, x.numel() // images // channels, channels, native.is_bf16(x)
+    native.call("normalisation", stage, x, *arguments, workspace, *sizes)
 
 
-class _Normalise(torch.autograd.Function):
+def _rows(gradients: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+    return [gradients[row].clone() if wanted[row] else None for row in range(2)]
+
+
+class _BatchNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, found: Tensor, eps: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, *others: Any) -> Tensor:
+        mean, variance, ctx.training, momentum, ctx.eps = others
+        found = statistics(x, mean, variance, momentum) if ctx.training else torch.stack(others[:2])
+        ctx.save_for_backward(x, weight, mean, variance, found)
+        return normalised(x, found, weight, bias, ctx.eps)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight, *running, found), wanted = ctx.saved_tensors, ctx.needs_input_grad[:3]
+        if not ctx.training:  # as in PyTorch, it reads the statistics as they are now
+            found = torch.stack(running)
+        if not native.can_take(grad):
+            saved = *running, found[0], (found[1] + ctx.eps).rsqrt(), ctx.training, ctx.eps
+            plain = torch.ops.aten.native_batch_norm_backward(grad, x, weight, *saved, wanted)
+            return *plain, *[None] * 5
+        x, grad, grad_x = native.as_image(x), native.as_image(grad), None
+        sums = affine_gradients(x, grad, found, ctx.eps)
+        if wanted[0] and ctx.training:
+            grad_x = input_gradient(x, grad, found, weight, sums, x.numel() // x.shape[1], ctx.eps)
+        elif wanted[0]:
+            found[0] = 0
+            grad_x = normalised(grad, found, weight, None, ctx.eps)
+        return grad_x, *_rows(sums, wanted[1:]), *[None] * 5
+
+
+class _GroupNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, groups: int, eps: float) -> Tensor:
+        found, ctx.size, ctx.eps = native.floats(len(x), 2, x.shape[1]), x.shape[1] // groups, eps
+        _call("measure", len(x), x, ctx.size, found, None, None, 0.0)
         ctx.save_for_backward(x, weight, found)
-        ctx.eps = eps
         return normalised(x, found, weight, bias, eps)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, found), eps, wanted = ctx.saved_tensors, ctx.eps, ctx.needs_input_grad[:3]
+        (x, weight, found), wanted = ctx.saved_tensors, ctx.needs_input_grad[:3]
         if not native.can_take(grad):
-            saved = None, None, found[0], (found[1] + eps).rsqrt()
-            plain = torch.ops.aten.native_batch_norm_backward
-            return *plain(grad, x, weight, *saved, True, eps, wanted), None, None
-        x, grad = native.as_image(x), native.as_image(grad)
-        sums, count = slopes(x, grad, found, eps), x.numel() // x.shape[1]
-        parts = [raw.as_bytes(sums)]
-        grad_x = propagated(x, grad, found, weight, parts, count, eps) if wanted[0] else None
-        own = (sums[row].clone() if wanted[1 + row] else None for row in range(2))
-        return grad_x, *own, None, None
+            # The gradients don't depend on the bias.
+            bias = torch.zeros_like(found[0, 0]) if wanted[2] else None
+
+            def plain(x: Tensor, weight: Any, bias: Any) -> Tensor:
+                return torch.group_norm(x, x.shape[1] // ctx.size, weight, bias, ctx.eps)
+
+            return *recomputed(plain, (x, weight, bias), wanted, grad), None, None
+        x, grad, sums = native.as_image(x), native.as_image(grad), native.floats(2, x.shape[1])
+        grad_x = native.new_image(x, *x.shape) if wanted[0] else None
+        given = grad, found, weight, ctx.size, float(ctx.eps)
+        _call("group_norm_backward", len(x), x, *given, sums, grad_x)
+        return grad_x, *_rows(sums, wanted[1:]), None, None

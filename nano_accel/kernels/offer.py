@@ -22,8 +22,6 @@ class Offer(NamedTuple):
     sources: Mapping[str, tuple[str, ...]]
     # Whether autocast would hand PyTorch's way a bf16 copy of each operand.
     lowers: bool = False
-    # How many of the last operands a way changes in place.
-    written: int = 0
     # Gives what to time the ways on, where `operands` would draw random numbers or mislead.
     timed: Callable[[], tuple[Any, ...]] | None = None
     # Given the fastest way, makes a second offer that starts from it.

@@ -28,7 +28,9 @@ def offer(
 ) -> Offer | None:
     if input.numel() < _FEWEST_VALUES or not (are_plain(input) and native.is_image(input)):
         return None
-    size, step, margin = square(kernel_size), square(stride or kernel_size), square(padding)
+    size, step, margin = square(kernel_size), square(stride), square(padding)
+    if stride is None or stride in ((), []):
+        step = size
     if ceil_mode or return_indices or square(dilation) != 1:
         return None
     if size is None or step is None or margin is None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel.kernels import matmul, native, totals
+from nano_accel.kernels.fallback import recomputed
 
 # The most sequences that a thread takes at once, and GAP as in recurrence.c.
 _GROUP, _GAP = 48, 16
@@ -25,14 +25,16 @@ class Recurrence(torch.autograd.Function):
         cells = native.floats(*states.shape)
         states[0], cells[0] = state, cell
         _call("run", cells, gates, _panels(from_state.t(), dtype), states, cells)
-        ctx.save_for_backward(*operands, gates, states, cells)
-        return states[1:].clone(), cells[-1].to(dtype, copy=True)
+        output = states[1:].clone()
+        # oneDNN saves its output, so in plain a change to it is an error.
+        ctx.save_for_backward(*operands, output, gates, states, cells)
+        return output, cells[-1].to(dtype, copy=True)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, grad_cell: Tensor) -> tuple[Tensor | None, ...]:
-        *operands, gates, states, cells = ctx.saved_tensors
+        *operands, _, gates, states, cells = ctx.saved_tensors
         if not (native.can_take(grad) and native.can_take(grad_cell)):
-            return None, *_differentiable_backward(grad, grad_cell, *operands)
+            return None, *recomputed(_plain, operands, ctx.needs_input_grad[1:], grad, grad_cell)
         (x, _, _, from_input, from_state, _), wanted = operands, ctx.needs_input_grad[1:]
         slopes, firsts = torch.empty_like(gates), native.floats(2, *grad_cell.shape)
         firsts[0], firsts[1] = 0, grad_cell
@@ -64,31 +66,13 @@ def _call(name: str, cells: Tensor, gates: Tensor, *tensors: Tensor) -> None:
     native.call("recurrence", name, gates, *tensors, *sizes, native.floats(threads, room), room)
 
 
-def _differentiable_backward(grad: Tensor, grad_cell: Tensor, *operands: Any) -> tuple[Any, ...]:
-    """Runs the layer again, and back, in PyTorch's operators and in float32."""
-    x, state, cell, from_input, from_state = (each.float() for each in operands[:-1])
-    bias = None if operands[-1] is None else operands[-1].float()
-    steps, states = [], []
-    for sums in F.linear(x, from_input, bias):
-        first, second, third, last = (sums + state @ from_state.t()).chunk(4, 1)
-        gates = first.sigmoid(), second.sigmoid(), third.tanh(), last.sigmoid()
-        states.append(state)
-        before, cell = cell, gates[1] * cell + gates[0] * gates[2]
-        steps.append((*gates, before, cell.tanh()))
-        state = gates[3] * steps[-1][-1]
-    to_state, to_cell, found = torch.zeros_like(state), grad_cell.float(), []
-    for step, (taken, kept, new, let_out, before, shown) in reversed([*enumerate(steps)]):
-        to_state = to_state + grad[step]
-        to_cell = to_cell + to_state * let_out * (1 - shown.square())
-        parts = (
-            to_cell * new * taken * (1 - taken),
-            to_cell * before * kept * (1 - kept),
-            to_cell * taken * (1 - new.square()),
-            to_state * shown * let_out * (1 - let_out),
-        )
-        found.append(torch.cat(parts, 1))
-        to_state, to_cell = found[-1] @ from_state, to_cell * kept
-    slopes = torch.cat(found[::-1])
-    by_weight = (slopes.t() @ torch.cat(given) for given in (x.unbind(), states))
-    to_x, to_bias = (slopes @ from_input).reshape(x.shape), None if bias is None else slopes.sum(0)
-    return to_x, to_state, to_cell, *by_weight, to_bias
+def _plain(x: Tensor, state: Tensor, cell: Tensor, *weights: Any) -> tuple[Tensor, Tensor]:
+    """The layer in PyTorch's operator, and in float32."""
+    x, state, cell, *given = (
+        each.float() for each in (x, state, cell, *weights) if each is not None
+    )
+    has_bias = len(given) == 3
+    given += [torch.zeros_like(given[-1])] * has_bias
+    options = has_bias, 1, 0.0, True, False, False
+    output, _, last = torch.lstm(x, (state[None], cell[None]), given, *options)
+    return output, last[0]

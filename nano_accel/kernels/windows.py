@@ -80,6 +80,8 @@ class Convolution(torch.autograd.Function):
         if not native.can_take(grad):
             return None, None, *plain_backward(x, weight, grad, wanted, w)
         grad = native.as_image(grad)
-        found = ctx.method.backward(native.as_image(x), weight, grad, wanted[:2], w)
+        grad_x, grad_weight = ctx.method.backward(native.as_image(x), weight, grad, wanted[:2], w)
+        if grad_weight is not None and not weight.is_contiguous():
+            grad_weight = native.as_image(grad_weight)
         grad_bias = totals.by_channel(grad) if wanted[2] else None
-        return None, None, *found, grad_bias
+        return None, None, grad_x, grad_weight, grad_bias

@@ -3,6 +3,11 @@
  * Images are NHWC, with channel counts that 16 divides. Each thread takes a block of 4x4 tiles
  * through all three stages while it is in cache: transform, 36 matrix products, transform back.
  * The interpolation points are 0, +-P, +-Q and infinity, which round less than 1 and 2 do.
+ *
+ * A tile's rounding reaches all its results, also those that a direct sum leaves exactly 0. ReLU
+ * and Adam tell 0 from noise, so an output within the noise is summed again directly, and such a
+ * filter gradient is set to 0 unless a term of it is found. The kernels give up on a NaN or an
+ * infinity, which would spread likewise, and where too many outputs are within the noise.
  */
 #include "products.h"
 #include "tasks.h"
@@ -11,6 +16,11 @@
 #define Q 1.5f
 #define LARGE (1 << 15) /* floats in a plane of filters */
 #define GAP 16 /* between planes, or all 36 would compete for one cache set */
+#define SLICE 64 /* channels in one running sum, whose rounding the transform back magnifies */
+/* The bound on a result's rounding error, squared, as a share of its terms' sum of squares. */
+#define NOISE 0x1p-38f
+#define PROBES 64 /* pixels that are searched for a term of a filter gradient within the noise */
+#define OUTPUTS_PER_DIRECT_SUM 512 /* each costs about as much as 100 outputs */
 
 /* Opaque, or GCC keeps 36 offsets on the stack. */
 #define STEP(pointer, by) ({ pointer += by; __asm__("" : "+r"(pointer)); })
@@ -100,22 +110,33 @@ INLINE void spread_as(void *const *pixels, long channels, float *planes, long pl
   }
 }
 
-/* The way back, to 4 outputs or 3 taps. */
-INLINE void collect_as(void *const *pixels, long channels, const float *planes, long plane,
-                       const float *bias, int side, long bf16) {
-  for (long c = 0; c < channels; c += LANES) {
-    vec line[6], half[24], shift = bias ? load(bias, c, 0) : (vec){0};
-    const float *from = planes + c;
-    UNROLL for (int j = 0; j < 6; j++) {
-      UNROLL for (int i = 0; i < 6; i++) line[i] = load(from, 0, 0), STEP(from, plane);
-      (side == 4 ? to_output : to_taps)(line, 1, half + side * j);
-    }
-    UNROLL for (int i = 0; i < side; i++) {
-      (side == 4 ? to_output : to_taps)(half + i, side, line);
-      UNROLL for (int j = 0; j < side; j++) store(pixels[i * side + j], c, line[j] + shift, bf16);
-    }
+/* The way back for one vector of channels, to 4x4 outputs or 3x3 taps. Gives the square of the bound
+ * on their rounding. The last planes hold nothing unless the square `is_tall`, or `is_wide`. */
+INLINE vec collect_as(const float *from, long plane, int side, int is_tall, int is_wide, vec *results) {
+  vec line[6], half[24], energy = {0};
+  /* The largest factor of the planes at +-Q, beside the others', which are near 1. */
+  const float at_q = side == 4 ? Q * Q * Q : AT_Q * Q * Q;
+  UNROLL for (int j = 0; j < 6; j++) {
+    UNROLL for (int i = 0; i < 6; i++) line[i] = load(from, 0, 0), STEP(from, plane);
+    vec column = (line[3] * line[3] + line[4] * line[4]) * (at_q * at_q);
+    UNROLL for (int i = 0; i < 3; i++) column += line[i] * line[i];
+    if (is_tall) column += line[5] * line[5];
+    if (j < 5 || is_wide) energy += column * (j == 3 || j == 4 ? at_q * at_q : 1);
+    (side == 4 ? to_output : to_taps)(line, 1, half + side * j);
   }
+  UNROLL for (int i = 0; i < side; i++) (side == 4 ? to_output : to_taps)(half + i, side, results + i * side);
+  return energy * NOISE;
 }
+
+INLINE ints is_not_finite(vec value) { return (0x7f7fffff - ((ints)value & 0x7fffffff)) >> 31; }
+
+/* Tap t between channel c of x and channel o of y is at data[t * tap + c * in + o * out]. */
+typedef struct { const float *data; long tap, in, out; } Taps;
+
+/* `allowance` is how many more outputs may be summed directly. Below 0, the kernel has given up. */
+typedef struct { Images x, y, other; const float *filters, *bias; long padding; Taps taps; long *allowance; } Layer;
+
+INLINE int has_given_up(const Layer *l) { return __atomic_load_n(l->allowance, __ATOMIC_RELAXED) < 0; }
 
 /* One thread's 36 planes for a block of each side, with a row to spare. `zeros` and `waste` stand
  * in for the pixels outside an image. */
@@ -135,13 +156,6 @@ INLINE void spread(Images x, Tile t, Share s, float *planes, long plane, int sid
          : spread_as(pixels, x.channels, planes, plane, side, 0);
 }
 
-INLINE void collect(Images y, Tile t, Share s, const float *planes, const float *bias) {
-  void *pixels[16];
-  locate(y, t, 4, s.waste, pixels);
-  y.bf16 ? collect_as(pixels, y.channels, planes, s.y_plane, bias, 4, 1)
-         : collect_as(pixels, y.channels, planes, s.y_plane, bias, 4, 0);
-}
-
 /* Each apart from its caller, which would otherwise take seconds to compile. */
 #define APART static __attribute__((noinline)) void
 
@@ -151,7 +165,8 @@ APART spread_outputs(Images y, Tile t, const Share *s, float *planes) { spread(y
 
 APART filter(const float *xs, const float *filters, long tiles, long in, long out, float *ys, Ahead *ahead) {
   Ahead next = *ahead;
-  product((Factors){xs, {filters}, in, 1, 16, in, 0, &next}, 16 * in, tiles, ys, out, 0);
+  for (long c = 0; c < in; c += SLICE)
+    product((Factors){xs + c, {filters + 16 * c}, in, 1, 16, least(SLICE, in - c), 0, &next}, 16 * in, tiles, ys, out, c > 0);
   *ahead = next;
 }
 
@@ -161,7 +176,69 @@ APART correlate(const float *xs, const float *ys, long tiles, long in, long out,
   *ahead = next;
 }
 
-typedef struct { Images x, y, other; const float *filters, *bias; long padding; } Layer;
+/* The 6x6 input pixels under a tile. Those that are all zeros are null. */
+APART find_inputs(const Layer *l, Tile t, void **inputs) {
+  locate(l->x, (Tile){t.image, t.top - l->padding, t.left - l->padding}, 6, 0, inputs);
+  for (int p = 0; p < 36; p++) {
+    long c = 0;
+    while (inputs[p] && c < l->x.channels && !any((bits)load(inputs[p], c, l->x.bf16) << 1)) c += LANES;
+    if (c == l->x.channels) inputs[p] = 0;
+  }
+}
+
+/* Replaces the `noisy` lanes of one output, from channel `o` on. `window` is in `find_inputs`. */
+APART sum_directly(const Layer *l, void *const *window, long o, ints noisy, vec *output) {
+  for (int lane = 0; lane < LANES; lane++) {
+    if (!noisy[lane]) continue;
+    double sum = 0;
+    int is_empty = 1;
+    for (int t = 0; t < 9; t++) {
+      const void *pixel = window[t / 3 * 6 + t % 3];
+      const float *taps = l->taps.data + t * l->taps.tap + (o + lane) * l->taps.out;
+      for (long c = 0; pixel && c < l->x.channels; c += LANES) {
+        vec values = load(pixel, c, l->x.bf16);
+        for (int k = 0; k < LANES; k++) sum += (double)values[k] * taps[(c + k) * l->taps.in];
+        is_empty = 0;
+      }
+    }
+    if (is_empty) {
+      *output = (vec){0};
+      return;
+    }
+    (*output)[lane] = sum;
+    __atomic_fetch_sub(l->allowance, 1, __ATOMIC_RELAXED);
+  }
+}
+
+INLINE void collect_tile(const Layer *l, Tile t, Share s, const float *planes, long bf16) {
+  void *pixels[16], *inputs[36];
+  long rows = l->y.height - t.top, columns = l->y.width - t.left;
+  int has_inputs = 0;
+  locate(l->y, t, 4, s.waste, pixels);
+  for (long c = 0; c < l->y.channels; c += LANES) {
+    vec outputs[16], shift = l->bias ? load(l->bias, c, 0) : (vec){0};
+    vec noise = collect_as(planes + c, s.y_plane, 4, rows >= 4, columns >= 4, outputs);
+    ints suspect = is_not_finite(noise);
+    UNROLL for (int p = 0; p < 16; p++) {
+      store(pixels[p], c, outputs[p] + shift, bf16);
+      if (p / 4 < rows && p % 4 < columns) suspect |= outputs[p] * outputs[p] < noise;
+    }
+    if (__builtin_expect(!any((bits)suspect), 1)) continue;
+    if (any((bits)is_not_finite(noise))) __atomic_store_n(l->allowance, -1, __ATOMIC_RELAXED);
+    if (has_given_up(l)) return;
+    if (!has_inputs++) find_inputs(l, t, inputs);
+    for (int p = 0; p < 16; p++) {
+      ints noisy = outputs[p] * outputs[p] < noise;
+      if (p / 4 >= rows || p % 4 >= columns || !any((bits)noisy)) continue;
+      sum_directly(l, inputs + p / 4 * 6 + p % 4, c, noisy, outputs + p);
+      store(pixels[p], c, outputs[p] + shift, bf16);
+    }
+  }
+}
+
+APART collect(const Layer *l, Tile t, const Share *s, const float *planes) {
+  l->y.bf16 ? collect_tile(l, t, *s, planes, 1) : collect_tile(l, t, *s, planes, 0);
+}
 
 /* The rows of pixels that these tiles lie in. */
 INLINE Ahead rows_under(Images x, Images y, long first, long tiles) {
@@ -185,6 +262,7 @@ INLINE int kind_of(Tile t, Images y) {
 APART convolve_block(const Layer *l, Share s, long start, long tiles, int filters, float *sums, int adds) {
   long in = l->x.channels, out = l->y.channels, plane = in * out + GAP, places[tiles], begins[KINDS + 2] = {0};
   Tile all[tiles];
+  if (has_given_up(l)) return;
   for (long t = 0; t < tiles; t++) all[t] = tile_at(start + t, l->y), begins[kind_of(all[t], l->y) + 2]++;
   for (int kind = 2; kind <= KINDS; kind++) begins[kind] += begins[kind - 1];
   for (long t = 0; t < tiles; t++) {
@@ -205,19 +283,20 @@ APART convolve_block(const Layer *l, Share s, long start, long tiles, int filter
     if (count % 2) memset(xs + count * in, 0, in * sizeof(float));
     if (filters) filter(xs, own, count + count % 2, in, out, ys, is_large ? ALL_OF(later, 1) : next);
   }
-  for (long t = 0; t < tiles && filters; t++) collect(l->y, all[t], s, s.ys + places[t] * out, l->bias);
+  for (long t = 0; t < tiles && filters; t++) collect(l, all[t], &s, s.ys + places[t] * out);
 }
 
-/* `taps` is [out][3][3][in], and `filters` becomes 36 planes of [out / 16][in][16]. For backward
+/* `taps` is [out][in][3][3], and `filters` becomes 36 planes of [out / 16][in][16]. For backward
  * they are [in / 16][out][16], of the filters turned by half a circle. */
 void prepare(float *taps, float *filters, long in, long out, long backward, long threads) {
   PARALLEL for (long square = 0; square < in * out / LANES / LANES; square++) {
     long o = square / (in / LANES) * LANES, c = square % (in / LANES) * LANES;
-    float turned[9][LANES][LANES], *first = taps + o * 9 * in + c;
-    if (!backward) for (int t = 0; t < 9; t++) transpose_square(first + t * in, 9 * in, turned[t][0], LANES);
+    float by_input[9 * LANES][LANES], by_output[9][LANES][LANES], *first = taps + (o * in + c) * 9;
+    for (int n = 0; n < 9 * LANES; n += LANES) transpose_square(first + n, 9 * in, by_input[n], LANES);
+    for (int t = 0; t < 9 && backward; t++) transpose_square(by_input[t], 9 * LANES, by_output[t][0], LANES);
     for (long r = 0; r < LANES; r++) {
       void *pixels[9];
-      for (int t = 0; t < 9; t++) pixels[t] = backward ? first + (r * 9 + 8 - t) * in : turned[t][r];
+      for (int t = 0; t < 9; t++) pixels[t] = backward ? by_output[8 - t][r] : by_input[r * 9 + t];
       long at = backward ? (c / 16 * out + o + r) * 16 + c % 16 : (o / 16 * in + c + r) * 16 + o % 16;
       spread_as(pixels, LANES, filters + at, in * out + GAP, 3, 0);
     }
@@ -227,13 +306,15 @@ void prepare(float *taps, float *filters, long in, long out, long backward, long
 /* Convolves x into y, if y has data. The backward is the same, from the output's gradient to the
  * input's. It is also given the forward's input as `other`, and fills `sums` with each thread's
  * 36 planes of the filters' gradient, for which it needs no second transform of x.
- * `scratch` has `room` floats for each thread. */
-void convolve(void *input, const float *filters, const float *bias, void *output, void *other, float *sums,
-              long count, long height, long width, long in, long out, long padding, long bf16,
+ * `scratch` has `room` floats for each thread. Gives 0 if it has given up. */
+int convolve(void *input, const float *filters, const float *bias, void *output, void *other, float *sums,
+              const float *taps, long backward, long count, long height, long width, long in, long out, long padding, long bf16,
               long block, float *scratch, long room, long threads) {
   Images x = {input, height, width, in, bf16};
   Images y = {output, height + 2 * padding - 2, width + 2 * padding - 2, out, bf16};
-  Layer layer = {x, y, {other, y.height, y.width, out, bf16}, filters, bias, padding};
+  long allowance = 64 + count * y.height * y.width * out / OUTPUTS_PER_DIRECT_SUM;
+  Taps direct = backward ? (Taps){taps + 8, -1, 9 * out, 9} : (Taps){taps, 1, 9, 9 * in};
+  Layer layer = {x, y, {other, y.height, y.width, out, bf16}, filters, bias, padding, direct, &allowance};
   long tiles = count * ((y.height + 3) / 4) * ((y.width + 3) / 4), planes = 36 * (in * out + GAP);
 #define FIRST(part) (tiles * (part) / threads)
 #define BLOCK(part, n) FIRST(part) + n * block, least(block, FIRST(part + 1) - FIRST(part) - n * block)
@@ -248,19 +329,47 @@ void convolve(void *input, const float *filters, const float *bias, void *output
       convolve_block(&layer, s, BLOCK(part, n), take(queues + part, 1) >= 0, sums + part * planes, n > 0);
     EACH_LEFT(n, owner, 0) convolve_block(&layer, s, BLOCK(owner, n), 1, 0, 0);
   }
+  return allowance >= 0;
 }
 
-/* From the threads' `sums` to the filters' gradient, which is [out][3][3][in]. */
-void finish(float *sums, float *taps, long in, long out, long threads) {
+/* The lanes in which a few pixels show that the gradient of tap `t`, between channel `o` of `grad`
+ * and the channels of `x` from `c`, has a term that is not 0. */
+static ints has_a_term(Images x, Images grad, long count, long padding, long o, long c, int t) {
+  ints found = {0};
+  for (long n = 0, pixels = count * grad.height * grad.width; n < PROBES; n++) {
+    long pixel = n * 2654435761 % pixels, image = pixel / grad.width / grad.height;
+    long row = pixel / grad.width % grad.height + t / 3 - padding, column = pixel % grad.width + t % 3 - padding;
+    if (row < 0 || row >= x.height || column < 0 || column >= x.width) continue;
+    if (load(grad.data, pixel * grad.channels + o - o % LANES, grad.bf16)[o % LANES] != 0)
+      found |= load(x.data, ((image * x.height + row) * x.width + column) * x.channels + c, x.bf16) != 0;
+  }
+  return found;
+}
+
+/* From the threads' `sums` to the filters' gradient, which is [out][in][3][3]. Gives 0 if it has
+ * given up. */
+int finish(float *sums, float *taps, void *input, void *gradient, long count, long height, long width, long in,
+           long out, long padding, long bf16, long threads) {
+  Images x = {input, height, width, in, bf16};
+  Images grad = {gradient, height + 2 * padding - 2, width + 2 * padding - 2, out, bf16};
   long plane = in * out + GAP;
+  int is_finite = 1;
   PARALLEL for (long o = 0; o < out; o++) {
     float *own = sums + o * in;
     for (long part = 1; part < threads; part++)
       for (long p = 0; p < 36; p++)
         for (long c = 0; c < in; c += LANES)
           store(own, p * plane + c, load(own, p * plane + c, 0) + load(own, (part * 36 + p) * plane + c, 0), 0);
-    void *pixels[9];
-    for (int t = 0; t < 9; t++) pixels[t] = taps + (o * 9 + 8 - t) * in;
-    collect_as(pixels, in, own, plane, 0, 3, 0);
+    for (long c = 0; c < in; c += LANES) {
+      vec found[9], noise = collect_as(own + c, plane, 3, 1, 1, found);
+      if (any((bits)is_not_finite(noise))) __atomic_store_n(&is_finite, 0, __ATOMIC_RELAXED);
+      UNROLL for (int t = 0; t < 9; t++) {
+        ints is_zero = found[t] * found[t] < noise;
+        if (any((bits)is_zero)) is_zero &= ~has_a_term(x, grad, count, padding, o, c, 8 - t);
+        vec tap = choose(is_zero, (vec){0}, found[t]);
+        UNROLL for (int k = 0; k < LANES; k++) taps[(o * in + c + k) * 9 + 8 - t] = tap[k];
+      }
+    }
   }
+  return is_finite;
 }

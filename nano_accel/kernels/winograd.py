@@ -1,15 +1,16 @@
 """3x3 convolutions of stride 1 with a quarter of the multiplications, always in float32.
 
-winograd.c has the method.
+winograd.c has the method. Where it gives up, PyTorch's convolution runs.
 """
 
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel.kernels import native
-from nano_accel.kernels.windows import Windows
+from nano_accel.kernels.windows import Windows, plain_backward
 
 # The tiles that a thread takes at once, and GAP as in winograd.c.
 _BLOCK, _GAP = 36, 16
@@ -23,29 +24,36 @@ def fits(w: Windows) -> bool:
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, w: Windows) -> None:
-    tensors = x, _filters(weight, w, False), bias, y, None, None
-    native.call("winograd", "convolve", *tensors, *_sizes(x, w.out, w.padding))
+    taps = weight.float().contiguous()
+    tensors = x, _filters(taps, w, False), bias, y, None, None, taps
+    if not native.call("winograd", "convolve", *tensors, False, *_sizes(x, w.out, w.padding)):
+        y.copy_(F.conv2d(x.float(), taps, bias, padding=w.padding))
 
 
 def backward(
     x: Tensor, weight: Tensor, grad: Tensor, wanted: tuple[bool, bool], w: Windows
 ) -> tuple[Tensor | None, Tensor | None]:
+    taps = weight.float().contiguous()
     filters = grad_x = sums = grad_weight = None
     if wanted[0]:
-        filters, grad_x = _filters(weight, w, True), native.new_image(x, *x.shape)
+        filters, grad_x = _filters(taps, w, True), native.new_image(x, *x.shape)
     if wanted[1]:
         sums = native.floats(torch.get_num_threads(), 36, w.inputs * w.out + _GAP)
-    tensors = grad, filters, None, grad_x, x if wanted[1] else None, sums
-    native.call("winograd", "convolve", *tensors, *_sizes(grad, w.inputs, 2 - w.padding))
-    if sums is not None:
-        grad_weight = native.new_image(sums, *weight.shape)
-        native.call("winograd", "finish", sums, grad_weight, w.inputs, w.out)
-    return grad_x, grad_weight
+    tensors = grad, filters, None, grad_x, x if wanted[1] else None, sums, taps
+    sizes = _sizes(grad, w.inputs, 2 - w.padding)
+    is_done = native.call("winograd", "convolve", *tensors, True, *sizes)
+    if is_done and sums is not None:
+        grad_weight = native.floats(*weight.shape)
+        shape = w.images, w.height, w.width, w.inputs, w.out, w.padding, w.bf16
+        is_done = native.call("winograd", "finish", sums, grad_weight, x, grad, *shape)
+    if is_done:
+        return grad_x, grad_weight
+    return plain_backward(x, weight, grad, (*wanted, False), w)[:2]
 
 
-def _filters(weight: Tensor, w: Windows, turned: bool) -> Tensor:
-    taps, filters = native.as_image(weight.float()), native.floats(36, w.inputs * w.out + _GAP)
-    native.call("winograd", "prepare", taps, filters, w.inputs, w.out, turned)
+def _filters(taps: Tensor, w: Windows, backward: bool) -> Tensor:
+    filters = native.floats(36, w.inputs * w.out + _GAP)
+    native.call("winograd", "prepare", taps, filters, w.inputs, w.out, backward)
     return filters
 
 

@@ -50,10 +50,9 @@ def over_workers(call: Call, group: Group, calls: Calls) -> Tensor:
     own = normalisation.statistics(x) if ours else _statistics(x, dtype)
     note = ours, x.numel() // channels, raw.as_bytes(own)
     notes = group.gather_objects(note, f"BatchNorm's statistics ({channels} of {dtype})")
-    # Workers with fewer rows may not use our kernel, and all must round and exchange alike.
-    ours = all(each for each, _, _ in notes)
     _, counts, parts = zip(*notes[: group.active], strict=True)
-    if ours:
+    # Workers with fewer rows may not use our kernel, and all must round the statistics alike.
+    if all(each for each, _, _ in notes):
         found = normalisation.merged(parts, counts, *running, call.momentum)
     else:
         found = _merged(parts, counts, dtype, running, call.momentum)
@@ -115,15 +114,20 @@ class _Normalise(torch.autograd.Function):
         return grad_x, grad_weight, grad_bias if ctx.needs_input_grad[2] else None, *[None] * 5
 
 
+def _of_all(sums: Tensor, group: Group) -> Tensor:
+    """Every worker's, stacked. The exchange is the same whichever kernel each worker takes."""
+    parts = group.gather_objects(raw.as_bytes(sums), f"{_BACKWARD} ({sums.shape[1]})")
+    return torch.frombuffer(bytearray().join(parts), dtype=sums.dtype).view(-1, *sums.shape)
+
+
 def _our_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     x, weight, found = ctx.saved_tensors
     x, grad = native.as_image(x), native.as_image(grad)
-    sums = normalisation.slopes(x, grad, found, ctx.eps)
-    parts = ctx.group.gather_objects(raw.as_bytes(sums), f"{_BACKWARD} ({x.shape[1]})")
-    grad_weight, grad_bias = sums[0].clone(), sums[1].clone()
+    sums = normalisation.affine_gradients(x, grad, found, ctx.eps)
+    parts, grad_weight, grad_bias = _of_all(sums, ctx.group), sums[0].clone(), sums[1].clone()
     if ctx.group.idle:
         return torch.zeros_like(x), grad_weight, grad_bias
-    grad_x = normalisation.propagated(x, grad, found, weight, parts, ctx.count, ctx.eps)
+    grad_x = normalisation.input_gradient(x, grad, found, weight, parts, ctx.count, ctx.eps)
     return grad_x, grad_weight, grad_bias
 
 
@@ -134,8 +138,7 @@ def _fast_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     _, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward.default(
         grad, x, weight, mean, variance, None, None, False, ctx.eps, [False, True, True]
     )
-    sums = torch.stack([grad_weight, grad_bias])
-    ctx.group.sum([sums], _BACKWARD, 1 / ctx.count)
+    sums = _of_all(torch.stack([grad_weight, grad_bias]), ctx.group).sum(0) / ctx.count
     if ctx.group.idle:
         return torch.zeros_like(x), grad_weight, grad_bias
     scale = weight * (variance + ctx.eps).rsqrt_()

@@ -26,13 +26,10 @@ class Buckets:
 
     @contextlib.contextmanager
     def watching(self, nodes: list[Any]) -> Iterator[None]:
-        """Only workers with the same graph finish their gradients in the same order."""
-        places = [self._places.get(id(getattr(node, "variable", None))) for node in nodes]
-        shape = repr(([node.name() for node in nodes], places))
-        alike = len(set(self._group.meet("starting backward", zlib.crc32(shape.encode())))) == 1
+        """For workers that have the same graph."""
         with contextlib.ExitStack() as hooks:
-            for node, place in zip(nodes, places, strict=True):
-                if alike and place is not None:
+            for node in nodes:
+                if id(getattr(node, "variable", None)) in self._places:
                     leaf = node.variable
                     hooks.enter_context(node.register_hook(lambda *_, leaf=leaf: self._add(leaf)))
             yield

@@ -21,6 +21,7 @@ from nano_accel.parallel.rows import Rows, stride_order
 from nano_accel.parallel.share import Share, together
 from nano_accel.parallel.trial import Effects, Surroundings, is_dense
 from nano_accel.snapshot import Snapshot
+from nano_accel.tuning import race
 
 _TRIES_FOR_A_DIMENSION = 6
 _RETURN_IT = "Return that from the call, and keep it in the loop."
@@ -80,6 +81,8 @@ class Check:
             _, reason = together(self._group, functools.partial(self._follow, plan, rows))
             if reason is None and self._wholes[rows.batch][0].has_custom_backward:
                 _, reason = together(self._group, functools.partial(self._backward, plan, rows))
+            elif reason is None and min(rows.counts) == 1 and torch.is_grad_enabled():
+                _, reason = together(self._group, functools.partial(self._one_row, plan, rows))
             if reason is None:
                 plan.batches.add(rows.batch)
                 return plan
@@ -148,6 +151,24 @@ class Check:
                 if isinstance(named, dict):
                     place = f"{', '.join(named)} of {place}"
                 raise Refusal(f"it stores something from the batch in {place}", _RETURN_IT)
+
+    def _one_row(self, plan: Plan, rows: Rows) -> None:
+        """One row is contiguous where several are not, so PyTorch may save it without a copy."""
+        leaves = [t for t in self._surroundings.tensors if t.is_leaf and t.requires_grad]
+        leaves = [t for t in leaves if id(t) not in self._sharded]
+        leaves = [leaf for leaf in leaves if not any(torch_private.tensor_hooks(leaf))]
+        with self._surroundings.trial():
+            share = Share(self._calls, rows, plan)
+            output = share.call(self._calls.run, self._module, *self._fresh_arguments())
+            try:
+                backward = functools.partial(race.differentiate, leaves=leaves, retain_graph=True)
+                self._calls.in_backward(backward, trees.tensors(output, objects=True))
+            except RuntimeError as error:
+                if "modified by an inplace operation" in str(error):
+                    raise Refusal(
+                        "on one row, it changes a tensor in place that backward needs",
+                        "Give each worker two rows or more, or write `x = x + y` for `x += y`.",
+                    ) from None
 
     def _backward(self, plan: Plan, rows: Rows) -> None:
         """A custom backward may mix samples or clip, and no forward comparison would show it."""

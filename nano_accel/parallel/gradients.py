@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from nano_accel import torch_private
 from nano_accel.hooks.backward import Proceed, Request
 from nano_accel.job import Job
-from nano_accel.parallel import graphs
+from nano_accel.parallel import graphs, matching
 from nano_accel.parallel.buckets import Buckets
 from nano_accel.parallel.rows import exchanges, summed
 from nano_accel.patching import patched
@@ -47,20 +48,31 @@ class Gradients:
         if self._reached is not None:
             # Checkpointing. The other leaves of its graph are copies of this worker's rows.
             leaves = [leaf for leaf in request.leaves() if isinstance(leaf, nn.Parameter)]
-            self._reach(leaves)
+            self._average_before_hooks(self._reach(leaves))
             self._new_rows.update((id(leaf), None) for leaf in leaves)
             return proceed(request), None
         self._reached, self._early = {}, set()
         try:
             with self._hooks:
-                self._reach(request.leaves())
+                hooked = self._reach(request.leaves())
                 self._note_rows(request)
                 buckets = self._start_buckets(request)
-                result = proceed(request)
+                if hooked and not matching.have_one_graph(self.group, request, self.known()):
+                    result = self._run_hooks_last(proceed, request, hooked)
+                else:
+                    self._average_before_hooks(hooked)
+                    result = proceed(request)
             self._early = buckets.finish() if buckets else set()
             return result, list(self._reached.values())
         finally:
             self._reached = None
+
+    def known(self) -> list[Tensor]:
+        return [each for each in self.job.parameters() if id(each) not in self.job.sharded]
+
+    def matched(self, leaves: Sequence[Tensor], request: Request) -> list[Tensor]:
+        """What is to be averaged for this worker's `leaves`, alike on all the workers."""
+        return matching.replicas(self.group, self.known(), leaves, request)
 
     def owe(self, leaves: Sequence[Tensor]) -> None:
         """Averages the gradients of `leaves`: now, or inside `no_sync` when one is first read."""
@@ -187,6 +199,8 @@ class Gradients:
         if group.alone or group.active < group.size or not self.is_joint(nodes):
             return None
         self.settle()
+        if not matching.have_one_graph(group, request, self.known()):
+            return None
         places = {
             id(parameter): place
             for place, parameter in enumerate(self.job.parameters())
@@ -210,22 +224,46 @@ class Gradients:
             indices, values, leaf.shape, check_invariants=False
         ).coalesce()
 
-    def _reach(self, leaves: Sequence[Tensor]) -> None:
+    def _reach(self, leaves: Sequence[Tensor]) -> list[Tensor]:
+        """Notes the leaves, and gives the new ones among them whose hooks need an average."""
         assert self._reached is not None
-        for leaf in leaves:
-            if id(leaf) not in self._reached and id(leaf) not in self.job.sharded:
-                self._reached[id(leaf)] = leaf
-                if any(torch_private.tensor_hooks(leaf)) and self.is_common(leaf):
-                    self._average_before_hooks(leaf)
+        new = {
+            id(t): t for t in leaves if not (id(t) in self._reached or id(t) in self.job.sharded)
+        }
+        self._reached |= new
+        return [t for t in new.values() if any(torch_private.tensor_hooks(t)) and self.is_common(t)]
 
     def is_common(self, leaf: Tensor) -> bool:
         """Whether every worker holds this same tensor."""
         return not self.group.alone
 
-    def _average_before_hooks(self, leaf: Tensor) -> None:
+    def _average_before_hooks(self, leaves: Sequence[Tensor]) -> None:
         """The user's hooks may clip or step, so they must see the true gradient."""
-        handle = leaf.register_hook(lambda grad: self.average([grad], [leaf])[0])
-        self._hooks.enter_context(handle)
-        table = torch_private.tensor_hooks(leaf)[0]
-        for key in list(table)[:-1]:
-            table[key] = table.pop(key)
+        for leaf in leaves:
+            handle = leaf.register_hook(functools.partial(self._average_one, leaf))
+            self._hooks.enter_context(handle)
+            table = torch_private.tensor_hooks(leaf)[0]
+            for key in list(table)[:-1]:
+                table[key] = table.pop(key)
+
+    def _average_one(self, leaf: Tensor, grad: Tensor | None) -> Tensor | None:
+        return self.average([grad], [leaf])[0]
+
+    def _run_hooks_last(self, proceed: Proceed, request: Request, hooked: list[Tensor]) -> Any:
+        """Workers with different graphs reach the hooks in different orders, so those wait."""
+        leaves = self.matched(hooked, request)
+        with contextlib.ExitStack() as undo:
+            for leaf in leaves:
+                for table in torch_private.tensor_hooks(leaf):
+                    undo.callback(table.update, dict(table))
+                    table.clear()
+                undo.callback(setattr, leaf, "grad", leaf.grad)
+                leaf.grad = None
+            result = proceed(request)
+            given = {} if request.accumulates else dict(zip(request.inputs, result, strict=True))
+            grads = [given.get(leaf, leaf.grad) for leaf in leaves]
+        for leaf, grad in reversed([*zip(leaves, self.average(grads, leaves), strict=True)]):
+            if grad is not None:
+                found = proceed(request._replace(roots=(leaf,), seeds=(grad,), inputs=(leaf,)))
+                given[leaf] = found and found[0]
+        return result if request.accumulates else tuple(given[each] for each in request.inputs)

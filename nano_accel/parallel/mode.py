@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from nano_accel.hooks import backward, calls, loaders
-from nano_accel.job import Job
+from nano_accel.job import Job, note_failure
 from nano_accel.parallel import replicas
 from nano_accel.parallel.gradients import Gradients
 
@@ -50,7 +50,11 @@ class Sharing(abc.ABC):
     def finish(self) -> None:
         self.gradients.settle()
         parameters = self.replicated(self.job.parameters())
-        marks = self.group.meet("the end of the function", replicas.writes_mark(parameters))
+        note = replicas.writes_mark(parameters), self.job.report.failed
+        notes = self.group.gather_objects(note, "the end of the function")
+        marks, failures = zip(*notes, strict=True)
+        for operator, error in (each for failed in failures for each in failed.items()):
+            note_failure(self.job, operator, error)
         # Otherwise one worker has made a last change alone, such as loading the best weights.
         if len(set(marks)) == 1:
             replicas.compare(self.group, parameters)

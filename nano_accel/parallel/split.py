@@ -80,11 +80,11 @@ class Split(Sharing):
             common = [None if kept else grad for grad, kept in zip(result, own, strict=True)]
             averaged = zip(result, self.gradients.average(common, common), own, strict=True)
             return tuple(grad if kept else mean for grad, mean, kept in averaged)
-        self.gradients.owe(leaves)
+        self.gradients.owe(self.gradients.matched(leaves, request))
         return result
 
     def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        if self.group.alone:
+        if self.group.alone or torch_private.has_other_modes():  # they must see the whole batch
             return proceed(module, args, kwargs)
         modules = torch_private.submodules(module)
         parameters = self.replicated(p for m in modules for p in torch_private.own_parameters(m))

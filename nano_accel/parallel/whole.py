@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,13 +16,35 @@ from nano_accel.errors import ConfigError
 from nano_accel.hooks import backward, loaders
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
 from nano_accel.job import Job
-from nano_accel.parallel import batchnorm, dealing, replicas
+from nano_accel.parallel import batchnorm, dealing, matching, replicas
 from nano_accel.parallel.gradients import Gradients
 from nano_accel.parallel.mode import Sharing
 from nano_accel.patching import patched
 
 
 class _OfParameters(Gradients):
+    def __init__(self, job: Job, adopt: Callable[[Sequence[Tensor]], None]) -> None:
+        super().__init__(job)
+        self._adopt = adopt
+        # Parameters that the function made and did not give to `setup`.
+        self._strays: dict[int, Tensor] = {}
+
+    def known(self) -> list[Tensor]:
+        return list(({id(each): each for each in super().known()} | self._strays).values())
+
+    def matched(self, leaves: Sequence[Tensor], request: backward.Request) -> list[Tensor]:
+        """Workers may use different parameters. One that none has used keeps its gradient."""
+        known, reached = self.known(), set(map(id, leaves))
+        listed = set(map(id, known))
+        new = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and id(leaf) not in listed]
+        own = bytes(id(parameter) in reached for parameter in known)
+        used = self.group.gather_objects(own, f"backward, with {len(known) + len(new)} parameters")
+        strays = matching.by_first_use(new, request)
+        self._adopt(strays)
+        self._strays |= {id(leaf): leaf for leaf in strays}
+        found = zip(known, *used[: self.group.active], strict=True)
+        return [parameter for parameter, *flags in found if any(flags)] + strays
+
     def is_common(self, leaf: Tensor) -> bool:
         return isinstance(leaf, nn.Parameter) and not self.group.alone
 
@@ -35,10 +57,8 @@ class WholeBatches(Sharing):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.gradients = _OfParameters(job)
+        self.gradients = _OfParameters(job, self.adopt)
         self._has_dealt = False
-        # Parameters that the function made and did not give to `setup`.
-        self._strays: dict[int, Tensor] = {}
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
@@ -123,20 +143,8 @@ class WholeBatches(Sharing):
             proceed, request.scaled(0.0) if self.group.idle else request
         )
         if leaves is not None and request.accumulates:
-            self.gradients.owe(self._reached_anywhere(leaves))
+            self.gradients.owe(self.gradients.matched(leaves, request))
         return result
-
-    def _reached_anywhere(self, leaves: Sequence[Tensor]) -> list[Tensor]:
-        """Workers may use different parameters. One that none has used keeps its gradient."""
-        known = {id(p): p for p in self.replicated(self.job.parameters())} | self._strays
-        new = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and id(leaf) not in known]
-        reached = set(map(id, leaves))
-        own = bytes(key in reached for key in known)
-        used = self.group.gather_objects(own, f"backward, with {len(known) + len(new)} parameters")
-        self.adopt(new)
-        self._strays |= {id(leaf): leaf for leaf in new}
-        found = zip(known.values(), *used[: self.group.active], strict=True)
-        return [parameter for parameter, *flags in found if any(flags)] + new
 
     def finish(self) -> None:
         super().finish()

@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.overrides import TorchFunctionMode
 
-from nano_accel import trees
+from nano_accel import torch_private, trees
 from nano_accel.hooks import backward
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
 from nano_accel.job import Job
@@ -104,7 +103,7 @@ def _to(dtype: torch.dtype, tree: Any) -> Any:
     return trees.map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, tree)
 
 
-class _MixedOperands(TorchFunctionMode):
+class _MixedOperands(torch_private.FunctionMode):
     """The loop's own tensors, such as targets, keep their dtype. Casts them where torch won't."""
 
     def __init__(self, dtype: torch.dtype) -> None:

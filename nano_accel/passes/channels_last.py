@@ -11,16 +11,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.hooks import unserializable_hook
 
 from nano_accel import torch_private, trees
 from nano_accel.config import Config
-from nano_accel.hooks.calls import Args, Kwargs, Marks, Proceed
+from nano_accel.hooks.calls import Args, Calls, Kwargs, Marks, Proceed
 from nano_accel.job import Job
+from nano_accel.kernels import native, normalisation
 from nano_accel.passes.base import Pass
 from nano_accel.passes.idling import Idling
 from nano_accel.passes.kernels import asked, can_replace
 from nano_accel.tuning import Tuner, magnitude, race
 
+_NHWC = torch.channels_last
 _CONVOLUTIONS = {F.conv2d, F.conv_transpose2d}
 # Under "auto", a smaller convolution is not worth following the call for.
 _FEWEST_PRODUCTS = 1 << 20
@@ -32,7 +35,7 @@ _INDIFFERENT = {
     getattr(owner, name + suffix)
     for names in (
         "add sub mul div neg cat concat clamp clone float __radd__ __rsub__ __rmul__ __truediv__",
-        "__iadd__ __isub__ __imul__ batch_norm group_norm pad interpolate dropout2d",
+        "__iadd__ __isub__ __imul__ pad interpolate dropout2d",
         "relu relu6 leaky_relu elu selu gelu silu mish hardswish hardsigmoid hardtanh sigmoid tanh",
         "max_pool2d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d",
     )
@@ -41,6 +44,8 @@ _INDIFFERENT = {
     for owner in (F, torch, Tensor)
     if hasattr(owner, name + suffix)
 }
+# These too, but only our kernels add up an NHWC image as exactly as PyTorch's do an NCHW one.
+_NORMS = {F.batch_norm, F.group_norm}
 _QUESTIONS = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__} | {
     getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")
 }
@@ -75,9 +80,10 @@ class ChannelsLast(Pass):
         tuner = job.tuner if job.config.channels_last == "auto" else None
 
         def call(proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-            if (kind := idling.kind(module, args, kwargs)) is None:
+            kind = idling.kind(module, args, kwargs)
+            if kind is None or not (torch.backends.mkldnn.enabled and can_replace()):
                 return proceed(module, args, kwargs)
-            layout = _Layout(tuner)
+            layout = _Layout(calls, tuner)
             with calls.intercepting(calls.LAYOUT, layout.run):
                 output = proceed(module, args, kwargs)
             layout.release(output)
@@ -92,8 +98,10 @@ class ChannelsLast(Pass):
 class _Layout:
     """Follows, through one call, the tensors that are NHWC here and NCHW in the plain call."""
 
-    def __init__(self, tuner: Tuner | None) -> None:
-        self._tuner, self.was_used = tuner, False
+    def __init__(self, calls: Calls, tuner: Tuner | None) -> None:
+        self._kernels, self._tuner, self.was_used = calls.kernels, tuner, False
+        # What was read in NHWC, and so will get its gradient in NHWC.
+        self._read = Marks()
         self._turned, self._ever_turned = Marks(), Marks()
         self._addresses: dict[int, int] = {}
 
@@ -106,7 +114,7 @@ class _Layout:
         if not (turned or convolves):
             return proceed(function, args, kwargs)
         if not (
-            (convolves or function in _INDIFFERENT)
+            (convolves or function in _INDIFFERENT or self._is_exact_norm(function, args, kwargs))
             and all(tensor in self._turned or _is_nchw(tensor) for tensor in operands)
             and can_replace()
             and "memory_format" not in kwargs
@@ -115,9 +123,15 @@ class _Layout:
             for tensor in turned:
                 self._turn_back(tensor)
             return proceed(function, args, kwargs)
+        for tensor in turned:
+            self._read.add(tensor)
         if convolves:
             self.was_used = True
-            args = (*(t if t in self._turned else _turn(t) for t in args[:2]), *args[2:])
+            is_nhwc = args[0] in self._turned and args[0].is_contiguous(memory_format=_NHWC)
+            args = (args[0] if is_nhwc else _turn(args[0]), self._shielded(args[1]), *args[2:])
+        elif len(turned) < len(operands) and function not in _NORMS:
+            kept = int(_is_in_place(function))
+            args = (*args[:kept], *trees.map_tensors(self._shielded, args[kept:]))
         output = proceed(function, args, kwargs)
         is_new = isinstance(output, Tensor) and not any(output is t for t in operands)
         if is_new and torch_private.base_of(output) is None:
@@ -134,6 +148,18 @@ class _Layout:
             if torch_private.native_owners(tensor) == 1 or holders >= _holders_of_a_kept_tensor():
                 self._turn_back(tensor)
 
+    def _is_exact_norm(self, function: Any, args: Args, kwargs: Kwargs) -> bool:
+        if function is F.batch_norm and not normalisation.sums_pixels(*args, **kwargs):
+            return True
+        offer = self._kernels.get(function) if function in _NORMS else None
+        return bool(offer and offer(*args, **kwargs) and native.library("normalisation"))
+
+    def _shielded(self, tensor: Any) -> Any:
+        """An NCHW operand of a function that runs in NHWC must still get an NCHW gradient."""
+        if tensor in self._turned or not (tensor.requires_grad and torch.is_grad_enabled()):
+            return tensor
+        return _NchwGradient.apply(tensor, False) if tensor.dim() > 2 else tensor
+
     def _is_worth_turning(self, function: Any, args: Args, kwargs: Kwargs) -> bool:
         if self._tuner is None:
             return True
@@ -145,7 +171,7 @@ class _Layout:
             return function(*operands, **kwargs)
 
         def measure() -> str:
-            images = (*(_turn(tensor) for tensor in args[:2]), *args[2:])
+            images = (_turn(x), *args[1:])
             steps = {"NHWC": race.step_of(plain, images), "NCHW": race.step_of(plain, args)}
             return race.winner(steps, _LEAD)
 
@@ -158,6 +184,8 @@ class _Layout:
         base = torch_private.base_of(tensor)
         # An `autograd.Function` that returns its input makes a view without our seeing it.
         if base in self._ever_turned and tensor.data_ptr() == self._addresses[id(base)]:
+            if tensor not in self._turned:
+                _give_nchw_gradient(tensor)
             self._turned.add(tensor)
         return tensor in self._turned
 
@@ -170,6 +198,8 @@ class _Layout:
         # In place, so that a later write through a view still reaches this tensor.
         self._turned.discard(tensor)
         tensor.data = _nchw_copy(tensor.data)
+        if tensor in self._read:
+            _give_nchw_gradient(tensor)
 
 
 def _holders(marks: Marks) -> list[tuple[Tensor, int]]:
@@ -188,13 +218,15 @@ def _holders_of_a_kept_tensor() -> int:
 
 
 def _asks_nhwc(kwargs: Kwargs) -> bool:
-    return kwargs.get("memory_format") is torch.channels_last
+    return kwargs.get("memory_format") is _NHWC
 
 
 def _is_nchw(tensor: Tensor) -> bool:
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
         return False
-    if not tensor.is_contiguous() or tensor.dim() > 4:
+    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.dim() > 4:
+        return False
+    if tensor.is_inference() and torch.is_grad_enabled():  # PyTorch refuses to save it
         return False
     # With one channel or one pixel, only the strides tell which layout PyTorch takes it for.
     return tensor.dim() < 4 or tensor.stride()[1:] == (tensor.shape[2:].numel(), tensor.shape[3], 1)
@@ -204,19 +236,42 @@ def _nchw_copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def _is_in_place(function: Any) -> bool:
+    name = function.__name__
+    return name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+
+
 def _turn(tensor: Tensor) -> Tensor:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return _Turn.apply(tensor)
-    return tensor.clone(memory_format=torch.channels_last)
+    if not torch.is_grad_enabled():
+        return tensor.clone(memory_format=_NHWC)
+    return _NchwGradient.apply(tensor, True)
 
 
-class _Turn(torch.autograd.Function):
-    """A copy in NHWC whose gradient is NCHW, as callers of `autograd.grad` expect."""
+def _give_nchw_gradient(tensor: Tensor) -> None:
+    """For whoever can see this tensor's gradient: a hook, a custom backward or `autograd.grad`."""
+    if tensor.grad_fn is not None:
+        tensor.register_hook(_as_nchw)
+
+
+@unserializable_hook
+def _as_nchw(grad: Tensor | None) -> Tensor | None:
+    return grad if grad is None or _is_nchw(grad) else _nchw_copy(grad)
+
+
+class _NchwGradient(torch.autograd.Function):
+    """The tensor itself, or a copy in NHWC, whose gradient is NCHW.
+
+    It shares the original's version counter. So where it is saved, a change to the original
+    before backward is an error, as in plain.
+    """
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return tensor.clone(memory_format=torch.channels_last)
+    def forward(ctx: Any, tensor: Tensor, turns: bool) -> Tensor:
+        alias = tensor.detach()
+        if turns:
+            alias.data = tensor.clone(memory_format=_NHWC)
+        return alias
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return _nchw_copy(grad)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
+        return _as_nchw(grad), None

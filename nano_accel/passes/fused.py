@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -39,19 +40,22 @@ class Fused(Automatic):
     def apply(self, job: Job) -> Iterator[str]:
         job.hooks.steps.append(fusing)
         names = dict.fromkeys(type(o).__name__ for o in job.optimizers if type(o) in _FUSABLE)
-        with _our_adam(job):
+        with _our_steps(job):
             yield f"fused steps for {', '.join(names) or 'optimizers made in the function'}"
 
 
 @contextlib.contextmanager
-def _our_adam(job: Job) -> Iterator[None]:
-    """For all the job's steps or none: a weight must round alike whole and cut into stretches."""
+def _our_steps(job: Job) -> Iterator[None]:
     has_adam = not job.optimizers or any(isinstance(o, optim.Adam) for o in job.optimizers)
+    # For all the job's steps or none: a weight must round alike whole and cut into stretches.
+    ours = has_adam and weight_count(job) >= _FEWEST_FOR_OURS and native.library("adam")
     with contextlib.ExitStack() as stack:
-        if has_adam and weight_count(job) >= _FEWEST_FOR_OURS and native.library("adam"):
-            for name, decoupled in torch_private.FUSED_ADAMS.items():
-                step = functools.partial(_adam_step, getattr(torch, name), decoupled)
-                stack.enter_context(patched(torch, name, step))
+        stack.callback(_Flagged.clear)  # Ctrl-C may have come between a step's hooks
+        for name in torch_private.FUSED_STEPS:
+            step = _adam_step if ours and name in torch_private.FUSED_ADAMS else _fused_step
+            stack.enter_context(
+                patched(torch, name, functools.partial(step, name, getattr(torch, name)))
+            )
         yield
 
 
@@ -67,11 +71,18 @@ def is_our_adam(optimizer: optim.Optimizer, group: dict[str, Any]) -> bool:
     )
 
 
-def _adam_step(fused: Any, decoupled: bool, *args: Any, **kwargs: Any) -> None:
-    """A step that the user has fused has not been through the checks below."""
-    if _Flagged.checked == threading.get_ident():
-        return adam.step(fused, decoupled, *args, **kwargs)
-    return fused(*args, **kwargs)
+def _adam_step(name: str, fused: Any, *lists: Any, **settings: Any) -> None:
+    is_checked = _Flagged.thread == threading.get_ident()
+    if not (is_checked and adam.step(torch_private.FUSED_ADAMS[name], *lists, **settings)):
+        _fused_step(name, fused, *lists, **settings)
+
+
+def _fused_step(name: str, fused: Any, *lists: Any, **settings: Any) -> None:
+    """The plain step bumps versions, so that a backward through stale weights raises."""
+    fused(*lists, **settings)
+    if _Flagged.thread == threading.get_ident():  # or else the user has fused it
+        weights, _, *states = lists
+        torch.autograd.graph.increment_version(itertools.chain(weights, *states))
 
 
 def fusing(
@@ -79,29 +90,37 @@ def fusing(
 ) -> contextlib.AbstractContextManager[None]:
     # A closure or a step hook may replace gradients after the checks below have looked at them.
     unchecked = has_closure or torch_private.has_own_step_hooks(optimizer)
-    fusable = type(optimizer) in _FUSABLE and not unchecked
-    groups = [g for g in optimizer.param_groups if fusable and _can_fuse(optimizer, g)]
-    return _Flagged(groups, not any(g.get("fused") for g in optimizer.param_groups))
+    chosen = any(group.get("fused") for group in optimizer.param_groups)
+    fusable = type(optimizer) in _FUSABLE and not (unchecked or chosen)
+    if not fusable or torch_private.is_observed():
+        return contextlib.nullcontext()
+    return _Flagged([group for group in optimizer.param_groups if _can_fuse(optimizer, group)])
 
 
 class _Flagged:
     """A class, because a tiny model would notice the cost of a generator."""
 
-    # The thread that is in a step whose fused groups have all been checked.
-    checked: int | None = None
+    # The thread that is in a step whose fused groups have all been checked, and those groups.
+    thread: int | None = None
+    groups: Sequence[dict[str, Any]] = ()
 
-    def __init__(self, groups: list[dict[str, Any]], are_all: bool) -> None:
-        self._groups, self._are_all = groups, are_all
+    def __init__(self, groups: list[dict[str, Any]]) -> None:
+        self._groups = groups
 
     def __enter__(self) -> None:
-        _Flagged.checked = threading.get_ident() if self._groups and self._are_all else None
+        _Flagged.clear()
+        _Flagged.thread, _Flagged.groups = threading.get_ident(), self._groups
         for group in self._groups:
             group["fused"] = True
 
     def __exit__(self, *error: object) -> None:
-        _Flagged.checked = None
-        for group in self._groups:
+        _Flagged.clear()
+
+    @staticmethod
+    def clear() -> None:
+        for group in _Flagged.groups:
             group["fused"] = None
+        _Flagged.thread, _Flagged.groups = None, ()
 
 
 def _can_fuse(optimizer: optim.Optimizer, group: dict[str, Any]) -> bool:
@@ -114,6 +133,8 @@ def _can_fuse(optimizer: optim.Optimizer, group: dict[str, Any]) -> bool:
         return False
     if any(isinstance(value, Tensor) for value in (*group.values(), *group.get("betas", ()))):
         return False
+    if len(set(map(id, group["params"]))) < len(group["params"]):
+        return False  # the plain step counts and moves such a parameter once for each mention
     stateless = is_sgd and not group["momentum"]
     for parameter in group["params"]:
         if parameter.grad is None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from nano_accel import torch_private, trees
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
-from nano_accel.job import Job
+from nano_accel.job import Job, note_failure
 from nano_accel.kernels import (
     attention,
     convolution,
@@ -49,7 +49,9 @@ class _Kernel(Automatic):
         if not calls.kernels:
             calls.wrappers.append(_Choosing(job).call)
         calls.kernels[getattr(self.owner, self.function)] = type(self).offer
-        yield self.does
+        # Ctrl-C may cut `_inside_attention` short, so the name is put back here too.
+        with patched(self.owner, self.function, getattr(self.owner, self.function)):
+            yield self.does
 
 
 class _ImageKernel(_Kernel):
@@ -99,19 +101,26 @@ class Pooling(_ImageKernel):
 
 
 class BatchNorm(_ImageKernel):
-    name, function, offer = "batch_norm", "batch_norm", normalisation.offer
-    does = "BatchNorm of large images runs in the faster of PyTorch's kernel and ours"
+    name, function, offer = "batch_norm", "batch_norm", normalisation.batch_norm_offer
+    does = "BatchNorm of NHWC images runs in our own kernel"
+
+
+class GroupNorm(_ImageKernel):
+    name, function, offer = "group_norm", "group_norm", normalisation.group_norm_offer
+    does = "GroupNorm of NHWC images runs in our own kernel"
 
 
 class _Choosing:
     def __init__(self, job: Job) -> None:
-        self._calls, self._tuner = job.hooks.calls, job.tuner
+        self._job, self._calls, self._tuner = job, job.hooks.calls, job.tuner
         self._idling, self._in_part = Idling(), False
         self._casts = job.config.precision in (torch.bfloat16, "auto")
 
     def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         kind = self._idling.kind(module, args, kwargs)
-        if kind is None or not torch.backends.mkldnn.enabled:
+        # The layout pass counts on our norms.
+        is_idle = kind is None and self._calls.LAYOUT not in self._calls.functions
+        if is_idle or not torch.backends.mkldnn.enabled:
             return proceed(module, args, kwargs)
         with self._calls.intercepting(self._calls.KERNELS, self._function):
             output = proceed(module, args, kwargs)
@@ -144,22 +153,40 @@ class _Choosing:
 
     def _fastest(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
         try:
-            offer = self._calls.kernels[function](*args, **kwargs)
-        except (TypeError, AttributeError, IndexError, RuntimeError):
-            offer = None  # the function itself will say what is wrong, if anything
-        if offer is None or not can_replace():
-            return proceed(function, args, kwargs)
+            output = self._ours(function, args, kwargs)
+        except Exception as error:
+            failure = f"{type(error).__name__}: {error}"
+        else:
+            return proceed(function, args, kwargs) if output is None else output
+        # If the arguments are at fault, this raises PyTorch's own error. Otherwise we are.
+        output = proceed(function, args, kwargs)
+        note_failure(self._job, function.__name__, failure)
+        return output
+
+    def _ours(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        """None if PyTorch is to compute it."""
+        if not can_replace():
+            self._idling.worked = True  # the next call may be free to
+            return None
+        offer = self._calls.kernels[function](*args, **kwargs)
+        if offer is None:
+            return None
         way = self._choose(offer)
         if offer.then and _is_built(offer, way):
             offer = offer.then(offer, way)
             way = self._choose(offer)
         if way == "PyTorch" or not _is_built(offer, way):
-            return proceed(function, args, kwargs)
+            return None
         self._idling.worked, operands = True, offer.operands
         if offer.lowers and not self._casts and torch.is_autocast_enabled("cpu"):
             # The user's own autocast keeps copies, so the originals may change before backward.
             operands = trees.map_tensors(Tensor.bfloat16, operands)
-        return offer.ways[way](*operands)
+        generator = torch.get_rng_state()
+        try:
+            return offer.ways[way](*operands)
+        except Exception:
+            torch.set_rng_state(generator)
+            raise
 
     def _choose(self, offer: Offer) -> str:
         if len(offer.ways) == 1:
@@ -168,10 +195,8 @@ class _Choosing:
         def measure() -> str:
             native.build_together({name for names in offer.sources.values() for name in names})
             given = offer.timed() if offer.timed else offer.operands
-            read = len(given) - offer.written
-            own = (*given[:read], *trees.map_tensors(Tensor.clone, given[read:]))
             ways = {name: way for name, way in offer.ways.items() if _is_built(offer, name)}
-            return race.winner({name: race.step_of(way, own) for name, way in ways.items()})
+            return race.winner({name: race.step_of(way, given) for name, way in ways.items()})
 
         return self._tuner.choose(asked(offer.question, offer.operands), [*offer.ways], measure)
 
@@ -182,7 +207,7 @@ def _is_built(offer: Offer, way: str) -> bool:
 
 def can_replace() -> bool:
     transformed = torch_private.in_functional_transform() or torch_private.in_forward_mode()
-    return not (transformed or may_run_again())
+    return not (transformed or may_run_again() or torch_private.is_observed())
 
 
 def asked(question: str, operands: Any) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nano_accel import cpus, trees
+from nano_accel import cpus, torch_private, trees
 from nano_accel.config import Config
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
 from nano_accel.job import Job
@@ -88,7 +88,7 @@ class _Faster:
         job, inputs = self._job, trees.tensors((args, kwargs))
         learns = torch.is_grad_enabled()
         kind = (module, learns, *(magnitude(tensor.numel()) for tensor in inputs))
-        if may_run_again() or torch.is_autocast_enabled("cpu"):
+        if may_run_again() or torch.is_autocast_enabled("cpu") or torch_private.is_observed():
             return proceed(module, args, kwargs)
         if kind not in self._questions:
             if any(map(nn.parameter.is_lazy, module.parameters())):

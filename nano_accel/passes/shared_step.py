@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn, optim
 
-from nano_accel import torch_private
+from nano_accel import aliases, torch_private
 from nano_accel.comm.shm import SharedMemoryGroup
 from nano_accel.job import Job
 from nano_accel.parallel import stepping, trial
@@ -111,6 +111,6 @@ def _large(optimizer: optim.Optimizer, known: set[int]) -> list[stepping.Large]:
         if parameter.requires_grad and parameter.dtype in (torch.float32, torch.float64)
     ]
     found = [each for each in found if each.parameter.dtype == found[0].parameter.dtype]
-    distinct = len({each.parameter.data_ptr() for each in found}) == len(found)
+    distinct = not aliases.overlap([each.parameter for each in found])
     total = sum(each.parameter.nbytes for each in found)
     return found if distinct and total >= _LEAST_TOTAL_BYTES else []

@@ -38,4 +38,4 @@ def _kernel_takes(tensor: Tensor, mask: Tensor) -> bool:
         return False
     layout = torch.contiguous_format if tensor.is_contiguous() else torch.channels_last
     alike = all(each.is_contiguous(memory_format=layout) for each in (tensor, mask))
-    return alike and native.library("zeroing") is not None
+    return alike and not torch_private.is_observed() and native.library("zeroing") is not None

@@ -67,12 +67,16 @@ def step_of(way: Callable[..., Any], operands: Sequence[Any]) -> Callable[[], No
     return step
 
 
-def differentiate(outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
+def differentiate(
+    outputs: Sequence[Tensor], leaves: Sequence[Tensor], retain_graph: bool = False
+) -> None:
     """A backward pass that no pass sees, and that leaves no gradient."""
     roots = tuple(output for output in outputs if output.requires_grad)
     if roots and leaves:
         with torch.autocast("cpu", enabled=False):
-            torch_private.gradients(roots, tuple(map(torch.ones_like, roots)), tuple(leaves))
+            torch_private.gradients(
+                roots, tuple(map(torch.ones_like, roots)), tuple(leaves), retain_graph
+            )
 
 
 @functools.cache

@@ -203,3 +203,23 @@ def test_a_check_leaves_a_models_own_numpy_generator_as_it_was(workers):
     oracle.check(
         lambda: (lambda model: [model(torch.ones(6, 3)) for _ in range(3)], Jittered()), workers
     )
+
+
+class ResidualInPlace(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.mix = nn.Conv1d(2, 4, 1), nn.Linear(4, 4)
+
+    def forward(self, x):
+        x = self.embed(x).transpose(1, 2)
+        x += self.mix(x)
+        return x
+
+
+def test_a_share_of_one_row_does_not_save_what_the_whole_batch_would_copy(workers):
+    def make():
+        x = torch.randn(workers + 1, 2, 3)
+        return lambda model: model(x).sum().backward(), ResidualInPlace()
+
+    with pytest.warns(NanoAccelWarning, match="on one row, it changes a tensor in place"):
+        oracle.check(make, workers, shared=False)

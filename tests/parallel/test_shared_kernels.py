@@ -29,7 +29,7 @@ def test_batch_norms_statistics_and_gradients_are_the_whole_batchs(workers, spli
     """Our kernel takes 4 rows or more. So with 3 each and one more, only worker 0 could use it."""
     torch.manual_seed(0)
     rows = each * workers + more
-    layers = nn.Conv2d(3, 32, 3, padding=1, bias=False), nn.BatchNorm2d(32), nn.Tanh()
+    layers = nn.Conv2d(3, 4, 3, padding=1, bias=False), nn.BatchNorm2d(4), nn.Tanh()
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2))
     plain, data = copy.deepcopy(model), TensorDataset(torch.randn(rows, 3, 32, 32) + 1)
     gradients(plain, DataLoader(data, rows))
@@ -37,7 +37,8 @@ def test_batch_norms_statistics_and_gradients_are_the_whole_batchs(workers, spli
     fast = accelerate(gradients, num_processes=workers, **flags)
     stages = fast(model, DataLoader(data, rows if split else each))
     assert "measure" in stages
-    assert (stages >= {"merge", "normalise", "measure_slopes", "propagate"}) == (each >= 4)
+    assert ("merge" in stages) == (each >= 4)
+    assert stages >= {"normalise", "affine_backward", "batch_norm_backward"}
     assert_close(model.state_dict(), plain.state_dict())
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         assert_close(ours.grad, theirs.grad, atol=1e-6, rtol=1e-3)

@@ -179,3 +179,26 @@ def test_the_report_says_why_it_was_skipped(model, flag, reason):
     fast = accelerate(lambda model: None, channels_last=flag)
     fast(model)
     assert reason in fast.report.skipped["channels_last"]
+
+
+class Watched(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 3, padding=1)
+
+    def forward(self, x):
+        self.inner = self.first(x).tanh()
+        return (self.second(self.inner) + self.inner + x).tanh()
+
+
+def test_every_gradient_that_the_loop_can_see_is_nchw(both):
+    def function(model, x):
+        seen = []
+        model.second.register_full_backward_hook(lambda _, *grads: seen.extend(sum(grads, ())))
+        score = model(x).square().sum()
+        model.inner.register_hook(seen.append)
+        grads = torch.autograd.grad(score, [x, model.inner, model.first.weight])
+        return [(grad, grad.stride()) for grad in (*grads, *seen)]
+
+    x = torch.randn(2, 4, 5, 5, requires_grad=True)
+    torch.testing.assert_close(*both(function, Watched(), x, channels_last=True))

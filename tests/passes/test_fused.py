@@ -158,7 +158,50 @@ def test_our_adam_rounds_alike_whole_and_in_pieces(decoupled):
     settings = {"lr": 0.01, "beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.1}
     whole = torch.rand(4, 1000)
     pieces = whole.clone()
-    adam.step(None, decoupled, *([row] for row in whole), [], [torch.tensor(3.0)], **settings)
+    adam.step(decoupled, *([row] for row in whole), [], [torch.tensor(3.0)], **settings)
     lists = (row.split(40) for row in pieces)
-    adam.step(None, decoupled, *lists, [], [torch.tensor(3.0)] * 25, **settings)
+    adam.step(decoupled, *lists, [], [torch.tensor(3.0)] * 25, **settings)
     assert torch.equal(whole, pieces)
+
+
+FUSED = [
+    (torch.optim.Adam, {}),
+    (torch.optim.AdamW, {"amsgrad": True}),
+    (torch.optim.SGD, {"momentum": 0.9}),
+    (torch.optim.Adagrad, {}),
+]
+
+
+@pytest.mark.parametrize("width", [64, 640])
+@pytest.mark.parametrize("saved", ["weight", "state"])
+@pytest.mark.parametrize(("kind", "options"), FUSED)
+def test_a_step_between_forward_and_backward_raises_as_in_plain(kind, options, saved, width):
+    def function(layer, optimizer):
+        x = torch.randn(width, width, requires_grad=True)
+        layer(x).sum().backward()
+        optimizer.step()
+        state = [*optimizer.state[layer.weight].values()][-1]
+        loss = (layer(x) if saved == "weight" else x * state).sum()
+        optimizer.step()
+        loss.backward()
+
+    for each in (function, accelerate(function)):
+        layer = nn.Linear(width, width)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            each(layer, kind(layer.parameters(), **options))
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("width", [64, 640])
+@pytest.mark.parametrize("tie", ["listed twice", "overlapping"])
+@pytest.mark.parametrize(("kind", "options"), FUSED)
+def test_a_tied_parameter_is_stepped_twice(both, kind, options, tie, width):
+    def function(layer):
+        tied = layer.weight if tie == "listed twice" else nn.Parameter(layer.weight.data[9:])
+        optimizer = kind([layer.weight, tied], 0.01, weight_decay=0.5, **options)
+        for _ in range(4):
+            layer.weight.grad, tied.grad = map(torch.randn_like, (layer.weight, tied))
+            optimizer.step()
+        return layer.weight
+
+    torch.testing.assert_close(*both(function, nn.Linear(width, width)), atol=2e-4, rtol=0)

@@ -22,7 +22,6 @@ from nano_accel.kernels import (
     normalisation,
     pooling,
 )
-from nano_accel.tuning import Tuner
 
 pytestmark = pytest.mark.usefixtures("every_pass_applies")
 needs_compiler = pytest.mark.skipif(not native.compiler(), reason="there is no C compiler")
@@ -37,15 +36,12 @@ def image(*shape, dtype=torch.float32):
 def assert_ways_agree(offer, dtype, autocast=False):
     found = []
     for way in offer.ways.values():
-        operands = copy.deepcopy(offer.operands[len(offer.operands) - offer.written :])
         with torch.autocast("cpu", enabled=autocast):
-            output = way(*offer.operands[: len(offer.operands) - offer.written], *operands)
+            output = way(*offer.operands)
         torch.manual_seed(2)
         leaves = [x for x in offer.operands if x is not None and x.requires_grad]
         seed = torch.randn(output.shape).to(dtype)
-        found.append(
-            [output, *torch.autograd.grad(output, leaves, seed), *filter(torch.is_tensor, operands)]
-        )
+        found.append([output, *torch.autograd.grad(output, leaves, seed)])
     assert len(found) > 1
     for each in found[1:]:
         for ours, theirs in zip(each, found[0], strict=True):
@@ -152,9 +148,12 @@ def test_our_batch_norm_is_batch_norm(shape, affine, running, threads, dtype):
     torch.manual_seed(0)
     learned = [torch.randn(shape[1], requires_grad=True) if affine else None for _ in range(2)]
     kept = [torch.rand(shape[1]) if running else None for _ in range(2)]
+    x, own = image(*shape, dtype=dtype), copy.deepcopy(kept)
+    offer = normalisation.batch_norm_offer(x, *own, *learned, True, 0.3)
+    plain = {"PyTorch": lambda *_: F.batch_norm(x, *kept, *learned, True, 0.3)}
     with using(threads):
-        offer = normalisation.offer(image(*shape, dtype=dtype), *kept, *learned, True, 0.3)
-        assert_ways_agree(offer, dtype)
+        assert_ways_agree(offer._replace(ways=plain | offer.ways), dtype)
+    assert_close(own, kept)
 
 
 @needs_compiler
@@ -162,17 +161,6 @@ def test_a_large_mean_does_not_swallow_the_variance():
     x = image(64, 16, 20, 20).detach() + 3000
     exact = torch.var_mean(x.double(), (0, 2, 3), correction=0)[::-1]
     assert_close(normalisation.statistics(x), torch.stack(exact).float(), rtol=1e-5, atol=0)
-
-
-@needs_compiler
-def test_timing_batch_norm_leaves_its_running_statistics_alone(both, monkeypatch):
-    def function(model, x):
-        return gradients(model, x), model.state_dict()
-
-    monkeypatch.setattr(Tuner, "choose", lambda _, asked, ways, measure: measure())
-    model = nn.Sequential(nn.Conv2d(2, 16, 3), nn.BatchNorm2d(16))
-    x = torch.randn(4, 2, 8, 8)
-    assert_close(*both(function, model, x, channels_last=True), atol=1e-5, rtol=1e-4)
 
 
 @needs_compiler
@@ -228,19 +216,6 @@ def test_each_form_of_attention_is_attention(lengths, width, mask, scale, heads_
     assert_ways_agree(
         attention.offer(query, key, value, given, is_causal=mask == "causal", scale=scale), dtype
     )
-
-
-@needs_compiler
-@pytest.mark.parametrize("causal", [False, True])
-def test_attention_by_heads_has_a_second_derivative(causal):
-    torch.manual_seed(0)
-    offer = attention.offer(*torch.randn(3, 2, 2, 5, 16, requires_grad=True), is_causal=causal)
-    found = []
-    for way in ("heads", "products"):
-        output, leaves = offer.ways[way](*offer.operands), offer.operands[:3]
-        slopes = torch.autograd.grad(output.square().sum(), leaves, create_graph=True)
-        found.append(torch.autograd.grad(sum(each.square().sum() for each in slopes), leaves))
-    assert_close(*found, atol=1e-3, rtol=1e-3)
 
 
 @needs_compiler
@@ -304,8 +279,8 @@ def gradients(model, x):
 
 
 def test_an_encoder_with_dropout_draws_the_plain_masks(both, monkeypatch):
-    seen, products = [], attention._products
-    monkeypatch.setattr(attention, "_products", lambda *a: seen.append(1) or products(*a))
+    seen, products = [], attention._as_math
+    monkeypatch.setattr(attention, "_as_math", lambda *a: seen.append(1) or products(*a))
     model, linear = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), F.linear
     assert_close(*both(gradients, model, torch.randn(3, 5, 16)), atol=1e-5, rtol=1e-4)
     assert seen

@@ -39,7 +39,7 @@ def test_flags_change_no_bit(width, steps, decoupled):
             lists = [weight], [grad], [mean], [square], [], [torch.tensor(float(count))]
             given = {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": decay}
             with idle.offered(grad, [rows]) if idle else contextlib.nullcontext():
-                adam.step(None, decoupled, *lists, **given)
+                adam.step(decoupled, *lists, **given)
         return torch.stack([weight, mean, square])
 
     assert torch.equal(stepped(IdleRows(50, width)), stepped(None))
