@@ -86,6 +86,7 @@ def main() -> None:
     parser.add_argument("--precision", help="64, 32, 16 or bf16")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--limit", type=int, help="use only this many images of each file")
     args = parser.parse_args()
     if args.epochs < 1 or (args.limit is not None and args.limit < 200):
@@ -93,7 +94,9 @@ def main() -> None:
 
     torch.manual_seed(args.seed)
     seen, held_out = random_split(load(args.data, "train", args.limit), [0.95, 0.05])
-    training = DataLoader(seen, batch_size=128, shuffle=True, drop_last=True)
+    if not 2 <= args.batch_size <= len(seen):
+        parser.error(f"--batch-size must be from 2 to {len(seen)}, the number of training images")
+    training = DataLoader(seen, args.batch_size, shuffle=True, drop_last=True)
     validation = DataLoader(held_out, batch_size=256)
     test = DataLoader(load(args.data, "t10k", args.limit), batch_size=256)
     model = network()

@@ -31,3 +31,11 @@ def own_tuning_cache(tmp_path_factory):
         )
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def kernels():
+    from nano_accel.kernels import native
+
+    if not native.compiler():
+        pytest.skip("there is no C compiler")

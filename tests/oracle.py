@@ -40,7 +40,8 @@ def flatten(value, path="", seen=None):
     if isinstance(value, torch.Tensor):
         grad = value.grad if value.is_leaf else None
         dense = [t if t is None else t.detach().to_dense() for t in (value, grad)]
-        return {path: dense[0], f"{path}.grad": dense[1], f"{path}.learns": value.requires_grad}
+        found = {path: dense[0], f"{path}.grad": dense[1], f"{path}.learns": value.requires_grad}
+        return found | {f"{path}.is_contiguous": dense[0].is_contiguous()}
     if isinstance(value, np.ndarray):
         return {path: torch.tensor(value)}
     leaves = {f"{path}.type": type(value).__name__}

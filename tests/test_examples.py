@@ -1,6 +1,8 @@
 """Runs each example as a user would, with small settings."""
 
+import copy
 import gzip
+import importlib
 import re
 import subprocess
 import sys
@@ -10,6 +12,10 @@ import nbclient
 import nbformat
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader
+
+from nano_accel import accelerate
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -89,3 +95,44 @@ def test_the_notebook_trains_and_shows_its_report_as_a_table():
     table = cells[-1].outputs[-1].data["text/html"]
     assert table.startswith("<table>")
     assert "2 processes" in table
+
+
+class Repeated:
+    """A loader's batches. Each step is repeated in plain from the same weights, and compared."""
+
+    def __init__(self, loader, model):
+        self.loader, self.model, self.errors = loader, model, []
+
+    def __len__(self):
+        return len(self.loader)
+
+    def __iter__(self):
+        twin = copy.deepcopy(self.model)
+        for images, labels in self.loader:
+            twin.load_state_dict(self.model.state_dict())
+            loss = F.cross_entropy(twin(images), labels, label_smoothing=0.1)
+            expected = torch.autograd.grad(loss, [*twin.parameters()])
+            yield images, labels
+            pairs = zip(self.model.parameters(), expected, strict=True)
+            self.errors.append(max(float((p.grad - g).norm() / g.norm()) for p, g in pairs))
+
+
+@pytest.mark.parametrize("limit", [2200, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.timeout(900)
+def test_fashion_mnist_on_an_odd_batch_has_plains_gradients_at_every_step(
+    images, limit, monkeypatch
+):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    example = importlib.import_module("fashion_mnist")
+    torch.manual_seed(0)
+    model, data = example.network(), example.load(images, "train", limit)
+    batches = Repeated(DataLoader(data, 71, shuffle=True, drop_last=True), model)
+    fast = accelerate(example.train, num_processes=2)
+    fast(model, batches, [data[:71]], 1)
+    assert fast.report.models["Sequential"].shared == len(batches) + 1
+    errors = torch.tensor(batches.errors)
+    print(errors.median(), errors.topk(8), len(errors))
+    assert len(errors) == len(batches)
+    assert errors.median() < 1e-4
+    # A ReLU's input that rounds to the other side of 0 changes one sample's part.
+    assert errors.max() < 0.05

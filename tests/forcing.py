@@ -1,0 +1,84 @@
+"""Makes small layers count as large, and has each of our implementations win in turn."""
+
+import contextlib
+import warnings
+
+from nano_accel import accelerate
+from nano_accel.kernels import (
+    attention,
+    convolution,
+    dropout,
+    gelu,
+    linear,
+    lstm,
+    native,
+    normalisation,
+    pooling,
+    totals,
+)
+from nano_accel.passes import channels_last, fused
+from nano_accel.patching import patched
+from nano_accel.tuning import Tuner
+
+THRESHOLDS = [
+    *((op, "_FEWEST_PRODUCTS", 1) for op in (attention, channels_last, convolution, linear, lstm)),
+    *((op, "_FEWEST_VALUES", 1) for op in (dropout, gelu, normalisation, pooling, totals)),
+    (linear, "_NARROWEST", 2),
+    (linear, "_FEWEST_TO_SKIP", 1),
+    (fused, "_SMALLEST_FOR_SGD", 0),
+    (fused, "_FEWEST_FOR_OURS", 0),
+]
+# What wins in each turn, wherever it is a candidate. Every candidate of ours is in some turn.
+TURNS = {
+    "first": ("NHWC", "panels", "winograd", "stem", "depthwise", "heads", "bytes", "ours"),
+    "second": ("NHWC", "oneDNN", "unfolding", "products"),
+    "third": ("NHWC", "skipping"),
+}
+_in_force = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def forced(turn, workers=1, lowered=True):
+    """In this process, and in that many warm workers."""
+    with contextlib.ExitStack() as stack:
+        for count in {1, workers}:
+            stack.callback(_on_each, count, _release)
+            _on_each(count, _force, turn, lowered)
+        yield
+
+
+@contextlib.contextmanager
+def native_calls():
+    """Gives the set of native sources whose kernels run."""
+    seen, call = set(), native.call
+    with patched(native, "call", lambda *words: seen.add(words[0]) or call(*words)):
+        yield seen
+
+
+def _on_each(workers, function, *args):
+    if workers == 1:
+        return function(*args)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No model was found")
+        accelerate(_in_worker, num_processes=workers)(function.__name__, *args)
+
+
+def _in_worker(name, *args):
+    """By name: the module's own state must change, not that of a copy sent with the call."""
+    getattr(__import__(__name__), name)(*args)
+
+
+def _force(turn, lowered):
+    def choose(tuner, question, options, measure):
+        known = {name for names in TURNS.values() for name in names} | {"PyTorch", "NCHW"}
+        assert known >= set(options), f"give each of {options} a turn"
+        answer = next((name for name in TURNS[turn] if name in options), options[0])
+        tuner.answers[question] = answer
+        return answer
+
+    for setting in (*(THRESHOLDS if lowered else ()), (Tuner, "choose", choose)):
+        _in_force.enter_context(patched(*setting))
+
+
+def _release():
+    _in_force.close()
