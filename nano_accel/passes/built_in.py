@@ -22,7 +22,6 @@ from nano_accel.passes.loader import BatchedLoader
 from nano_accel.passes.loss_scale import LossScaling
 from nano_accel.passes.lr import AutoLR
 from nano_accel.passes.precision import Precision
-from nano_accel.passes.shared_loading import SharedLoading
 from nano_accel.passes.shared_step import SharedStep
 from nano_accel.passes.sparsity import Sparsity
 from nano_accel.passes.timing import Timing
@@ -51,6 +50,5 @@ BUILT_IN: tuple[Pass, ...] = (
     SharedStep(),
     Fused(),
     BatchedLoader(),
-    SharedLoading(),
     Timing(),
 )
