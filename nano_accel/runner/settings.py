@@ -126,6 +126,7 @@ _KNOWN = [*_READERS, *_FLAGS.__annotations__]
 
 def parse(source: Setting, overrides: dict[str, Any]) -> Settings:
     """An override replaces a key of `source`, and one of None removes it."""
+    source.check_depth()
     replaced = set(map(spelled, overrides))
     if any(overrides.get(name) is not None for name in LENGTHS):
         replaced.update(LENGTHS)

@@ -28,6 +28,7 @@ class Group(SparsityAlgorithm):
     def __init__(self, *entries: Any) -> None:
         given = entries[0] if len(entries) == 1 else entries
         given = given if isinstance(given, Setting) else Setting(given, "Group")
+        given.check_depth()
         items = given.items() if isinstance(given.value, (list, tuple)) else [given]
         if not items:
             raise given.refused("a list of one entry or more")
@@ -52,6 +53,7 @@ def configure(config: Any) -> SparsityAlgorithm:
 def _loaded(config: Any) -> Setting:
     """`config`, or what its file holds now."""
     given = config if isinstance(config, Setting) else Setting(config, "sparsity")
+    given.check_depth()
     if isinstance(given.value, str):
         with contextlib.suppress(ConfigError):
             given.number()
