@@ -67,6 +67,11 @@ def load(path: str | os.PathLike[str], /, **objects: Any) -> dict[str, Any]:
     the call.
     """
     _check_names(objects)
+    with file.loading(path):
+        return _load(path, objects)
+
+
+def _load(path: str | os.PathLike[str], objects: dict[str, Any]) -> dict[str, Any]:
     contents = _read(path)
     if "format_version" not in contents:
         raise CheckpointError(
@@ -92,10 +97,11 @@ def load_weights(path: str | os.PathLike[str], model: nn.Module) -> None:
 
     >>> checkpoint.load_weights("pretrained.pt", model)
     """
-    contents = _read(path)
-    nested = (contents.get(key) for key in ("model", "state_dict", "model_state_dict"))
-    state = next((each for each in nested if isinstance(each, dict)), contents)
-    fitting.prepared(model, state, str(path))()
+    with file.loading(path):
+        contents = _read(path)
+        nested = (contents.get(key) for key in ("model", "state_dict", "model_state_dict"))
+        state = next((each for each in nested if isinstance(each, dict)), contents)
+        fitting.prepared(model, state, str(path))()
 
 
 def _check_names(objects: dict[str, Any]) -> None:
@@ -175,7 +181,7 @@ def _restore_sparsity(path: Any, states: list[Any], model: Any) -> None:
             f"{path} is sparse and the model is not, so it gets the zeros and no masks. To go on "
             "with sparse training, load inside the accelerated function, or after `attach`.",
             NanoAccelWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
@@ -218,7 +224,7 @@ def _on_main(verb: str, action: Callable[[], Any]) -> Any:
         return action()
     try:
         outcome = action() if group.rank == 0 else None
-    except (CheckpointError, OSError) as error:
+    except (CheckpointError, OSError, MemoryError) as error:
         outcome = error
     outcome = group.from_main(outcome, _purpose(verb))
     if isinstance(outcome, Exception):

@@ -100,7 +100,10 @@ class Folder:
 
     def checkpoints(self) -> list[Path]:
         """The newest first."""
-        found = [(step_of(path), path) for path in self.path.glob("checkpoint_*.pt")]
+        try:  # not `glob`, to which a folder that can't be read is empty
+            found = [(step_of(path), path) for path in self.path.iterdir()]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
         ordered = sorted(((s, path) for s, path in found if s is not None), reverse=True)
         return [path for _, path in ordered if path not in self.damaged]
 

@@ -61,11 +61,15 @@ def _step_in(path: Path) -> int | None:
 
 
 def _newest(folder: Folder, load: Callable[[Path], Any]) -> tuple[Path | None, Any]:
-    for path in on_main(folder.checkpoints):
+    while paths := on_main(folder.checkpoints):
         try:
-            return path, load(path)
-        except (checkpoint.DamagedError, FileNotFoundError) as error:
-            folder.damaged.add(path)
+            return paths[0], load(paths[0])
+        except FileNotFoundError:
+            # A run that is training may have pruned it. Otherwise it is a link to a missing disk.
+            if paths[0] in on_main(folder.checkpoints):
+                raise
+        except checkpoint.DamagedError as error:
+            folder.damaged.add(paths[0])
             warnings.warn(
                 f"{error} The file is kept, and the checkpoint before it is taken if there is one.",
                 NanoAccelWarning,

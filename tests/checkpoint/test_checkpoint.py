@@ -181,6 +181,15 @@ def test_damage_is_never_loaded(tmp_path_factory, where, cut):
     assert_same(contents, checkpoint.load(VERSION_1), 0)
 
 
+def test_a_flipped_bit_in_the_archives_index_is_damage(tmp_path):
+    data = bytearray(VERSION_1.read_bytes())
+    entry = data.rindex(b"PK\x01\x02", 0, data.rindex(b"/data/0"))
+    data[entry + 38] ^= 0x10  # the attribute that makes the first tensor a folder
+    (tmp_path / "a.pt").write_bytes(data)
+    with pytest.raises(DamagedError, match="marked as a folder"):
+        checkpoint.load(tmp_path / "a.pt")
+
+
 def test_a_file_can_not_run_code(tmp_path):
     class Runs:
         def __reduce__(self):
