@@ -30,6 +30,36 @@ def test_each_launchers_variables_give_a_seat(backend, environment, size):
     assert read(backend, environment) == Seat(1, size, "first", 29500)
 
 
+def pytorch_job(pod, pods=2, per_pod="4"):
+    """What Kubeflow's v1 training operator sets in a pod."""
+    size = pods * int(per_pod) if per_pod.isdecimal() else pods
+    own = {"RANK": pod, "PET_NODE_RANK": pod, "PET_NNODES": pods, "PET_NPROC_PER_NODE": per_pod}
+    return {**KUBEFLOW, **MASTER, "WORLD_SIZE": str(size), **{n: str(v) for n, v in own.items()}}
+
+
+@pytest.mark.parametrize("backend", ["subprocess", "spawn", "k8s"])
+class TestKubeflowV1:
+    @pytest.mark.parametrize("per_pod", ["1", "4", "auto"])
+    @pytest.mark.parametrize("nodes", ["2", "2:2", "1:3"])
+    def test_without_torchrun_each_pod_is_one_rank(self, backend, per_pod, nodes):
+        pods = [pytorch_job(pod, 2, per_pod) | {"PET_NNODES": nodes} for pod in range(2)]
+        assert [read(backend, pod)[:2] for pod in pods] == [(0, 2), (1, 2)]
+
+    def test_a_single_pod_waits_for_nobody(self, backend):
+        assert read(backend, pytorch_job(0, pods=1)) == Seat(0, 1)
+
+    @pytest.mark.parametrize("more", [{}, {"LOCAL_WORLD_SIZE": "4"}])
+    def test_a_launcher_in_the_pod_is_believed(self, backend, more):
+        for rank in range(8):
+            own = {"RANK": str(rank), "LOCAL_RANK": str(rank % 4), **more}
+            assert read(backend, pytorch_job(rank // 4) | own)[:2] == (rank, 8)
+
+    @pytest.mark.parametrize("own", [{"RANK": "5"}, {"LOCAL_RANK": "0"}])
+    def test_ranks_that_can_not_add_up_are_refused(self, backend, own):
+        with pytest.raises(ConfigError, match="(?s)WORLD_SIZE is 8 for 2 pods.*torchrun"):
+            read(backend, pytorch_job(1) | own)
+
+
 @pytest.mark.parametrize("environment", [{}, SLURM, {**SLURM, **MASTER}, INDEXED, {"RANK": "3"}])
 def test_other_variables_make_no_group(environment):
     assert read("subprocess", environment) is None

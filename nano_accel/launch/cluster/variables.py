@@ -13,6 +13,7 @@ _RANK = "RANK", "PET_NODE_RANK", "JOB_COMPLETION_INDEX"
 _SIZE = "WORLD_SIZE", "PET_NNODES"
 _ADDRESS = "MASTER_ADDR", "PET_MASTER_ADDR"
 _PORT = "MASTER_PORT", "PET_MASTER_PORT"
+_MAX_SIZE = 1 << 20
 
 
 class Seat(NamedTuple):
@@ -38,21 +39,44 @@ def read(backend: str, environment: Mapping[str, str] = os.environ) -> Seat | No
                 return name, value
         raise ConfigError(_missing(names, in_pod))
 
-    ranks: tuple[str, ...] = _RANK
-    sizes: tuple[str, ...] = _SIZE
-    # Kubeflow's WORLD_SIZE counts the ranks that torchrun would start. Without it a pod is one.
-    if in_pod and "LOCAL_RANK" not in environment and environment.get("PET_NODE_RANK"):
-        ranks, sizes = _RANK[1:], _SIZE[::-1]
-    size_name, size_text = find(sizes)
+    size_name, size_text = _pods(environment) or find(_SIZE)
     least, _, most = size_text.partition(":")
-    size = _number(size_name, least if least == most else size_text, 1, 1 << 20)
-    rank = _number(*find(ranks), 0, size - 1, f", since {size_name} is {size}")
+    size = _number(size_name, least if least == most else size_text, 1, _MAX_SIZE)
+    rank = _number(*find(_RANK), 0, size - 1, f", since {size_name} is {size}")
     if size == 1:
         return Seat(0, 1)
     address, port = find(_ADDRESS)[1].strip("[]"), _number(*find(_PORT), 1, 65535)
     return Seat(
         rank, size, address, port, environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     )
+
+
+def _pods(environment: Mapping[str, str]) -> tuple[str, str] | None:
+    """The name and value of the pod count, in a Kubeflow pod whose only rank is this process.
+
+    The v1 operator's RANK is the pod's index, but its WORLD_SIZE is pods times nprocPerNode. It
+    counts on torchrun to start those processes, and to set both variables again.
+    """
+    pod, rank, size, nodes, per_pod = (
+        environment.get(name, "").strip()
+        for name in ("PET_NODE_RANK", "RANK", "WORLD_SIZE", "PET_NNODES", "PET_NPROC_PER_NODE")
+    )
+    if not (pod and rank and size.isdecimal()) or "LOCAL_WORLD_SIZE" in environment:
+        return None
+    if not nodes.isdecimal():  # an elastic job's range
+        nodes = str(int(size) // max(int(per_pod), 1)) if per_pod.isdecimal() else size
+    if int(size) <= int(nodes):
+        return None
+    local_rank = environment.get("LOCAL_RANK")
+    if local_rank is None and rank == pod:
+        return "the number of pods", nodes
+    if local_rank is None or (local_rank == "0" and rank == pod != "0"):
+        raise ConfigError(
+            f"WORLD_SIZE is {size} for {nodes} pods, but RANK is {rank} and LOCAL_RANK is "
+            f"{local_rank or 'not set'} in pod {pod}, so the ranks would never all come.\n"
+            "Make torchrun the pod's command. For one rank in each pod, set neither variable."
+        )
+    return None
 
 
 def _missing(names: tuple[str, ...], in_pod: bool) -> str:
