@@ -117,6 +117,28 @@ def replace_fetch(iterator: Any, make: Callable[[Any], Callable[[Any], Any]]) ->
     fetcher.fetch = make(copy.copy(fetcher).fetch)
 
 
+def has_own_iterator(loader: torch.utils.data.DataLoader[Any]) -> bool:
+    own = getattr(loader._get_iterator, "__func__", None)
+    return own is not torch.utils.data.DataLoader._get_iterator
+
+
+def batched_dataset(iterator: Any) -> Any:
+    """The dataset that PyTorch's own single-process iterator gives to `default_collate`, if so."""
+    data: Any = torch.utils.data
+    if type(iterator) is not data.dataloader._SingleProcessDataLoaderIter:
+        return None
+    fetcher: Any = iterator._dataset_fetcher
+    is_plain = type(fetcher) is data._utils.fetch._MapDatasetFetcher and fetcher.auto_collation
+    return fetcher.dataset if is_plain and fetcher.collate_fn is data.default_collate else None
+
+
+def collates_by_stacking() -> bool:
+    """Whether `default_collate` still turns tuples of tensors into a list of stacked tensors."""
+    collate = torch.utils.data._utils.collate
+    table = collate.default_collate_fn_map
+    return table.get(Tensor) is collate.collate_tensor_fn and not issubclass(tuple, tuple(table))
+
+
 def argument_names(operator: Any) -> list[str]:
     """The positional arguments' names, for an operator seen by a dispatch mode."""
     return [argument.name for argument in operator._schema.arguments]

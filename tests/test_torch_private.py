@@ -185,6 +185,23 @@ def test_a_loaders_fetch_can_be_replaced():
     assert list(iterator) == [([0, 1], [5, 6]), ([2], [7])]
 
 
+def test_a_loaders_own_iterator_and_its_dataset_are_found():
+    loader = DataLoader([5, 6, 7], batch_size=2)
+    assert torch_private.batched_dataset(iter(loader)) is loader.dataset
+    assert torch_private.batched_dataset(iter(DataLoader([5], batch_size=None))) is None
+    assert not torch_private.has_own_iterator(loader)
+    loader._get_iterator = lambda: iter("own")
+    assert torch_private.has_own_iterator(loader) and list(loader) == list("own")
+
+
+def test_a_change_to_default_collate_is_seen(monkeypatch):
+    assert torch_private.collates_by_stacking()
+    table = torch.utils.data._utils.collate.default_collate_fn_map
+    monkeypatch.setitem(table, tuple, lambda batch, collate_fn_map: "own")
+    assert not torch_private.collates_by_stacking()
+    assert torch.utils.data.default_collate([(1,)]) == "own"
+
+
 def test_a_dispatch_mode_sees_operators_with_named_arguments():
     seen = []
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,7 +24,7 @@ class BatchedLoader(Automatic):
     name = "loader"
 
     def skip_reason(self, job: Job) -> str | None:
-        reasons = [obstacle(loader) for loader in job.loaders]
+        reasons = [_obstacle(loader) for loader in job.loaders]
         return reasons[0] if reasons and all(reasons) else None
 
     @contextlib.contextmanager
@@ -34,34 +35,94 @@ class BatchedLoader(Automatic):
 
 def _start_epoch(proceed: Proceed, loader: DataLoader[Any]) -> Iterator[Any]:
     iterator = proceed(loader)
-    if obstacle(loader) is None:
-        torch_private.replace_fetch(iterator, lambda old: functools.partial(_fetch, old, loader))
+    if (
+        _obstacle(loader) is None
+        and (dataset := torch_private.batched_dataset(iterator)) is not None
+    ):
+        torch_private.replace_fetch(iterator, lambda old: functools.partial(_fetch, old, dataset))
     return iterator
 
 
-def obstacle(loader: DataLoader[Any]) -> str | None:
-    dataset = loader.dataset
-    while type(dataset) is Subset:
-        dataset = dataset.dataset
-    plain = getattr(type(dataset), "__getitem__", None) is TensorDataset.__getitem__
-    if not plain or hasattr(dataset, "__getitems__"):
-        return f"{type(dataset).__name__} is not a plain TensorDataset"
-    assert isinstance(dataset, TensorDataset)
-    if not all(type(t) is Tensor and t.layout is torch.strided for t in dataset.tensors):
-        return "the dataset's tensors are not plain and dense"
+def _obstacle(loader: DataLoader[Any]) -> str | None:
+    if reason := _data_obstacle(loader.dataset):
+        return reason
     if loader.collate_fn is not default_collate or loader.batch_sampler is None:
         return "the loader has its own collate_fn, or does not batch"
+    if torch_private.has_own_iterator(loader):
+        return "the loader has its own iterator"
     return "the loader has its own worker processes" if loader.num_workers else None
 
 
-def _fetch(plain: Callable[[Any], Any], loader: DataLoader[Any], indices: Any) -> Any:
-    dataset: Any = loader.dataset
-    try:
-        rows = indices
-        while type(dataset) is Subset:
-            rows, dataset = [dataset.indices[row] for row in rows], dataset.dataset
-        chosen = torch.as_tensor(rows)
-        return [tensor.index_select(0, chosen).contiguous() for tensor in dataset.tensors]
-    except (IndexError, RuntimeError, TypeError, ValueError):
-        # Negative or unusual indices: the plain way handles them, or raises the plain error.
-        return plain(indices)
+def _data_obstacle(dataset: Any) -> str | None:
+    while type(dataset) is Subset and _is_pytorchs(dataset.__getitems__):
+        dataset = dataset.dataset
+    if (
+        not isinstance(dataset, TensorDataset)
+        or type(dataset).__getitem__ is not TensorDataset.__getitem__
+        or not _is_pytorchs(TensorDataset.__getitem__)
+        or hasattr(dataset, "__getitems__")
+        or hasattr(type(dataset), "tensors")
+        or type(getattr(dataset, "tensors", None)) not in (tuple, list)
+    ):
+        return f"{type(dataset).__name__} is not a plain TensorDataset"
+    if not all(map(_stacks_like_index_select, dataset.tensors)):
+        return "the dataset's tensors are not plain, dense and on the CPU"
+    return None if torch_private.collates_by_stacking() else "default_collate_fn_map was changed"
+
+
+def _is_pytorchs(method: Any) -> bool:
+    """False once a dataset's method has been patched, even with `functools.wraps`."""
+    return getattr(method, "__globals__", None) is vars(torch.utils.data.dataset)
+
+
+def _stacks_like_index_select(tensor: Any) -> bool:
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or not tensor.is_cpu:
+        return False
+    if tensor.is_quantized or tensor.is_nested or tensor.requires_grad:
+        return False
+    # `index_select` checks no index against a scalar or an empty tensor.
+    if not tensor.dim() or not tensor.numel() or any(getattr(tensor, "names", ())):
+        return False
+    # `stack` keeps channels-last, which only samples of four or five dimensions can have.
+    strides = tensor.stride()[1:]
+    return len(strides) < 4 or (tensor.is_contiguous() and [*strides] == sorted(strides)[::-1])
+
+
+def _fetch(plain: Callable[[Any], Any], dataset: Any, indices: Any) -> Any:
+    # Asked for each batch, since the loop may change the dataset. Autocast applies to `stack`.
+    is_observed = torch.is_autocast_enabled("cpu") or torch_private.in_dispatch_mode()
+    if not is_observed and _data_obstacle(dataset) is None:
+        # For a negative or bad index, the plain way gives the batch, or raises the plain error.
+        with contextlib.suppress(IndexError, RuntimeError, TypeError, ValueError, OverflowError):
+            rows = _integers(indices)
+            while type(dataset) is Subset:
+                table, dataset = _sequence(dataset.indices), dataset.dataset
+                rows = _integers(table[rows] if type(table) is Tensor else [table[r] for r in rows])
+            chosen = torch.tensor(rows, dtype=torch.int64, device="cpu")
+            return [tensor.index_select(0, chosen).contiguous() for tensor in dataset.tensors]
+    return plain(indices)
+
+
+def _sequence(indices: Any) -> Any:
+    """Raises TypeError unless reading `indices` a second time gives the same."""
+    array = getattr(sys.modules.get("numpy"), "ndarray", None)
+    if type(indices) not in (list, tuple, range, Tensor, array):
+        raise TypeError("not a plain sequence")
+    return indices
+
+
+def _integers(indices: Any) -> list[int]:
+    """Raises TypeError unless each index picks one row: a bool, a byte or a list does not."""
+    rows = list(_as_python(_sequence(indices)))
+    if set(map(type, rows)) != {int}:
+        rows = list(map(_as_python, rows))
+        if set(map(type, rows)) != {int}:
+            raise TypeError("not a row's number")
+    return rows
+
+
+def _as_python(index: Any) -> Any:
+    if type(index) is Tensor:
+        return index.tolist() if index.dtype in (torch.int64, torch.int32) else index
+    signed = getattr(sys.modules.get("numpy"), "signedinteger", ())
+    return int(index) if isinstance(index, signed) else index
