@@ -9,7 +9,6 @@ import io
 import logging
 import operator
 import random
-import sys
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nano_accel import reach, torch_private, usercode
+from nano_accel import generators, reach, torch_private, usercode
 
 
 class Absent(enum.Enum):
@@ -120,41 +119,9 @@ def _aspects_of(owner: Any) -> list[str]:
         aspects.append("numbers")
     elif type(owner).__name__ == "ndarray" and owner.dtype == object:
         aspects.append("objects")
-    elif isinstance(owner, _generator_types()):
+    elif generators.is_generator(owner):
         aspects.append("generator")
     return aspects
-
-
-def _generator_types() -> tuple[type, ...]:
-    numpy = sys.modules.get("numpy.random")
-    return (
-        torch.Generator,
-        random.Random,
-        *((numpy.BitGenerator, numpy.RandomState) if numpy else ()),
-    )
-
-
-def _read_generator(owner: Any) -> tuple[Any]:
-    if isinstance(owner, random.Random):
-        return (owner.getstate(),)
-    return (owner.get_state() if hasattr(owner, "get_state") else owner.state,)
-
-
-def _write_generator(owner: Any, state: tuple[Any]) -> None:
-    if isinstance(owner, random.Random):
-        owner.setstate(*state)
-    elif hasattr(owner, "set_state"):
-        owner.set_state(*state)
-    else:
-        (owner.state,) = state
-
-
-def _same_value(old: Any, new: Any) -> bool:
-    if isinstance(old, dict):
-        return _same_value(tuple(old.values()), tuple(new.values()))
-    if isinstance(old, tuple):
-        return all(map(_same_value, old, new))
-    return bool((old == new).all()) if hasattr(old, "shape") else bool(old == new)
 
 
 def _write_attributes(owner: Any, state: dict[str, Any]) -> None:
@@ -285,7 +252,11 @@ _ASPECTS = {
     "cell": _Aspect(_read_cell, _write_cell),
     "items": _Aspect(list, _write_items),
     "mapping": _Aspect(lambda owner: [*owner.keys(), *owner.values()], _write_mapping),
-    "generator": _Aspect(_read_generator, _write_generator, _same_value),
+    "generator": _Aspect(  # in a tuple, since a dict would be taken for named things
+        lambda owner: (generators.get_state(owner),),
+        lambda owner, state: generators.set_state(owner, *state),
+        generators.same,
+    ),
     "data": _Aspect(_read_data, _write_data, lambda a, b: (a.kind, a.place) == (b.kind, b.place)),
     "autograd": _Aspect(_read_autograd, _write_autograd),
     "hooks": _Aspect(torch_private.hook_tables, torch_private.set_hook_tables, _same_hooks),

@@ -17,9 +17,9 @@ from torch.utils.data import DataLoader
 from nano_accel import api, execute, tuning
 from nano_accel.checkpoint import file, fitting, values
 from nano_accel.checkpoint.file import CheckpointError
-from nano_accel.checkpoint.random_state import RandomState
 from nano_accel.comm.group import Group
 from nano_accel.errors import NanoAccelWarning
+from nano_accel.generators import RandomState
 from nano_accel.report import WHOLE_BATCHES
 from nano_accel.sparse import SparsityAlgorithm
 from nano_accel.sparse.attachment import within

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-import pickle
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nano_accel import torch_private, trees
+from nano_accel import generators, torch_private, trees
 from nano_accel.hooks.calls import Args, Kwargs
 from nano_accel.job import Job
 from nano_accel.parallel import compare
@@ -133,7 +132,7 @@ class Check:
         plan.other_generators |= self._surroundings.drew_from_python()
 
     def _compare_effects(self, own: Effects, whole: Effects) -> None:
-        if pickle.dumps(own.generators) != pickle.dumps(whole.generators):
+        if not generators.same(own.generators, whole.generators):
             raise Refusal(
                 "it draws random numbers for its samples outside torch",
                 "Draw with torch's own functions, or pass the draw as an argument.",

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
-import pickle
 import types
 import warnings
 from collections.abc import Iterator
@@ -75,7 +74,8 @@ class Surroundings:
                 overwrite(target, old)
 
     def drew_from_python(self) -> bool:
-        return pickle.dumps(self.effects.generators[1:]) != pickle.dumps(self._generators[1:])
+        before, after = self._generators, self.effects.generators
+        return not generators.same(before | {"torch": None}, after | {"torch": None})
 
 
 def undoing(plan: Plan) -> contextlib.ExitStack:

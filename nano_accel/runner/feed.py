@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
-import random
-import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import nano_accel
-from nano_accel import ConfigError, NanoAccelWarning
+from nano_accel import ConfigError, NanoAccelWarning, generators
 from nano_accel.checkpoint import RandomState
 from nano_accel.runner import batches
 
@@ -64,7 +61,7 @@ def check(loader: Any, role: str, cap: str | None) -> None:
 def check_stream(loader: Any, role: str) -> None:
     """A loader without a length is tried, unless that would use it up or leave it running."""
     if length(loader) is None and not (isinstance(loader, Iterator) or _is_persistent(loader)):
-        with random_state_kept(loader), nano_accel.local():
+        with generators.kept(loader), nano_accel.local():
             if next(iter(loader), END) is END:
                 raise empty(role)
 
@@ -76,20 +73,10 @@ def empty(role: str) -> ConfigError:
     )
 
 
-@contextlib.contextmanager
-def random_state_kept(*loaders: Any) -> Iterator[None]:
-    generators = RandomState(*loaders)
-    before = generators.state_dict()
-    try:
-        yield
-    finally:
-        generators.load_state_dict(before)
-
-
 def warm_up(loader: Any) -> None:
     """Persistent processes draw a seed only when they start, which the saved run had done."""
     if _is_persistent(loader):
-        with random_state_kept(loader):
+        with generators.kept(loader):
             iter(loader)
 
 
@@ -117,7 +104,7 @@ class Feed:
         if position.batches and is_where_it_was:
             self._batches, self._read = self._loader, position.batches
         elif position.batches:
-            with random_state_kept(self._loader):
+            with generators.kept(self._loader):
                 found = self._replay()
             if not found:
                 warnings.warn(
@@ -145,7 +132,7 @@ class Feed:
         dataset = getattr(self._loader, "dataset", None)
         is_stream = dataset is None or isinstance(dataset, IterableDataset)
         if is_stream and any(
-            _differ(replayed[name], after_first[name]) and _differ(replayed[name], now[name])
+            not any(generators.same(replayed[name], other[name]) for other in (after_first, now))
             for name in now
         ):
             warnings.warn(
@@ -201,22 +188,9 @@ class Feed:
             self._batches, self._read = iter(()), 0
 
 
-def _differ(first: Any, second: Any) -> bool:
-    """For the states of two generators."""
-    if isinstance(first, dict):
-        return any(_differ(value, second[key]) for key, value in first.items())
-    if isinstance(first, tuple):
-        return any(map(_differ, first, second))
-    return bool((first != second).any()) if hasattr(first, "shape") else first != second
-
-
 def _part_generators() -> None:
     """Workers without a saved state of their own would all draw worker 0's dropout masks."""
     rank = nano_accel.rank()
     states = nano_accel.all_gather(torch.get_rng_state())
     if 0 < rank < len(states) and torch.equal(states[rank], states[0]):
-        seed = int(torch.randint(2**32, (rank + 1,))[rank])
-        torch.default_generator.manual_seed(seed)
-        random.seed(seed)
-        if "numpy" in sys.modules:
-            sys.modules["numpy"].random.seed(seed)
+        generators.seed(int(torch.randint(2**32, (rank + 1,))[rank]))

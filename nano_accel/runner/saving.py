@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import nano_accel
-from nano_accel import checkpoint
+from nano_accel import checkpoint, generators
 from nano_accel.runner import feed, resuming
 from nano_accel.runner.call import Call
 from nano_accel.runner.display import Display
@@ -109,7 +109,7 @@ class Saver:
         settings = self._settings
         on_main(lambda: folder.prune(settings.keep_checkpoints, settings.checkpoint_path))
         # The next run will not fire this hook again, so it must not move the generators.
-        with feed.random_state_kept():
+        with generators.kept():
             self._hooks.fire("on_checkpoint_saved")
 
     @torch.no_grad()

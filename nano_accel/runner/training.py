@@ -15,7 +15,7 @@ from typing import Any
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import nano_accel
-from nano_accel import ConfigError, sparse
+from nano_accel import ConfigError, generators, sparse
 from nano_accel.runner import evaluating, feed
 from nano_accel.runner.batches import Outcome
 from nano_accel.runner.call import Call
@@ -51,7 +51,7 @@ class Training:
             ):
                 run.model.train()
                 # An uninterrupted run does not fire it here, so it must not move the generators.
-                with feed.random_state_kept() if run.global_step else contextlib.nullcontext():
+                with generators.kept() if run.global_step else contextlib.nullcontext():
                     self._hooks.fire("on_train_start")
                 self._train()
                 self._finish()
@@ -186,7 +186,7 @@ class Training:
         self._saver.save()
         if self._eval_loader is not None and self._run.global_step not in history.evaluations:
             # A longer run would not evaluate here, and going on must equal that run.
-            with feed.random_state_kept(self._eval_loader):
+            with generators.kept(self._eval_loader):
                 self._evaluate()
 
     def _expected_end(self) -> int | None:

@@ -167,8 +167,9 @@ def test_the_resolved_settings_can_run_the_run_again(tmp_path):
     assert steps == [3, 4] and {"precision", "sparsity"} <= report.applied.keys()
 
 
-def test_the_runner_imports_only_public_names_and_the_config_reader():
-    allowed = r"nano_accel\.(runner\b.*|config_file\b.*|checkpoint\.(\w+)|(\w+))"
+def test_the_runner_imports_only_public_names_and_the_shared_parts():
+    shared = "runner|config_file|generators"
+    allowed = rf"nano_accel\.((?:{shared})\b.*|checkpoint\.(\w+)|(\w+))"
     for path in Path(nano_accel.runner.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("nano_accel"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import Any
 
 import torch
@@ -43,13 +42,9 @@ def adopt(job: Job, group: Group) -> None:
             if group.rank != 0:
                 optimizer.load_state_dict(state)
     _level_versions(group, parameters)
-    own = generators.get(), [source.get_state() for source in sources]
-    process_wide, private = group.from_main(own, _PURPOSE)
-    if process_wide.of_numpy is not None:
-        importlib.import_module("numpy")
-    generators.put(process_wide)
-    for source, state in zip(sources, private, strict=True):
-        source.set_state(state)
+    theirs = group.from_main(generators.get({**generators.find(), **sources}), _PURPOSE)
+    # Found again, since unpickling rank 0's states may have imported NumPy.
+    generators.put(theirs, {**generators.find(), **sources})
 
 
 def _differing(objects: list[Any], marks: tuple[list[Any], ...]) -> list[Any]:
@@ -71,10 +66,12 @@ def _tensors(job: Job) -> list[Tensor]:
     return _materialised(list({id(tensor): tensor for tensor in found}.values()))
 
 
-def _generators(job: Job) -> list[torch.Generator]:
+def _generators(job: Job) -> generators.Generators:
     owners = [owner for loader in job.loaders for owner in (loader, loader.sampler)]
     found = [*(getattr(owner, "generator", None) for owner in owners), *_attributes(job)]
-    return [each for each in found if isinstance(each, torch.Generator)]
+    return {
+        str(n): each for n, each in enumerate(g for g in found if isinstance(g, torch.Generator))
+    }
 
 
 def _level_versions(group: Group, parameters: list[Tensor]) -> None:
