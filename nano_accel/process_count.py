@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from nano_accel import cpus, execute, generators, reach, trees
+from nano_accel import cpus, execute, reach, trees
 from nano_accel.config import Config
 from nano_accel.hooks.calls import Args, Kwargs
 from nano_accel.job import Job
 from nano_accel.passes import rehearsal
-from nano_accel.snapshot import Snapshot
+from nano_accel.rollback import Rollback
 from nano_accel.tuning import race
 
 # What sharing costs a step: a fixed part, and so many copies of the gradients.
@@ -63,12 +63,11 @@ def _first(loader: DataLoader[Any], count: int) -> Any:
         return not isinstance(node, (list, tuple, dict, set)) or len(node) <= _LONGEST_CONTAINER
 
     parts = reach.walk([("loader", (dataset, loader.collate_fn))], is_small)
-    before = Snapshot([node for _, node in parts if is_small(node)])
+    rollback = Rollback(node for _, node in parts if is_small(node))
     try:
-        with generators.kept():
-            return loader.collate_fn([dataset[index] for index in range(min(count, len(dataset)))])
+        return loader.collate_fn([dataset[index] for index in range(min(count, len(dataset)))])
     finally:
-        before.restore()
+        rollback.restore()
 
 
 def _guesses(batch: Any) -> Iterator[tuple[Args, Kwargs]]:

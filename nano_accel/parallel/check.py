@@ -18,7 +18,8 @@ from nano_accel.parallel.lockstep import Lockstep, Recording
 from nano_accel.parallel.plan import Output, Plan, Refusal, shortest_cycle
 from nano_accel.parallel.rows import Rows, stride_order
 from nano_accel.parallel.share import Share, together
-from nano_accel.parallel.trial import Effects, Surroundings, is_dense
+from nano_accel.parallel.trial import Surroundings, is_dense
+from nano_accel.rollback import Effects
 from nano_accel.snapshot import Snapshot
 from nano_accel.tuning import race
 
