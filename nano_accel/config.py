@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import math
 import numbers
-import operator
 import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
@@ -14,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 import torch
 
 from nano_accel.errors import ConfigError
+from nano_accel.validator import Setting, unknown
 
 if TYPE_CHECKING:
     from nano_accel.passes import Pass
@@ -99,23 +98,27 @@ class Config:
 def parse(flags: Flags) -> Config:
     """Checks `flags`. A bad one raises a `ConfigError` that lists the allowed values."""
     given: dict[str, Any] = dict(flags)
+
+    def flag(name: str, default: Any = None) -> Setting:
+        return Setting(given.get(name, default), "", name, strict=True)
+
     known = list(Flags.__annotations__)
     for name in given:
         if name not in known:
             raise ConfigError(unknown("flag", name, known))
     for name, choices in _CHOICES.items():
         if name in given:
-            given[name] = _choice(name, given[name], choices)
+            given[name] = flag(name).literal(choices)
     if given.get("split_batches") and given.get("auto_lr"):
         raise ConfigError(
             "auto_lr=True scales the learning rate for a larger batch, but split_batches=True "
             "keeps the batch as it is.\nLeave one of them out."
         )
-    cores = given["cpu_for_each_process"] = _cores(given.get("cpu_for_each_process"))
-    given["num_processes"], given["counted_by"] = _count(given.get("num_processes"), cores)
-    given["precision"] = _precision(given.get("precision"))
-    given["shard_embeddings"] = _tables(given.get("shard_embeddings", False))
-    given["timeout"] = _seconds(given.get("timeout"))
+    cores = given["cpu_for_each_process"] = _cores(flag("cpu_for_each_process"))
+    given["num_processes"], given["counted_by"] = _count(flag("num_processes"), cores)
+    given["precision"] = _precision(flag("precision"))
+    given["shard_embeddings"] = _tables(flag("shard_embeddings", False))
+    given["timeout"] = _seconds(flag("timeout"))
     for name in ("passes", "disable"):
         given[name] = _several(given.get(name, ()))
     config = Config(**given)
@@ -127,41 +130,15 @@ def parse(flags: Flags) -> Config:
     return config
 
 
-def unknown(kind: str, name: object, known: Sequence[str]) -> str:
-    close = difflib.get_close_matches(str(name), known, n=1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
-    return f"There is no {kind} {name!r}.{hint}\nAllowed: {', '.join(known)}."
-
-
-def _choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
-    spelled = value.lower() if isinstance(value, str) else value
-    if any(type(spelled) is type(choice) and spelled == choice for choice in choices):
-        return spelled
-    raise ConfigError(f"{name} is {value!r}.\nAllowed: {', '.join(map(repr, choices))}.")
-
-
-def _integer(value: Any) -> int:
-    if isinstance(value, bool):
-        raise TypeError("a bool is not a number here")
-    return operator.index(value)
-
-
-def _count(value: Any, cores: tuple[tuple[int, ...], ...] | None) -> tuple[int, str]:
-    if isinstance(value, str) and value.lower() == "auto":
+def _count(flag: Setting, cores: tuple[tuple[int, ...], ...] | None) -> tuple[int, str]:
+    if isinstance(flag.value, str) and flag.value.lower() == "auto":
         return (1, "measuring") if cores is None else (len(cores), "user")
-    if value is None:
+    if flag.value is None:
         if not _LAUNCHER_VARIABLES & os.environ.keys():
             check_cores(1, cores)
         return 1, "launcher"
-    try:
-        count = _integer(value)
-    except TypeError:
-        count = 0
-    if not 1 <= count <= MAX_PROCESSES:
-        raise ConfigError(
-            f"num_processes is {value!r}.\n"
-            f"Allowed: None, 'auto', or a whole number from 1 to {MAX_PROCESSES}."
-        )
+    with flag.allowing(f"None, 'auto', or a whole number from 1 to {MAX_PROCESSES}"):
+        count = flag.integer(1, MAX_PROCESSES)
     check_cores(count, cores)
     return count, "user"
 
@@ -174,33 +151,29 @@ def check_cores(count: int, cores: tuple[tuple[int, ...], ...] | None) -> None:
         )
 
 
-def _cores(value: Any) -> tuple[tuple[int, ...], ...] | None:
-    if value is None:
+def _cores(flag: Setting) -> tuple[tuple[int, ...], ...] | None:
+    if flag.value is None:
         return None
-    try:
-        lists = tuple(tuple(sorted({_integer(core) for core in cores})) for cores in value)
-    except TypeError:
-        lists = ()
-    if not lists or not all(cores and cores[0] >= 0 for cores in lists):
-        raise ConfigError(
-            f"cpu_for_each_process is {value!r}.\n"
-            "Allowed: None, or a list of core numbers for each process, such as [[0, 1], [2, 3]]."
-        )
-    return lists
+    allowed = "None, or a list of core numbers for each process, such as [[0, 1], [2, 3]]"
+    with flag.allowing(allowed):
+        sets = [{core.integer(0) for core in cores.items()} for cores in flag.items()]
+    if not (sets and all(sets)):
+        raise flag.refused(allowed)
+    return tuple(tuple(sorted(cores)) for cores in sets)
 
 
-def _precision(value: Any) -> torch.dtype | str | None:
-    if value is None:
+def _precision(flag: Setting) -> torch.dtype | str | None:
+    if flag.value is None:
         return None
-    spelled = str(value).strip().lower().removeprefix("torch.")
+    spelled = str(flag.value).strip().lower().removeprefix("torch.")
     if spelled == "auto":
         return spelled
     for dtype, spellings in _PRECISIONS.items():
         if spelled in spellings:
             return dtype
-    raise ConfigError(
-        f"precision is {value!r}.\nAllowed: None, 64, 32, 16, 'bf16', 'auto', or the same spelled "
-        "as 'fp32', 'bf16-mixed' or torch.bfloat16."
+    raise flag.refused(
+        "None, 64, 32, 16, 'bf16', 'auto', or the same spelled as 'fp32', 'bf16-mixed' or "
+        "torch.bfloat16"
     )
 
 
@@ -208,21 +181,19 @@ def _several(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
 
 
-def _tables(value: Any) -> bool | tuple[str, ...]:
-    if isinstance(value, bool):
-        return value
-    names = _several(value)
+def _tables(flag: Setting) -> bool | tuple[str, ...]:
+    if isinstance(flag.value, bool):
+        return flag.value
+    names = _several(flag.value)
     if not all(isinstance(name, str) for name in names):
-        raise ConfigError(
-            f"shard_embeddings is {value!r}.\n"
-            "Allowed: False, True, or a list of module names, as `named_modules()` gives them."
+        raise flag.refused(
+            "False, True, or a list of module names, as `named_modules()` gives them"
         )
     return names or False
 
 
-def _seconds(value: Any) -> float | None:
-    if value is None:
+def _seconds(flag: Setting) -> float | None:
+    if flag.value is None or (isinstance(flag.value, numbers.Real) and flag.value == math.inf):
         return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
-        raise ConfigError(f"timeout is {value!r}.\nAllowed: None, or a number of seconds above 0.")
-    return float(value) if math.isfinite(value) else None
+    with flag.allowing("None, or a number of seconds above 0"):
+        return flag.positive()

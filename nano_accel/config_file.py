@@ -1,120 +1,28 @@
-"""The one YAML and JSON reader, and the checks that name a bad setting's file, key and cause."""
+"""The one YAML and JSON reader."""
 
 from __future__ import annotations
 
 import collections
-import dataclasses
-import decimal
 import itertools
 import json
-import math
-import numbers
 import os
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
-from nano_accel.config import unknown
 from nano_accel.errors import ConfigError
+from nano_accel.validator import MAX_DEPTH, TOO_DEEP, Setting
 
 # docs/runner.md states these limits. YAML's are lower, since its parser is slow pure Python.
 _MAX_JSON_BYTES, _MAX_YAML_BYTES = 1 << 20, 64 << 10
 _MAX_YAML_NODES = 8000
 _MAX_EXPANDED_CHARACTERS = 256 << 10
-_MAX_DEPTH = 32
 
-_TOO_DEEP = f"it is nested too deeply.\nUse at most {_MAX_DEPTH} levels of lists and mappings."
 _USE_JSON = "Match several layers with one param_filter, or use JSON."
 _NO_BREAK = "Replace the no-break space (U+00A0) with a space, or put quotes around its value."
 _NOT_TEXT = "this is not UTF-8 text.\nSave the file as UTF-8."
 _FENCE = "Remove the ``` lines around the settings."
-_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-
-
-@dataclasses.dataclass(frozen=True)
-class Setting:
-    """A value, with the file or flag that it came from and its key in there."""
-
-    value: Any
-    source: str
-    key: str = ""
-
-    def error(self, cause: str) -> ConfigError:
-        return ConfigError(f"{self.source}: {self.key + ': ' if self.key else ''}{cause}")
-
-    def refused(self, allowed: str) -> ConfigError:
-        return self.error(f"{self.value!r:.80} is not allowed.\nAllowed: {allowed}.")
-
-    def check_depth(self) -> None:
-        """Refuses what would overflow the stack of code that recurses into the value."""
-        level = [self.value]
-        for _ in range(_MAX_DEPTH + 1):
-            nested = {id(v): v for v in level if isinstance(v, (dict, list, tuple))}.values()
-            if not nested:
-                return
-            level = [
-                v for each in nested for v in (each.values() if isinstance(each, dict) else each)
-            ]
-        raise self.error(_TOO_DEEP)
-
-    def entries(self) -> dict[Any, Setting]:
-        """A mapping whose keys are the user's own, as they were written."""
-        if not isinstance(self.value, Mapping):
-            raise self.refused("keys with values")
-        prefix = f"{self.key}." if self.key else ""
-        return {k: Setting(v, self.source, f"{prefix}{k}") for k, v in self.value.items()}
-
-    def fields(self, known: Sequence[str], required: Iterable[str] = ()) -> dict[str, Setting]:
-        """A mapping with `known` keys in any letter case. It leaves out those that are None."""
-        found: dict[str, Setting] = {}
-        for key, entry in self.entries().items():
-            name = spelled(key)
-            if name not in known:
-                raise self.error(unknown("key", name, known))
-            if name in found:
-                raise self.error(f"{name!r} is given twice.\nKeep one of them.")
-            found[name] = entry
-        found = {name: entry for name, entry in found.items() if entry.value is not None}
-        for name in required:
-            if name not in found:
-                raise self.error(f"{name!r} is missing.\nGive it a value.")
-        return found
-
-    def items(self) -> list[Setting]:
-        if isinstance(self.value, (str, bytes, Mapping)) or not isinstance(self.value, Iterable):
-            raise self.refused("a list")
-        return [Setting(v, self.source, f"{self.key}[{i}]") for i, v in enumerate(self.value)]
-
-    def number(self, low: float = -math.inf, high: float = math.inf) -> float:
-        """A finite number from `low` to `high`, which may be written as "1e-3" or "90%"."""
-        number = _number(self.value)
-        if not (math.isfinite(number) and low <= number <= high):
-            examples = ', such as 0.9 or "90%"' if (low, high) == (0, 1) else ""
-            raise self.refused(f"a number{_range(low, high)}{examples}")
-        return number
-
-    def integer(self, low: float = -math.inf, high: float = math.inf) -> int:
-        number = math.nan if "%" in str(self.value) else _number(self.value)
-        if not (number.is_integer() and low <= number <= high):
-            raise self.refused(f"a whole number{_range(low, high)}")
-        return int(self.value if isinstance(self.value, numbers.Integral) else number)
-
-    def boolean(self) -> bool:
-        if spelled(self.value) not in _TRUTH:
-            raise self.refused("true or false")
-        return _TRUTH[spelled(self.value)]
-
-    def choice(self, kind: str, known: Sequence[str]) -> str:
-        """One of `known`, in any letter case. `kind` is what the error calls it."""
-        if spelled(self.value) not in known:
-            raise self.error(unknown(kind, spelled(self.value)[:80], known))
-        return spelled(self.value)
-
-
-def spelled(word: object) -> str:
-    """The one spelling of a key or a choice: "Drop-Fraction" is "drop_fraction"."""
-    return re.sub(r"[-\s]+", "_", str(word).strip().lower())
 
 
 def read(path: str | os.PathLike[str]) -> Setting:
@@ -143,24 +51,6 @@ def read(path: str | os.PathLike[str]) -> Setting:
     return setting
 
 
-def _number(value: Any) -> float:
-    """NaN for what is not a number."""
-    try:
-        if isinstance(value, str):
-            text = value.strip()
-            # In binary, 99.9 / 100 is not 0.999.
-            return float(decimal.Decimal(text[:-1]) / 100 if text.endswith("%") else text)
-        return math.nan if isinstance(value, (bool, bytes)) else float(value)
-    except (TypeError, ValueError, ArithmeticError, RuntimeError):
-        return math.nan
-
-
-def _range(low: float, high: float) -> str:
-    if high < math.inf:
-        return f" from {low} to {high}" if low > -math.inf else f" up to {high}"
-    return f" of {low} or more" if low > -math.inf else ""
-
-
 def _json(data: bytes) -> Any:
     def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(found := dict(pairs)) < len(pairs):
@@ -176,7 +66,7 @@ def _json(data: bytes) -> Any:
     try:
         return json.loads(data, object_pairs_hook=mapping) if data.strip() else None
     except RecursionError:
-        raise ValueError(_TOO_DEEP) from None
+        raise ValueError(TOO_DEEP) from None
     except UnicodeDecodeError as error:
         raise ValueError(f"line {_line_of(data, error.start)}: {_NOT_TEXT}") from None
     except json.JSONDecodeError as error:
@@ -251,8 +141,8 @@ def _yaml_loader() -> Any:
             if self._nodes > _MAX_YAML_NODES:
                 cause = f"it has over {_MAX_YAML_NODES:,} keys and values, the limit for YAML."
                 raise _at(event, f"{cause}\n{_USE_JSON}")
-            if self._depth > _MAX_DEPTH:
-                raise _at(event, _TOO_DEEP)
+            if self._depth > MAX_DEPTH:
+                raise _at(event, TOO_DEEP)
             self._depth += 1
             node: Any = super().compose_node(parent, index)
             self._depth -= 1
@@ -276,8 +166,8 @@ def _yaml_loader() -> Any:
                     f"its aliases expand to over {_MAX_EXPANDED_CHARACTERS >> 10} KiB.\n"
                     "Use fewer aliases and merge keys inside each other.",
                 )
-            if depth > _MAX_DEPTH:
-                raise _at(node, _TOO_DEEP)
+            if depth > MAX_DEPTH:
+                raise _at(node, TOO_DEEP)
             return size, depth
 
         def compose_mapping_node(self, anchor: Any) -> Any:

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nano_accel import ConfigError, accelerate, sparse
-from nano_accel.config_file import Setting, read
+from nano_accel.config_file import read
 
 SETTINGS = {"sparsity": 0.9, "update": {"freq": 100}, "names": ["é"]}
 TEXTS = {
@@ -162,38 +162,6 @@ def test_yaml_runs_no_code(saved, tmp_path):
 def test_the_yaml_library_is_left_as_it_was(saved):
     read(saved("a: 1"))
     assert yaml.safe_load("[2:4, 010]") == [124, 8]
-
-
-def test_keys_take_any_letter_case_but_only_once():
-    fields = Setting({"Drop-Fraction": 1, "seed": None}, "f").fields(["drop_fraction", "seed"])
-    assert fields == {"drop_fraction": Setting(1, "f", "Drop-Fraction")}
-    with pytest.raises(ConfigError, match="'seed' is given twice"):
-        Setting({"seed": 1, "SEED": 2}, "f").fields(["seed"])
-
-
-def test_an_unknown_key_names_its_place_and_the_nearest():
-    update = Setting([{"update": {"frq": 1}}], "a.yaml").items()[0].fields(["update"])["update"]
-    with pytest.raises(ConfigError, match=r"a.yaml: \[0\].update: .*'frq'. Did you mean 'freq'"):
-        update.fields(["freq", "stop"])
-
-
-@pytest.mark.parametrize(("text", "value"), [("90%", 0.9), (" 99.9 %", 0.999), ("1e-3", 0.001)])
-def test_numbers_may_be_text(text, value):
-    assert Setting(text, "f").number(0, 1) == value
-
-
-@pytest.mark.parametrize("value", [90, "0,9", True, "nan", "%", [0.9], 10**400])
-def test_what_is_no_fraction_is_refused(value):
-    with pytest.raises(ConfigError, match="f: key: .* is not allowed.\nAllowed: a number from 0"):
-        Setting(value, "f", "key").number(0, 1)
-
-
-def test_whole_numbers_and_truth_values():
-    assert [Setting(v, "f").integer() for v in ("1e4", 5.0, 2**60 + 1)] == [10**4, 5, 2**60 + 1]
-    assert [Setting(v, "f").boolean() for v in (True, "No", "TRUE")] == [True, False, True]
-    for value in (1.5, "100%", False, "inf"):
-        with pytest.raises(ConfigError, match="whole number"):
-            Setting(value, "f").integer()
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from nano_accel.config_file import Setting
 from nano_accel.errors import ConfigError
 from nano_accel.optim import counting, first_state, state
+from nano_accel.validator import Setting
 
 # A step's temporaries are as large as the tensors it takes at once. These stay in the cache.
 _ELEMENTS_AT_ONCE = 2**18

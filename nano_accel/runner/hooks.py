@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from nano_accel.config_file import Setting
+from nano_accel.validator import Setting
 
 EVENTS = [
     *(

@@ -14,7 +14,6 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import nano_accel
 from nano_accel import ConfigError, Report, WorkerError, config_file
-from nano_accel.config_file import Setting
 from nano_accel.runner import display, evaluating, feed, resuming, settings, signals
 from nano_accel.runner.call import Call, Progress
 from nano_accel.runner.folder import Folder, on_main
@@ -22,6 +21,7 @@ from nano_accel.runner.history import History
 from nano_accel.runner.hooks import Hooks, Run
 from nano_accel.runner.stepping import Step
 from nano_accel.runner.training import Training
+from nano_accel.validator import Setting
 
 
 class Runner:

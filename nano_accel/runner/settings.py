@@ -13,8 +13,8 @@ from typing import Any
 from torch.utils.data import DistributedSampler
 
 from nano_accel import ConfigError, accelerate
-from nano_accel.config_file import Setting, spelled
 from nano_accel.runner import hooks
+from nano_accel.validator import Setting, spelled
 
 LENGTHS = ("num_epochs", "num_steps", "max_steps")
 _NEEDS = {
@@ -32,18 +32,9 @@ def _count(setting: Setting) -> int:
     return setting.integer(1)
 
 
-def _positive(setting: Setting, allowed: str = "a number above 0") -> float:
-    try:
-        if (number := setting.number(0)) > 0:
-            return number
-    except ConfigError:
-        pass
-    raise setting.refused(allowed)
-
-
 def _scale(setting: Setting) -> float | str:
-    dynamic = spelled(setting.value) == "dynamic"
-    return "dynamic" if dynamic else _positive(setting, "a number above 0, or 'dynamic'")
+    with setting.allowing("a number above 0, or 'dynamic'"):
+        return "dynamic" if spelled(setting.value) == "dynamic" else setting.positive()
 
 
 def _path(setting: Setting) -> Path:
@@ -56,8 +47,8 @@ def _path(setting: Setting) -> Path:
 
 
 def _flag(name: str, setting: Setting) -> Any:
-    """A number or a truth value may be in quotes, as it may for the runner's own keys."""
-    if isinstance(setting.value, str):
+    """A number or a truth value may be written in any way that the runner's own keys take."""
+    if isinstance(setting.value, (str, float)):
         with contextlib.suppress(ConfigError):  # `accelerate` says what is allowed
             return _NUMBER_FLAGS.get(name, Setting.boolean)(setting)
     return setting.value
@@ -84,8 +75,8 @@ class Settings:
     checkpoint_path: Path | None = _key(_path)
     is_pretrained_checkpoint: bool = _key(Setting.boolean, False)
     grad_accum_steps: int = _key(_count, 1)
-    max_gradient_norm: float | None = _key(_positive)
-    max_gradient_value: float | None = _key(_positive)
+    max_gradient_norm: float | None = _key(Setting.positive)
+    max_gradient_value: float | None = _key(Setting.positive)
     loss_scaling_factor: float | str | None = _key(_scale)
     hooks: tuple[Any, ...] = _key(hooks.checked, ())
     progress: bool = _key(Setting.boolean, True)

@@ -10,11 +10,11 @@ from typing import Any
 from torch.optim import Optimizer
 
 from nano_accel import config_file
-from nano_accel.config_file import Setting, spelled
 from nano_accel.errors import ConfigError
 from nano_accel.sparse import settings
 from nano_accel.sparse.algorithms import GMP, SET, RigL, Static
 from nano_accel.sparse.base import SparsityAlgorithm
+from nano_accel.validator import Setting, spelled
 
 _BY_NAME: dict[str, Any] = {"static": Static, "gmp": GMP, "set": SET, "rigl": RigL}
 

@@ -8,10 +8,10 @@ from torch import nn, optim
 from torch.optim import Optimizer
 
 from nano_accel import torch_private
-from nano_accel.config import unknown
 from nano_accel.errors import ConfigError
 from nano_accel.job import Job
 from nano_accel.tables.spread import fills_its_storage
+from nano_accel.validator import unknown
 
 Embedding = nn.Embedding | nn.EmbeddingBag
 

@@ -167,8 +167,12 @@ def test_the_resolved_settings_can_run_the_run_again(tmp_path):
     assert steps == [3, 4] and {"precision", "sparsity"} <= report.applied.keys()
 
 
+def test_a_flag_takes_a_whole_number_with_a_point_as_the_runners_keys_do():
+    assert from_config({"num_steps": 2.0, "num_processes": 1.0})[0] == [1, 2]
+
+
 def test_the_runner_imports_only_public_names_and_the_shared_parts():
-    shared = "runner|config_file|generators"
+    shared = "runner|config_file|generators|validator"
     allowed = rf"nano_accel\.((?:{shared})\b.*|checkpoint\.(\w+)|(\w+))"
     for path in Path(nano_accel.runner.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
