@@ -11,13 +11,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from nano_accel import aliases, torch_private
+from nano_accel import torch_private
 from nano_accel.hooks.backward import Proceed, Request
 from nano_accel.job import Job
+from nano_accel.optim.scaler import LossScaler, gradients_are_finite
 from nano_accel.passes.base import Automatic
-
-FIRST_SCALE = 2.0**15
-GROW_AFTER = 2000
 
 
 class LossScaling(Automatic):
@@ -29,19 +27,17 @@ class LossScaling(Automatic):
 
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
-        scale = LossScale(job.notes_on(job.modules[0]))
-        job.hooks.backward.insert(0, scale.backward)
-        job.hooks.steps.append(scale.step)
+        hooks = _ScalingHooks(LossScaler(job.notes_on(job.modules[0])))
+        job.hooks.backward.insert(0, hooks.backward)
+        job.hooks.steps.append(hooks.step)
         yield "the loss is scaled inside backward, and an overflow skips the step"
 
 
-class LossScale:
-    """It only ever reads averaged gradients, so all workers keep one scale."""
+class _ScalingHooks:
+    """They only ever read averaged gradients, so all workers keep one scale."""
 
-    def __init__(self, notes: dict[Any, Any]) -> None:
-        self._notes = notes
-        notes.setdefault("loss scale", FIRST_SCALE)
-        notes.setdefault("good steps", 0)
+    def __init__(self, scaler: LossScaler) -> None:
+        self._scaler = scaler
         self._scaled: dict[int, Tensor] | None = None
         self._has_closure = False
         self._lowered = False  # for the overflow that the gradients now show
@@ -55,15 +51,15 @@ class LossScale:
             return proceed(request)
         if any(any(torch_private.tensor_hooks(leaf)) for leaf in leaves):
             return proceed(request)  # a hook would clip, or step with, scaled gradients
-        self._lowered = self._lowered and not _are_finite(leaves)
+        self._lowered = self._lowered and not gradients_are_finite(leaves)
         scaled = self._scaled = {}
         try:
             self._scale_earlier_gradients(leaves)
-            result = proceed(request.scaled(self._notes["loss scale"]))
+            result = proceed(request.scaled(self._scaler.scale))
         finally:
-            _multiply(scaled.values(), 1 / self._notes["loss scale"])
+            self._scaler.unscale_gradients(scaled.values())
             self._scaled = None
-        if not _are_finite(scaled.values()):
+        if not gradients_are_finite(scaled.values()):
             self._after_overflow(scaled.values())
         return result
 
@@ -71,7 +67,7 @@ class LossScale:
         """The scale is a power of two, so gradients that were already there come back exactly."""
         assert self._scaled is not None
         new = {id(leaf): leaf for leaf in leaves if id(leaf) not in self._scaled}
-        _multiply(new.values(), self._notes["loss scale"])
+        self._scaler.scale_gradients(new.values())
         self._scaled.update(new)
 
     def _after_overflow(self, leaves: Iterable[Tensor]) -> None:
@@ -85,8 +81,7 @@ class LossScale:
 
     def _lower(self) -> None:
         if not self._lowered:
-            self._notes["good steps"] = 0
-            self._notes["loss scale"] = max(self._notes["loss scale"] / 2, 2.0**-14)
+            self._scaler.back_off()
         self._lowered = True
 
     @contextlib.contextmanager
@@ -94,10 +89,8 @@ class LossScale:
         """After an overflow the optimizer is shown no gradients, so its step does nothing."""
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         hidden = []
-        if has_closure or _are_finite(parameters):
-            self._notes["good steps"] += 1
-            if self._notes["good steps"] % GROW_AFTER == 0 and self._scaled is None:
-                self._notes["loss scale"] *= 2
+        if has_closure or gradients_are_finite(parameters):
+            self._scaler.count_good_step(may_grow=self._scaled is None)
         else:
             self._lower()
             hidden = [(parameter, parameter.grad) for parameter in parameters]
@@ -110,21 +103,3 @@ class LossScale:
             self._has_closure = self._lowered = False
             for parameter, grad in hidden:
                 parameter.grad = grad
-
-
-@torch.no_grad()
-def _are_finite(leaves: Iterable[Tensor]) -> bool:
-    return all(leaf.grad.sum().isfinite() for leaf in leaves if leaf.grad is not None)
-
-
-@torch.no_grad()
-def _multiply(leaves: Iterable[Tensor], factor: float) -> None:
-    dense = []
-    for grad in (leaf.grad for leaf in leaves if leaf.grad is not None):
-        if torch_private.has_memory(grad):
-            dense.append(grad)
-        else:  # sparse, or of a split table
-            grad.mul_(factor)
-    with aliases.apart(dense) as grads:
-        for grad in grads:
-            grad.mul_(factor)

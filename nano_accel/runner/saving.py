@@ -43,7 +43,8 @@ class Saver:
             if not progress.has_begun:
                 self._begin()
             run.global_step, run.epoch = progress.global_step, progress.position.epoch
-            self._stepper.restore_scale(progress.scaler)
+            if (scaler := self._stepper.scaler) is not None and progress.scaler:
+                scaler.load_state_dict(progress.scaler)
             # Some models hold an infinity on purpose, such as a forbidden transition's score.
             self._exempt = self._not_finite()
             if folder is not None:
@@ -53,7 +54,6 @@ class Saver:
             try:
                 yield
             finally:
-                scaler = self._stepper.scaler
                 progress.scaler = None if scaler is None else scaler.state_dict()
 
     def _begin(self) -> None:

@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import nano_accel
 from nano_accel import ConfigError, NanoAccelError
+from nano_accel.optim.scaler import LossScaler, gradients_are_finite
 from nano_accel.runner import batches
 from nano_accel.runner.batches import Outcome
 from nano_accel.runner.feed import END, Feed
@@ -21,8 +22,6 @@ from nano_accel.runner.hooks import Hooks
 from nano_accel.runner.settings import Settings
 
 Step = Callable[[Any, Any], Any]
-
-_FIRST_SCALE, _GROW_AFTER, _NEVER = 2.0**15, 2000, 2**31 - 1
 
 
 class NonFiniteError(NanoAccelError, FloatingPointError):
@@ -39,17 +38,7 @@ class Stepper:
         self.was_uneven = False
         self.scaler = None
         if (factor := settings.loss_scaling_factor) is not None:
-            fixed = not isinstance(factor, str)
-            self.scaler = torch.amp.GradScaler(
-                "cpu",
-                init_scale=float(factor) if fixed else _FIRST_SCALE,
-                growth_interval=_NEVER if fixed else _GROW_AFTER,
-            )
-
-    def restore_scale(self, state: dict[str, Any] | None) -> None:
-        dynamic = self._settings.loss_scaling_factor == "dynamic"
-        if self.scaler is not None and state and dynamic and state["growth_interval"] != _NEVER:
-            self.scaler.load_state_dict(state)
+            self.scaler = LossScaler({}, None if isinstance(factor, str) else factor)
 
     def take(self, batch: Any, feed: Feed) -> Outcome:
         """Steps on `batch` and the rest of its group. The last batch's end hook is not fired."""
@@ -95,7 +84,7 @@ class Stepper:
         return loss, own, outcomes
 
     def _backward(self, loss: Tensor) -> None:
-        (loss if self.scaler is None else self.scaler.scale(loss)).backward()
+        (loss if self.scaler is None else loss * self.scaler.scale).backward()
 
     def _accumulate(self, batch: Any, feed: Feed) -> list[Outcome]:
         """The group's size is guessed from its first batch, and put right at its end.
@@ -148,12 +137,14 @@ class Stepper:
             self._clip()
             self._optimizer.step()
             return
-        before = scaler.get_scale()
-        scaler.unscale_(self._optimizer)
-        self._clip()
-        scaler.step(self._optimizer)
-        scaler.update()
-        if scaler.get_scale() < before and self._settings.loss_scaling_factor != "dynamic":
+        scaler.unscale_gradients(self._parameters())
+        if gradients_are_finite(self._parameters()):
+            self._clip()
+            self._optimizer.step()
+            scaler.count_good_step()
+        elif scaler.is_dynamic:
+            scaler.back_off()
+        else:
             raise self._stopped(
                 "The gradients overflow", "Lower loss_scaling_factor, or set it to 'dynamic'."
             )

@@ -140,7 +140,7 @@ class Training:
         history = self._call.history
         others = {"learning_rate": history.learning_rates[-1]}
         if self._stepper.scaler is not None:
-            others["loss_scale"] = self._stepper.scaler.get_scale()
+            others["loss_scale"] = self._stepper.scaler.scale
         if algorithm := sparse.attached(self._run.model):
             others["sparsity"] = algorithm.summary().actual
         self._display.log(history.steps[-1], history.metrics[-1], others)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from nano_accel import accelerate
-from nano_accel.passes import loss_scale
+from nano_accel.optim import scaler
 
 pytestmark = pytest.mark.usefixtures("every_pass_applies")
 half = accelerate(precision=16)
@@ -110,7 +110,7 @@ def test_the_scale_grows_after_enough_good_steps(model, monkeypatch):
         optimizer.step()
         return bool(model.weight.grad.isfinite())
 
-    monkeypatch.setattr(loss_scale, "GROW_AFTER", 2)
+    monkeypatch.setattr(scaler, "GROWTH_INTERVAL", 2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
     assert [finite(optimizer) for _ in range(4)] == [True, True, False, True]
 

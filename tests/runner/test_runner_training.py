@@ -371,3 +371,23 @@ def test_evaluation_leaves_each_layer_in_its_mode():
     run.model[1].eval()
     runs.runner(run).evaluate(run.test_loader)
     assert [layer.training for layer in run.model] == [True, False, True, True, True]
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_split_tables_gradient_is_unscaled_and_checked(sparse):
+    def weights(**keys):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(40, 4, sparse=sparse), nn.Linear(4, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        runner = Runner(model, optimizer, weighted, num_epochs=1, progress=False, **keys)
+        runner.train([(torch.arange(0, 40, 5), torch.tensor(each)) for each in factors])
+        return model.state_dict()
+
+    def weighted(model, batch):
+        return model(batch[0]).square().mean() * batch[1]
+
+    factors = [1.0, 1.0]
+    expected = weights()
+    factors = [1.0, 1e36, 1.0]
+    scaled = weights(loss_scaling_factor="dynamic", num_processes=2, shard_embeddings=["0"])
+    assert_same(scaled, expected, 1e-5)
