@@ -104,12 +104,18 @@ def test_a_failed_read_at_any_point_is_an_io_error(tmp_path, monkeypatch):
     assert good_reads > 10
 
 
-def test_a_folder_that_can_not_be_listed_is_not_empty(tmp_path, monkeypatch):
+def test_a_folder_that_can_not_be_listed_is_not_empty(tmp_path):
+    def denying(lister):
+        denied = failing(PermissionError(errno.EACCES, "Permission denied"))
+        return lambda path=".": (denied if str(path) == str(tmp_path) else lister)(path)
+
     train(tmp_path, 2)
-    for name in ("listdir", "scandir"):
-        monkeypatch.setattr(os, name, failing(PermissionError(errno.EACCES, "Permission denied")))
-    with pytest.raises(PermissionError):
+    before = contents(tmp_path)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(PermissionError):
+        for name in ("listdir", "scandir"):
+            patch.setattr(os, name, denying(getattr(os, name)))
         train(tmp_path, 3)
+    assert contents(tmp_path) == before
 
 
 def test_a_link_to_a_missing_disk_is_not_passed_over(tmp_path):
