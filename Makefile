@@ -6,11 +6,20 @@ IPEX := .venv-ipex
 # Each takes a run of neighbouring tests, which share their warm workers.
 PYTEST := pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test test-all lint benchmark install-ipex test-ipex
+.PHONY: install native wheel demo test test-all lint benchmark install-ipex test-ipex
 
-install: $(INSTALLED)
+install: $(INSTALLED) native
 
-$(INSTALLED): setup.cfg
+# It compiles only what has changed.
+native:
+	$(PYTHON) nano_accel/csrc/build.py
+
+wheel:
+	$(PYTHON) nano_accel/csrc/build.py --required
+	rm -rf build/lib.*
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist .
+
+$(INSTALLED): setup.cfg | native
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
@@ -27,6 +36,7 @@ test-all: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror nano_accel/csrc/*.h nano_accel/csrc/*/*.[ch]
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
@@ -36,7 +46,7 @@ benchmark: install
 
 install-ipex: $(IPEX)/.installed
 
-$(IPEX)/.installed: setup.cfg
+$(IPEX)/.installed: setup.cfg | native
 	$(PYTHON) -m venv $(IPEX)
 	$(IPEX)/bin/pip install --quiet --editable ".[ipex,test]"
 	touch $@

@@ -1,0 +1,35 @@
+// Software prefetching. A microkernel fetches a line now and then of what its caller needs next,
+// which hides the wait for memory behind its multiplications.
+#pragma once
+
+#include "arch/base.h"
+
+// `rows` runs of `row_bytes`, which are `stride` bytes apart.
+typedef struct {
+  const char *row;
+  long offset;
+  long row_bytes;
+  long stride;
+  long rows;
+} Prefetch;
+
+INLINE Prefetch prefetch_rows(const void *first, long rows, long row_bytes, long stride) {
+  return (Prefetch){.row = first, .row_bytes = row_bytes, .stride = stride, .rows = rows};
+}
+
+INLINE Prefetch prefetch_bytes(const void *first, long bytes) {
+  return prefetch_rows(first, 1, bytes, 0);
+}
+
+INLINE void prefetch_next_line(Prefetch *p) {
+  if (p->rows <= 0) {
+    return;
+  }
+  __builtin_prefetch(p->row + p->offset);
+  p->offset += LINE_BYTES;
+  if (p->offset >= p->row_bytes) {
+    p->offset = 0;
+    p->row += p->stride;
+    p->rows--;
+  }
+}

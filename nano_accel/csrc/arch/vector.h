@@ -1,0 +1,199 @@
+// SIMD vectors in the portable notation of GCC and Clang, with loads and stores that convert bf16.
+#pragma once
+
+#include "arch/base.h"
+
+#ifdef __AVX512F__
+#include <immintrin.h>  // GCC 12 converts a portable vector of this width in two halves
+#endif
+
+// The tests set LANES, to run AVX-512's tile shapes on any CPU.
+#ifndef LANES
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#endif
+
+// Pins a vector in its register. Left alone, GCC loads far ahead and runs out of registers.
+#if defined(__aarch64__) && LANES == 4
+#define KEEP_IN_REGISTER(value) __asm__ volatile("" : "+w"(value))
+#elif defined(__x86_64__) && (LANES < 16 || defined(__AVX512F__))
+#define KEEP_IN_REGISTER(value) __asm__ volatile("" : "+v"(value))
+#else
+#define KEEP_IN_REGISTER(value)
+#endif
+
+// Hides a pointer's value from the optimizer, so that one register addresses all that follows it.
+#define OPAQUE(pointer) __asm__("" : "+r"(pointer))
+
+#define CONVERT __builtin_convertvector
+
+typedef float vfloat __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef double vdouble __attribute__((vector_size(8 * LANES), aligned(8), may_alias));
+typedef int32_t vint __attribute__((vector_size(4 * LANES)));
+typedef uint32_t vuint __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vushort __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+typedef uint8_t vbyte __attribute__((vector_size(LANES), aligned(1), may_alias));
+
+INLINE vint select_int(vint mask, vint yes, vint no) {
+  return (mask & yes) | (~mask & no);
+}
+
+INLINE vfloat select_float(vint mask, vfloat yes, vfloat no) {
+  return (vfloat)select_int(mask, (vint)yes, (vint)no);
+}
+
+// By integer arithmetic: GCC would combine two float comparisons lane by lane.
+INLINE vint is_nan(vfloat value) {
+  return (0x7f800000 - ((vint)value & 0x7fffffff)) >> 31;
+}
+
+INLINE vint is_not_finite(vfloat value) {
+  return (0x7f7fffff - ((vint)value & 0x7fffffff)) >> 31;
+}
+
+INLINE bool any_bit(vuint words) {
+#ifdef __AVX512F__
+  return _mm512_test_epi32_mask((__m512i)words, (__m512i)words) != 0;
+#else
+  uint32_t all = 0;
+  UNROLL
+  for (int i = 0; i < LANES; i++) {
+    all |= words[i];
+  }
+  return all != 0;
+#endif
+}
+
+INLINE vuint zero_extend(vushort narrow) {
+#ifdef __AVX512F__
+  return (vuint)_mm512_cvtepu16_epi32((__m256i)narrow);
+#else
+  return CONVERT(narrow, vuint);
+#endif
+}
+
+// Rounds to nearest, with ties to even.
+INLINE vushort to_bf16(vfloat value) {
+#ifdef __AVX512BF16__
+  return (vushort)_mm512_cvtneps_pbh(value);
+#else
+  vuint bits = (vuint)value;
+  vuint nearest = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return CONVERT(select_int(is_nan(value), (vint){0} + 0x7fc0, (vint)nearest), vushort);
+#endif
+}
+
+INLINE vfloat load_f32(const float *data) {
+  return *(const vfloat *)data;
+}
+
+INLINE void store_f32(float *data, vfloat value) {
+  *(vfloat *)data = value;
+}
+
+INLINE vfloat load(const void *data, long index, bool bf16) {
+  if (bf16) {
+    return (vfloat)(zero_extend(*(const vushort *)element(data, index, true)) << 16);
+  }
+  return load_f32(element(data, index, false));
+}
+
+INLINE vushort load_as_bf16(const void *data, long index, bool bf16) {
+  return bf16 ? *(const vushort *)element(data, index, true) : to_bf16(load(data, index, false));
+}
+
+INLINE void store(void *data, long index, vfloat value, bool bf16) {
+  if (bf16) {
+    *(vushort *)element(data, index, true) = to_bf16(value);
+  } else {
+    store_f32(element(data, index, false), value);
+  }
+}
+
+// For the end of a row: only `count` values are read, and the other lanes are 0.
+INLINE vfloat load_partial(const void *data, long index, long count, bool bf16) {
+  if (count >= LANES) {
+    return load(data, index, bf16);
+  }
+  vfloat part = {0};
+  if (count > 0) {
+    memcpy(&part, element(data, index, bf16), count * element_size(bf16));
+  }
+  return load(&part, 0, bf16);
+}
+
+INLINE void store_partial(void *data, long index, vfloat value, long count, bool bf16) {
+  if (count >= LANES) {
+    store(data, index, value, bf16);
+  } else if (count > 0) {
+    vfloat part;
+    store(&part, 0, value, bf16);
+    memcpy(element(data, index, bf16), &part, count * element_size(bf16));
+  }
+}
+
+// Interleaves the halves of `a` and `b` that begin at lane `n`.
+#define ZIP_2(n) n, n + LANES, n + 1, n + 1 + LANES
+#if LANES == 4
+#define ZIP_LANES(n) ZIP_2(n)
+#elif LANES == 8
+#define ZIP_LANES(n) ZIP_2(n), ZIP_2(n + 2)
+#else
+#define ZIP_LANES(n) ZIP_2(n), ZIP_2(n + 2), ZIP_2(n + 4), ZIP_2(n + 6)
+#endif
+#ifdef __clang__
+#define ZIP(a, b, n) __builtin_shufflevector(a, b, ZIP_LANES(n))
+#else
+#define ZIP(a, b, n) __builtin_shuffle(a, b, (vint){ZIP_LANES(n)})
+#endif
+
+// Transposes LANES rows of LANES floats.
+INLINE void transpose_square(const float *from, long from_stride, float *to, long to_stride) {
+  vfloat rows[LANES];
+  vfloat zipped[LANES];
+  UNROLL
+  for (int i = 0; i < LANES; i++) {
+    rows[i] = load_f32(from + i * from_stride);
+  }
+  UNROLL
+  for (int round = 0; round < __builtin_ctz(LANES); round++) {
+    UNROLL
+    for (int i = 0; i < LANES / 2; i++) {
+      zipped[2 * i] = ZIP(rows[i], rows[i + LANES / 2], 0);
+      zipped[2 * i + 1] = ZIP(rows[i], rows[i + LANES / 2], LANES / 2);
+    }
+    UNROLL
+    for (int i = 0; i < LANES; i++) {
+      rows[i] = zipped[i];
+    }
+  }
+  UNROLL
+  for (int i = 0; i < LANES; i++) {
+    store_f32(to + i * to_stride, rows[i]);
+  }
+}
+
+// Every lane gets the sum of all the lanes.
+INLINE vfloat reduce_sum(vfloat values) {
+  UNROLL
+  for (int round = 0; round < __builtin_ctz(LANES); round++) {
+    values = ZIP(values, values, 0) + ZIP(values, values, LANES / 2);
+  }
+  return values;
+}
+
+// Every lane gets the largest of all the lanes.
+INLINE vfloat reduce_max(vfloat values) {
+  UNROLL
+  for (int round = 0; round < __builtin_ctz(LANES); round++) {
+    vfloat low = ZIP(values, values, 0);
+    vfloat high = ZIP(values, values, LANES / 2);
+    values = select_float(low > high, low, high);
+  }
+  return values;
+}

@@ -1,0 +1,248 @@
+// Convolution of any size and stride as a GEMM. Each thread expands a chunk of windows at a time
+// into rows that stay in its cache. Windows are numbered through the whole batch.
+#include "arch/threads.h"
+#include "conv/window.h"
+#include "gemm/gemm.h"
+
+enum {
+  CHUNK = 240,  // enough windows to pay for packing the weight, and few enough to stay in cache
+};
+
+typedef struct {
+  long image;
+  long row;
+  long column;
+} Position;
+
+INLINE Position position_of(ConvShape s, long window) {
+  long row = window / s.out_width;
+  return (Position){row / s.out_height, row % s.out_height, window % s.out_width};
+}
+
+// Without a division.
+INLINE void advance(ConvShape s, Position *p) {
+  if (++p->column < s.out_width) {
+    return;
+  }
+  p->column = 0;
+  if (++p->row < s.out_height) {
+    return;
+  }
+  p->row = 0;
+  p->image++;
+}
+
+static void im2col(const void *input, ConvShape s, long first, long count, void *rows) {
+  long pixel_bytes = s.in_channels * element_size(s.bf16);
+  long row_bytes = s.kernel_size * pixel_bytes;
+  Position p = position_of(s, first);
+  for (long n = 0; n < count; n++, advance(s, &p)) {
+    Window w = window_at(s, p.image, p.row, p.column);
+    char *to = (char *)rows + n * s.kernel_size * row_bytes;
+    if (length(w.rows) < s.kernel_size || length(w.columns) < s.kernel_size) {
+      memset(to, 0, s.kernel_size * row_bytes);
+    }
+    for (long i = w.rows.begin; i < w.rows.end && length(w.columns) > 0; i++) {
+      const char *from =
+          (const char *)input + (w.corner + i * s.width + w.columns.begin) * pixel_bytes;
+      memcpy(to + i * row_bytes + w.columns.begin * pixel_bytes, from,
+             length(w.columns) * pixel_bytes);
+    }
+  }
+}
+
+// Adds each row to the pixels of its window. `sums` begins at `first_image`.
+static void col2im(const float *rows, ConvShape s, long first, long count, float *sums,
+                   long first_image) {
+  Position p = position_of(s, first);
+  for (long n = 0; n < count; n++, advance(s, &p)) {
+    Window w = window_at(s, p.image - first_image, p.row, p.column);
+    for (long i = w.rows.begin; i < w.rows.end; i++) {
+      const float *from = rows + (n * s.kernel_size + i) * s.kernel_size * s.in_channels;
+      float *to = sums + (w.corner + i * s.width) * s.in_channels;
+      for (long c = w.columns.begin * s.in_channels; c < w.columns.end * s.in_channels;
+           c += LANES) {
+        *(vfloat *)(to + c) += load_f32(from + c);
+      }
+    }
+  }
+}
+
+// The rows of pixels under these windows.
+INLINE Prefetch prefetch_windows(const void *input, ConvShape s, long first, long count) {
+  long row_bytes = s.width * s.in_channels * element_size(s.bf16);
+  Position p = position_of(s, first);
+  const char *top = (const char *)input + (p.image * s.height + p.row * s.stride) * row_bytes;
+  long out_rows = count / s.out_width + 1;
+  if (s.kernel_size == 1) {
+    return prefetch_rows(top, out_rows, row_bytes, row_bytes * s.stride);
+  }
+  return prefetch_rows(top, out_rows * s.stride, row_bytes, row_bytes);
+}
+
+// One thread's part of the workspace.
+typedef struct {
+  float *gemm;
+  float *rows;
+  float *sums;
+} Buffers;
+
+INLINE long thread_floats(ConvShape s, long sums) {
+  return GEMM_WORKSPACE_FLOATS + CHUNK * window_size(s) + sums;
+}
+
+INLINE Buffers buffers_of(float *workspace, ConvShape s, long sums, long thread) {
+  float *own = workspace + thread * thread_floats(s, sums);
+  float *rows = own + GEMM_WORKSPACE_FLOATS;
+  return (Buffers){own, rows, rows + CHUNK * window_size(s)};
+}
+
+typedef struct {
+  const void *input;
+  Matrix weight;  // [out][window]
+  const float *bias;
+  void *output;
+  ConvShape shape;
+  float *workspace;
+  long threads;
+} Forward;
+
+static void forward_thread(const void *args, long thread) {
+  const Forward *f = args;
+  ConvShape s = f->shape;
+  Buffers own = buffers_of(f->workspace, s, CHUNK * s.out_channels, thread);
+  Range windows = split(s.images * windows_per_image(s), thread, f->threads);
+  for (long first = windows.begin; first < windows.end; first += CHUNK) {
+    long count = min(CHUNK, windows.end - first);
+    im2col(f->input, s, first, count, own.rows);
+    Gemm gemm = {
+        .a = row_major(own.rows, window_size(s), s.bf16),
+        .b = transposed(f->weight),
+        .addend = broadcast_row(f->bias),
+        .partial_sums = row_major(own.sums, s.out_channels, false),
+        .out = submatrix(row_major(f->output, s.out_channels, s.bf16), first, 0),
+        .shape = {.rows = count, .depth = window_size(s), .columns = s.out_channels},
+        .bf16_pairs = s.bf16,
+    };
+    KERNEL(serial_gemm)(&gemm, own.gemm, prefetch_windows(f->input, s, first + count, count));
+  }
+}
+
+long KERNEL(im2col_forward_workspace)(ConvShape shape, long threads) {
+  return threads * thread_floats(shape, CHUNK * shape.out_channels) * sizeof(float);
+}
+
+void KERNEL(im2col_forward)(const void *input, const void *weight, bool weight_bf16,
+                            const float *bias, void *output, ConvShape shape, void *workspace,
+                            long threads) {
+  Matrix matrix = row_major(weight, window_size(shape), weight_bf16);
+  Forward f = {input, matrix, bias, output, shape, workspace, threads};
+  parallel_threads(forward_thread, &f, threads);
+}
+
+typedef struct {
+  Matrix grad_output;
+  Matrix weight;
+  void *grad_input;
+  ConvShape shape;
+  float *workspace;
+  long threads;
+} BackwardInput;
+
+// The images whose gradients a thread sums at a time.
+INLINE long group_size(ConvShape s) {
+  return max(CHUNK / windows_per_image(s), 1);
+}
+
+static void backward_input_thread(const void *args, long thread) {
+  const BackwardInput *b = args;
+  ConvShape s = b->shape;
+  Buffers own = buffers_of(b->workspace, s, group_size(s) * image_size(s), thread);
+  Matrix rows = row_major(own.rows, window_size(s), false);
+  Range images = split(s.images, thread, b->threads);
+  for (long image = images.begin; image < images.end; image += group_size(s)) {
+    long group = min(group_size(s), images.end - image);
+    long values = group * image_size(s);
+    long end = (image + group) * windows_per_image(s);
+    void *grad_input = element(b->grad_input, image * image_size(s), s.bf16);
+    memset(own.sums, 0, values * sizeof(float));
+    for (long first = image * windows_per_image(s); first < end; first += CHUNK) {
+      long count = min(CHUNK, end - first);
+      Gemm gemm = {
+          .a = submatrix(b->grad_output, first, 0),
+          .b = b->weight,
+          .partial_sums = rows,
+          .out = rows,
+          .shape = {.rows = count, .depth = s.out_channels, .columns = window_size(s)},
+          .bf16_pairs = s.bf16,
+      };
+      Prefetch results = prefetch_bytes(grad_input, values * element_size(s.bf16));
+      KERNEL(serial_gemm)(&gemm, own.gemm, first + count == end ? results : (Prefetch){0});
+      col2im(own.rows, s, first, count, own.sums, image);
+    }
+    for (long i = 0; i < values; i += LANES) {
+      store(grad_input, i, load_f32(own.sums + i), s.bf16);
+    }
+  }
+}
+
+long KERNEL(im2col_backward_input_workspace)(ConvShape shape, long threads) {
+  return threads * thread_floats(shape, group_size(shape) * image_size(shape)) * sizeof(float);
+}
+
+void KERNEL(im2col_backward_input)(const void *grad_output, const void *weight, bool weight_bf16,
+                                   void *grad_input, ConvShape shape, void *workspace,
+                                   long threads) {
+  BackwardInput b = {
+      .grad_output = row_major(grad_output, shape.out_channels, shape.bf16),
+      .weight = row_major(weight, window_size(shape), weight_bf16),
+      .grad_input = grad_input,
+      .shape = shape,
+      .workspace = workspace,
+      .threads = threads,
+  };
+  parallel_threads(backward_input_thread, &b, threads);
+}
+
+typedef struct {
+  const void *input;
+  const void *grad_output;
+  float *grad_weights;
+  ConvShape shape;
+  float *workspace;
+  long threads;
+} BackwardWeight;
+
+static void backward_weight_thread(const void *args, long thread) {
+  const BackwardWeight *b = args;
+  ConvShape s = b->shape;
+  Buffers own = buffers_of(b->workspace, s, 0, thread);
+  long weights = window_size(s) * s.out_channels;
+  Matrix sums = row_major(b->grad_weights + thread * weights, s.out_channels, false);
+  memset(sums.data, 0, weights * sizeof(float));
+  Range windows = split(s.images * windows_per_image(s), thread, b->threads);
+  for (long first = windows.begin; first < windows.end; first += CHUNK) {
+    long count = min(CHUNK, windows.end - first);
+    im2col(b->input, s, first, count, own.rows);
+    Gemm gemm = {
+        .a = transposed(row_major(own.rows, window_size(s), s.bf16)),
+        .b = submatrix(row_major(b->grad_output, s.out_channels, s.bf16), first, 0),
+        .addend = sums,
+        .partial_sums = sums,
+        .out = sums,
+        .shape = {.rows = window_size(s), .depth = count, .columns = s.out_channels},
+        .bf16_pairs = s.bf16,
+    };
+    KERNEL(serial_gemm)(&gemm, own.gemm, prefetch_windows(b->input, s, first + count, count));
+  }
+}
+
+long KERNEL(im2col_backward_weight_workspace)(ConvShape shape, long threads) {
+  return threads * thread_floats(shape, 0) * sizeof(float);
+}
+
+void KERNEL(im2col_backward_weight)(const void *input, const void *grad_output, float *grad_weights,
+                                    ConvShape shape, void *workspace, long threads) {
+  BackwardWeight b = {input, grad_output, grad_weights, shape, workspace, threads};
+  parallel_threads(backward_weight_thread, &b, threads);
+}

@@ -1,0 +1,28 @@
+// The GEMM of one thread, for kernels that divide the work themselves.
+#pragma once
+
+#include "arch/vector.h"
+#include "gemm/matrix.h"
+
+// The block sizes, by their names in BLIS. KC is in words, and AVX-512's CPUs have larger caches.
+enum {
+  KC = LANES == 16 ? 512 : 256,
+  NC = 256,
+  MC = 48,                        // whole cache lines, and whole register tiles
+  PACKED_ROW = KC + LINE_FLOATS,  // padded, or all the rows would compete for one cache set
+  GEMM_WORKSPACE_FLOATS = KC * NC + MC * PACKED_ROW,
+};
+
+// out = addend + a b, where the addend is float32 and may have no data.
+typedef struct {
+  Matrix a;
+  Matrix b;
+  Matrix addend;
+  Matrix partial_sums;  // float32, for a sum that is deeper than KC words; it may be `out`
+  Matrix out;
+  GemmShape shape;
+  bool bf16_pairs;  // whether it multiplies in bf16
+} Gemm;
+
+// `next` is what the caller will read next.
+void KERNEL(serial_gemm)(const Gemm *gemm, float *workspace, Prefetch next);

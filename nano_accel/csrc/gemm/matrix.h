@@ -1,0 +1,35 @@
+// Views of a `Matrix`.
+#pragma once
+
+#include "arch/prefetch.h"
+
+INLINE Matrix row_major(const void *data, long columns, bool bf16) {
+  return (Matrix){(void *)data, columns, 1, bf16};
+}
+
+// Every row is this one, which may be null.
+INLINE Matrix broadcast_row(const float *row) {
+  return (Matrix){(void *)row, 0, 1, false};
+}
+
+INLINE Matrix transposed(Matrix m) {
+  return (Matrix){m.data, m.column_stride, m.row_stride, m.bf16};
+}
+
+INLINE Matrix submatrix(Matrix m, long row, long column) {
+  if (m.data) {
+    m.data = element(m.data, row * m.row_stride + column * m.column_stride, m.bf16);
+  }
+  return m;
+}
+
+INLINE Prefetch prefetch_matrix(Matrix m, long rows, long columns) {
+  long size = element_size(m.bf16);
+  if (rows <= 0 || columns <= 0) {
+    return (Prefetch){0};
+  }
+  if (m.column_stride == 1) {
+    return prefetch_rows(m.data, rows, columns * size, m.row_stride * size);
+  }
+  return prefetch_rows(m.data, columns, rows * size, m.column_stride * size);
+}

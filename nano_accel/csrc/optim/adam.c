@@ -1,0 +1,270 @@
+// A step of Adam or AdamW on float32 tensors.
+//
+// A block is idle if its gradient, exp_avg and exp_avg_sq are all zero, as in the rows of an
+// embedding that no batch has used. The step changes nothing there but for weight decay, so such a
+// block is only read. With flags that are kept between steps, it is not even read.
+#include "arch/threads.h"
+#include "arch/vector_math.h"
+
+enum {
+  BLOCK = 64,  // values that are skipped together, or sent together
+  PREFETCH_DISTANCE = 512,
+  TASKS_PER_THREAD = 12,
+};
+
+long KERNEL(adam_block_size)(void) {
+  return BLOCK;
+}
+
+typedef struct {
+  float l2_penalty;
+  float decay_factor;
+  float one_minus_beta1;
+  float beta2;
+  float one_minus_beta2;
+  float eps;
+  float step_size;
+  float inverse_sqrt_correction2;
+  bool skips_idle;
+} Coefficients;
+
+INLINE Coefficients coefficients(AdamOptions o, double step) {
+  Coefficients c = {
+      .l2_penalty = o.decoupled ? 0 : o.weight_decay,
+      .decay_factor = o.decoupled ? 1 - o.lr * o.weight_decay : 1,
+      .one_minus_beta1 = 1 - o.beta1,
+      .beta2 = o.beta2,
+      .one_minus_beta2 = 1 - o.beta2,
+      .eps = o.eps,
+      .step_size = o.lr / (1 - __builtin_pow(o.beta1, step)),
+      .inverse_sqrt_correction2 = 1 / __builtin_sqrt(1 - __builtin_pow(o.beta2, step)),
+  };
+  c.skips_idle = !c.l2_penalty && c.eps > 0 && __builtin_isfinite(c.step_size);
+  return c;
+}
+
+INLINE void update(AdamTensors t, Coefficients c, long index, long count) {
+  vfloat param = load_partial(t.param, index, count, false);
+  vfloat grad = load_partial(t.grad, index, count, false);
+  vfloat exp_avg = load_partial(t.exp_avg, index, count, false);
+  vfloat exp_avg_sq = load_partial(t.exp_avg_sq, index, count, false);
+  if (c.l2_penalty) {
+    grad += c.l2_penalty * param;
+  }
+  param *= c.decay_factor;
+  exp_avg_sq *= c.beta2;
+  // So that each inlined copy of this code fuses the same products, and rounds alike.
+  KEEP_IN_REGISTER(param);
+  KEEP_IN_REGISTER(exp_avg_sq);
+  exp_avg += c.one_minus_beta1 * (grad - exp_avg);
+  exp_avg_sq += c.one_minus_beta2 * grad * grad;
+  param -= c.step_size * exp_avg / (vsqrt(exp_avg_sq) * c.inverse_sqrt_correction2 + c.eps);
+  store_partial(t.param, index, param, count, false);
+  store_partial(t.exp_avg, index, exp_avg, count, false);
+  store_partial(t.exp_avg_sq, index, exp_avg_sq, count, false);
+}
+
+INLINE void update_block(AdamTensors t, Coefficients c, long start) {
+  UNROLL
+  for (int i = 0; i < BLOCK; i += LANES) {
+    update(t, c, start + i, LANES);
+  }
+}
+
+INLINE bool is_idle(AdamTensors t, long start) {
+  vuint all = {0};
+  UNROLL
+  for (long i = start; i < start + BLOCK; i += LANES) {
+    all |= (vuint)load_f32(t.grad + i) | (vuint)load_f32(t.exp_avg + i) |
+           (vuint)load_f32(t.exp_avg_sq + i);
+  }
+  return !any_bit(all);
+}
+
+INLINE void prefetch_block(const float *block) {
+  UNROLL
+  for (int i = 0; i < BLOCK; i += LINE_FLOATS) {
+    __builtin_prefetch(block + i);
+  }
+}
+
+// This and `step_block` give whether the parameter has changed.
+INLINE bool decay_block(AdamTensors t, Coefficients c, long start) {
+  if (c.decay_factor == 1) {
+    return false;
+  }
+  for (long i = start; i < start + BLOCK; i += LANES) {
+    store_f32(t.param + i, load_f32(t.param + i) * c.decay_factor);
+  }
+  return true;
+}
+
+INLINE bool step_block(AdamTensors t, Coefficients c, long start) {
+  if (start + BLOCK > t.count) {
+    for (long i = start; i < t.count; i += LANES) {
+      update(t, c, i, t.count - i);
+    }
+    return true;
+  }
+  prefetch_block(t.grad + start + PREFETCH_DISTANCE);
+  prefetch_block(t.exp_avg + start + PREFETCH_DISTANCE);
+  prefetch_block(t.exp_avg_sq + start + PREFETCH_DISTANCE);
+  long nearer = start + PREFETCH_DISTANCE / 2;
+  if (nearer < t.count && t.exp_avg_sq[nearer]) {
+    prefetch_block(t.param + nearer);
+  }
+  if (c.skips_idle && is_idle(t, start)) {
+    return decay_block(t, c, start);
+  }
+  update_block(t, c, start);
+  return true;
+}
+
+INLINE void step_flagged_block(AdamTensors t, Coefficients c, long start) {
+  long later = start + 2 * PREFETCH_DISTANCE;
+  if (later < t.count && !t.idle_flags[later / BLOCK]) {
+    prefetch_block(t.grad + later);
+    prefetch_block(t.param + later);
+    prefetch_block(t.exp_avg + later);
+    prefetch_block(t.exp_avg_sq + later);
+  }
+  uint8_t *idle = t.idle_flags + start / BLOCK;
+  *idle = c.skips_idle && (*idle || is_idle(t, start));
+  if (*idle) {
+    decay_block(t, c, start);
+  } else {
+    update_block(t, c, start);
+  }
+}
+
+typedef struct {
+  const AdamTensors *tensors;
+  long count;
+  AdamOptions options;
+  long threads;
+} Step;
+
+static void step_task(const void *args, long task, long thread) {
+  const Step *step = args;
+  for (long n = 0; n < step->count; n++) {
+    AdamTensors t = step->tensors[n];
+    Range own = split_aligned(t.count, BLOCK, task, TASKS_PER_THREAD * step->threads);
+    if (length(own) == 0) {
+      continue;
+    }
+    Coefficients c = coefficients(step->options, *t.step);
+    for (long start = own.begin; start < own.end; start += BLOCK) {
+      if (t.idle_flags && start + BLOCK <= t.count) {
+        step_flagged_block(t, c, start);
+      } else {
+        step_block(t, c, start);
+      }
+    }
+  }
+}
+
+void KERNEL(adam_step)(const AdamTensors *tensors, long count, AdamOptions options, long threads) {
+  parallel_tasks(step_task, &(Step){tensors, count, options, threads}, TASKS_PER_THREAD * threads,
+                 threads);
+}
+
+// A message holds blocks of new values, and then their indices. An unused one's tensor is -1.
+typedef struct {
+  float *blocks;
+  BlockIndex *indices;
+  long capacity;
+} Message;
+
+INLINE Message message_in(const void *buffer, long bytes) {
+  long capacity = bytes / (BLOCK * sizeof(float) + sizeof(BlockIndex));
+  float *blocks = (float *)buffer;
+  return (Message){blocks, (BlockIndex *)(blocks + capacity * BLOCK), capacity};
+}
+
+typedef struct {
+  Step step;
+  long rank;
+  long world_size;
+  BlockIndex *progress;
+  Message message;
+} ShardedStep;
+
+static void step_shard_thread(const void *args, long thread) {
+  ShardedStep s = *(const ShardedStep *)args;
+  long threads = s.step.threads;
+  Range unused = split(s.message.capacity, thread, threads);
+  BlockIndex next = s.progress[thread];
+  for (; next.tensor < s.step.count; next = (BlockIndex){next.tensor + 1, 0}) {
+    AdamTensors t = s.step.tensors[next.tensor];
+    Coefficients c = coefficients(s.step.options, *t.step);
+    Range own = split_aligned(t.count, BLOCK, s.rank * threads + thread, s.world_size * threads);
+    long start = max(own.begin, (long)next.block * BLOCK);
+    for (; start < own.end && length(unused) > 0; start += BLOCK) {
+      if (!step_block(t, c, start)) {
+        continue;
+      }
+      float *block = s.message.blocks + unused.begin * BLOCK;
+      UNROLL
+      for (long i = 0; i < BLOCK; i += LANES) {
+        store_f32(block + i, load_partial(t.param, start + i, t.count - start - i, false));
+      }
+      s.message.indices[unused.begin] = (BlockIndex){next.tensor, start / BLOCK};
+      unused.begin++;
+    }
+    next.block = start / BLOCK;
+    if (start < own.end) {
+      break;
+    }
+  }
+  memset(s.message.indices + unused.begin, -1, length(unused) * sizeof(BlockIndex));
+  s.progress[thread] = next;
+}
+
+void KERNEL(adam_step_shard)(const AdamTensors *tensors, long count, AdamOptions options, long rank,
+                             long world_size, BlockIndex *progress, void *message,
+                             long message_bytes, long threads) {
+  ShardedStep s = {{tensors, count, options, threads},
+                   rank,
+                   world_size,
+                   progress,
+                   message_in(message, message_bytes)};
+  parallel_threads(step_shard_thread, &s, threads);
+}
+
+typedef struct {
+  const AdamTensors *tensors;
+  Message message;
+  long threads;
+} Receive;
+
+static void receive_thread(const void *args, long thread) {
+  Receive r = *(const Receive *)args;
+  Range own = split(r.message.capacity, thread, r.threads);
+  for (long n = own.begin; n < own.end; n++) {
+    BlockIndex index = r.message.indices[n];
+    BlockIndex later = r.message.indices[min(n + 8, r.message.capacity - 1)];
+    if (index.tensor < 0) {
+      continue;
+    }
+    if (later.tensor >= 0) {
+      float *block = r.tensors[later.tensor].param + (long)later.block * BLOCK;
+      UNROLL
+      for (int i = 0; i < BLOCK; i += LINE_FLOATS) {
+        __builtin_prefetch(block + i, 1);
+      }
+    }
+    AdamTensors t = r.tensors[index.tensor];
+    long start = (long)index.block * BLOCK;
+    UNROLL
+    for (long i = 0; i < BLOCK; i += LANES) {
+      store_partial(t.param, start + i, load_f32(r.message.blocks + n * BLOCK + i),
+                    t.count - start - i, false);
+    }
+  }
+}
+
+void KERNEL(adam_receive_shard)(const AdamTensors *tensors, const void *message, long message_bytes,
+                                long threads) {
+  parallel_threads(receive_thread, &(Receive){tensors, message_in(message, message_bytes), threads},
+                   threads);
+}
