@@ -8,16 +8,14 @@ import os
 import platform
 from collections.abc import Iterator
 
+from nano_accel import native_library
 from nano_accel.job import Job
-from nano_accel.kernels import native
-from nano_accel.passes.base import Automatic, weight_count
+from nano_accel.passes.base import Automatic
 
 # From glibc's malloc.h.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 _DEFAULT_MMAP_MAX = 65536
 _LARGEST_MMAP_THRESHOLD = 32 << 20
-# A smaller model is not worth building `kernels/aligned.cpp` for.
-_FEWEST_WEIGHTS = 1 << 13
 
 
 class Allocator(Automatic):
@@ -40,14 +38,13 @@ class Allocator(Automatic):
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_MAX, 0)
         libc.mallopt(_TRIM_THRESHOLD, -1)
-        aligned = native.library("aligned") if weight_count(job) >= _FEWEST_WEIGHTS else None
-        if aligned is not None:
-            aligned.install()
+        # csrc/arch/allocator.c says why glibc needs this help.
+        is_hooked = native_library.loaded() and native_library.call("allocator_install")
         try:
             yield "freed memory is reused, not returned to the system"
         finally:
-            if aligned is not None:
-                aligned.uninstall()
+            if is_hooked:
+                native_library.call("allocator_uninstall")
             # glibc can't resume adjusting its thresholds. These are the values it would end at.
             libc.mallopt(_MMAP_MAX, _DEFAULT_MMAP_MAX)
             libc.mallopt(_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
