@@ -7,6 +7,7 @@ import functools
 import math
 import os
 import platform
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -40,9 +41,19 @@ def _cpuinfo() -> dict[str, str]:
 
 def name() -> str:
     info = _cpuinfo()
+    if "CPU part" in info:
+        return f"{platform.machine()} ({'; '.join(_arm_cores())})"
     if "model name" not in info:
         return platform.processor() or platform.machine()
     return f"{info['model name']} (family {info.get('cpu family')}, model {info.get('model')})"
+
+
+@functools.cache
+def _arm_cores() -> list[str]:
+    """Each kind of core. ARM's have no model name, and one CPU may mix several."""
+    pattern = r"CPU implementer\s*: (\w+).*?CPU part\s*: (\w+)"
+    kinds = set(re.findall(pattern, _read(ROOT / "proc/cpuinfo"), re.DOTALL))
+    return [f"implementer {implementer}, part {part}" for implementer, part in sorted(kinds)]
 
 
 def has(*features: str) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -31,15 +30,15 @@ def winner(ways: Mapping[str, Callable[[], object]], margin: float = _MARGIN) ->
 def times(
     ways: Mapping[str, Callable[[], object]], around: Callable[[], Any] = contextlib.nullcontext
 ) -> dict[str, float]:
-    """Each way's best time in seconds, over interleaved rounds. The first round only warms up."""
-    clock, best = _clock(), dict.fromkeys(ways, float("inf"))
+    """Each way's best wall time in seconds, over interleaved rounds. The first only warms up."""
+    best = dict.fromkeys(ways, float("inf"))
     running, spent = list(ways), 0.0
     for turn in range(_MOST_ROUNDS + 1):
         for name in running:
             with around():
-                started = clock()
+                started = time.perf_counter()
                 ways[name]()
-                seconds = clock() - started
+                seconds = time.perf_counter() - started
             best[name], spent = min(best[name], seconds), spent + seconds * (turn > 0)
         if turn:
             running = [name for name in running if best[name] <= _HOPELESS * min(best.values())]
@@ -77,12 +76,3 @@ def differentiate(
             torch_private.gradients(
                 roots, tuple(map(torch.ones_like, roots)), tuple(leaves), retain_graph
             )
-
-
-@functools.cache
-def _clock() -> Callable[[], float]:
-    """This thread's own time, which other programs disturb least, unless it is too coarse."""
-    started = time.thread_time()
-    while (now := time.thread_time()) == started:
-        pass
-    return time.thread_time if now - started < 1e-4 else time.perf_counter
