@@ -6,8 +6,7 @@ import argparse
 
 import torch
 
-from nano_accel import cpus
-from nano_accel.kernels import native
+from nano_accel import cpus, native_library
 from nano_accel.tuning import cache
 
 # From here on, threads alone no longer keep the cores busy on a usual batch.
@@ -21,12 +20,13 @@ def description() -> str:
     flags = ['num_processes="auto"'] * (len(cores) >= _MANY_CORES or len(nodes) > 1)
     flags += ['precision="auto"'] * has_bf16
     quota = f"; the CPU quota is {cpus.quota()}" if cpus.quota() else ""
+    library = native_library.loaded()
     rows = {
         "CPU": cpus.name(),
         "usable cores": f"{len(cores)} ({len(threads)} threads; NUMA nodes: {len(nodes)}{quota})",
         "native bf16": "yes" if has_bf16 else "no",
         "torch": torch.__version__,
-        "C compiler": native.compiler() or "none; with one, convolutions and pooling are faster",
+        "kernels": library.variant if library else f"PyTorch's; {native_library.why_missing()}",
         "tuning cache": cache.folder() or "none; set XDG_CACHE_HOME to a folder of your own",
         "recommended": f"@accelerate({', '.join(flags)})" if flags else "@accelerate",
     }

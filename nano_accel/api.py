@@ -15,7 +15,17 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, Unpack, cast,
 
 import torch
 
-from nano_accel import config, cpus, discover, execute, interrupts, launch, process_count, usercode
+from nano_accel import (
+    config,
+    cpus,
+    discover,
+    execute,
+    interrupts,
+    launch,
+    native_library,
+    process_count,
+    usercode,
+)
 from nano_accel.config import Config, Flags
 from nano_accel.errors import ConfigError, NanoAccelWarning
 from nano_accel.job import Job
@@ -187,6 +197,7 @@ def _call(
             job.warn(f"This call runs without its flags, because {elsewhere}.\nMove it to the CPU.")
         return function(*args, **kwargs)
     _check_job(job, function)
+    native_library.warn_once_if_missing(job.warn)
     job.notes = {o: _notes[o] for o in (*job.modules, *job.optimizers) if o in _notes}
     counted = None
     if (

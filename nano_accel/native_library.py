@@ -9,7 +9,6 @@ import importlib.resources
 import json
 import os
 import struct
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nano_accel.errors import ConfigError, NanoAccelWarning
+from nano_accel.errors import ConfigError
 
 PATH = Path(str(importlib.resources.files("nano_accel") / "csrc" / "libnano_accel.so"))
 VARIANT_VARIABLE = "NANO_ACCEL_VARIANT"
@@ -34,6 +33,8 @@ _OPENMP = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
 _ELF_HEADER = struct.Struct("=4s36xQ10xHH")
 
 Convert = Callable[[Any], Any]
+
+_has_warned = False
 
 
 class Library:
@@ -202,17 +203,15 @@ def call(name: str, *arguments: Any) -> Any:
 
 def why_missing() -> str | None:
     library = _load()
-    return f"the native library is missing: {library}" if isinstance(library, str) else None
+    return f"the native library is missing ({library})" if isinstance(library, str) else None
 
 
-@functools.cache
-def warn_once_if_missing() -> None:
-    if reason := why_missing():
-        warnings.warn(
-            f"PyTorch's kernels run in place of ours, because {reason}. Convolutions, LSTMs and "
-            "Adam can take twice as long, and a step can need 1.5 times the memory. Install "
-            "nano_accel again, from a wheel or where GCC or Clang is on the PATH "
-            "(pip install --force-reinstall --no-deps --no-cache-dir).",
-            NanoAccelWarning,
-            stacklevel=2,
+def warn_once_if_missing(warn: Callable[[str], None]) -> None:
+    global _has_warned
+    if (reason := why_missing()) and not _has_warned:
+        _has_warned = True
+        warn(
+            f"PyTorch's kernels run in place of ours, because {reason}. A step may take twice as "
+            "long, and 1.5 times the memory.\nInstall nano_accel again, from a wheel or with GCC "
+            "or Clang on the PATH: give pip --force-reinstall --no-deps --no-cache-dir."
         )

@@ -35,7 +35,7 @@ def own_tuning_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def kernels():
-    from nano_accel.kernels import native
+    from nano_accel import native_library
 
-    if not native.compiler():
-        pytest.skip("there is no C compiler")
+    if not native_library.loaded():
+        pytest.skip("no native library")

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 
-from nano_accel import accelerate
+from nano_accel import accelerate, native_library
 from nano_accel.kernels import (
     attention,
     convolution,
@@ -11,7 +11,6 @@ from nano_accel.kernels import (
     gelu,
     linear,
     lstm,
-    native,
     normalisation,
     pooling,
     totals,
@@ -49,9 +48,9 @@ def forced(turn, workers=1, lowered=True):
 
 @contextlib.contextmanager
 def native_calls():
-    """Gives the set of native sources whose kernels run."""
-    seen, call = set(), native.call
-    with patched(native, "call", lambda *words: seen.add(words[0]) or call(*words)):
+    """Gives the set of native kernels that run."""
+    seen, call = set(), native_library.call
+    with patched(native_library, "call", lambda *words: seen.add(words[0]) or call(*words)):
         yield seen
 
 

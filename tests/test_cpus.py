@@ -111,6 +111,18 @@ def test_features_are_read_on_x86_and_arm(tmp_path, monkeypatch, cpuinfo, bf16):
     assert cpus.name()
 
 
+def test_each_kind_of_arm_core_has_a_name_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(cpus, "ROOT", tmp_path)
+    for cached in ("_cpuinfo", "_arm_cores"):
+        monkeypatch.setattr(cpus, cached, getattr(cpus, cached).__wrapped__)
+    core, names = "Features\t: asimd\nCPU implementer\t: 0x41\nCPU part\t: {}\n\n", []
+    for parts in (["0xd0c"], ["0xd40"], ["0xd0c", "0xd40"], ["0xd0c", "0xd0c"]):
+        write(tmp_path, {"proc/cpuinfo": "".join(map(core.format, parts))})
+        names.append(cpus.name())
+    assert len(set(names)) == 3
+    assert names[0] == names[-1]
+
+
 def test_the_tightest_memory_limit_counts(tmp_path):
     assert cpus.memory_limit(tmp_path) is None
     write(tmp_path, {"proc/self/cgroup": "0::/pod/job"})

@@ -40,7 +40,14 @@ def test_the_zoo_reaches_every_implementation():
         for turn in forcing.TURNS:
             won.update(*(check(make, 1, turn).tuned.values() for make in wide))
     assert won >= {name for names in forcing.TURNS.values() for name in names}
-    assert seen >= {"normalisation", "recurrence", "gelu", "twister", "adam", "totals"}
+    assert seen >= {
+        "norm_forward",
+        "lstm_forward",
+        "gelu",
+        "bernoulli",
+        "adam_step",
+        "bias_gradient",
+    }
 
 
 class Attention(nn.Linear):

@@ -1,18 +1,22 @@
 import gc
+import itertools
 import os
 import subprocess
 import sys
+import types
 
 import oracle
 import pytest
 import torch
 import torch.nn.functional as F
+from threads import using
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from nano_accel import accelerate, all_gather, cpus, execute, process_count, tuning
+from nano_accel import accelerate, all_gather, cpus, execute, native_library, process_count, tuning
 from nano_accel.passes import rehearsal
-from nano_accel.tuning import cache, race
+from nano_accel.patching import patched
+from nano_accel.tuning import Tuner, cache, contention, race
 
 
 @pytest.fixture(autouse=True)
@@ -128,6 +132,107 @@ def test_stored_choices_replace_this_machines_own_but_another_machines_do_not():
     assert cache.look_up("question") == "old"
     tuning.adopt(stored)
     assert tuning.choices() == {"machine": cache.machine(), "question": "new"}
+
+
+def chosen(measured, options=("plain", "slow", "fast")):
+    tuner = Tuner()
+    with tuner.measuring(None):
+        return tuner.choose("question", options, lambda: measured)
+
+
+def test_a_new_candidate_is_measured():
+    assert chosen("slow", ["plain", "slow"]) == chosen("plain", ["plain", "slow"]) == "slow"
+    assert chosen("fast") == "fast"
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("change", ["version", "variant", "missing"])
+def test_a_choice_holds_only_for_the_library_that_it_was_measured_with(change, monkeypatch):
+    with monkeypatch.context() as patch:
+        if change == "missing":
+            patch.setattr(native_library, "_load", lambda: "it was not built")
+        else:
+            patch.setattr(native_library.loaded(), change, "another")
+        assert chosen("plain") == "plain"
+    assert chosen("fast") == "fast"
+
+
+ON_A_BUSY_MACHINE = """
+import sys
+from nano_accel.patching import patched
+from nano_accel.tuning import Tuner, contention
+
+contention.Watch.was_busy = lambda watch: True
+tuner = Tuner()
+with tuner.measuring(None):
+    print(tuner.choose("question", ["plain", "slow", "fast"], lambda: "slow"), flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_busy_machines_choice_ends_with_its_process(is_killed):
+    command, pipe = [sys.executable, "-c", ON_A_BUSY_MACHINE], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
+        assert process.stdout.readline() == "slow\n"
+        assert "slow" in tuning.choices().values()
+        if is_killed:
+            process.kill()
+    assert chosen("fast") == "fast"
+    assert "slow" not in [os.readlink(f) for f in cache.folder().rglob("*") if f.is_symlink()]
+
+
+def test_a_busy_machines_choice_stays_provisional_through_a_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(contention.Watch, "was_busy", lambda watch: True)
+    assert chosen("slow") == chosen("fast") == "slow"
+    stored = tuning.choices()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "later"))
+    tuning.adopt(stored)
+    assert chosen("fast") == "slow"
+    assert not [*cache.folder().glob("question*")]
+
+
+@pytest.mark.parametrize("busy_ranks", [{0}, {0, 1}])
+def test_workers_make_one_choice_on_a_busy_machine(busy_ranks):
+    def choose(model):
+        is_busy = execute.current().job.rank in busy_ranks
+        with patched(contention.Watch, "was_busy", lambda watch: is_busy):
+            return choose_own_rank()
+
+    first, second = accelerate(choose, num_processes=2)(nn.Linear(1, 1))
+    assert first == second != "none"
+    assert bool([*cache.folder().glob("rank*")]) == (int(first) not in busy_ranks)
+
+
+@pytest.mark.parametrize(
+    ("waited", "worker_ran", "is_busy"), [(0.1, 0, False), (0.5, 0, True), (0.5, 0.5, False)]
+)
+def test_waiting_is_busy_unless_our_own_workers_had_the_core(
+    waited, worker_ran, is_busy, monkeypatch
+):
+    now, worker = [0.0], os.getppid()
+    times = {os.getpid(): (1 - waited, waited), worker: (worker_ran, 0)}
+
+    def thread_times(pid):
+        return {pid: contention._Times(*(now[0] * each for each in times.get(pid, (0, 0))))}
+
+    monkeypatch.setattr(contention, "_thread_times", thread_times)
+    monkeypatch.setattr(contention, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
+    with using(1):
+        watch = contention.Watch([worker])
+        now[0] = 1.0
+        assert watch.was_busy() == is_busy
+
+
+def test_ways_are_timed_by_the_wall_clock(monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(race, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks)))
+    assert race.times({"idle": lambda: None}) == {"idle": 1}
+
+
+def test_the_releases_stored_choices_load_and_are_measured_again():
+    tuning.adopt({"machine": "9c1185a5c5e9fc54", "question, 2 threads": "slow"})
+    assert tuning.choices() == {"machine": cache.machine()}
 
 
 @pytest.mark.parametrize(("other", "winner"), [(0.995, "first"), (0.9, "other")])

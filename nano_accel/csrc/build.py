@@ -126,7 +126,8 @@ def declarations() -> dict[str, Any]:
         return [(pair[1].strip(), pair[2]) for pair in pairs if pair]
 
     structs = re.findall(r"typedef struct \{(.*?)\} (\w+);", text, re.DOTALL)
-    prototypes = re.findall(r"^(\w[\w ]*[ *])(?:KERNEL\((\w+)\)|nano_(\w+))\(([^)]*)\);", text, re.M)
+    prototype = r"^(\w[\w ]*[ *])(?:KERNEL\((\w+)\)|nano_(\w+))\(([^)]*)\);"
+    prototypes = re.findall(prototype, text, re.MULTILINE)
     return {
         "structs": {name: variables(fields, ";") for fields, name in structs},
         "functions": {

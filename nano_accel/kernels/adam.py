@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nano_accel import aliases, torch_private
+from nano_accel import aliases, native_library, torch_private
 from nano_accel.comm.board import SLOT_BYTES
 from nano_accel.comm.shm import SharedMemoryGroup
-from nano_accel.kernels import idle_rows, native
+from nano_accel.kernels import idle_rows
 
 _SETTINGS = "lr", "beta1", "beta2", "eps", "weight_decay"
 _OPTIONS = "amsgrad", "maximize"
@@ -35,7 +35,7 @@ def step(decoupled: bool, *lists: list[Tensor], **given: Any) -> bool:
     idle = [*map(idle_rows.take, gradients, means, squares)]
     table = _table(zip(weights, gradients, means, squares, steps, strict=True), idle)
     settings = (float(given[name]) for name in _SETTINGS)
-    native.call("adam", "step", table.buffer_info()[0], len(weights), *settings, decoupled)
+    native_library.call("adam_step", table, len(weights), (*settings, decoupled))
     torch.autograd.graph.increment_version([*weights, *means, *squares])
     for known, mean, square in zip(idle, means, squares, strict=True):
         if known:
@@ -55,20 +55,21 @@ def step_together(
     The averages are in memory that all the workers map.
     """
     table, done = _table(rows, itertools.repeat(None)), False
-    address, progress = table.buffer_info()[0], array.array("i", [0, 0] * torch.get_num_threads())
+    progress = array.array("i", [0, 0] * torch.get_num_threads())
     numbers = settings["lr"], *settings["betas"], settings["eps"], settings["weight_decay"]
-    given = address, len(rows), *map(float, numbers), bool(settings["decoupled_weight_decay"])
-    share = group.rank, group.size, progress.buffer_info()[0]
+    given = table, len(rows), (*map(float, numbers), bool(settings["decoupled_weight_decay"]))
+    share = group.rank, group.size, progress
     torch_private.foreach.add_([row[-1] for row in rows], 1)
     while not done:
         slots = group.board.slots(torch.uint8)
-        native.call("adam", "step_share", *given, *share, slots[group.rank], SLOT_BYTES)
+        native_library.call("adam_step_shard", *given, *share, slots[group.rank], SLOT_BYTES)
         done = all(group.meet(purpose, min(progress[::2]) == len(rows)))
         for slot in (*slots[group.rank + 1 :], *slots[: group.rank]):
-            native.call("adam", "receive", address, slot, SLOT_BYTES)
+            native_library.call("adam_receive_shard", table, slot, SLOT_BYTES)
 
 
 def _table(rows: Iterable[Row], idle: Iterable[idle_rows.IdleRows | None]) -> array.array[int]:
+    """An array of csrc/api.h's `AdamTensors`."""
     table = array.array("q")
     for row, known in zip(rows, idle, strict=False):
         flags = known.flags.data_ptr() if known else 0

@@ -72,7 +72,7 @@ def offer(
     ways |= {name: functools.partial(_if_finite, way, options) for name, way in ours.items()}
     size = f"{magnitude(count * head_count)}x{magnitude(length)}x{magnitude(keys)}x{width}"
     kind = "causal " * is_causal + "masked " * (attn_mask is not None) + "math " * (not is_flash)
-    return Offer(f"{kind}attention on {size} {dtype}", operands, ways, {"heads": ("heads",)})
+    return Offer(f"{kind}attention on {size} {dtype}", operands, ways, {"heads"})
 
 
 def _is_usual(mask: Tensor, query: Tensor, keys: int, dtype: torch.dtype) -> bool:

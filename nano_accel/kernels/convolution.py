@@ -57,8 +57,7 @@ def offer(
     kind = f"conv {size}x{size} by {step}{' depthwise' * (groups > 1)}"
     sides = "x".join(str(magnitude(side)) for side in (w.images, w.height, w.width))
     question = f"{kind} {w.inputs} to {w.out} on {sides} {dtype}"
-    sources = {name: (name, "totals") for name in methods}
-    return Offer(question, (input, weight, bias), ways, sources, lowers=True) if methods else None
+    return Offer(question, (input, weight, bias), ways, methods, lowers=True) if methods else None
 
 
 def _is_nhwc(x: Tensor) -> bool:

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from nano_accel import torch_private
+from nano_accel import native_library, torch_private
 from nano_accel.kernels import native
 from nano_accel.kernels.offer import Offer, are_plain
 
@@ -22,7 +22,7 @@ def offer(
     if inplace or not (training and _fits(input, p)):
         return None
     # Not timed against PyTorch's: that would draw numbers.
-    return Offer("", (input, p), {"ours": dropped}, {})
+    return Offer("", (input, p), {"ours": dropped}, {"ours"})
 
 
 def dropped(x: Tensor, p: float) -> Tensor:
@@ -50,7 +50,7 @@ def _fits(x: Tensor, p: float) -> bool:
 
 def _coins(shape: torch.Size, chance: float, generator: torch.Generator) -> Tensor:
     state, coins = generator.get_state(), torch.empty(shape, dtype=torch.uint8, device="cpu")
-    native.call("twister", "toss", state, coins, coins.numel(), math.ceil(chance * 2**53))
+    native_library.call("bernoulli", state, coins, coins.numel(), math.ceil(chance * 2**53))
     generator.set_state(state)
     return coins
 
@@ -59,7 +59,7 @@ def _coins(shape: torch.Size, chance: float, generator: torch.Generator) -> Tens
 def _agrees_with_pytorch() -> bool:
     """Its method is no promise, and some builds have another."""
     ours, theirs = torch.Generator().manual_seed(1), torch.Generator().manual_seed(1)
-    if len(ours.get_state()) != _STATE_BYTES or not native.library("twister"):
+    if len(ours.get_state()) != _STATE_BYTES or not native_library.loaded():
         return False
     for dtype in native.DTYPES:
         expected = torch.empty(1001, dtype=dtype, device="cpu").bernoulli_(0.7, generator=theirs)

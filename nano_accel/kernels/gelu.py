@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nano_accel import native_library
 from nano_accel.kernels import native
 from nano_accel.kernels.offer import Offer, Way, are_plain
 from nano_accel.tuning import magnitude
@@ -22,7 +23,7 @@ def offer(input: Tensor, *, approximate: str = "none") -> Offer | None:
     if not (are_plain(input) and (input.is_contiguous() or native.is_image(input))):
         return None
     ways: dict[str, Way] = {"PyTorch": F.gelu, "ours": _Gelu.apply}
-    return Offer(f"gelu on {magnitude(count)} {input.dtype}", (input,), ways, {"ours": ("gelu",)})
+    return Offer(f"gelu on {magnitude(count)} {input.dtype}", (input,), ways, {"ours"})
 
 
 class _Gelu(torch.autograd.Function):
@@ -41,5 +42,5 @@ class _Gelu(torch.autograd.Function):
 
 def _kernel(x: Tensor, grad: Tensor | None) -> Tensor:
     output = torch.empty_like(x)
-    native.call("gelu", "gelu", x, grad, output, x.numel(), native.is_bf16(x))
+    native_library.call("gelu", x, grad, output, x.numel(), native.is_bf16(x))
     return output

@@ -9,23 +9,24 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from nano_accel import torch_private
-
-_BLOCK = 64  # as in adam.c
+from nano_accel import native_library, torch_private
 
 # By the address of the gradient, for the length of a step.
 _offered: dict[int, IdleRows] = {}
 
 
 class IdleRows:
-    """adam.c flags each block of values that it finds idle, and trusts the flag from then on.
+    """Our Adam flags each block of values that it finds idle, and trusts the flag from then on.
 
     So only an owner that sees every write to the averages, through `.data` too, may keep one.
     """
 
     def __init__(self, rows: int, width: int) -> None:
         self._width = width
-        self.flags = torch.zeros(math.ceil(rows * width / _BLOCK), dtype=torch.uint8, device="cpu")
+        # Without the library nothing reads the flags, so any size does.
+        self._block = native_library.call("adam_block_size") if native_library.loaded() else 1 << 16
+        blocks = math.ceil(rows * width / self._block)
+        self.flags = torch.zeros(blocks, dtype=torch.uint8, device="cpu")
         # The averages as our last step left them, and what this step's tensors must be.
         self._left: list[tuple[int, int]] = []
         self._expected: list[tuple[int, int]] = []
@@ -38,8 +39,8 @@ class IdleRows:
         """Around a step whose gradient is zero but for `rows`."""
         for each in rows:
             starts = each * self._width
-            for offset in {*range(0, self._width, _BLOCK), self._width - 1}:
-                self.flags.index_fill_(0, (starts + offset) // _BLOCK, 0)
+            for offset in {*range(0, self._width, self._block), self._width - 1}:
+                self.flags.index_fill_(0, (starts + offset) // self._block, 0)
         self._expected, self._left = [*_seal(gradient), *self._left], []
         _offered[gradient.data_ptr()] = self
         try:

@@ -38,20 +38,19 @@ def offer(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Offer | 
     question = f"linear {inputs} to {out} on {magnitude(rows)} {dtype}"
     may_skip = dtype is torch.float32 and rows * inputs * out >= _FEWEST_TO_SKIP
     then = _with_zeros if may_skip and rows * max(inputs, out) <= skipping.MOST_VALUES else None
-    sources = {"panels": ("matmul", "totals")}
-    return Offer(question, (input, weight, bias), ways, sources, lowers=True, then=then)
+    return Offer(question, (input, weight, bias), ways, {"panels"}, lowers=True, then=then)
 
 
 def _with_zeros(first: Offer, fastest: str) -> Offer:
     """Zeros come and go as a model learns, so this is timed on an input that is made for it."""
-    (x, weight, _), needed = first.operands, first.sources.get(fastest, ())
+    x, weight, _ = first.operands
     dense = {"PyTorch": _pytorch, "oneDNN": _onednn, "panels": matmul.product}[fastest]
     way = functools.partial(_linear, functools.partial(skipping.product, dense), x.dtype)
     return Offer(
         f"zeros in {first.question}",
         first.operands,
         {fastest: first.ways[fastest], "skipping": way},
-        {fastest: needed, "skipping": ("skipping", "totals", *needed)},
+        {*first.native, "skipping"},
         timed=lambda: (skipping.half_zeros(x.shape), weight.detach(), None),
     )
 

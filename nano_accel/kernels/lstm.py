@@ -52,8 +52,8 @@ def offer(
     ways["ours"] = functools.partial(_layers, dtype, sides, batch_first)
     sizes = f"{magnitude(steps)}x{magnitude(count)}"
     question = f"lstm {inputs} to {num_layers}x{sides}x{width} on {sizes} {dtype}"
-    tensors, sources = (input, *hx, *params), {"ours": ("recurrence", "matmul")}
-    return Offer(question, (chance, *tensors), ways, sources, True, timed=lambda: (0.0, *tensors))
+    tensors = input, *hx, *params
+    return Offer(question, (chance, *tensors), ways, {"ours"}, True, timed=lambda: (0.0, *tensors))
 
 
 def _layers(

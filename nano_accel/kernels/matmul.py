@@ -1,15 +1,12 @@
-"""Our own matrix product. panels.h has the method."""
+"""Our own matrix product. csrc/gemm/gemm.c has the method."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
+from nano_accel import native_library
 from nano_accel.kernels import native
-
-# DEPTH in panels.h is one of these.
-_SHALLOWEST, _DEEPEST = 256, 512
-SCRATCH_FLOATS = _DEEPEST * 256 + 48 * (_DEEPEST + 16)
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -18,14 +15,15 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype
     The matrices are not empty, and have one stride of 1.
     """
     (rows, depth), width = left.shape, right.shape[1]
-    sums = out = left.new_empty(rows, width, dtype=dtype)
-    if native.is_bf16(out) and depth > 2 * _SHALLOWEST:
-        sums = native.floats(rows, width)
-    factors = [word for m in (left, right) for word in (m, *m.stride(), native.is_bf16(m))]
-    results = native.as_floats(bias), sums, out, native.is_bf16(out)
-    scratch = native.floats(torch.get_num_threads(), SCRATCH_FLOATS)
-    native.call("matmul", "multiply", *factors, *results, rows, depth, width, scratch)
+    out, bias = left.new_empty(rows, width, dtype=dtype), native.as_floats(bias)
+    shape = rows, depth, width
+    native_library.call("gemm", matrix(left), matrix(right), bias, out, native.is_bf16(out), shape)
     return out
+
+
+def matrix(tensor: Tensor) -> tuple[Tensor | int, ...]:
+    """As `Matrix` in csrc/api.h."""
+    return tensor, *tensor.stride(), native.is_bf16(tensor)
 
 
 def rows_of(tensor: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nano_accel import native_library
 from nano_accel.kernels import native
 from nano_accel.kernels.fallback import recomputed
 from nano_accel.kernels.offer import Offer, are_plain
@@ -42,7 +43,7 @@ def batch_norm_offer(
         return _BatchNorm.apply(*operands, training, momentum, eps)
 
     operands = input, weight, bias, running_mean, running_var
-    return Offer("", operands, {"ours": ours}, {"ours": ("normalisation",)})
+    return Offer("", operands, {"ours": ours}, {"ours"})
 
 
 def sums_pixels(
@@ -74,7 +75,7 @@ def group_norm_offer(
     def ours(*operands: Any) -> Tensor:
         return _GroupNorm.apply(*operands, num_groups, eps)
 
-    return Offer("", (input, weight, bias), {"ours": ours}, {"ours": ("normalisation",)})
+    return Offer("", (input, weight, bias), {"ours": ours}, {"ours"})
 
 
 def fits(x: Tensor, *by_channel: Tensor | None) -> bool:
@@ -97,7 +98,7 @@ def _are_numbers(*values: Any) -> bool:
 def statistics(x: Tensor, mean: Any = None, variance: Any = None, momentum: float = 0) -> Tensor:
     """Each channel's mean and variance, as two rows. It updates the running ones, if given."""
     found = native.floats(2, x.shape[1])
-    _call("measure", 1, x, 1, found, mean, variance, float(momentum))
+    _call("norm_statistics", 1, x, 1, found, (mean, variance, momentum))
     return found
 
 
@@ -108,21 +109,21 @@ def merged(
     channels = len(parts[0]) // (2 * torch.float32.itemsize)
     found, given = native.floats(2, channels), (b"".join(parts), array.array("q", counts).tobytes())
     running = mean, variance, float(momentum)
-    native.call("normalisation", "merge", *given, len(parts), found, *running, channels)
+    native_library.call("norm_merge_statistics", *given, len(parts), found, running, channels)
     return found
 
 
 def normalised(x: Tensor, statistics: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:
     """`statistics` is for the whole batch, or for each image."""
     y, images = native.new_image(x, *x.shape), statistics.shape[:-2].numel()
-    _call("normalise", images, x, statistics, weight, bias, float(eps), y)
+    _call("norm_forward", images, x, statistics, weight, bias, float(eps), y)
     return y
 
 
 def affine_gradients(x: Tensor, grad: Tensor, statistics: Tensor, eps: float) -> Tensor:
     """The gradients of the weight and the bias, as two rows."""
     found = native.floats(2, x.shape[1])
-    _call("affine_backward", 1, x, grad, statistics, float(eps), found)
+    _call("norm_backward_affine", 1, x, grad, statistics, float(eps), found)
     return found
 
 
@@ -137,9 +138,8 @@ def input_gradient(
 
 def _call(stage: str, images: int, x: Tensor, *arguments: Any) -> None:
     channels = x.shape[1]
-    workspace = native.floats(native.call("normalisation", "workspace_size", images, channels))
-    sizes = images, x.numel() // images // channels, channels, native.is_bf16(x)
-    native.call("normalisation", stage, x, *arguments, workspace, *sizes)
+    shape = images, x.numel() // images // channels, channels, native.is_bf16(x)
+    native_library.call(stage, x, *arguments, shape)
 
 
 def _rows(gradients: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
@@ -177,7 +177,7 @@ class _GroupNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, groups: int, eps: float) -> Tensor:
         found, ctx.size, ctx.eps = native.floats(len(x), 2, x.shape[1]), x.shape[1] // groups, eps
-        _call("measure", len(x), x, ctx.size, found, None, None, 0.0)
+        _call("norm_statistics", len(x), x, ctx.size, found, (None, None, 0))
         ctx.save_for_backward(x, weight, found)
         return normalised(x, found, weight, bias, eps)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +18,8 @@ class Offer(NamedTuple):
     question: str
     operands: tuple[Any, ...]
     ways: Mapping[str, Way]
-    # The C files of each way that needs some.
-    sources: Mapping[str, tuple[str, ...]]
+    # The ways that need the native library.
+    native: Collection[str]
     # Whether autocast would hand PyTorch's way a bf16 copy of each operand.
     lowers: bool = False
     # Gives what to time the ways on, where `operands` would draw random numbers or mislead.

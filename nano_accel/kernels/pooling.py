@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nano_accel import native_library
 from nano_accel.kernels import native
 from nano_accel.kernels.offer import Offer, Way, are_plain, square
 from nano_accel.tuning import magnitude
@@ -42,7 +43,7 @@ def offer(
         "bytes": lambda x: _Pool.apply(x, (size, step, margin)),
     }
     question = f"max pool {size} by {step} on {magnitude(input.numel())} {input.dtype}"
-    return Offer(question, (input,), ways, {"bytes": ("pooling",)})
+    return Offer(question, (input,), ways, {"bytes"})
 
 
 class _Pool(torch.autograd.Function):
@@ -55,8 +56,8 @@ class _Pool(torch.autograd.Function):
         winners = torch.empty_like(y, dtype=torch.uint8)
         ctx.save_for_backward(x, winners)
         ctx.window = window
-        ctx.sizes = count, *sides, channels, *pooled, *window, native.is_bf16(x)
-        native.call("pooling", "pool", x, y, winners, *ctx.sizes)
+        ctx.shape = count, *sides, channels, channels, *pooled, *window, native.is_bf16(x)
+        native_library.call("max_pool_forward", x, y, winners, ctx.shape)
         return y
 
     @staticmethod
@@ -67,5 +68,5 @@ class _Pool(torch.autograd.Function):
             plain = torch.ops.aten.max_pool2d_with_indices_backward
             return plain(grad, x, *([n, n] for n in ctx.window), (1, 1), False, places), None
         grad_x = native.new_image(x, *x.shape)
-        native.call("pooling", "unpool", grad_x, native.as_image(grad), winners, *ctx.sizes)
+        native_library.call("max_pool_backward", native.as_image(grad), winners, grad_x, ctx.shape)
         return grad_x, None

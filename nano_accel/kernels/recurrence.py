@@ -1,4 +1,4 @@
-"""One direction of one LSTM layer. recurrence.c has the method."""
+"""One direction of one LSTM layer. csrc/rnn/lstm.c has the method."""
 
 from __future__ import annotations
 
@@ -7,11 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nano_accel import native_library
 from nano_accel.kernels import matmul, native, totals
 from nano_accel.kernels.fallback import recomputed
-
-# The most sequences that a thread takes at once, and GAP as in recurrence.c.
-_GROUP, _GAP = 48, 16
 
 
 class Recurrence(torch.autograd.Function):
@@ -24,7 +22,8 @@ class Recurrence(torch.autograd.Function):
         states = gates.new_empty(len(x) + 1, *state.shape)
         cells = native.floats(*states.shape)
         states[0], cells[0] = state, cell
-        _call("run", cells, gates, _panels(from_state.t(), dtype), states, cells)
+        weights = from_state.to(dtype).contiguous()
+        native_library.call("lstm_forward", gates, weights, states, cells, _shape(states))
         output = states[1:].clone()
         # oneDNN saves its output, so in plain a change to it is an error.
         ctx.save_for_backward(*operands, output, gates, states, cells)
@@ -38,8 +37,9 @@ class Recurrence(torch.autograd.Function):
         (x, _, _, from_input, from_state, _), wanted = operands, ctx.needs_input_grad[1:]
         slopes, firsts = torch.empty_like(gates), native.floats(2, *grad_cell.shape)
         firsts[0], firsts[1] = 0, grad_cell
-        weights, rows = _panels(from_state, gates.dtype), matmul.rows_of
-        _call("run_back", cells, gates, weights, cells, rows(grad), slopes, *firsts)
+        weights, rows = from_state.t().to(gates.dtype).contiguous(), matmul.rows_of
+        saved = gates, weights, cells, rows(grad)
+        native_library.call("lstm_backward", *saved, slopes, *firsts, _shape(states))
         found: list[Tensor | None] = [None, *(each.clone() for each in firsts), None, None, None]
         if wanted[0]:
             found[0] = matmul.product(slopes, from_input.contiguous(), None, x.dtype).view(x.shape)
@@ -51,19 +51,8 @@ class Recurrence(torch.autograd.Function):
         return None, *found
 
 
-def _panels(right: Tensor, dtype: torch.dtype) -> Tensor:
-    """A right factor as [columns / 16][words][16], where a word is a float or a pair of bf16."""
-    words = right.t().to(dtype).contiguous().view(torch.float32)
-    return words.unflatten(0, (-1, 16)).transpose(1, 2).contiguous()
-
-
-def _call(name: str, cells: Tensor, gates: Tensor, *tensors: Tensor) -> None:
-    (steps, count, width), threads = cells[1:].shape, torch.get_num_threads()
-    groups = -(-count // (threads * _GROUP)) * threads
-    group = -(-count // (2 * groups)) * 2
-    room = group * (5 * width + _GAP)
-    sizes = steps, count, width, native.is_bf16(gates), group
-    native.call("recurrence", name, gates, *tensors, *sizes, native.floats(threads, room), room)
+def _shape(states: Tensor) -> tuple[int, ...]:
+    return len(states) - 1, *states.shape[1:], native.is_bf16(states)
 
 
 def _plain(x: Tensor, state: Tensor, cell: Tensor, *weights: Any) -> tuple[Tensor, Tensor]:

@@ -1,19 +1,18 @@
-"""A float32 matrix product that skips zeros. skipping.c has the method."""
+"""A float32 matrix product that skips zeros. csrc/gemm/sparse_gemm.c has the method."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from nano_accel.kernels import native
+from nano_accel import native_library
+from nano_accel.kernels import matmul, native
 from nano_accel.kernels.offer import Way
 
 # The lists of a left factor take up to twice its memory.
 MOST_VALUES = 1 << 23
 # With more values than this that are not zero, a dense product is faster.
 _MOST_PERCENT = 60
-# The least DEEP, and the most TALL * WIDE, in skipping.c.
-_SHALLOWEST, _SCRATCH_FLOATS = 48, 512 * 128
 
 
 def product(
@@ -23,13 +22,11 @@ def product(
 
     The matrices are contiguous, or the transposes of such.
     """
-    if native.call("skipping", "percent_set", left, left.numel()) > _MOST_PERCENT:
+    if native_library.call("percent_nonzero", left, left.numel()) > _MOST_PERCENT:
         return dense(left, right, bias, dtype)
     (rows, depth), width = left.shape, right.shape[1]
-    factors, out = (left, *left.stride(), right, *right.stride()), native.floats(rows, width)
-    lists = native.floats(rows, depth, 2), native.floats(rows, depth // _SHALLOWEST + 1)
-    room = *lists, native.floats(torch.get_num_threads(), _SCRATCH_FLOATS)
-    is_done = native.call("skipping", "multiply", *factors, bias, out, rows, depth, width, *room)
+    factors, out = (matmul.matrix(left), matmul.matrix(right)), native.floats(rows, width)
+    is_done = native_library.call("sparse_gemm", *factors, bias, out, (rows, depth, width))
     return out if is_done else dense(left, right, bias, dtype)
 
 

@@ -1,15 +1,14 @@
-"""Convolutions of any size and stride, as our own matrix products. unfolding.c has the method."""
+"""Convolutions of any size and stride, as our own matrix products: csrc/conv/im2col.c."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from nano_accel.kernels import matmul, native, windows
+from nano_accel import native_library
+from nano_accel.kernels import native, windows
 from nano_accel.kernels.windows import Windows
 
-# Windows unfolded at once: enough to pay for copying the filters, and few enough to stay in cache.
-_CHUNK = 240
 # Each thread sums the filters' gradient, and an image's, by itself.
 _MOST_FLOATS = 1 << 25
 
@@ -21,7 +20,7 @@ def fits(w: Windows) -> bool:
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, w: Windows) -> None:
     filters = native.as_image(weight), native.is_bf16(weight)
-    native.call("unfolding", "convolve", x, *filters, bias, y, *w, *_room(w, _CHUNK * w.out))
+    native_library.call("im2col_forward", x, *filters, bias, y, w)
 
 
 def backward(
@@ -29,17 +28,11 @@ def backward(
 ) -> tuple[Tensor | None, Tensor | None]:
     grad_x = grad_weight = None
     if wanted[0]:
-        grad_x, group = native.new_image(x, *x.shape), max(_CHUNK // (w.rows * w.columns), 1)
+        grad_x = native.new_image(x, *x.shape)
         filters = native.as_image(weight), native.is_bf16(weight)
-        room = _room(w, group * w.height * w.width * w.inputs)
-        native.call("unfolding", "scatter", grad, *filters, grad_x, group, *w, *room)
+        native_library.call("im2col_backward_input", grad, *filters, grad_x, w)
     if wanted[1]:
         sums = native.floats(torch.get_num_threads(), w.size, w.size, w.inputs, w.out)
-        native.call("unfolding", "correlate", x, grad, sums, *w, *_room(w, 0))
+        native_library.call("im2col_backward_weight", x, grad, sums, w)
         grad_weight = windows.from_taps(sums)
     return grad_x, grad_weight
-
-
-def _room(w: Windows, sums: int) -> tuple[int, Tensor, int]:
-    room = matmul.SCRATCH_FLOATS + _CHUNK * w.size**2 * w.inputs + sums
-    return _CHUNK, native.floats(torch.get_num_threads(), room), room

@@ -11,7 +11,7 @@ from nano_accel.kernels import native, totals
 
 
 class Windows(NamedTuple):
-    """As in windows.h. `rows` and `columns` are the output's."""
+    """As `ConvShape` in csrc/api.h. `rows` and `columns` are the output's."""
 
     images: int
     height: int

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nano_accel import native_library
 from nano_accel.comm import raw
 from nano_accel.comm.group import Group
 from nano_accel.hooks.calls import Args, Calls, Kwargs
@@ -45,7 +46,7 @@ def over_workers(call: Call, group: Group, calls: Calls) -> Tensor:
     if running[0] is None or running[1] is None:
         running = None, None
     ours = F.batch_norm in calls.kernels and normalisation.fits(x, call.weight, call.bias, *running)
-    ours = ours and native.library("normalisation") is not None
+    ours = ours and native_library.loaded() is not None
     channels, dtype = x.shape[1], torch.promote_types(x.dtype, torch.float32)
     own = normalisation.statistics(x) if ours else _statistics(x, dtype)
     note = ours, x.numel() // channels, raw.as_bytes(own)

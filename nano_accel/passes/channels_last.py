@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
-from nano_accel import torch_private, trees
+from nano_accel import native_library, torch_private, trees
 from nano_accel.config import Config
 from nano_accel.hooks.calls import Args, Calls, Kwargs, Marks, Proceed
 from nano_accel.job import Job
-from nano_accel.kernels import native, normalisation
+from nano_accel.kernels import normalisation
 from nano_accel.passes.base import Pass
 from nano_accel.passes.idling import Idling
 from nano_accel.passes.kernels import asked, can_replace
@@ -152,7 +152,7 @@ class _Layout:
         if function is F.batch_norm and not normalisation.sums_pixels(*args, **kwargs):
             return True
         offer = self._kernels.get(function) if function in _NORMS else None
-        return bool(offer and offer(*args, **kwargs) and native.library("normalisation"))
+        return bool(offer and offer(*args, **kwargs) and native_library.loaded())
 
     def _shielded(self, tensor: Any) -> Any:
         """An NCHW operand of a function that runs in NHWC must still get an NCHW gradient."""

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from nano_accel import torch_private
+from nano_accel import native_library, torch_private
 from nano_accel.job import Job
-from nano_accel.kernels import adam, native
+from nano_accel.kernels import adam
 from nano_accel.passes.base import Automatic, weight_count
 from nano_accel.patching import patched
 
@@ -48,7 +48,7 @@ class Fused(Automatic):
 def _our_steps(job: Job) -> Iterator[None]:
     has_adam = not job.optimizers or any(isinstance(o, optim.Adam) for o in job.optimizers)
     # For all the job's steps or none: a weight must round alike whole and cut into stretches.
-    ours = has_adam and weight_count(job) >= _FEWEST_FOR_OURS and native.library("adam")
+    ours = has_adam and weight_count(job) >= _FEWEST_FOR_OURS and native_library.loaded()
     with contextlib.ExitStack() as stack:
         stack.callback(_Flagged.clear)  # Ctrl-C may have come between a step's hooks
         for name in torch_private.FUSED_STEPS:

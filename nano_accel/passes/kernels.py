@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nano_accel import torch_private, trees
+from nano_accel import native_library, torch_private, trees
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
 from nano_accel.job import Job, note_failure
 from nano_accel.kernels import (
@@ -21,7 +21,6 @@ from nano_accel.kernels import (
     gelu,
     linear,
     lstm,
-    native,
     normalisation,
     pooling,
 )
@@ -37,38 +36,44 @@ class _Kernel(Automatic):
     function: str
     offer: Any
     does: str
+    # What it does without the native library, if anything.
+    does_without_ours: str | None = None
 
     def skip_reason(self, job: Job) -> str | None:
         if job.config.precision in (torch.float64, torch.float16):
             return "it is for float32 and bf16"
-        return None if job.modules else "no model was found"
+        if not job.modules:
+            return "no model was found"
+        return None if self.does_without_ours else native_library.why_missing()
 
     @contextlib.contextmanager
-    def apply(self, job: Job) -> Iterator[str]:
+    def apply(self, job: Job) -> Iterator[str | None]:
         calls = job.hooks.calls
         if not calls.kernels:
             calls.wrappers.append(_Choosing(job).call)
         calls.kernels[getattr(self.owner, self.function)] = type(self).offer
         # Ctrl-C may cut `_inside_attention` short, so the name is put back here too.
         with patched(self.owner, self.function, getattr(self.owner, self.function)):
-            yield self.does
+            yield self.does if native_library.loaded() else self.does_without_ours
 
 
 class _ImageKernel(_Kernel):
     def skip_reason(self, job: Job) -> str | None:
         if not any(nn.parameter.is_lazy(p) or p.dim() == 4 for p in job.parameters()):
             return "the model has no 2-D convolution"
-        return super().skip_reason(job) or (None if native.compiler() else "there is no C compiler")
+        return super().skip_reason(job)
 
 
 class Matmul(_Kernel):
     name, function, offer = "matmul", "linear", linear.offer
     does = "large linear layers run in the fastest of MKL, oneDNN and our own products"
+    does_without_ours = "large linear layers run in the faster of MKL and oneDNN"
 
 
 class Attention(_Kernel):
     name, function, offer = "attention", "scaled_dot_product_attention", attention.offer
     does = "short sequences run in the fastest of the flash kernel, plain products and ours"
+    does_without_ours = "short sequences run in the faster of the flash kernel and plain products"
 
 
 class Gelu(_Kernel):
@@ -172,10 +177,10 @@ class _Choosing:
         if offer is None:
             return None
         way = self._choose(offer)
-        if offer.then and _is_built(offer, way):
+        if offer.then and native_library.loaded():
             offer = offer.then(offer, way)
             way = self._choose(offer)
-        if way == "PyTorch" or not _is_built(offer, way):
+        if way == "PyTorch":
             return None
         self._idling.worked, operands = True, offer.operands
         if offer.lowers and not self._casts and torch.is_autocast_enabled("cpu"):
@@ -189,20 +194,15 @@ class _Choosing:
             raise
 
     def _choose(self, offer: Offer) -> str:
-        if len(offer.ways) == 1:
-            return next(iter(offer.ways))
+        ways = [name for name in offer.ways if name not in offer.native or native_library.loaded()]
+        if len(ways) < 2:
+            return ways[0] if ways else "PyTorch"
 
         def measure() -> str:
-            native.build_together({name for names in offer.sources.values() for name in names})
             given = offer.timed() if offer.timed else offer.operands
-            ways = {name: way for name, way in offer.ways.items() if _is_built(offer, name)}
-            return race.winner({name: race.step_of(way, given) for name, way in ways.items()})
+            return race.winner({name: race.step_of(offer.ways[name], given) for name in ways})
 
-        return self._tuner.choose(asked(offer.question, offer.operands), [*offer.ways], measure)
-
-
-def _is_built(offer: Offer, way: str) -> bool:
-    return all(map(native.library, offer.sources.get(way, ())))
+        return self._tuner.choose(asked(offer.question, offer.operands), ways, measure)
 
 
 def can_replace() -> bool:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from nano_accel import torch_private
-from nano_accel.kernels import native
+from nano_accel import native_library, torch_private
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-# A model with only smaller tensors is not worth building the kernel for.
+# Below this, a kernel call costs more than it saves.
 _FEWEST_VALUES = 1 << 12
 
 
@@ -20,9 +19,9 @@ def zero(tensor: Tensor, mask: Tensor) -> bool:
     if kind is None or tensor.is_conj():
         tensor.masked_fill_(~mask, 0)
     elif _kernel_takes(tensor, mask):
-        changed = torch.empty((), dtype=torch.bool, device="cpu")
-        native.call("zeroing", "zero", tensor, mask, changed, tensor.numel(), tensor.element_size())
-        if not changed:
+        if not native_library.call(
+            "apply_mask", tensor, mask, tensor.numel(), tensor.element_size()
+        ):
             return False
         torch.autograd.graph.increment_version(tensor)
     else:  # several times faster than `masked_fill_`, which branches on each element
@@ -38,4 +37,4 @@ def _kernel_takes(tensor: Tensor, mask: Tensor) -> bool:
         return False
     layout = torch.contiguous_format if tensor.is_contiguous() else torch.channels_last
     alike = all(each.is_contiguous(memory_format=layout) for each in (tensor, mask))
-    return alike and not torch_private.is_observed() and native.library("zeroing") is not None
+    return alike and not torch_private.is_observed() and native_library.loaded() is not None

@@ -82,7 +82,7 @@ def test_adam_does_not_step_the_filters_of_dead_channels():
     with forcing.forced("first"), forcing.native_calls() as seen:
         accelerate(step)(ours, x)
     dead = plain[2].weight.grad == 0
-    assert "winograd" in seen
+    assert "winograd_forward" in seen
     assert dead.sum() > 1000
     assert torch.equal(ours[2].weight[dead], plain[2].weight[dead])
 

@@ -8,17 +8,16 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
-from nano_accel import accelerate
-from nano_accel.kernels import native
+from nano_accel import accelerate, native_library
 from nano_accel.patching import patched
 from nano_accel.tuning import Tuner
 
-pytestmark = pytest.mark.skipif(not native.compiler(), reason="there is no C compiler")
+pytestmark = pytest.mark.skipif(not native_library.loaded(), reason="no native library")
 
 
 def gradients(model, loader):
-    stages, call = set(), native.call
-    with patched(native, "call", lambda *words: stages.add(words[1]) or call(*words)):
+    stages, call = set(), native_library.call
+    with patched(native_library, "call", lambda *words: stages.add(words[0]) or call(*words)):
         for (x,) in loader:
             model(x).sin().mean().backward()
     return stages
@@ -36,9 +35,9 @@ def test_batch_norms_statistics_and_gradients_are_the_whole_batchs(workers, spli
     flags = {"split_batches": split, "auto_lr": False, "channels_last": True}
     fast = accelerate(gradients, num_processes=workers, **flags)
     stages = fast(model, DataLoader(data, rows if split else each))
-    assert "measure" in stages
-    assert ("merge" in stages) == (each >= 4)
-    assert stages >= {"normalise", "affine_backward", "batch_norm_backward"}
+    assert "norm_statistics" in stages
+    assert ("norm_merge_statistics" in stages) == (each >= 4)
+    assert stages >= {"norm_forward", "norm_backward_affine", "batch_norm_backward"}
     assert_close(model.state_dict(), plain.state_dict())
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         assert_close(ours.grad, theirs.grad, atol=1e-6, rtol=1e-3)
@@ -70,6 +69,6 @@ def test_a_large_lstm_with_dropout_is_shared(workers):
     for each in (function, fast):
         torch.manual_seed(0)
         found.append(each(copy.deepcopy(model), x))
-    assert found[1][0] >= {"run", "run_back"}
+    assert found[1][0] >= {"lstm_forward", "lstm_backward"}
     assert_close(found[0][1], found[1][1], atol=1e-6, rtol=1e-3)
     assert fast.report.models["LSTM"].shared == 3

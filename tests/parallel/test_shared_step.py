@@ -10,8 +10,7 @@ from torch import nn
 from zoo.parts import descend
 
 import nano_accel
-from nano_accel import DivergenceError, accelerate
-from nano_accel.kernels import native
+from nano_accel import DivergenceError, accelerate, native_library
 from nano_accel.parallel import stepping
 from nano_accel.patching import patched
 
@@ -166,11 +165,11 @@ def test_other_passes_give_the_same_bits_with_it_and_without(flags):
             return pooled, (model.state_dict(), optimizer)
 
     (pooled, shared), (_, whole) = run(), run(disable=["shared_step"])
-    assert pooled or not native.compiler()
+    assert pooled or not native_library.loaded()
     oracle.assert_same(shared, whole, 0)
 
 
-@pytest.mark.skipif(not native.compiler(), reason="there is no C compiler")
+@pytest.mark.skipif(not native_library.loaded(), reason="no native library")
 @pytest.mark.parametrize(
     ("kind", "options", "threads"),
     [("Adam", {}, 1), ("Adam", {"weight_decay": 0.1}, 3), ("AdamW", {}, 2)],
@@ -179,18 +178,18 @@ def test_our_adam_sends_every_weight_that_it_changes(workers, kind, options, thr
     def train(model, optimizer):
         before, seen = torch.get_num_threads(), set()
 
-        def call(name, function, *arguments, call=native.call):
-            seen.add(function)
-            return call(name, function, *arguments)
+        def call(name, *arguments, call=native_library.call):
+            seen.add(name)
+            return call(name, *arguments)
 
-        with patched(native, "call", call):
+        with patched(native_library, "call", call):
             for count in (6, 6, 6, 6, 6, 6, 9000, 6):
                 optimizer.zero_grad()
                 model(torch.randint(40_001, (count,))).square().mean().backward()
                 torch.set_num_threads(threads + nano_accel.rank() % 2)
                 optimizer.step()
                 torch.set_num_threads(before)
-        return "step_share" in seen, nano_accel.all_gather(model[0].weight.sum().item())
+        return "adam_step_shard" in seen, nano_accel.all_gather(model[0].weight.sum().item())
 
     def run(**flags):
         with oracle.seeded(torch.float32):

@@ -5,8 +5,7 @@ import sys
 import pytest
 import torch
 
-from nano_accel import accelerate
-from nano_accel.kernels import native
+from nano_accel import accelerate, native_library
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 
@@ -57,10 +56,19 @@ print(megabytes)
 """
 
 
-@pytest.mark.skipif(not native.compiler(cpp=True), reason="there is no C++ compiler")
+@pytest.mark.skipif(not native_library.loaded(), reason="no native library")
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="PyTorch may not use malloc")
 def test_the_heap_stays_near_the_80_megabytes_that_a_step_holds():
     assert int(subprocess.check_output([sys.executable, "-c", HOLES])) < 150
+
+
+@pytest.mark.skipif(not native_library.loaded(), reason="no native library")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="PyTorch may not use malloc")
+def test_pytorchs_allocations_are_redirected_only_during_the_call():
+    # While our hook is there, it counts as someone else's and is not replaced.
+    accelerate(lambda: torch.ones(1 << 20))()
+    assert native_library.call("allocator_install")
+    native_library.call("allocator_uninstall")
 
 
 def test_a_tensor_that_is_too_large_raises_the_plain_error():

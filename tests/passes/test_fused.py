@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from torch import nn, optim
 from torch.testing import assert_close
 
-from nano_accel import accelerate
-from nano_accel.kernels import adam, native
+from nano_accel import accelerate, native_library
+from nano_accel.kernels import adam
 from nano_accel.passes import fused
 
 pytestmark = pytest.mark.usefixtures("every_pass_applies")
@@ -128,7 +128,7 @@ def test_the_report_names_an_optimizer_with_no_fused_kernel():
     assert "RMSprop" in fast.report.skipped["fused"]
 
 
-@pytest.mark.skipif(not native.compiler(), reason="there is no C compiler")
+@pytest.mark.skipif(not native_library.loaded(), reason="no native library")
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
 @pytest.mark.parametrize(
     "options",
@@ -144,15 +144,15 @@ def test_our_adam_is_adam_on_used_and_unused_rows(both, monkeypatch, kind, optio
             optimizer.step()
         return model.weight, optimizer.state_dict()["state"]
 
-    seen, call = set(), native.call
-    monkeypatch.setattr(native, "call", lambda *a: seen.add(a[0]) or call(*a))
+    seen, call = set(), native_library.call
+    monkeypatch.setattr(native_library, "call", lambda *a: seen.add(a[0]) or call(*a))
     monkeypatch.setattr(fused, "_FEWEST_FOR_OURS", 0)
     found = both(function, nn.Embedding(101, 70))
     assert_close(*found, atol=1e-6, rtol=1e-5, equal_nan=True)
-    assert ("adam" in seen) == {"amsgrad", "maximize"}.isdisjoint(options)
+    assert ("adam_step" in seen) == {"amsgrad", "maximize"}.isdisjoint(options)
 
 
-@pytest.mark.skipif(not native.compiler(), reason="there is no C compiler")
+@pytest.mark.skipif(not native_library.loaded(), reason="no native library")
 @pytest.mark.parametrize("decoupled", [False, True])
 def test_our_adam_rounds_alike_whole_and_in_pieces(decoupled):
     settings = {"lr": 0.01, "beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.1}

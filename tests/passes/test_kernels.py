@@ -1,6 +1,7 @@
 """Each kernel gives PyTorch's values, gradients and layout."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -11,20 +12,19 @@ from threads import using
 from torch import nn
 from torch.testing import assert_close
 
-from nano_accel import accelerate
+from nano_accel import NanoAccelWarning, accelerate, native_library
 from nano_accel.kernels import (
     attention,
     convolution,
     dropout,
     gelu,
     linear,
-    native,
     normalisation,
     pooling,
 )
 
 pytestmark = pytest.mark.usefixtures("every_pass_applies")
-needs_compiler = pytest.mark.skipif(not native.compiler(), reason="there is no C compiler")
+needs_library = pytest.mark.skipif(not native_library.loaded(), reason="no native library")
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
 ERRORS = {torch.float32: 2e-5, torch.bfloat16: 4e-2}
 
@@ -50,7 +50,7 @@ def assert_ways_agree(offer, dtype, autocast=False):
         assert each[0].stride()[1:] == found[0][0].stride()[1:]
 
 
-@needs_compiler
+@needs_library
 @settings(max_examples=80)
 @given(
     sizes=st.tuples(*[st.integers(2, 70) | st.integers(250, 1100)] * 3),
@@ -72,7 +72,7 @@ def test_each_product_is_a_linear_layer(sizes, bias, threads, dtypes, autocast):
         assert torch.equal(offer.ways["panels"](*offer.operands), alone)
 
 
-@needs_compiler
+@needs_library
 @settings(max_examples=150)
 @given(
     count=st.integers(1, 9),
@@ -104,7 +104,7 @@ def test_each_method_is_a_convolution(
         assert_ways_agree(offer, torch.bfloat16 if autocast else dtype, autocast)
 
 
-@needs_compiler
+@needs_library
 @pytest.mark.parametrize("size", [1, 3, 5])
 def test_same_padding_keeps_the_size(size):
     layer = nn.Conv2d(16, 16, size, padding="same")
@@ -135,7 +135,7 @@ def test_other_convolutions_are_left_to_pytorch(options):
     assert convolution.offer(image(2, 32, 8, 8), layer.weight, None, **options) is None
 
 
-@needs_compiler
+@needs_library
 @settings(max_examples=60)
 @given(
     shape=st.tuples(st.integers(2, 9), st.sampled_from([16, 48]), *[st.integers(2, 12)] * 2),
@@ -156,14 +156,14 @@ def test_our_batch_norm_is_batch_norm(shape, affine, running, threads, dtype):
     assert_close(own, kept)
 
 
-@needs_compiler
+@needs_library
 def test_a_large_mean_does_not_swallow_the_variance():
     x = image(64, 16, 20, 20).detach() + 3000
     exact = torch.var_mean(x.double(), (0, 2, 3), correction=0)[::-1]
     assert_close(normalisation.statistics(x), torch.stack(exact).float(), rtol=1e-5, atol=0)
 
 
-@needs_compiler
+@needs_library
 def test_under_the_users_autocast_weights_may_change_before_backward(both):
     def function(model, x):
         with torch.autocast("cpu"):
@@ -176,7 +176,7 @@ def test_under_the_users_autocast_weights_may_change_before_backward(both):
     assert_close(*both(function, nn.Linear(8, 8), x), atol=2e-3, rtol=0)
 
 
-@needs_compiler
+@needs_library
 @settings(max_examples=80)
 @given(
     sides=st.tuples(st.integers(5, 12), st.integers(5, 12)),
@@ -218,7 +218,7 @@ def test_each_form_of_attention_is_attention(lengths, width, mask, scale, heads_
     )
 
 
-@needs_compiler
+@needs_library
 @pytest.mark.parametrize("dtype", ERRORS)
 def test_gelu_is_gelu_in_either_layout(dtype):
     for x in (image(2, 16, 3, 5, dtype=dtype), torch.randn(7, 16, dtype=dtype, requires_grad=True)):
@@ -226,7 +226,7 @@ def test_gelu_is_gelu_in_either_layout(dtype):
         assert_ways_agree(gelu.offer(x), dtype)
 
 
-@needs_compiler
+@needs_library
 def test_gelu_is_as_exact_as_float32():
     x = torch.linspace(-20, 20, 1 << 16, requires_grad=True)
     ours, exact = gelu.offer(x).ways["ours"](x), F.gelu(x.double())
@@ -234,7 +234,7 @@ def test_gelu_is_as_exact_as_float32():
     assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, exact)), atol=5e-7, rtol=0)
 
 
-@needs_compiler
+@needs_library
 @settings(max_examples=60)
 @given(
     drawn=st.integers(0, 700),
@@ -256,7 +256,7 @@ def test_dropout_draws_the_plain_mask_and_leaves_the_plain_state(
     assert_close(*found, atol=0, rtol=0)
 
 
-@needs_compiler
+@needs_library
 @pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 0, 1)])
 def test_coins_fall_in_the_plain_order_in_any_layout(order):
     found = []
@@ -310,34 +310,28 @@ def tangent(model, x):
         return torch.autograd.forward_ad.unpack_dual(model(dual)).tangent
 
 
-@needs_compiler
+@needs_library
 @pytest.mark.parametrize("function", [gradients, penalty, jacobian, tangent])
 def test_every_way_of_differentiating_works(both, function, monkeypatch):
-    seen, call = set(), native.call
-    monkeypatch.setattr(native, "call", lambda *a: seen.add(a[0]) or call(*a))
+    seen, call = set(), native_library.call
+    monkeypatch.setattr(native_library, "call", lambda *a: seen.add(a[0]) or call(*a))
     x = torch.randn(2, 2, 8, 8, requires_grad=True)
     assert_close(*both(function, network(), x, channels_last=True), atol=1e-5, rtol=1e-4)
-    ours = {"winograd", "gelu", "pooling", "normalisation", "unfolding", "depthwise", "stem"}
-    assert seen == (set() if function is tangent else ours)
+    ours = {"winograd", "max_pool", "norm", "im2col", "depthwise", "direct"}
+    forwards = {name.removesuffix("_forward") for name in seen if name.endswith("_forward")}
+    assert (forwards, "gelu" in seen) == ((set(), False) if function is tangent else (ours, True))
 
 
-def test_without_a_compiler_pytorchs_kernels_run(both, monkeypatch):
-    monkeypatch.setenv("PATH", "")
-    assert_close(*both(gradients, network(), torch.randn(2, 2, 8, 8)))
-    fast = accelerate(gradients)
-    fast(network(), torch.randn(2, 2, 8, 8))
-    assert fast.report.skipped["convolution"] == "there is no C compiler"
-
-
-@needs_compiler
-def test_a_damaged_library_is_built_again_and_a_failed_build_is_no_error(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    build = native.library.__wrapped__
-    assert build("pooling").pool
-    (built,) = tmp_path.rglob("*.so")
-    built.unlink()
-    built.write_text("not a library")
-    assert build("pooling").pool
-    monkeypatch.setattr(native, "compiler", lambda cpp: "false")
-    assert build("winograd") is None
-    assert [*built.parent.iterdir()] == [built]
+def test_without_the_library_pytorchs_kernels_run_and_the_report_says_so(both, monkeypatch):
+    monkeypatch.setattr(native_library, "_load", lambda: "it was not built")
+    monkeypatch.setattr(native_library, "_has_warned", False)
+    fast = accelerate(gradients, channels_last=True)
+    with pytest.warns(
+        NanoAccelWarning, match="it was not built.*twice as long.*\nInstall"
+    ) as caught:
+        fast(network(), torch.randn(2, 2, 8, 8))
+        assert_close(*both(gradients, network(), torch.randn(2, 2, 8, 8), channels_last=True))
+    assert [each.filename for each in caught] == [__file__]
+    for name in ("convolution", "pooling", "batch_norm", "group_norm", "gelu", "dropout", "lstm"):
+        assert fast.report.skipped[name] == "the native library is missing (it was not built)"
+    assert not re.search(r"\bours?\b", " ".join(fast.report.applied.values()))

@@ -10,22 +10,21 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 from torch.testing import assert_close
 
-from nano_accel import accelerate, cpus
-from nano_accel.kernels import native
+from nano_accel import accelerate, cpus, native_library
 from nano_accel.patching import patched
 from nano_accel.tuning import Tuner
 
 pytestmark = [
     pytest.mark.usefixtures("every_pass_applies"),
-    pytest.mark.skipif(not native.compiler(), reason="there is no C compiler"),
+    pytest.mark.skipif(not native_library.loaded(), reason="no native library"),
     pytest.mark.filterwarnings("ignore:dropout option"),
 ]
 
 
 def ran_ours(function, *arguments):
-    seen, call = set(), native.call
-    with patched(native, "call", lambda *words: seen.add(words[0]) or call(*words)):
-        return function(*arguments), "recurrence" in seen
+    seen, call = set(), native_library.call
+    with patched(native_library, "call", lambda *words: seen.add(words[0]) or call(*words)):
+        return function(*arguments), "lstm_forward" in seen
 
 
 def everything(model, x, *first):

@@ -8,11 +8,11 @@ from threads import using
 from torch import nn
 from torch.testing import assert_close
 
-from nano_accel import accelerate
-from nano_accel.kernels import linear, native, skipping
+from nano_accel import accelerate, native_library
+from nano_accel.kernels import linear, skipping
 from nano_accel.tuning import Tuner
 
-pytestmark = pytest.mark.skipif(not native.compiler(), reason="there is no C compiler")
+pytestmark = pytest.mark.skipif(not native_library.loaded(), reason="no native library")
 
 
 def dense(left, right, bias, dtype):
@@ -86,8 +86,10 @@ def test_a_model_with_relus_learns_as_in_plain(both, monkeypatch, fastest):
             optimizer.step()
         return [*model.parameters(), x.grad]
 
-    calls, call = [], native.call
-    monkeypatch.setattr(native, "call", lambda *given: calls.append(given[:2]) or call(*given))
+    calls, call = [], native_library.call
+    monkeypatch.setattr(
+        native_library, "call", lambda *given: calls.append(given[0]) or call(*given)
+    )
     monkeypatch.setattr(Tuner, "choose", choose)
     monkeypatch.setattr(linear, "_FEWEST_PRODUCTS", 1)
     monkeypatch.setattr(linear, "_FEWEST_TO_SKIP", 1)
@@ -95,7 +97,7 @@ def test_a_model_with_relus_learns_as_in_plain(both, monkeypatch, fastest):
     model = nn.Sequential(nn.Linear(40, 100), nn.ReLU(inplace=True), nn.Linear(100, 70))
     assert_close(*both(train, model, torch.randn(3, 50, 40, requires_grad=True)))
     # In each step: the second layer's output, and both gradients of the first.
-    assert calls.count(("skipping", "multiply")) == 2 * 3
+    assert calls.count("sparse_gemm") == 2 * 3
 
 
 def test_it_is_tuned_for_a_large_layer_and_draws_no_number(tmp_path, monkeypatch):

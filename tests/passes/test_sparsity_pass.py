@@ -7,8 +7,16 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from nano_accel import NanoAccelWarning, accelerate, no_sync, optim, setup, sparse, torch_private
-from nano_accel.kernels import native
+from nano_accel import (
+    NanoAccelWarning,
+    accelerate,
+    native_library,
+    no_sync,
+    optim,
+    setup,
+    sparse,
+    torch_private,
+)
 from nano_accel.passes import compile_graphs
 
 pytestmark = pytest.mark.filterwarnings("error::nano_accel.NanoAccelWarning")
@@ -91,7 +99,7 @@ def test_a_shared_step_gives_one_process_s_masks_and_weights(workers):
     fast = accelerate(watched, sparsity=config, num_processes=workers)
     norms, pooled = fast(model, optimizer, loader)
     assert_same(outcome(model, optimizer, norms), by_hand(config, 5, width=2**15))
-    assert (pooled[1] and pooled[-1]) or not native.compiler()
+    assert (pooled[1] and pooled[-1]) or not native_library.loaded()
 
 
 @pytest.mark.parametrize("config", [GROUP, RIGL | {"pattern": "neuron"}], ids=["group", "neuron"])

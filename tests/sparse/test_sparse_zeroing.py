@@ -6,11 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from nano_accel import optim, sparse
-from nano_accel.kernels import native
+from nano_accel import native_library, optim, sparse
 from nano_accel.sparse import optimizer_state, zeroing
 
-needs_compiler = pytest.mark.skipif(not native.compiler(), reason="there is no C compiler")
+needs_library = pytest.mark.skipif(not native_library.loaded(), reason="no native library")
 LAYOUTS = {
     "contiguous": lambda t: t,
     "channels_last": lambda t: t.contiguous(memory_format=torch.channels_last),
@@ -19,10 +18,10 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64, torch.complex64])
-@pytest.mark.parametrize("has_kernel", [False, pytest.param(True, marks=needs_compiler)])
+@pytest.mark.parametrize("has_kernel", [False, pytest.param(True, marks=needs_library)])
 def test_zeroing_is_selection_in_any_layout(dtype, has_kernel, monkeypatch):
     if not has_kernel:
-        monkeypatch.setattr(native, "library", lambda name: None)
+        monkeypatch.setattr(native_library, "loaded", lambda: None)
     torch.manual_seed(0)
     mask = torch.rand(67, 61, 3, 3) > 0.5
     values = torch.randn(mask.shape).to(dtype).masked_fill(~mask, torch.nan)
@@ -32,7 +31,7 @@ def test_zeroing_is_selection_in_any_layout(dtype, has_kernel, monkeypatch):
             assert torch.equal(tensor, torch.where(mask, values, 0))
 
 
-@needs_compiler
+@needs_library
 @pytest.mark.parametrize("place", [0, 2047, 2048, 40_000])
 def test_the_kernel_tells_of_a_single_stray_value_and_so_does_autograd(place):
     mask, weight = torch.arange(40_001) == 1, torch.zeros(40_001, requires_grad=True)
@@ -118,7 +117,7 @@ def test_what_the_loop_writes_to_pruned_places_is_gone_after_the_step(meddle):
     assert_masked(*parts)
 
 
-@needs_compiler
+@needs_library
 def test_a_step_passes_once_over_the_gradient_and_reads_the_weight(monkeypatch):
     layer, optimizer = started()
     step(layer, optimizer)

@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn, optim
 
-from nano_accel import accelerate
-from nano_accel.kernels import adam, native
+from nano_accel import accelerate, native_library
+from nano_accel.kernels import adam
 from nano_accel.kernels.idle_rows import IdleRows
 from nano_accel.passes import Pass
 
-pytestmark = pytest.mark.skipif(not native.compiler(), reason="there is no C compiler")
+pytestmark = pytest.mark.skipif(not native_library.loaded(), reason="no native library")
 ROWS, WIDTH = 7000, 40  # enough weights for our own Adam; a row may lie in two blocks
 
 
