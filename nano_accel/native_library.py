@@ -174,7 +174,7 @@ def _check_whole(path: Path) -> None:
     with path.open("rb") as file:
         header = file.read(_ELF_HEADER.size).ljust(_ELF_HEADER.size, b"\0")
     magic, table, entry_bytes, entries = _ELF_HEADER.unpack(header)
-    if magic != b"\x7fELF" or path.stat().st_size < table + entry_bytes * entries:
+    if magic != b"\x7fELF" or path.stat().st_size < max(len(header), table + entry_bytes * entries):
         raise OSError(f"{path} is damaged")
 
 

@@ -55,7 +55,8 @@ def test_the_environment_can_name_a_variant(monkeypatch):
 @needs_library
 def test_every_declared_kernel_is_in_every_variant():
     library = Library(native_library.PATH)
-    for library.variant in library.manifest["variants"]:
+    for variant in library.manifest["variants"]:
+        library.variant = variant
         for name in library.manifest["functions"]:
             library._bind(name)
 

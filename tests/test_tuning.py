@@ -102,9 +102,9 @@ def test_a_cold_cache_gives_what_the_warm_one_will():
     oracle.assert_same(outcome()[0], outcome()[0], 0)
 
 
-def choose_own_rank(model=nn.Linear(1, 1)):  # noqa: B008
+def choose_own_rank(model=nn.Linear(1, 1), question="rank"):  # noqa: B008
     job = execute.current().job
-    return all_gather(job.tuner.choose("rank", ["none", "0", "1"], lambda: str(job.rank)))
+    return all_gather(job.tuner.choose(question, ["none", "0", "1"], lambda: str(job.rank)))
 
 
 def test_workers_make_one_choice():
@@ -197,11 +197,11 @@ def test_workers_make_one_choice_on_a_busy_machine(busy_ranks):
     def choose(model):
         is_busy = execute.current().job.rank in busy_ranks
         with patched(contention.Watch, "was_busy", lambda watch: is_busy):
-            return choose_own_rank()
+            return choose_own_rank(question="busy rank")
 
     first, second = accelerate(choose, num_processes=2)(nn.Linear(1, 1))
     assert first == second != "none"
-    assert bool([*cache.folder().glob("rank*")]) == (int(first) not in busy_ranks)
+    assert bool([*cache.folder().glob("busy rank*")]) == (int(first) not in busy_ranks)
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ _FEATURES = ("avx2", "avx512f", "avx512_vbmi2", "avx512_bf16", "avx512_fp16", "a
 _MACHINE, _IDENTITY, _PROVISIONAL, _LOCK = "machine", ".identity", ".provisional", ".lock"
 # Stands in where the folder can't be written.
 _remembered: dict[str, str] = {}
-# Names this process's folder of provisional choices.
+# With the process id, names this process's folder of provisional choices.
 _TOKEN = secrets.token_hex(8)
 
 
@@ -117,7 +117,8 @@ def _find(place: Path | None, key: str, can_lock: bool) -> str | None:
         if answer := _read(each, key):
             # Its process may end before our other workers have asked.
             return _store(place, key, answer, provisional=True)
-    return _remembered.get(key)
+    # The other workers can't see what was remembered while the folder could not be written.
+    return _store(place, key, _remembered[key], can_lock) if key in _remembered else None
 
 
 def _store(place: Path | None, key: str, answer: str, provisional: bool) -> str:
@@ -125,7 +126,9 @@ def _store(place: Path | None, key: str, answer: str, provisional: bool) -> str:
         place = _own_folder(place) if place and provisional else place
     except OSError:
         place = None
-    return _link(place, key, answer) or _remembered.setdefault(key, answer)
+    if linked := _link(place, key, answer):
+        _remembered.pop(key, None)
+    return linked or _remembered.setdefault(key, answer)
 
 
 @contextlib.contextmanager
@@ -143,7 +146,7 @@ def _locked(place: Path | None) -> Iterator[bool]:
 
 
 def _own_folder(place: Path) -> Path:
-    own = place / _PROVISIONAL / _TOKEN
+    own = place / _PROVISIONAL / f"{_TOKEN}-{os.getpid()}"
     if not own.exists():
         own.mkdir(parents=True)
         # Never closed: the lock ends with the process, however that ends.

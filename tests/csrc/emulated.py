@@ -9,8 +9,6 @@ import json
 import struct
 import subprocess
 
-import torch
-
 from nano_accel.csrc import build
 from nano_accel.native_library import Library
 
@@ -109,7 +107,7 @@ class Emulated(Library):
         return call
 
     def _from_bytes(self, data):
-        return self._address(torch.tensor([*data, 0], dtype=torch.uint8))
+        return self._address(array.array("B", [*data, 0]))
 
     def _relocate_fields(self, structure, arena, offsets):
         for name, kind in structure._fields_:
