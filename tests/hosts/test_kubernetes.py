@@ -31,7 +31,8 @@ def test_the_parts_of_the_example_fit_each_other():
     assert SERVICE["spec"]["selector"] == {"job-name": name}
     assert POD["subdomain"] == SERVICE["metadata"]["name"]
     lines = (EXAMPLE / "Dockerfile").read_text().splitlines()
-    copied = [path for line in lines if line.startswith("COPY") for path in line.split()[1:-1]]
+    copies = [line for line in lines if line.startswith("COPY") and "--from" not in line]
+    copied = [path for line in copies for path in line.split()[1:-1]]
     assert all((launching.ROOT / path).exists() for path in copied)
     assert f"examples/kubernetes/{CONTAINER['command'][-1]}" in copied
 
