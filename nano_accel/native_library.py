@@ -212,6 +212,6 @@ def warn_once_if_missing(warn: Callable[[str], None]) -> None:
         _has_warned = True
         warn(
             f"PyTorch's kernels run in place of ours, because {reason}. A step may take twice as "
-            "long, and 1.5 times the memory.\nInstall nano_accel again, from a wheel or with GCC "
+            "long, and need more memory.\nInstall nano_accel again, from a wheel or with GCC "
             "or Clang on the PATH: give pip --force-reinstall --no-deps --no-cache-dir."
         )

@@ -41,8 +41,8 @@ typedef struct {
   bool out_bf16;
 } Epilogue;
 
-INLINE vfloat dot_bf16_pairs(vfloat sum, const float *a, vfloat b) {
-  vuint pair = (vuint){0} + *(const uint32_t __attribute__((may_alias)) *)a;
+INLINE vfloat dot_bf16_pairs(vfloat sum, uint32_t a, vfloat b) {
+  vuint pair = (vuint){0} + a;
 #ifdef __AVX512BF16__
   return _mm512_dpbf16_ps(sum, (__m512bh)pair, (__m512bh)b);
 #else
@@ -72,14 +72,17 @@ INLINE void rank_one_update(Operands *in, int rows, int vectors, vfloat sums[MR]
   }
   UNROLL
   for (int i = 0; i < rows; i++) {
-    const float *a = in->a + i * in->a_row_stride;
+    // Read once: Clang would read it again after each asm statement.
+    const float *word = in->a + i * in->a_row_stride;
+    float a = *word;
+    uint32_t a_pair = *(const uint32_t __attribute__((may_alias)) *)word;
     UNROLL
     for (int v = 0; v < vectors; v++) {
       vfloat sum = sums[i][v];
       if (in->bf16_pairs) {
-        sum = dot_bf16_pairs(sum, a, b[v]);
+        sum = dot_bf16_pairs(sum, a_pair, b[v]);
       } else {
-        sum = multiply_add(sum, *a, b[v]);
+        sum = multiply_add(sum, a, b[v]);
       }
       KEEP_IN_REGISTER(sum);
       sums[i][v] = sum;
