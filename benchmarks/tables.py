@@ -17,6 +17,7 @@ import nano_accel
 from benchmarks import markdown, measure, memory
 from benchmarks.team import Plan
 from nano_accel import accelerate, cpus
+from nano_accel.hooks.chain import Order
 from nano_accel.passes import Job, Pass
 from nano_accel.patching import patched
 
@@ -117,7 +118,7 @@ class CountBytes(Pass):
         def size(tensors: Sequence[Tensor]) -> int:
             return sum(tensor.nbytes for tensor in tensors)
 
-        job.hooks.steps.insert(0, step)
+        job.hooks.steps.add(Order.COMPILED_BACKWARD, step)  # free, and outside the passes
         with (
             counting(group, "fill", size),
             counting(group, "sum", lambda tensors: size(tensors) * group.size),

@@ -107,4 +107,6 @@ def _gather(value: T, purpose: str) -> list[T]:
     sent = value.detach() if isinstance(value, Tensor) else value
     values = group.gather_objects(sent, purpose)
     # A worker that only keeps the others company at an uneven end does not count.
-    return values[: group.active]
+    running = execute.current()
+    assert running is not None
+    return values[: running.job.join.active(group)]

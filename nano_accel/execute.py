@@ -58,7 +58,7 @@ class Running:
         now = [*job.modules, *job.optimizers, *job.loaders]
         if list(map(id, known)) == list(map(id, now)):
             return
-        if job.group is not None and job.group.scattered and not job.group.alone:
+        if job.group is not None and job.scattered and not job.group.alone:
             job.group.meet("setup()")  # a worker that has failed would miss the passes' exchanges
         interrupts.held(self._apply_again, parameters)
 
@@ -87,14 +87,15 @@ class Running:
         follower = self.follower
         with group.shielded():
             follower.leaving(error)
+            self.job.join.joined, self.job.join.is_joined = 0, False
             together = group.regroup()
         with contextlib.suppress(Cancelled):
             if together:
                 steps = group.meet("counting the steps", follower.step)
-                if group.scattered and len(set(steps)) > 1:
-                    group.scattered.add("a step that only some workers made")
+                if self.job.scattered and len(set(steps)) > 1:
+                    self.job.scattered.add("a step that only some workers made")
         if not together and follower.stepping:
-            group.scattered.add("a step that was cut short")
+            self.job.scattered.add("a step that was cut short")
 
 
 def _note_device(report: Report, module: torch.nn.Module, device: torch.device) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from nano_accel.hooks import Hooks, backward
+from nano_accel.hooks.chain import Order
 
 
 class Follower:
@@ -29,8 +30,8 @@ class Follower:
         return self._steps or self._backwards
 
     def attach(self, hooks: Hooks) -> None:
-        hooks.steps.append(self._step)
-        hooks.backward.append(self._backward)
+        hooks.steps.add(Order.STEP_TRACKER, self._step)
+        hooks.backward.add(Order.STEP_TRACKER, self._backward)
 
     def between_steps(self) -> None:
         """No weights are half updated now."""

@@ -21,6 +21,19 @@ from nano_accel.tuning import Tuner
 
 
 @dataclasses.dataclass
+class Join:
+    """The uneven end of a loader in whole-batch mode, as under DDP's `join`."""
+
+    # How many of the last ranks have no batch in this round, and whether this is one of them.
+    # Such a rank only takes part in the collectives, on a batch that must not count.
+    joined: int = 0
+    is_joined: bool = False
+
+    def active(self, group: Group) -> int:
+        return group.size - self.joined
+
+
+@dataclasses.dataclass
 class Job:
     """The modules, optimizers and loaders of a call, with its settings and its workers."""
 
@@ -38,6 +51,10 @@ class Job:
     # Set by a launcher that can collect a tensor from all the workers. Undoing a pass may then
     # leave a tensor in parts: its stretches by rank, of which each worker has only its own.
     parts: dict[int, list[Tensor]] | None = None
+    # The names of the passes under which no worker holds the objects whole. While there is one,
+    # worker 0's objects are not written back.
+    scattered: set[str] = dataclasses.field(default_factory=set)
+    join: Join = dataclasses.field(default_factory=Join)
     # Whether the weights are copies in another dtype for the length of the call.
     recast: bool = False
     tuner: Tuner = dataclasses.field(default_factory=Tuner)

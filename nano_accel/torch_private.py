@@ -28,8 +28,8 @@ class FunctionMode(TorchFunctionMode):
 
 # `Module.__call__` runs what is in this slot, if anything. Most modules leave it out of pickles.
 CALL_SLOT = "_compiled_call_impl"
-# The one function behind `backward` and `autograd.grad`, in `torch.autograd`.
-ENGINE_ENTRY = "_engine_run_backward"
+# The one function behind `backward` and `autograd.grad`, by its path under `torch`.
+ENGINE_ENTRY = "autograd._engine_run_backward"
 # The operators in `torch` that a fused Adam calls, and whether their weight decay is decoupled.
 FUSED_ADAMS = {"_fused_adam_": False, "_fused_adamw_": True}
 # Every fused step. Each takes lists of parameters, gradients and state, and bumps no version.
@@ -331,11 +331,11 @@ def repeatable_backward() -> contextlib.AbstractContextManager[None]:
 
 # The name of the autograd node of such a graph, and the switch that compiling turns off.
 COMPILED_NODE = "CompiledFunctionBackward"
-DISTRIBUTION_CHECKS = "_validate_args"
+DISTRIBUTION_CHECKS = "distributions.Distribution._validate_args"
 
 
-# Every loader's iterator gives its batches through this class's `__next__`.
-LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
+# Every loader's iterator gives its batches through this method.
+NEXT_BATCH = "utils.data.dataloader._BaseDataLoaderIter.__next__"
 
 
 def make_state(optimizer: Optimizer, group: dict[str, Any]) -> bool:

@@ -17,7 +17,7 @@ from nano_accel import accelerate, interrupts, torch_private
 
 
 def everything_patched(model, optimizer):
-    owners = torch, F, torch.autograd, torch.Tensor, DataLoader, torch_private.LoaderIterator
+    owners = torch, F, torch.autograd, torch.Tensor, DataLoader, type(iter(DataLoader([]))).__base__
     return (
         [dict(vars(owner)) for owner in owners],
         [sorted(vars(module)) for module in model.modules()],

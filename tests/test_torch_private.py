@@ -4,6 +4,7 @@ import copy
 import inspect
 import pickle
 import weakref
+from operator import attrgetter
 
 import pytest
 import torch
@@ -45,7 +46,7 @@ def test_backward_and_grad_go_through_the_engine_entry_with_a_requests_fields(mo
         )
         return (None,)
 
-    monkeypatch.setattr(torch.autograd, torch_private.ENGINE_ENTRY, entry)
+    monkeypatch.setattr(f"torch.{torch_private.ENGINE_ENTRY}", entry)
     x = torch.ones((), requires_grad=True)
     y = x * 2
     y.backward(retain_graph=True)
@@ -306,7 +307,7 @@ def test_an_embedding_node_tells_its_rows():
 
 
 def test_gradients_go_past_the_engine_entry_and_leave_no_grad(monkeypatch):
-    monkeypatch.setattr(torch.autograd, torch_private.ENGINE_ENTRY, None)
+    monkeypatch.setattr(f"torch.{torch_private.ENGINE_ENTRY}", None)
     x = torch.tensor(3.0, requires_grad=True)
     assert torch_private.gradients((x * x,), (torch.tensor(1.0),), (x,)) == (6,)
     assert x.grad is None
@@ -334,7 +335,7 @@ def test_the_safe_softmax_of_a_masked_row_is_zero():
 @pytest.mark.parametrize("processes", [0, 1])
 def test_loader_iterators_share_one_next(processes):
     iterator = iter(DataLoader(range(2), num_workers=processes))
-    assert type(iterator).__next__ is torch_private.LoaderIterator.__next__
+    assert type(iterator).__next__ is attrgetter(torch_private.NEXT_BATCH)(torch)
 
 
 def test_an_optimizer_makes_its_state_without_stepping():

@@ -35,9 +35,6 @@ class Group(abc.ABC):
 
     def reset(self) -> None:
         self.board.reset()
-        # The names of the passes under which no worker holds the objects whole. While there is
-        # one, worker 0's objects are not written back.
-        self.scattered: set[str] = set()
         # Answers `ask`, given each worker's question or None. It may make exchanges.
         self.answer: Callable[[list[Any]], Any] | None = None
         self._act_together()
@@ -54,15 +51,8 @@ class Group(abc.ABC):
     def _act_together(self) -> None:
         # Inside `local()`: this worker acts alone.
         self.alone = False
-        # With whole batches, how many workers have a real batch in this round.
-        self.active = self.size
         # Runs once, before the next operation.
         self.before_next: Callable[[], object] | None = None
-
-    @property
-    def idle(self) -> bool:
-        """Whether this worker only keeps the others company, on a batch that must not count."""
-        return self.rank >= self.active
 
     @contextlib.contextmanager
     def local(self) -> Iterator[None]:

@@ -9,23 +9,25 @@ from torch import nn
 
 from nano_accel.hooks import backward, loaders, steps
 from nano_accel.hooks.calls import Calls
+from nano_accel.hooks.chain import Chain, Order
 
 
 class Hooks:
-    """Passes append to these lists before `installed` is entered. Earlier entries are outermost."""
+    """Passes add wrappers to these chains before `installed` is entered."""
 
     def __init__(self) -> None:
         self.calls = Calls()
-        self.backward: list[backward.Wrapper] = []
-        self.steps: list[steps.Wrapper] = []
-        self.loaders: list[loaders.Wrapper] = []
+        self.backward: Chain[backward.Wrapper] = Chain()
+        self.steps: Chain[steps.Wrapper] = Chain()
+        self.loaders: Chain[loaders.Wrapper] = Chain()
 
     @contextlib.contextmanager
     def installed(self, modules: Sequence[nn.Module]) -> Iterator[None]:
-        guard = [self.calls.in_backward] if self.calls.wrappers else []
+        if self.calls.models:
+            self.backward.add(Order.RECOMPUTED_CALLS, self.calls.in_backward)
         with (
             self.calls.installed(modules),
-            backward.wrapped([*self.backward, *guard]),
+            backward.wrapped(self.backward),
             steps.wrapped(self.steps),
             loaders.wrapped(self.loaders),
         ):

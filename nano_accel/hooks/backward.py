@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from nano_accel import torch_private
-from nano_accel.patching import patched
+from nano_accel.hooks import patches
+from nano_accel.hooks.chain import Chain
 
 
 class Request(NamedTuple):
@@ -58,21 +57,18 @@ Proceed = Callable[[Request], Any]
 Wrapper = Callable[[Proceed, Request], Any]
 
 
-@contextlib.contextmanager
-def wrapped(wrappers: Sequence[Wrapper]) -> Iterator[None]:
-    engine = getattr(torch.autograd, torch_private.ENGINE_ENTRY)
+def wrapped(wrappers: Chain[Wrapper]) -> contextlib.AbstractContextManager[None]:
     thread = threading.get_ident()
 
-    def plain(request: Request) -> Any:
-        return engine(*request[:-2], accumulate_grad=request.accumulates, **request.others)
+    def wrap(engine: Callable[..., Any]) -> Callable[..., Any]:
+        def plain(request: Request) -> Any:
+            return engine(*request[:-2], accumulate_grad=request.accumulates, **request.others)
 
-    run: Proceed = plain
-    for wrapper in reversed(wrappers):
-        run = functools.partial(wrapper, run)
+        def entry(*args: Any, **kwargs: Any) -> Any:
+            request = Request.of(*args, **kwargs)
+            return (run if threading.get_ident() == thread else plain)(request)
 
-    def entry(*args: Any, **kwargs: Any) -> Any:
-        request = Request.of(*args, **kwargs)
-        return (run if threading.get_ident() == thread else plain)(request)
+        run = wrappers.around(plain)
+        return entry if wrappers else engine
 
-    with patched(torch.autograd, torch_private.ENGINE_ENTRY, entry if wrappers else engine):
-        yield
+    return patches.wrap(torch_private.ENGINE_ENTRY, wrap)

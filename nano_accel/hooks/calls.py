@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import sys
 import threading
@@ -16,18 +15,13 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function
 
 from nano_accel import torch_private, trees
+from nano_accel.hooks.chain import Chain
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 # A wrapper gets the next in line first: wrapper(proceed, module or function, args, kwargs).
 Proceed = Callable[[Any, Args, Kwargs], Any]
 Wrapper = Callable[[Proceed, Any, Args, Kwargs], Any]
-
-
-def chain(wrappers: Sequence[Wrapper], last: Proceed) -> Proceed:
-    for wrapper in reversed(wrappers):
-        last = functools.partial(wrapper, last)
-    return last
 
 
 def may_run_again() -> bool:
@@ -61,8 +55,8 @@ def _call(function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 class _Functions(torch_private.FunctionMode):
-    def __init__(self, wrappers: Sequence[Wrapper]) -> None:
-        self._run = chain(wrappers, _call)
+    def __init__(self, wrappers: Chain[Wrapper]) -> None:
+        self._run = wrappers.around(_call)
 
     def close(self) -> None:
         """Ctrl-C may leave it anywhere in the stack of modes, or have it put back later."""
@@ -76,34 +70,23 @@ class _Functions(torch_private.FunctionMode):
 
 
 class Calls:
-    """`wrappers` see each outermost call of a model, or of one of its layers.
+    """The wrappers in `models` see each outermost call of a model, or of one of its layers.
 
-    While a wrapper runs it may add to `functions`, which then see every torch function in that
-    call. They run in the order of their keys, so only tracking sees the user's own tensors.
+    While one runs it may add to `functions`, which then see every torch function in that call.
     """
 
-    TRACKING, LAYOUT, STATISTICS, KERNELS = range(4)
-
     def __init__(self) -> None:
-        self.wrappers: list[Wrapper] = []
-        self.functions: dict[int, Wrapper] = {}
+        self.models: Chain[Wrapper] = Chain()
+        self.functions: Chain[Wrapper] = Chain()
         # For a torch function, what offers other ways to compute it.
         self.kernels: dict[Any, Callable[..., Any]] = {}
-        # Runs a model or a layer at any depth, also in checks, which go past `wrappers`.
+        # Runs a model or a layer at any depth, also in checks, which go past `models`.
         self.layer: Proceed = _own_call
         # Is told of a model call that runs as in plain, because of a tensor on this device.
         self.on_other_device: Callable[[nn.Module, torch.device], None] = lambda *_: None
         self.inside = False
         self._compiled: set[nn.Module] = set()
         self._thread = threading.get_ident()
-
-    @contextlib.contextmanager
-    def intercepting(self, order: int, wrapper: Wrapper) -> Iterator[None]:
-        self.functions[order] = wrapper
-        try:
-            yield
-        finally:
-            del self.functions[order]
 
     def run(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """Calls `module` past the wrappers, with the current `functions` in force."""
@@ -113,7 +96,7 @@ class Calls:
                 return _own_call(module, args, kwargs)
             if not self.functions:
                 return self.layer(module, args, kwargs)
-            mode = _Functions([self.functions[order] for order in sorted(self.functions)])
+            mode = _Functions(self.functions)
             try:
                 try:
                     mode.__enter__()
@@ -143,14 +126,14 @@ class Calls:
 
     @contextlib.contextmanager
     def installed(self, roots: Sequence[nn.Module]) -> Iterator[None]:
-        modules = dict.fromkeys(m for root in roots for m in root.modules() if self.wrappers)
+        modules = dict.fromkeys(m for root in roots for m in root.modules() if self.models)
         slot = torch_private.CALL_SLOT
         compiled = {m for m in modules if vars(m).get(slot) or torch_private.is_compiled(m)}
         if compiled:
             self._compiled = {m for m in modules if not compiled.isdisjoint(m.modules())}
         untouched = {inner for module in compiled for inner in module.modules()}
         hooked = [module for module in modules if module not in untouched]
-        self._outermost = chain(self.wrappers, self.run)
+        self._outermost = self.models.around(self.run)
         for module in hooked:
             if next(module.parameters(), None) is not None:
                 vars(module)[slot] = _Slot(self, module)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from nano_accel.patching import patched
+from nano_accel.hooks import patches
+from nano_accel.hooks.chain import Chain
 
 Proceed = Callable[[DataLoader[Any]], Iterator[Any]]
 Wrapper = Callable[[Proceed, DataLoader[Any]], Iterator[Any]]
@@ -33,16 +33,14 @@ class Epoch:
         return len(self._loader)
 
 
-@contextlib.contextmanager
-def wrapped(wrappers: Sequence[Wrapper]) -> Iterator[None]:
-    plain: Proceed = DataLoader.__iter__
+def wrapped(wrappers: Chain[Wrapper]) -> contextlib.AbstractContextManager[None]:
     owner = os.getpid(), threading.get_ident()
-    run = plain
-    for wrapper in reversed(wrappers):
-        run = functools.partial(wrapper, run)
 
-    def start(loader: DataLoader[Any]) -> Iterator[Any]:
-        return (run if (os.getpid(), threading.get_ident()) == owner else plain)(loader)
+    def wrap(plain: Proceed) -> Proceed:
+        def start(loader: DataLoader[Any]) -> Iterator[Any]:
+            return (run if (os.getpid(), threading.get_ident()) == owner else plain)(loader)
 
-    with patched(DataLoader, "__iter__", start if wrappers else plain):
-        yield
+        run = wrappers.around(plain)
+        return start if wrappers else plain
+
+    return patches.wrap("utils.data.DataLoader.__iter__", wrap)

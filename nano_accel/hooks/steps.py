@@ -6,7 +6,7 @@ import contextlib
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.optim import Optimizer
@@ -15,7 +15,10 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-# wrapper(optimizer, whether the step has a closure)
+from nano_accel.hooks.chain import Chain
+
+# wrapper(optimizer, whether the step has a closure). PyTorch offers only a hook before a step and
+# one after it, so these are context managers, entered in the chain's order.
 Wrapper = Callable[[Optimizer, bool], contextlib.AbstractContextManager[None]]
 
 
@@ -25,8 +28,8 @@ class _Steps:
     So a step is known by the frame that runs its hooks.
     """
 
-    def __init__(self, wrappers: Sequence[Wrapper]) -> None:
-        self._wrappers = wrappers
+    def __init__(self, wrappers: Chain[Wrapper]) -> None:
+        self._wrappers = [*wrappers]
         self._thread = threading.get_ident()
         self._frame: types.FrameType | None = None
         # Not an ExitStack, whose cost a tiny model would notice.
@@ -70,7 +73,7 @@ class _Steps:
 
 
 @contextlib.contextmanager
-def wrapped(wrappers: Sequence[Wrapper]) -> Iterator[None]:
+def wrapped(wrappers: Chain[Wrapper]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if wrappers:
             steps = _Steps(wrappers)

@@ -21,6 +21,8 @@ import torch
 
 from nano_accel import execute
 from nano_accel.comm.meeting import Meeting
+from nano_accel.hooks import patches
+from nano_accel.patching import patched
 
 # The hash of a path, and when it was last saved: the exchange round, and the count within it.
 _ENTRY = struct.Struct("16sQQ")
@@ -37,8 +39,18 @@ class Files:
         self._saves: collections.Counter[tuple[str, int]] = collections.Counter()
         self._written: set[str] | None = None
         self._alike = True
-        torch.save = torch.serialization.save = self._saving_once(torch.save)
-        builtins.open = io.open = self._noting_writes(open)
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Before a call is unpickled, or `from torch import save` would give the plain one."""
+        save, opening = self._saving_once(torch.save), self._noting_writes(open)
+        with (
+            patches.wrap("save", lambda _: save),
+            patches.wrap("serialization.save", lambda _: save),
+            patched(builtins, "open", opening),
+            patched(io, "open", opening),
+        ):
+            yield
 
     @contextlib.contextmanager
     def watching(self, written: set[str], alike: bool) -> Iterator[None]:

@@ -39,13 +39,14 @@ class Saver:
     def __init__(
         self,
         group: Group,
+        scattered: set[str],
         spare: Board | None,
         calls: Channel,
         read: Callable[[Arena], Results | None],
         seconds: float,
     ) -> None:
         self._group, self._spare, self._calls = group, spare, calls
-        self._read, self._seconds = read, seconds
+        self._scattered, self._read, self._seconds = scattered, read, seconds
         self._saved_at = self._rested_at = time.monotonic()
 
     def consider(self, step: int) -> None:
@@ -53,9 +54,9 @@ class Saver:
         group, now = self._group, time.monotonic()
         due = group.rank == 0 and 2 * now - self._rested_at >= self._saved_at + self._seconds
         self._rested_at = now
-        if group.scattered and group.alone:
+        if self._scattered and group.alone:
             return
-        if group.scattered:
+        if self._scattered:
             due = group.meet("the end of a step", due)[0]
         if not due:
             return
@@ -71,12 +72,12 @@ class Saver:
 
     def _save(self, step: int) -> str | None:
         """Gives what went wrong, if anything did."""
-        spare = self._spare if self._group.scattered else None
+        spare = self._spare if self._scattered else None
         if spare is not None:
             spare.clear()
             self._group.meet("writing the training back")
-        elif self._group.scattered:
-            return f"{', '.join(sorted(self._group.scattered))} keeps parts of it on other hosts"
+        elif self._scattered:
+            return f"{', '.join(sorted(self._scattered))} keeps parts of it on other hosts"
         if self._group.rank == 0:
             self._calls.send(Saving(True))
         try:
@@ -158,12 +159,11 @@ class Saver:
         else:
             # The passes hold this very object. Gloo's threads have stayed behind too.
             twin = SharedMemoryGroup(spare)
-            twin.scattered = group.scattered
             group.__class__ = type(twin)
             vars(group).update(vars(twin))  # what passes have set on it stays, for them to undo
         running.sharing.gradients.forget()
         running.job.parts = None if spare is None else {}
         running.applied.close()
-        if group.scattered:
-            return f"{', '.join(sorted(group.scattered))} could not make it whole"
+        if self._scattered:
+            return f"{', '.join(sorted(self._scattered))} could not make it whole"
         return self._read(arena)

@@ -103,7 +103,9 @@ class Worker:
                 gc.freeze()
             self._calls.send(answer)
             gc.collect()  # while the caller writes back
-            answer = self._serve_one(self._calls.receive())
+            call = self._calls.receive()
+            with self._files.installed():
+                answer = self._serve_one(call)
 
     def _serve_one(self, call: Call) -> Done:
         with contextlib.ExitStack() as stack:
@@ -162,9 +164,9 @@ class Worker:
             self._stopper.dismiss()
             job.parts = None if self._spare is None else {}
             failure = None if error is None else _failure(error, numbers())
-            self._calls.send(Leaving(failure, bool(self._group.scattered)))
+            self._calls.send(Leaving(failure, bool(job.scattered)))
 
-        saver = Saver(self._group, self._spare, self._calls, read, call.period)
+        saver = Saver(self._group, job.scattered, self._spare, self._calls, read, call.period)
         follower = _Following(saver, leaving)
         with (
             context.applied(work.settings),
@@ -178,7 +180,7 @@ class Worker:
             except BaseException as error:
                 failure = failure or _failure(error, numbers())
             self._group.board.leave()
-        if self._group.scattered or not (watch or job.parts):
+        if job.scattered or not (watch or job.parts):
             return failure, None, follower.step
         try:
             if watch is not None:

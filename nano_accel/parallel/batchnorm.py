@@ -13,6 +13,7 @@ from nano_accel import native_library
 from nano_accel.comm import raw
 from nano_accel.comm.group import Group
 from nano_accel.hooks.calls import Args, Calls, Kwargs
+from nano_accel.job import Join
 from nano_accel.kernels import native, normalisation
 from nano_accel.parallel.rows import summed
 
@@ -41,7 +42,7 @@ def training_call(function: Any, args: Args, kwargs: Kwargs) -> Call | None:
     return call if call.training else None
 
 
-def over_workers(call: Call, group: Group, calls: Calls) -> Tensor:
+def over_workers(call: Call, group: Group, calls: Calls, join: Join) -> Tensor:
     x, running = call.input, (call.running_mean, call.running_var)
     if running[0] is None or running[1] is None:
         running = None, None
@@ -51,7 +52,7 @@ def over_workers(call: Call, group: Group, calls: Calls) -> Tensor:
     own = normalisation.statistics(x) if ours else _statistics(x, dtype)
     note = ours, x.numel() // channels, raw.as_bytes(own)
     notes = group.gather_objects(note, f"BatchNorm's statistics ({channels} of {dtype})")
-    _, counts, parts = zip(*notes[: group.active], strict=True)
+    _, counts, parts = zip(*notes[: join.active(group)], strict=True)
     # Workers with fewer rows may not use our kernel, and all must round the statistics alike.
     if all(each for each, _, _ in notes):
         found = normalisation.merged(parts, counts, *running, call.momentum)
@@ -59,7 +60,7 @@ def over_workers(call: Call, group: Group, calls: Calls) -> Tensor:
         found = _merged(parts, counts, dtype, running, call.momentum)
     weight = x.new_ones(channels, dtype=dtype) if call.weight is None else call.weight.to(dtype)
     bias = None if call.bias is None else call.bias.to(dtype)
-    return _Normalise.apply(x, weight, bias, found, sum(counts), call.eps, group, ours)
+    return _Normalise.apply(x, weight, bias, found, sum(counts), call.eps, group, join, ours)
 
 
 def _statistics(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -98,10 +99,11 @@ class _Normalise(torch.autograd.Function):
         count: int,
         eps: float,
         group: Group,
+        join: Join,
         ours: bool,
     ) -> Tensor:
         ctx.save_for_backward(x, weight, found)
-        ctx.count, ctx.eps, ctx.group, ctx.ours = count, eps, group, ours
+        ctx.count, ctx.eps, ctx.group, ctx.join, ctx.ours = count, eps, group, join, ours
         if ours:
             return normalisation.normalised(x, found, weight, bias, eps)
         return torch.native_batch_norm(x, weight, bias, found[0], found[1], False, 0.0, eps)[0]
@@ -112,7 +114,7 @@ class _Normalise(torch.autograd.Function):
         if ctx.ours and native.can_take(grad):
             way = _our_backward
         grad_x, grad_weight, grad_bias = way(ctx, grad)
-        return grad_x, grad_weight, grad_bias if ctx.needs_input_grad[2] else None, *[None] * 5
+        return grad_x, grad_weight, grad_bias if ctx.needs_input_grad[2] else None, *[None] * 6
 
 
 def _of_all(sums: Tensor, group: Group) -> Tensor:
@@ -126,7 +128,7 @@ def _our_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     x, grad = native.as_image(x), native.as_image(grad)
     sums = normalisation.affine_gradients(x, grad, found, ctx.eps)
     parts, grad_weight, grad_bias = _of_all(sums, ctx.group), sums[0].clone(), sums[1].clone()
-    if ctx.group.idle:
+    if ctx.join.is_joined:
         return torch.zeros_like(x), grad_weight, grad_bias
     grad_x = normalisation.input_gradient(x, grad, found, weight, parts, ctx.count, ctx.eps)
     return grad_x, grad_weight, grad_bias
@@ -140,7 +142,7 @@ def _fast_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         grad, x, weight, mean, variance, None, None, False, ctx.eps, [False, True, True]
     )
     sums = _of_all(torch.stack([grad_weight, grad_bias]), ctx.group).sum(0) / ctx.count
-    if ctx.group.idle:
+    if ctx.join.is_joined:
         return torch.zeros_like(x), grad_weight, grad_bias
     scale = weight * (variance + ctx.eps).rsqrt_()
     slope, shift = sums.mul_(-scale)
@@ -151,7 +153,7 @@ def _fast_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _differentiable_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     x, weight, _ = ctx.saved_tensors
     dims = [0, *range(2, x.dim())]
-    counts = not ctx.group.idle
+    counts = not ctx.join.is_joined
 
     def mean(tensor: Tensor) -> Tensor:
         return _by_channel(summed(tensor.sum(dims) * counts, ctx.group, 1 / ctx.count), x)

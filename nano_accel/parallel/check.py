@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from nano_accel import generators, torch_private, trees
 from nano_accel.hooks.calls import Args, Kwargs
+from nano_accel.hooks.chain import Order
 from nano_accel.job import Job
 from nano_accel.parallel import compare
 from nano_accel.parallel.lockstep import Lockstep, Recording
@@ -110,7 +111,7 @@ class Check:
             self._surroundings.trial(),
             # No backward will follow, so nothing is kept for one.
             torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)),
-            calls.intercepting(calls.TRACKING, recording.track),
+            calls.functions.adding(Order.DATA_PARALLEL, recording.track),
         ):
             output = calls.run(self._module, args, kwargs)
             changed = containers.changes()

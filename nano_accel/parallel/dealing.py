@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from nano_accel.comm.group import Group
 from nano_accel.hooks.loaders import Epoch, Proceed
+from nano_accel.job import Join
 from nano_accel.parallel.batches import portable
 
 # For each round: how many workers have a batch of their own, and a way to load this worker's.
@@ -19,7 +20,7 @@ Rounds = Iterator[tuple[int, Any]]
 
 
 def start_epoch(
-    group: Group, proceed: Proceed, loader: DataLoader[Any], settle: Callable[[], None]
+    group: Group, join: Join, proceed: Proceed, loader: DataLoader[Any], settle: Callable[[], None]
 ) -> Iterator[Any]:
     """`settle` averages deferred gradients, which must not mix rounds of different sizes."""
     field = "sampler" if loader.batch_sampler is None else "batch_sampler"
@@ -33,7 +34,7 @@ def start_epoch(
         twin = copy.copy(loader)
         vars(twin).update({field: own, "persistent_workers": False})
         rounds = _from_indices(group, len(order), proceed(twin))
-    return Epoch(_deal(group, rounds, settle), loader)
+    return Epoch(_deal(group, join, rounds, settle), loader)
 
 
 def _from_indices(group: Group, count: int, batches: Iterator[Any]) -> Rounds:
@@ -51,25 +52,27 @@ def _from_stream(group: Group, batches: Iterator[Any]) -> Rounds:
         yield len(read), functools.partial(read.__getitem__, group.rank % len(read))
 
 
-def _deal(group: Group, rounds: Rounds, settle: Callable[[], None]) -> Iterator[Any]:
+def _deal(group: Group, join: Join, rounds: Rounds, settle: Callable[[], None]) -> Iterator[Any]:
     for active, load in rounds:
         if active == group.size:
             yield load()
         else:
             settle()
-            yield from _uneven_end(group, active, load, settle)
+            yield from _uneven_end(group, join, active, load, settle)
 
 
-def _uneven_end(group: Group, active: int, load: Any, settle: Callable[[], None]) -> Iterator[Any]:
+def _uneven_end(
+    group: Group, join: Join, active: int, load: Any, settle: Callable[[], None]
+) -> Iterator[Any]:
     """A worker without a batch waits. Only if the others need an exchange, as training does and
     evaluation doesn't, does it run the loop once more, on a filler that has no weight."""
 
     def tell(needed: bool) -> bool:
         return any(group.meet("the uneven end of a loader", needed))
 
-    group.active = active
+    join.joined, join.is_joined = group.size - active, group.rank >= active
     try:
-        if group.rank >= active:
+        if join.is_joined:
             if tell(False):
                 yield load()
                 settle()
@@ -86,4 +89,4 @@ def _uneven_end(group: Group, active: int, load: Any, settle: Callable[[], None]
             group.before_next = None
             tell(False)
     finally:
-        group.active = group.size
+        join.joined, join.is_joined = 0, False

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from nano_accel import torch_private
+from nano_accel.hooks import patches
 from nano_accel.hooks.backward import Proceed, Request
 from nano_accel.job import Job
 from nano_accel.parallel import graphs, matching
@@ -110,7 +111,7 @@ class Gradients:
             return plain.__get__(tensor)
 
         grad = property(read, plain.__set__, plain.__delete__)
-        self._watching.enter_context(patched(Tensor, "grad", grad))
+        self._watching.enter_context(patches.wrap("Tensor.grad", lambda _: grad))
 
     def settle(self) -> None:
         rows, leaves = self._rows, self.forget()
@@ -140,13 +141,17 @@ class Gradients:
         With `rows`, each one's touched rows or None, the gradients are changed in place.
         """
         group = self.group
-        grads = [None if group.idle else grad for grad in grads]
+        grads = [None if self.job.join.is_joined else grad for grad in grads]
         own = bytes(_NONE if g is None else _SPARSE if g.is_sparse else _DENSE for g in grads)
-        touched = {i: torch.cat(each) for i, each in enumerate(rows) if each and not group.idle}
+        touched = {
+            i: torch.cat(each)
+            for i, each in enumerate(rows)
+            if each and not self.job.join.is_joined
+        }
         note = own, {place: len(indices) for place, indices in touched.items()}
         notes = group.gather_objects(note, f"averaging {len(grads)} gradients")
         kinds, counts = zip(*notes, strict=True)
-        scale = 1 / group.active
+        scale = 1 / self.job.join.active(group)
         results: list[Tensor | None] = []
         plain, picked = [], []
         for place, (grad, leaf, *each) in enumerate(zip(grads, leaves, *kinds, strict=True)):
@@ -196,7 +201,7 @@ class Gradients:
         if not (self._overlaps and is_usual) or self._deferring:
             return None
         nodes = request.nodes()
-        if group.alone or group.active < group.size or not self.is_joint(nodes):
+        if group.alone or self.job.join.joined or not self.is_joint(nodes):
             return None
         self.settle()
         if not matching.have_one_graph(group, request, self.known()):

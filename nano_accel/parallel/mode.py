@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from nano_accel.hooks import backward, calls, loaders
+from nano_accel.hooks.chain import Order
 from nano_accel.job import Job, note_failure
 from nano_accel.parallel import replicas
 from nano_accel.parallel.gradients import Gradients
@@ -27,9 +28,9 @@ class Sharing(abc.ABC):
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
         hooks = self.job.hooks
-        hooks.calls.wrappers.append(self.call)
-        hooks.backward.append(self.backward)
-        hooks.loaders.append(self.start_epoch)
+        hooks.calls.models.add(Order.DATA_PARALLEL, self.call)
+        hooks.backward.add(Order.DATA_PARALLEL, self.backward)
+        hooks.loaders.add(Order.DATA_PARALLEL, self.start_epoch)
         try:
             yield
         except BaseException:

@@ -14,6 +14,8 @@ from nano_accel import trees
 from nano_accel.comm.group import Group
 from nano_accel.errors import DivergenceError
 from nano_accel.hooks.calls import Args, Calls, Kwargs, Marks, Proceed, call_site, may_run_again
+from nano_accel.hooks.chain import Order
+from nano_accel.job import Join
 from nano_accel.parallel import batchnorm, draws, operations, totals
 from nano_accel.parallel.outputs import Outputs
 from nano_accel.parallel.plan import Output, Plan, Refusal, Site, Step
@@ -83,8 +85,8 @@ class Share:
         args, kwargs = trees.map_tensors(own, (args, kwargs))
         calls = self.calls
         with (
-            calls.intercepting(calls.TRACKING, self.track),
-            calls.intercepting(calls.STATISTICS, self._normalise),
+            calls.functions.adding(Order.DATA_PARALLEL, self.track),
+            calls.functions.adding(Order.SYNC_BATCH_NORM, self._normalise),
         ):
             output = proceed(module, args, kwargs)
         self._expect_no_draw()
@@ -209,7 +211,7 @@ class Share:
             self.own_statistics.update((id(t), t) for t in running if t is not None)
             return proceed(function, args, kwargs)
         _refuse_if_recomputed("BatchNorm")
-        return batchnorm.over_workers(call, self.rows.group, self.calls)
+        return batchnorm.over_workers(call, self.rows.group, self.calls, Join())
 
 
 def _refuse_if_recomputed(what: str) -> None:

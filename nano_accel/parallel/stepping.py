@@ -40,9 +40,14 @@ class Stepper:
     """The shared steps of one optimizer. The workers vote before each."""
 
     def __init__(
-        self, group: SharedMemoryGroup, kernels: Kernels, is_ours: IsOurs, views: dict[int, int]
+        self,
+        group: SharedMemoryGroup,
+        kernels: Kernels,
+        is_ours: IsOurs,
+        views: dict[int, int],
+        scattered: set[str],
     ) -> None:
-        self._group, self._views_at_first = group, views
+        self._group, self._views_at_first, self._scattered = group, views, scattered
         self._kernels, self._is_ours = kernels, is_ours
         self.pool = Pool(group)
         self._pooled: set[int] = set()
@@ -69,13 +74,13 @@ class Stepper:
             self._streak += 1
             if ready:
                 with self._group.shielded():
-                    self._group.scattered.add(_PURPOSE)
+                    self._scattered.add(_PURPOSE)
                     for settings, rows in ours or ():
                         adam.step_together(self._group, _PURPOSE, settings, rows)
                     if ours is None:
                         self._step(optimizer, ready)
                     torch.autograd.graph.increment_version([each.parameter for each in ready])
-                    self._group.scattered.discard(_PURPOSE)
+                    self._scattered.discard(_PURPOSE)
         return [each.parameter for each in ready]
 
     def _fall_back(self) -> None:

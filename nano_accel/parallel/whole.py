@@ -13,8 +13,9 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from nano_accel import generators, report, torch_private
 from nano_accel.errors import ConfigError
-from nano_accel.hooks import backward, loaders
+from nano_accel.hooks import backward, loaders, patches
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
+from nano_accel.hooks.chain import Order
 from nano_accel.job import Job
 from nano_accel.parallel import batchnorm, dealing, matching, replicas
 from nano_accel.parallel.gradients import Gradients
@@ -42,7 +43,7 @@ class _OfParameters(Gradients):
         strays = matching.by_first_use(new, request)
         self._adopt(strays)
         self._strays |= {id(leaf): leaf for leaf in strays}
-        found = zip(known, *used[: self.group.active], strict=True)
+        found = zip(known, *used[: self.job.join.active(self.group)], strict=True)
         return [parameter for parameter, *flags in found if any(flags)] + strays
 
     def is_common(self, leaf: Tensor) -> bool:
@@ -69,7 +70,7 @@ class WholeBatches(Sharing):
             return plain(loader) if undealt else math.ceil(plain(loader) / group.size)
 
         with contextlib.ExitStack() as stack:
-            stack.enter_context(patched(DataLoader, "__len__", length))
+            stack.enter_context(patches.wrap("utils.data.DataLoader.__len__", lambda _: length))
             for loader in self.job.loaders:
                 if isinstance(loader.sampler, DistributedSampler):
                     self._aim(loader.sampler, stack)
@@ -91,7 +92,9 @@ class WholeBatches(Sharing):
         self._part_generators()
         if isinstance(loader.sampler, DistributedSampler):
             return proceed(loader)
-        return dealing.start_epoch(self.group, proceed, loader, self.gradients.settle)
+        return dealing.start_epoch(
+            self.group, self.job.join, proceed, loader, self.gradients.settle
+        )
 
     def _part_generators(self) -> None:
         """Workers that drew the same dropout masks and augmentations would be correlated."""
@@ -118,13 +121,13 @@ class WholeBatches(Sharing):
             return proceed(module, args, kwargs)
         if calls.is_compiled(module):
             self._warn_of_own_statistics("compiled code")
-        with calls.intercepting(calls.STATISTICS, self._normalise):
+        with calls.functions.adding(Order.SYNC_BATCH_NORM, self._normalise):
             return proceed(module, args, kwargs)
 
     def _normalise(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
         call = batchnorm.training_call(function, args, kwargs)
         if call is not None and not may_run_again():
-            return batchnorm.over_workers(call, self.group, self.job.hooks.calls)
+            return batchnorm.over_workers(call, self.group, self.job.hooks.calls, self.job.join)
         if call is not None:
             self._warn_of_own_statistics("activation checkpointing")
         return proceed(function, args, kwargs)
@@ -140,7 +143,7 @@ class WholeBatches(Sharing):
             self.gradients.has_run_alone = True
             return proceed(request)
         result, leaves = self.gradients.run(
-            proceed, request.scaled(0.0) if self.group.idle else request
+            proceed, request.scaled(0.0) if self.job.join.is_joined else request
         )
         if leaves is not None and request.accumulates:
             self.gradients.owe(self.gradients.matched(leaves, request))

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from nano_accel import torch_private, trees
 from nano_accel.hooks import backward
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
+from nano_accel.hooks.chain import Order
 from nano_accel.job import Job
 
 
@@ -35,9 +36,9 @@ def cast(job: Job, dtype: torch.dtype) -> Iterator[None]:
         optimizers.add(optimizer)  # one that the function made may outlive the call
         return contextlib.nullcontext()
 
-    job.hooks.calls.wrappers.insert(0, call)
-    job.hooks.backward.append(in_backward)
-    job.hooks.steps.append(step)
+    job.hooks.calls.models.add(Order.CAST, call)
+    job.hooks.backward.add(Order.RECOMPUTED_CAST, in_backward)
+    job.hooks.steps.add(Order.CAST, step)
     dtypes = {place: tensor.dtype for place, tensor in _places(job.modules)}
     found = (*job.parameters(), *(tensor for _, tensor in _places(job.modules)))
     tensors = {id(t): t for t in found if t.is_floating_point() and t.dtype is not dtype}

@@ -16,6 +16,7 @@ from torch.utils.hooks import unserializable_hook
 from nano_accel import native_library, torch_private, trees
 from nano_accel.config import Config
 from nano_accel.hooks.calls import Args, Calls, Kwargs, Marks, Proceed
+from nano_accel.hooks.chain import Order
 from nano_accel.job import Job
 from nano_accel.kernels import normalisation
 from nano_accel.passes.base import Pass
@@ -84,14 +85,14 @@ class ChannelsLast(Pass):
             if kind is None or not (torch.backends.mkldnn.enabled and can_replace()):
                 return proceed(module, args, kwargs)
             layout = _Layout(calls, tuner)
-            with calls.intercepting(calls.LAYOUT, layout.run):
+            with calls.functions.adding(Order.CHANNELS_LAST, layout.run):
                 output = proceed(module, args, kwargs)
             layout.release(output)
             idling.worked = layout.was_used
             idling.ended(kind)
             return output
 
-        calls.wrappers.append(call)
+        calls.models.add(Order.CHANNELS_LAST, call)
         yield "convolutions and the layers between them run in NHWC"
 
 

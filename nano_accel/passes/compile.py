@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 
 from nano_accel.config import Config
+from nano_accel.hooks.chain import Order
 from nano_accel.job import Job
 from nano_accel.passes import compile_graphs
 from nano_accel.passes.base import Pass
@@ -38,9 +39,9 @@ class Compile(Pass):
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
         blocks = Blocks(job)
-        job.hooks.calls.wrappers.append(blocks.model_call)
+        job.hooks.calls.models.add(Order.COMPILE, blocks.model_call)
         job.hooks.calls.layer = blocks.layer_call
-        job.hooks.backward.insert(0, blocks.backward)
+        job.hooks.backward.add(Order.COMPILED_BACKWARD, blocks.backward)
         try:
             with compile_graphs.admitting(blocks.admits):
                 yield str(blocks)

@@ -18,6 +18,7 @@ from nano_accel import torch_private, trees
 from nano_accel.errors import ConfigError
 from nano_accel.hooks import backward
 from nano_accel.hooks.calls import Args, Kwargs, Proceed
+from nano_accel.hooks.chain import Order
 from nano_accel.job import Job
 from nano_accel.passes import compile_graphs
 from nano_accel.passes.compile_graphs import Graph, Unfit
@@ -67,7 +68,7 @@ class Blocks:
             self._model = None
 
     def layer_call(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        use = module, module.training, self._calls.TRACKING in self._calls.functions
+        use = module, module.training, Order.DATA_PARALLEL in self._calls.functions
         watched, graph = self._is_candidate(use), None
         known = self._job.world_size == 1 or (use, None) in self._seen_alone
         failure = None

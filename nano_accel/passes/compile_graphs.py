@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from nano_accel import torch_private
+from nano_accel.hooks import patches
 from nano_accel.hooks.calls import Args, Kwargs
 from nano_accel.patching import patched
 
@@ -79,10 +80,9 @@ def compiled(architecture: str, exact: bool) -> Callable[[nn.Module, Args, Kwarg
 @contextlib.contextmanager
 def admitting(admits: Callable[[Graph, Args], bool]) -> Iterator[None]:
     # The first compilation turns off the argument checks of `torch.distributions` for good.
-    owner, name = torch.distributions.Distribution, torch_private.DISTRIBUTION_CHECKS
     with (
         patched(Graph, "admits", admits),
-        patched(owner, name, getattr(owner, name)),
+        patches.keep(torch_private.DISTRIBUTION_CHECKS),
         torch_private.repeatable_backward(),
     ):
         yield

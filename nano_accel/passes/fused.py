@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, optim
 
 from nano_accel import native_library, torch_private
+from nano_accel.hooks import patches
+from nano_accel.hooks.chain import Order
 from nano_accel.job import Job
 from nano_accel.kernels import adam
 from nano_accel.passes.base import Automatic, weight_count
-from nano_accel.patching import patched
 
 _FUSABLE = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
 # SGD's plain step is so short that on smaller tensors the checks here cost more than they gain.
@@ -38,7 +39,7 @@ class Fused(Automatic):
 
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
-        job.hooks.steps.append(fusing)
+        job.hooks.steps.add(Order.FUSED_STEP, fusing)
         names = dict.fromkeys(type(o).__name__ for o in job.optimizers if type(o) in _FUSABLE)
         with _our_steps(job):
             yield f"fused steps for {', '.join(names) or 'optimizers made in the function'}"
@@ -53,9 +54,8 @@ def _our_steps(job: Job) -> Iterator[None]:
         stack.callback(_Flagged.clear)  # Ctrl-C may have come between a step's hooks
         for name in torch_private.FUSED_STEPS:
             step = _adam_step if ours and name in torch_private.FUSED_ADAMS else _fused_step
-            stack.enter_context(
-                patched(torch, name, functools.partial(step, name, getattr(torch, name)))
-            )
+            bound = functools.partial(functools.partial, step, name)
+            stack.enter_context(patches.wrap(name, bound))
         yield
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from nano_accel.config import Config
 from nano_accel.hooks.calls import Args, Kwargs, Proceed
+from nano_accel.hooks.chain import Order
 from nano_accel.job import Job
 from nano_accel.passes import ipex_import
 from nano_accel.passes.base import Pass
@@ -44,10 +45,10 @@ class Ipex(Pass):
         calls, kernels = job.hooks.calls, _Kernels(job)
 
         def call(proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-            with calls.intercepting(calls.KERNELS + 1, kernels.run):
+            with calls.functions.adding(Order.IPEX, kernels.run):
                 return proceed(module, args, kwargs)
 
-        calls.wrappers.append(call)
+        calls.models.add(Order.IPEX, call)
         try:
             yield str(kernels)
         finally:

@@ -12,7 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nano_accel import native_library, torch_private, trees
+from nano_accel.hooks import patches
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
+from nano_accel.hooks.chain import Order
 from nano_accel.job import Job, note_failure
 from nano_accel.kernels import (
     attention,
@@ -29,6 +31,8 @@ from nano_accel.passes.base import Automatic
 from nano_accel.passes.idling import Idling
 from nano_accel.patching import patched
 from nano_accel.tuning import race
+
+_INSIDE_ATTENTION = "linear", "scaled_dot_product_attention"
 
 
 class _Kernel(Automatic):
@@ -49,11 +53,13 @@ class _Kernel(Automatic):
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str | None]:
         calls = job.hooks.calls
+        undo = contextlib.ExitStack()
         if not calls.kernels:
-            calls.wrappers.append(_Choosing(job).call)
+            calls.models.add(Order.KERNELS, _Choosing(job).call)
+            for name in _INSIDE_ATTENTION:  # Ctrl-C may cut `_inside_attention` short
+                undo.enter_context(patches.keep(f"nn.functional.{name}"))
         calls.kernels[getattr(self.owner, self.function)] = type(self).offer
-        # Ctrl-C may cut `_inside_attention` short, so the name is put back here too.
-        with patched(self.owner, self.function, getattr(self.owner, self.function)):
+        with undo:
             yield self.does if native_library.loaded() else self.does_without_ours
 
 
@@ -124,10 +130,10 @@ class _Choosing:
     def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         kind = self._idling.kind(module, args, kwargs)
         # The layout pass counts on our norms.
-        is_idle = kind is None and self._calls.LAYOUT not in self._calls.functions
+        is_idle = kind is None and Order.CHANNELS_LAST not in self._calls.functions
         if is_idle or not torch.backends.mkldnn.enabled:
             return proceed(module, args, kwargs)
-        with self._calls.intercepting(self._calls.KERNELS, self._function):
+        with self._calls.functions.adding(Order.KERNELS, self._function):
             output = proceed(module, args, kwargs)
         self._idling.ended(kind)
         return output
@@ -151,9 +157,10 @@ class _Choosing:
                 return self._fastest(lambda f, a, k: f(*a, **k), function, args, kwargs)
 
         with contextlib.ExitStack() as stack:
-            for name in (Matmul.function, Attention.function):
-                if (function := getattr(F, name)) in self._calls.kernels:
-                    stack.enter_context(patched(F, name, functools.partial(part, function)))
+            for name in _INSIDE_ATTENTION:
+                if getattr(F, name) in self._calls.kernels:
+                    wrapper = functools.partial(functools.partial, part)
+                    stack.enter_context(patches.wrap(f"nn.functional.{name}", wrapper))
             yield
 
     def _fastest(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:

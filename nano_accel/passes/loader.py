@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from nano_accel import torch_private
+from nano_accel.hooks.chain import Order
 from nano_accel.hooks.loaders import Proceed
 from nano_accel.job import Job
 from nano_accel.passes.base import Automatic
@@ -29,7 +30,7 @@ class BatchedLoader(Automatic):
 
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
-        job.hooks.loaders.append(_start_epoch)
+        job.hooks.loaders.add(Order.BATCHED_LOADER, _start_epoch)
         yield "tensor datasets are indexed once a batch"
 
 

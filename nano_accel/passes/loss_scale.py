@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from nano_accel import torch_private
 from nano_accel.hooks.backward import Proceed, Request
+from nano_accel.hooks.chain import Order
 from nano_accel.job import Job
 from nano_accel.optim.scaler import LossScaler, gradients_are_finite
 from nano_accel.passes.base import Automatic
@@ -28,8 +29,8 @@ class LossScaling(Automatic):
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
         hooks = _ScalingHooks(LossScaler(job.notes_on(job.modules[0])))
-        job.hooks.backward.insert(0, hooks.backward)
-        job.hooks.steps.append(hooks.step)
+        job.hooks.backward.add(Order.LOSS_SCALE, hooks.backward)
+        job.hooks.steps.add(Order.SKIPPED_STEP, hooks.step)
         yield "the loss is scaled inside backward, and an overflow skips the step"
 
 

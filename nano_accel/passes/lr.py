@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from nano_accel import report
 from nano_accel.config import Config
+from nano_accel.hooks.chain import Order
 from nano_accel.job import Job
 from nano_accel.passes.base import Pass
 
@@ -45,5 +46,5 @@ class AutoLR(Pass):
                 for group, rate in rates:
                     group["lr"] = rate
 
-        job.hooks.steps.append(scaling)
+        job.hooks.steps.add(Order.LEARNING_RATE, scaling)
         yield f"the learning rate rises to {job.world_size}x over {WARM_UP_STEPS} steps"

@@ -13,6 +13,7 @@ from torch import nn
 from nano_accel import cpus, torch_private, trees
 from nano_accel.config import Config
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
+from nano_accel.hooks.chain import Chain, Order
 from nano_accel.job import Job
 from nano_accel.passes import rehearsal
 from nano_accel.passes.base import Pass
@@ -44,7 +45,7 @@ class Precision(Pass):
     def apply(self, job: Job) -> Iterator[str]:
         dtype = job.config.precision
         if not isinstance(dtype, torch.dtype):
-            job.hooks.calls.wrappers.append(_Faster(job).call)
+            job.hooks.calls.models.add(Order.AUTOCAST, _Faster(job).call)
             yield "each kind of model call runs in the faster of float32 and bf16"
             return
         name = str(dtype).removeprefix("torch.")
@@ -60,7 +61,7 @@ class Precision(Pass):
         # Autocast passes over float64, so such a model is float32 for the length of the call.
         is_double = any(parameter.dtype is torch.float64 for parameter in job.parameters())
         with cast(job, torch.float32) if is_double else contextlib.nullcontext():
-            job.hooks.calls.wrappers.append(functools.partial(_lowered, job, dtype))
+            job.hooks.calls.models.add(Order.AUTOCAST, functools.partial(_lowered, job, dtype))
             yield f"{name} autocast in each model call, with float32 weights and outputs"
 
 
@@ -109,7 +110,7 @@ class _Faster:
     def _measure(self, module: nn.Module, args: Args, kwargs: Kwargs, ways: Any) -> str:
         calls = self._job.hooks.calls
         # Alone: what follows this worker's rows, or exchanges statistics, must not see it.
-        with patched(calls, "functions", {}), patched(calls, "inside", True):
+        with patched(calls, "functions", Chain()), patched(calls, "inside", True):
             try:
                 seconds = rehearsal.times(module, args, kwargs, ways)
             except Exception:  # such as `numpy()` on a bf16 tensor; or the call itself will raise

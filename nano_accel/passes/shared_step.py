@@ -11,6 +11,7 @@ from torch import Tensor, nn, optim
 
 from nano_accel import aliases, torch_private
 from nano_accel.comm.shm import SharedMemoryGroup
+from nano_accel.hooks.chain import Order
 from nano_accel.job import Job
 from nano_accel.parallel import stepping, trial
 from nano_accel.passes import fused
@@ -48,7 +49,7 @@ class SharedStep(Automatic):
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
         with contextlib.ExitStack() as undo:
-            job.hooks.steps.append(_Steps(job, undo).step)
+            job.hooks.steps.add(Order.ZERO, _Steps(job, undo).step)
             yield f"each worker steps 1/{job.world_size} of the large parameters"
 
 
@@ -84,7 +85,9 @@ class _Steps:
                 stepper.pool.take_back()
             return []
         if stepper is None:
-            stepper = stepping.Stepper(group, self._kernels, fused.is_our_adam, self._views)
+            stepper = stepping.Stepper(
+                group, self._kernels, fused.is_our_adam, self._views, self._job.scattered
+            )
             self._steppers[optimizer] = stepper
             self._undo.callback(weakref.finalize(optimizer, stepper.pool.take_back))
         # A closure or a hook would read or replace the gradients in the middle of the step.

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from nano_accel.config import Config
 from nano_accel.hooks.backward import Proceed, Request
+from nano_accel.hooks.chain import Order
 from nano_accel.job import Job
 from nano_accel.passes.base import Pass
 from nano_accel.sparse import SparsityAlgorithm, attachment, configure, links
@@ -41,9 +42,8 @@ class Sparsity(Pass):
     def apply(self, job: Job) -> Iterator[str]:
         with contextlib.ExitStack() as stack:
             driver = _Driver(job, stack)
-            # Outermost, so that RigL sees gradients that are averaged and unscaled.
-            job.hooks.backward.insert(0, driver.backward)
-            job.hooks.steps.append(driver.step)
+            job.hooks.backward.add(Order.SPARSITY, driver.backward)
+            job.hooks.steps.add(Order.SPARSITY, driver.step)
             yield ", ".join(map(_describe, driver.algorithms)) or "masks from the first step on"
 
 

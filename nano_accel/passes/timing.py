@@ -13,6 +13,8 @@ from typing import Any
 from torch.optim import Optimizer
 
 from nano_accel import torch_private
+from nano_accel.hooks import patches
+from nano_accel.hooks.chain import Order
 from nano_accel.job import Job
 from nano_accel.passes.base import Automatic
 from nano_accel.patching import patched
@@ -25,15 +27,16 @@ class Timing(Automatic):
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
         clock, hooks = _Clock(job.report), job.hooks
-        hooks.calls.wrappers.insert(0, functools.partial(clock.run, "forward"))
-        hooks.backward.insert(0, functools.partial(clock.run, "backward"))
-        hooks.steps.insert(0, clock.step)
+        hooks.calls.models.add(Order.TIMING, functools.partial(clock.run, "forward"))
+        hooks.backward.add(Order.TIMING, functools.partial(clock.run, "backward"))
+        hooks.steps.add(Order.TIMING, clock.step)
         kind: Any = type(job.group)
-        timed: list[Any] = [(torch_private.LoaderIterator, "__next__", "data")]
-        timed += [(job.group, name, "exchange") for name in _operations(kind)]
         with contextlib.ExitStack() as stack:
-            for owner, name, part in timed:
-                stack.enter_context(patched(owner, name, clock.timed(part, getattr(owner, name))))
+            loading = functools.partial(clock.timed, "data")
+            stack.enter_context(patches.wrap(torch_private.NEXT_BATCH, loading))
+            for name in _operations(kind):
+                timed = clock.timed("exchange", getattr(job.group, name))
+                stack.enter_context(patched(job.group, name, timed))
             stack.callback(clock.switch, "other")
             yield "the report says where a step's time goes"
 

@@ -33,7 +33,7 @@ class Delivery:
     """A table's gradient is the mean over the workers, like any other parameter's."""
 
     def __init__(self, owners: Owners) -> None:
-        self._owners, self._group = owners, owners.group
+        self._owners, self._group, self._join = owners, owners.group, owners.job.join
         self._latest: dict[Table, Spread] = {}
         self._running = False
 
@@ -94,7 +94,7 @@ class Delivery:
                 self._to_all(table, each, ids[place], values[place], dense)
 
     def _share(self, table: Table) -> tuple[_Share, Tensor, Tensor]:
-        owed = table.owed if table.owed and not self._group.idle else []
+        owed = table.owed if table.owed and not self._join.is_joined else []
         ids = torch.cat([torch.empty(0, dtype=torch.long), *(each[0] for each in owed)])
         values = torch.cat([table.weight.new_empty(0, table.shape[1]), *(e[1] for e in owed)])
         grad, dense = table.weight.grad, not all(each[2] for each in owed)
@@ -114,7 +114,9 @@ class Delivery:
         for ids, values in parts:
             mine = table.owns(ids).nonzero()[:, 0]
             rows = ids[mine] - table.start
-            spread.own.index_add_(0, rows, values.index_select(0, mine).div_(self._group.active))
+            spread.own.index_add_(
+                0, rows, values.index_select(0, mine).div_(self._join.active(self._group))
+            )
             known = spread.touched is not None and len(spread.touched) < _MOST_TOUCHES
             spread.touched = [*(spread.touched or ()), rows] if known else None
 
@@ -126,7 +128,7 @@ class Delivery:
             self._owners.make_whole(table, "only some workers replaced its gradient")
         parts = self._exchange(table, ids, values, [share.rows for share in shares])
         ids, values = (torch.cat(each) for each in zip(*parts, strict=True))
-        new = sparse_rows(ids, values / self._group.active, table.shape).coalesce()
+        new = sparse_rows(ids, values / self._join.active(self._group), table.shape).coalesce()
         grad = table.weight.grad
         if grad is not None and not grad.is_sparse:
             grad.add_(new)

@@ -12,13 +12,12 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from nano_accel import torch_private, trees
+from nano_accel.hooks import patches
 from nano_accel.hooks.calls import Args, Kwargs
 from nano_accel.parallel import operations
-from nano_accel.patching import patched
 from nano_accel.tables import lookup
 from nano_accel.tables.operators import Operators
 from nano_accel.tables.owners import Owners
@@ -108,9 +107,9 @@ def guarding(owners: Owners) -> Iterator[None]:
         return convert
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(patched(Tensor, "data", property(data.__get__, set_data)))
+        stack.enter_context(patches.wrap("Tensor.data", lambda _: property(data.__get__, set_data)))
         for name in ("tensor", "as_tensor", "asarray"):
-            stack.enter_context(patched(torch, name, converting(getattr(torch, name))))
+            stack.enter_context(patches.wrap(name, converting))
         _owners = owners
         try:
             yield

@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from nano_accel import torch_private
+from nano_accel.hooks.chain import Order
 from nano_accel.job import Job
-from nano_accel.parallel.mode import Sharing
 from nano_accel.patching import patched
 from nano_accel.tables import guard, steps
 from nano_accel.tables.gradients import Delivery
@@ -24,12 +24,10 @@ _SCATTERED = "a split table"
 @contextlib.contextmanager
 def split(job: Job, tables: list[Table]) -> Iterator[None]:
     owners = Owners(job, tables)
-    group, backward = owners.group, job.hooks.backward
-    # Just outside the data mode's, which must learn first of a table that becomes whole.
-    mode = next(w for w in backward if isinstance(getattr(w, "__self__", None), Sharing))
-    backward.insert(backward.index(mode), Delivery(owners).backward)
-    job.hooks.steps.append(functools.partial(steps.stepping, owners))
-    group.scattered.add(_SCATTERED)
+    group = owners.group
+    job.hooks.backward.add(Order.EMBEDDINGS, Delivery(owners).backward)
+    job.hooks.steps.add(Order.EMBEDDINGS, functools.partial(steps.stepping, owners))
+    job.scattered.add(_SCATTERED)
     try:
         with patched(group, "answer", owners.answer), guard.guarding(owners):
             _scatter(owners)
@@ -42,7 +40,7 @@ def split(job: Job, tables: list[Table]) -> Iterator[None]:
                 job.parts[spread.number] = spread.by_rank()
             else:
                 group.fill(spread.by_rank(), f"making {spread.table.name} whole")
-        group.scattered.discard(_SCATTERED)
+        job.scattered.discard(_SCATTERED)
 
 
 def _scatter(owners: Owners) -> None:

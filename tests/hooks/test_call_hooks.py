@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nano_accel.hooks import Hooks
 from nano_accel.hooks.calls import Marks
+from nano_accel.hooks.chain import Order
 
 X = torch.ones(2, 2)
 
@@ -30,10 +31,12 @@ def watching(calls, functions=None):
     hooks = Hooks()
 
     def intercept(proceed, module, args, kwargs):
-        with hooks.calls.intercepting(hooks.calls.KERNELS, recording(functions)):
+        with hooks.calls.functions.adding(Order.KERNELS, recording(functions)):
             return proceed(module, args, kwargs)
 
-    hooks.calls.wrappers += [recording(calls), *([] if functions is None else [intercept])]
+    hooks.calls.models.add(Order.TIMING, recording(calls))
+    if functions is not None:
+        hooks.calls.models.add(Order.KERNELS, intercept)
     return hooks
 
 

@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 import torch
+from chains import chain_of
 
 from nano_accel.hooks import steps
 
@@ -18,7 +19,7 @@ def events():
         finally:
             found.append("end")
 
-    with steps.wrapped([wrapper]):
+    with steps.wrapped(chain_of(wrapper)):
         yield found
 
 

@@ -71,13 +71,13 @@ class Halves(Pass):
     @contextlib.contextmanager
     def apply(self, job):
         group, weight = job.group, job.modules[0].weight.data.view(2, -1)
-        group.scattered.add(self.name)
+        job.scattered.add(self.name)
         weight[1 - group.rank] = torch.nan
         try:
             yield
         finally:
             group.fill(list(weight), "making it whole")
-            group.scattered.discard(self.name)
+            job.scattered.discard(self.name)
 
 
 class HalvesInParts(Pass):
@@ -86,13 +86,13 @@ class HalvesInParts(Pass):
     @contextlib.contextmanager
     def apply(self, job):
         weight = job.modules[0].weight.data.view(2, -1)
-        job.group.scattered.add(self.name)
+        job.scattered.add(self.name)
         weight[1 - job.rank] = torch.nan
         try:
             yield
         finally:
             job.parts[0] = list(weight)
-            job.group.scattered.discard(self.name)
+            job.scattered.discard(self.name)
 
 
 def count_up(model, optimizer, steps, fault):

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from operator import attrgetter
 
 import oracle
 import pytest
@@ -49,10 +50,10 @@ def compiled(make, workers=1, **flags):
 
 
 def test_one_process_compiles_the_whole_model_with_plains_dropout(monkeypatch):
-    monkeypatch.setattr(torch.distributions.Distribution, torch_private.DISTRIBUTION_CHECKS, True)
+    monkeypatch.setattr(f"torch.{torch_private.DISTRIBUTION_CHECKS}", True)
     make = training(lambda: nn.Sequential(block(), nn.Dropout(0.5)))
     assert compiled(make) == "compiled Sequential"
-    assert getattr(torch.distributions.Distribution, torch_private.DISTRIBUTION_CHECKS)
+    assert attrgetter(torch_private.DISTRIBUTION_CHECKS)(torch)
 
     def twice(model, x):
         loss = model(x).square().mean()

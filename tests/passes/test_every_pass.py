@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+from operator import attrgetter
 
 import pytest
 import torch
@@ -65,7 +66,7 @@ def traces(model, optimizer, loader):
         optimizer.state_dict()["param_groups"],
         len(hooks["_global_optimizer_pre_hooks"]) + len(hooks["_global_optimizer_post_hooks"]),
         DataLoader.__iter__,
-        getattr(torch.autograd, torch_private.ENGINE_ENTRY),
+        attrgetter(torch_private.ENGINE_ENTRY)(torch),
         torch.is_autocast_enabled("cpu"),
         torch.overrides.has_torch_function((torch.empty(0),)),
         torch.get_num_threads(),

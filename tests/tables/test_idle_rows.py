@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch import nn, optim
 
 from nano_accel import accelerate, native_library
+from nano_accel.hooks.chain import Order
 from nano_accel.kernels import adam
 from nano_accel.kernels.idle_rows import IdleRows
 from nano_accel.passes import Pass
@@ -117,7 +118,7 @@ class AddsToTheFourthGradient(Pass):
                 optimizer.param_groups[0]["params"][0].grad.add_(1)
             return contextlib.nullcontext()
 
-        job.hooks.steps.append(step)
+        job.hooks.steps.add(Order.BATCHED_LOADER, step)  # innermost
         yield "adds 1"
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import functools
-import io
 import logging
 import os
 import time
@@ -153,11 +151,8 @@ def _files(connection: Connection, group: Group, job: Job) -> Iterator[None]:
     os.ftruncate(connection.ledger, 0)  # there is a round before this, and another before any save
     written: set[str] = set()
     with contextlib.ExitStack() as stack:
-        for owner in (torch, torch.serialization):
-            stack.enter_context(patched(owner, "save", owner.save))
-        for owner in (builtins, io):
-            stack.enter_context(patched(owner, "open", owner.open))
         watcher = files.Files(group.board, connection.ledger)
+        stack.enter_context(watcher.installed())
         with watcher.watching(written, alike=job.mode == report.SPLIT):
             yield
     every = group.gather_objects(written, "the end of the call")

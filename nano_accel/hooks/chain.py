@@ -1,0 +1,81 @@
+"""The one way to wrap something that the loop does, and the one order of the wrappers."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+W = TypeVar("W", bound=Callable[..., Any])
+
+
+class Order(enum.IntEnum):
+    """Outermost first, in every chain: model calls, torch functions, backward, steps, loaders.
+
+    So `model(x)` goes down this list, and then each torch function in it goes down it again.
+    """
+
+    TIMING = enum.auto()
+    STEP_TRACKER = enum.auto()
+    COMPILED_BACKWARD = enum.auto()
+    # To the call's dtype, before the batch is sharded.
+    CAST = enum.auto()
+    # After a float16 overflow, so that the others see a step without gradients.
+    SKIPPED_STEP = enum.auto()
+    # RigL must see gradients that are averaged and unscaled.
+    SPARSITY = enum.auto()
+    LOSS_SCALE = enum.auto()
+    # Data parallelism must learn first of a table that becomes whole.
+    EMBEDDINGS = enum.auto()
+    # Of the wrappers of torch functions, only this one sees the user's own tensors.
+    DATA_PARALLEL = enum.auto()
+    AUTOCAST = enum.auto()
+    COMPILE = enum.auto()
+    CHANNELS_LAST = enum.auto()
+    SYNC_BATCH_NORM = enum.auto()
+    KERNELS = enum.auto()
+    IPEX = enum.auto()
+    LEARNING_RATE = enum.auto()
+    ZERO = enum.auto()
+    FUSED_STEP = enum.auto()
+    BATCHED_LOADER = enum.auto()
+    # These two cover the layers that activation checkpointing runs again during backward.
+    RECOMPUTED_CAST = enum.auto()
+    RECOMPUTED_CALLS = enum.auto()
+
+
+class Chain(Generic[W]):
+    """Wrappers by their `Order`, whenever they were added."""
+
+    def __init__(self) -> None:
+        self._wrappers: dict[Order, W] = {}
+
+    def add(self, order: Order, wrapper: W) -> None:
+        assert order not in self._wrappers, f"{order.name} is taken"
+        self._wrappers[order] = wrapper
+
+    @contextlib.contextmanager
+    def adding(self, order: Order, wrapper: W) -> Iterator[None]:
+        """For the length of a block."""
+        self._wrappers[order] = wrapper
+        try:
+            yield
+        finally:
+            self._wrappers.pop(order, None)
+
+    def around(self, innermost: Callable[..., Any]) -> Callable[..., Any]:
+        """Each wrapper gets the next in line first: `wrapper(proceed, *arguments)`."""
+        for wrapper in reversed([*self]):
+            innermost = functools.partial(wrapper, innermost)
+        return innermost
+
+    def __iter__(self) -> Iterator[W]:
+        return (self._wrappers[order] for order in sorted(self._wrappers))
+
+    def __contains__(self, order: Order) -> bool:
+        return order in self._wrappers
+
+    def __len__(self) -> int:
+        return len(self._wrappers)

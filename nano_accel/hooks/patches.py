@@ -1,0 +1,45 @@
+"""Every attribute of torch that is replaced during a call. docs/patches.md says why."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from nano_accel import torch_private
+from nano_accel.patching import patched
+
+# By their paths under `torch`.
+PATCHES = (
+    torch_private.ENGINE_ENTRY,
+    "utils.data.DataLoader.__iter__",
+    "utils.data.DataLoader.__len__",
+    torch_private.NEXT_BATCH,
+    "nn.functional.linear",
+    "nn.functional.scaled_dot_product_attention",
+    *torch_private.FUSED_STEPS,
+    torch_private.DISTRIBUTION_CHECKS,
+    "Tensor.grad",
+    "Tensor.data",
+    "tensor",
+    "as_tensor",
+    "asarray",
+    "save",
+    "serialization.save",
+)
+
+
+def wrap(path: str, wrapper: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
+    """Inside the block, the attribute is `wrapper(what it was)`."""
+    assert path in PATCHES, f"torch.{path} is not in the list of patches"
+    *parents, name = path.split(".")
+    owner = functools.reduce(getattr, parents, torch)
+    return patched(owner, name, wrapper(getattr(owner, name)))
+
+
+def keep(path: str) -> contextlib.AbstractContextManager[None]:
+    """Puts the attribute back after the block, whoever has changed it."""
+    return wrap(path, lambda current: current)
