@@ -20,7 +20,6 @@ from benchmarks import (
     call_cost,
     chart,
     contenders,
-    cost_model,
     exchange,
     first_call,
     limit,
@@ -34,7 +33,7 @@ from benchmarks.team import Plan
 from nano_accel import cpus
 
 _USUAL_PARTS = ("steps", "limit", "first-call", "call-cost")
-_PARTS = (*_USUAL_PARTS, "kinds", "large", "tiny", "exchange", "accuracy", "cost-model")
+_PARTS = (*_USUAL_PARTS, "kinds", "large", "tiny", "exchange", "accuracy")
 
 
 def _count(text: str) -> int:
@@ -61,7 +60,7 @@ def _arguments(words: Sequence[str] | None) -> argparse.Namespace:
             parser.error(f"{flag}: there is no folder {path.parent}")
     if arguments.processes > min(workloads.BATCH[name] for name in arguments.workloads):
         parser.error("--processes: a batch has fewer rows than that")
-    asked = {*arguments.parts, *(["exchange"] if "cost-model" in arguments.parts else [])}
+    asked = arguments.parts
     arguments.parts = [part for part in _PARTS if part in asked or "all" in asked]
     has_base = "steps" in arguments.parts and "plain" in (arguments.contenders or ["plain"])
     if arguments.chart and not has_base:
@@ -103,7 +102,6 @@ def _part(part: str, arguments: argparse.Namespace, plan: Plan) -> Iterator[tupl
         "tiny": lambda: steps(more_workloads.TINY, ["plain", "ours-1"]),
         "exchange": lambda: exchange.measure().items(),
         "accuracy": lambda: accuracy.measure(one, plan),
-        "cost-model": lambda: cost_model.measure(five, plan),
     }
     yield from parts[part]()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from benchmarks import accuracy, cost_model, ratios
+from benchmarks import accuracy, ratios
 from benchmarks.markdown import table
 from benchmarks.ratios import Rows
 
@@ -100,10 +100,6 @@ def _accuracy(record: Record) -> Iterator[str]:
     yield from _gaps(record["accuracy"])
 
 
-def _cost_model(record: Record) -> Iterator[str]:
-    yield cost_model.text(record["cost-model"], record["exchange"])
-
-
 _PARTS: dict[str, Callable[[Record], Iterator[str]]] = {
     "steps": lambda record: _steps(record["steps"]),
     "limit": _limit,
@@ -114,5 +110,4 @@ _PARTS: dict[str, Callable[[Record], Iterator[str]]] = {
     "call-cost": _call_cost,
     "exchange": _exchange,
     "accuracy": _accuracy,
-    "cost-model": _cost_model,
 }

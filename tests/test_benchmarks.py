@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from benchmarks import __main__ as command
-from benchmarks import contenders, cost_model, limit, measure, memory, peers, ratios, summary
+from benchmarks import contenders, limit, measure, memory, peers, ratios, summary
 from benchmarks.team import Plan
 
 
@@ -53,11 +53,6 @@ def test_a_figure_is_the_median_of_the_rounds_medians():
 def test_the_limit_counts_a_layers_products_forward_and_backward():
     model, x = torch.nn.Linear(8, 4), torch.randn(16, 8, requires_grad=True)
     assert limit.step_flops(model, x, torch.zeros(16).long()) == 3 * 2 * 16 * 8 * 4
-
-
-@pytest.mark.parametrize(("size", "ms"), [(1, 2), (10, 2), (15, 4), (40, 12)])
-def test_the_cost_model_interpolates_the_exchange(size, ms):
-    assert cost_model.exchange_ms({10: 2, 20: 6}, size) == ms
 
 
 @pytest.mark.parametrize(
