@@ -190,6 +190,18 @@ def test_the_first_stored_format_goes_on_as_it_did_and_others_are_refused():
     torch.testing.assert_close(model.state_dict(), stored["three steps later"])
 
 
+def test_models_that_the_first_release_pickled_go_on_as_they_did():
+    """Every algorithm and pattern, with Lion or Lamb. Never write the file again."""
+    stored = torch.load(Path(__file__).with_name("pickled_models.pt"), weights_only=False)
+    assert len(stored) == 7
+    for model, optimizer, three_steps_later, step in stored:
+        with pytest.warns(NanoAccelWarning, match="already attached to this model"):
+            sparse.attached(model).attach(model, optimizer)
+        train(model, optimizer)
+        assert sparse.attached(model).step == step == 6
+        torch.testing.assert_close(model.state_dict(), three_steps_later)
+
+
 def test_masks_repeat_for_a_seed_and_leave_the_global_generator_alone():
     def mask(torch_seed, **options):
         model, state = network(torch_seed), torch.get_rng_state()
