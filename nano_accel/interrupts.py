@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
 import threading
+import traceback
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -24,6 +26,21 @@ def held(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
 def released(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Inside `held`, calls `function` with the program's own handlers in place."""
     return _call(False, function, args, kwargs)
+
+
+def close_cut_contexts(error: BaseException) -> None:
+    """Ends each generator's context that a signal has cut off from its `with` block.
+
+    Otherwise its clean-up would run whenever the traceback is freed.
+    """
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals is vars(contextlib) and frame.f_code.co_name in (
+            "__enter__",
+            "__exit__",
+        ):
+            generator = getattr(frame.f_locals.get("self"), "gen", None)
+            if generator is not None and not generator.gi_running:
+                generator.close()
 
 
 def _call(holding: bool, function: Callable[..., T], args: Any, kwargs: Any) -> T:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function
 
-from nano_accel import torch_private, trees
+from nano_accel import interrupts, torch_private, trees
 from nano_accel.hooks.chain import Chain
 
 Args = tuple[Any, ...]
@@ -50,18 +50,9 @@ class Marks:
         return (tensor for tensor in alive if tensor is not None)
 
 
-def _call(function: Any, args: Args, kwargs: Kwargs) -> Any:
-    return function(*args, **kwargs)
-
-
 class _Functions(torch_private.FunctionMode):
     def __init__(self, wrappers: Chain[Wrapper]) -> None:
-        self._run = wrappers.around(_call)
-
-    def close(self) -> None:
-        """Ctrl-C may leave it anywhere in the stack of modes, or have it put back later."""
-        self._run = _call
-        torch_private.remove_function_mode(self)
+        self._run = wrappers.around(lambda function, args, kwargs: function(*args, **kwargs))
 
     def __torch_function__(
         self, function: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -102,9 +93,10 @@ class Calls:
                     mode.__enter__()
                     return self._inner(module, args, kwargs)
                 finally:
-                    mode.close()
-            except BaseException:
-                mode.close()  # a signal may have cut the first try short
+                    torch_private.remove_function_mode(mode)
+            except BaseException as error:
+                interrupts.close_cut_contexts(error)  # one of PyTorch's would put the mode back
+                torch_private.remove_function_mode(mode)  # the first try may have been cut short
                 raise
         finally:
             self.inside = before
