@@ -7,15 +7,12 @@ import math
 import numbers
 import os
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import Any, Literal, Protocol, TypedDict
 
 import torch
 
 from nano_accel.errors import ConfigError
 from nano_accel.validator import Setting, unknown
-
-if TYPE_CHECKING:
-    from nano_accel.passes import Pass
 
 MAX_PROCESSES = 256
 _LAUNCHER_VARIABLES = {"WORLD_SIZE", "PET_NNODES", "JOB_COMPLETION_INDEX"}
@@ -40,6 +37,13 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 }
 
 
+class Named(Protocol):
+    """A `Pass`, which is defined on top of the flags."""
+
+    @property
+    def name(self) -> str: ...
+
+
 class Flags(TypedDict, total=False):
     """The keywords of `accelerate`, as a user may spell them. docs/flags.md explains each."""
 
@@ -57,7 +61,7 @@ class Flags(TypedDict, total=False):
     cpu_for_each_process: Sequence[Iterable[int]] | None
     shard_embeddings: bool | str | Iterable[str]
     compile: bool
-    passes: str | Pass | Iterable[str | Pass]
+    passes: str | Named | Iterable[str | Named]
     disable: str | Iterable[str]
     timeout: float | None
 

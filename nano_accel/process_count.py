@@ -43,7 +43,7 @@ def measured(job: Job) -> tuple[int, str]:
         question = f"processes for {shape}, {flags}".replace("torch.", "")
         counts = [str(1 << power) for power in range(cores.bit_length())] + [str(cores)]
         measure = functools.partial(_fastest, job.config, model, loader, counts, cores)
-        with job.tuner.measuring(None):
+        with job.tuner.measuring():
             return int(job.tuner.choose(question, counts, measure)), "measured once, and cached"
     except Exception as error:
         return 1, f"the model could not be tried on the loader's batch: {error!r:.200}"

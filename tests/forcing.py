@@ -1,31 +1,25 @@
 """Makes small layers count as large, and has each of our implementations win in turn."""
 
 import contextlib
+import sys
 import warnings
 
 from nano_accel import accelerate, native_library
-from nano_accel.kernels import (
-    attention,
-    convolution,
-    dropout,
-    gelu,
-    linear,
-    lstm,
-    normalisation,
-    pooling,
-    totals,
-)
+from nano_accel.kernels import catalog, linear, matmul
 from nano_accel.passes import channels_last, fused
 from nano_accel.patching import patched
 from nano_accel.tuning import Tuner
 
+_OPERATORS = {sys.modules[operator.offer.__module__] for operator in catalog.operators()}
 THRESHOLDS = [
-    *((op, "_FEWEST_PRODUCTS", 1) for op in (attention, channels_last, convolution, linear, lstm)),
-    *((op, "_FEWEST_VALUES", 1) for op in (dropout, gelu, normalisation, pooling, totals)),
+    *(
+        (module, name, 1)
+        for module in (*_OPERATORS, matmul, channels_last, fused)
+        for name in vars(module)
+        if name.startswith("_FEWEST_")
+    ),
     (linear, "_NARROWEST", 2),
-    (linear, "_FEWEST_TO_SKIP", 1),
     (fused, "_SMALLEST_FOR_SGD", 0),
-    (fused, "_FEWEST_FOR_OURS", 0),
 ]
 # What wins in each turn, wherever it is a candidate. Every candidate of ours is in some turn.
 TURNS = {

@@ -136,7 +136,7 @@ def test_stored_choices_replace_this_machines_own_but_another_machines_do_not():
 
 def chosen(measured, options=("plain", "slow", "fast")):
     tuner = Tuner()
-    with tuner.measuring(None):
+    with tuner.measuring():
         return tuner.choose("question", options, lambda: measured)
 
 
@@ -164,7 +164,7 @@ from nano_accel.tuning import Tuner, contention
 
 contention.Watch.was_busy = lambda watch: True
 tuner = Tuner()
-with tuner.measuring(None):
+with tuner.measuring():
     print(tuner.choose("question", ["plain", "slow", "fast"], lambda: "slow"), flush=True)
 sys.stdin.read()
 """

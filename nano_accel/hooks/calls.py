@@ -29,6 +29,12 @@ def may_run_again() -> bool:
     return torch_private.saved_tensors_are_hooked() or torch_private.in_custom_function()
 
 
+def can_replace() -> bool:
+    """Whether a torch function may run in a kernel or a layout that is not PyTorch's choice."""
+    transformed = torch_private.in_functional_transform() or torch_private.in_forward_mode()
+    return not (transformed or may_run_again() or torch_private.is_observed())
+
+
 class Marks:
     """A set of tensors that neither keeps them alive nor leaves anything on them."""
 

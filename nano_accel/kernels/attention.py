@@ -11,13 +11,20 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from nano_accel import torch_private
-from nano_accel.kernels import heads, native
+from nano_accel import native_library, torch_private
+from nano_accel.kernels import native
 from nano_accel.kernels.dropout import dropped
 from nano_accel.kernels.fallback import recomputed
-from nano_accel.kernels.offer import Offer, Way, are_plain, product_dtype
+from nano_accel.kernels.offer import (
+    Offer,
+    Operator,
+    Way,
+    are_plain,
+    product_dtype,
+)
 from nano_accel.tuning import magnitude
 
 _FEWEST_PRODUCTS = 1 << 22
@@ -63,9 +70,9 @@ def offer(
     is_flash = torch_private.takes_flash_kernel(*operands, dropout_p, is_causal)
     ours: dict[str, Way] = {"products": _as_math}
     if is_flash:
-        ours["products"] = functools.partial(_as_flash, _Products)
-        if attn_mask is None and heads.fits(query, key, value):
-            ours["heads"] = functools.partial(_as_flash, heads)
+        ours["products"] = functools.partial(_as_flash, _Bmm)
+        if attn_mask is None and _Fused.fits(query, key, value):
+            ours["heads"] = functools.partial(_as_flash, _Fused)
     ways: dict[str, Way] = {"PyTorch": options.plain}
     if dropout_p:  # the math path does the same with more copies, and timing would draw numbers
         ways.clear()
@@ -124,8 +131,8 @@ def _as_flash(method: Any, options: _Options, *operands: Any) -> Tensor:
     return _Flash.apply(method, options, *operands)
 
 
-class _Products:
-    """Batched matrix products, behind the interface of `heads`."""
+class _Bmm:
+    """PyTorch's `bmm` and softmax, behind the interface of `_Fused`."""
 
     @staticmethod
     def forward(operands: Any, output: Tensor, options: _Options) -> Tensor:
@@ -142,6 +149,44 @@ class _Products:
         found[0].copy_(to_scores @ key)
         found[1].copy_(to_scores.mT @ query)
         found[2].copy_(weights.mT @ grad)
+
+
+class _Fused:
+    """Without a mask or dropout, one head at a time. csrc/attention has the method."""
+
+    @staticmethod
+    def fits(*operands: Tensor) -> bool:
+        return all(
+            each.shape[3] % native.CHANNELS == 0 and each.stride(3) == 1 for each in operands
+        )
+
+    @staticmethod
+    def forward(operands: Any, output: Tensor, options: Any) -> Tensor:
+        """Gives the attention weights. It computes in float32, also for operands in bf16."""
+        query, key, value, _ = operands
+        shape, tensors = _shape(query, key, options), map(_by_head, (query, key, value, output))
+        weights = native.floats(native_library.call("attention_probabilities_size", shape))
+        native_library.call("attention_forward", *tensors, weights, options.scale, shape)
+        return weights
+
+    @staticmethod
+    def backward(operands: Any, weights: Tensor, grad: Tensor, found: Any, options: Any) -> None:
+        """Fills `found` with the gradients of the query, the key and the value."""
+        grad = grad.resolve_neg() if _Fused.fits(grad) else grad.resolve_neg().contiguous()
+        query, key, value, _ = operands
+        shape, tensors = (
+            _shape(query, key, options),
+            map(_by_head, (query, key, value, grad, *found)),
+        )
+        native_library.call("attention_backward", *tensors, weights, options.scale, shape)
+
+
+def _by_head(tensor: Tensor) -> tuple[Tensor | int, ...]:
+    return tensor, *tensor.stride()[:3]
+
+
+def _shape(query: Tensor, key: Tensor, options: Any) -> tuple[int, ...]:
+    return *query.shape[:3], *key.shape[2:], options.is_causal, native.is_bf16(query)
 
 
 class _Flash(torch.autograd.Function):
@@ -163,3 +208,14 @@ class _Flash(torch.autograd.Function):
         found = [x.new_empty(x.transpose(1, 2).shape).transpose(1, 2) for x in operands[:3]]
         ctx.method.backward(operands, weights, grad, found, ctx.options)
         return None, None, *found, None
+
+
+OPERATORS = [
+    Operator(
+        "attention",
+        F.scaled_dot_product_attention,
+        offer,
+        "short sequences run in the fastest of PyTorch's kernel, bmm and our fused kernel",
+        "short sequences run in the faster of PyTorch's kernel and bmm",
+    ),
+]

@@ -6,11 +6,12 @@ import functools
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel import native_library, torch_private
 from nano_accel.kernels import native
-from nano_accel.kernels.offer import Offer, are_plain
+from nano_accel.kernels.offer import Offer, Operator, are_plain
 
 _FEWEST_VALUES = 1 << 14
 _STATE_BYTES = 5056
@@ -66,3 +67,13 @@ def _agrees_with_pytorch() -> bool:
         if not torch.equal(_coins(expected.shape, 0.7, ours).to(dtype), expected):
             return False
     return torch.equal(ours.get_state(), theirs.get_state())
+
+
+OPERATORS = [
+    Operator(
+        "dropout",
+        F.dropout,
+        offer,
+        "large dropout masks are drawn by our own kernel, and are the same",
+    ),
+]

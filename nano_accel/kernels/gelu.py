@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nano_accel import native_library
 from nano_accel.kernels import native
-from nano_accel.kernels.offer import Offer, Way, are_plain
+from nano_accel.kernels.offer import Offer, Operator, Way, are_plain
 from nano_accel.tuning import magnitude
 
 _FEWEST_VALUES = 1 << 17
@@ -44,3 +44,13 @@ def _kernel(x: Tensor, grad: Tensor | None) -> Tensor:
     output = torch.empty_like(x)
     native_library.call("gelu", x, grad, output, x.numel(), native.is_bf16(x))
     return output
+
+
+OPERATORS = [
+    Operator(
+        "gelu",
+        F.gelu,
+        offer,
+        "large GELUs run in the faster of PyTorch's kernel and ours",
+    ),
+]

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel import torch_private
-from nano_accel.kernels import matmul, native, skipping, totals
-from nano_accel.kernels.offer import Offer, Way, product_dtype
+from nano_accel.kernels import matmul, native
+from nano_accel.kernels.offer import Offer, Operator, Way, product_dtype
 from nano_accel.tuning import magnitude
 
 # Below these, the cost of a call outweighs a faster kernel.
@@ -34,24 +34,26 @@ def offer(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Offer | 
     ways: dict[str, Way] = {"PyTorch": F.linear}
     if dtype is torch.float32 and torch_private.has_onednn_linear():
         ways["oneDNN"] = functools.partial(_linear, _onednn, dtype)
-    ways["panels"] = functools.partial(_linear, matmul.product, dtype)
+    ways["panels"] = functools.partial(_linear, matmul.multiply, dtype)
     question = f"linear {inputs} to {out} on {magnitude(rows)} {dtype}"
     may_skip = dtype is torch.float32 and rows * inputs * out >= _FEWEST_TO_SKIP
-    then = _with_zeros if may_skip and rows * max(inputs, out) <= skipping.MOST_VALUES else None
+    then = (
+        _with_zeros if may_skip and rows * max(inputs, out) <= matmul.MOST_SPARSE_VALUES else None
+    )
     return Offer(question, (input, weight, bias), ways, {"panels"}, lowers=True, then=then)
 
 
 def _with_zeros(first: Offer, fastest: str) -> Offer:
     """Zeros come and go as a model learns, so this is timed on an input that is made for it."""
     x, weight, _ = first.operands
-    dense = {"PyTorch": _pytorch, "oneDNN": _onednn, "panels": matmul.product}[fastest]
-    way = functools.partial(_linear, functools.partial(skipping.product, dense), x.dtype)
+    dense = {"PyTorch": _pytorch, "oneDNN": _onednn, "panels": matmul.multiply}[fastest]
+    way = functools.partial(_linear, functools.partial(matmul.sparse_multiply, dense), x.dtype)
     return Offer(
         f"zeros in {first.question}",
         first.operands,
         {fastest: first.ways[fastest], "skipping": way},
         {*first.native, "skipping"},
-        timed=lambda: (skipping.half_zeros(x.shape), weight.detach(), None),
+        timed=lambda: (_half_zeros(x.shape), weight.detach(), None),
     )
 
 
@@ -113,5 +115,22 @@ class _Linear(torch.autograd.Function):
 
         grad_x = None if weight is None else gradient(0, rows, weight)
         grad_weight = None if x is None else gradient(1, rows.t(), x)
-        grad_bias = totals.by_channel(rows) if ctx.needs_input_grad[4] else None
+        grad_bias = matmul.bias_gradient(rows) if ctx.needs_input_grad[4] else None
         return None, None, grad_x, grad_weight, grad_bias
+
+
+def _half_zeros(shape: torch.Size) -> Tensor:
+    """Zeros and ones in no order that a CPU could guess, without drawing a number."""
+    squares = torch.arange(shape.numel(), device="cpu").square_()
+    return (squares % 1_000_003 % 2).float().view(shape)
+
+
+OPERATORS = [
+    Operator(
+        "matmul",
+        F.linear,
+        offer,
+        "large linear layers run in the fastest of MKL, oneDNN and our GEMM",
+        "large linear layers run in the faster of MKL and oneDNN",
+    ),
+]

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from nano_accel import cpus
-from nano_accel.kernels import native
+from nano_accel import cpus, native_library
+from nano_accel.kernels import matmul, native
 from nano_accel.kernels.dropout import dropped
-from nano_accel.kernels.offer import Offer, Way, product_dtype
-from nano_accel.kernels.recurrence import Recurrence
+from nano_accel.kernels.fallback import recomputed
+from nano_accel.kernels.offer import Offer, Operator, Way, product_dtype
 from nano_accel.tuning import magnitude
 
 _FEWEST_PRODUCTS = 1 << 23
@@ -72,10 +72,84 @@ def _layers(
             from_input, from_state, *biases = weights[place * each : (place + 1) * each]
             own = from_input, from_state, biases[0] + biases[1] if biases else None
             given = x.flip(0) if place > first else x
-            output, cell = Recurrence.apply(dtype, given, states[place], cells[place], *own)
+            output, cell = Layer.apply(dtype, given, states[place], cells[place], *own)
             outputs.append(output.flip(0) if place > first else output)
             last_states.append(output[-1])
             last_cells.append(cell)
         x = torch.cat(outputs, -1) if sides > 1 else outputs[0]
     ends = torch.stack(last_states), torch.stack(last_cells)
     return x.transpose(0, 1) if batch_first else x, *ends
+
+
+class Layer(torch.autograd.Function):
+    """One direction of one layer. csrc/rnn/lstm.c has the method.
+
+    From `x` of (steps, count, inputs) to each step's state and the last cell, as `dtype`.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, dtype: torch.dtype, *operands: Tensor) -> tuple[Tensor, Tensor]:
+        x, state, cell, from_input, from_state, bias = operands
+        gates = matmul.multiply(matmul.rows_of(x), from_input.contiguous().t(), bias, dtype)
+        states = gates.new_empty(len(x) + 1, *state.shape)
+        cells = native.floats(*states.shape)
+        states[0], cells[0] = state, cell
+        weights = from_state.to(dtype).contiguous()
+        native_library.call("lstm_forward", gates, weights, states, cells, _shape(states))
+        output = states[1:].clone()
+        # oneDNN saves its output, so in plain a change to it is an error.
+        ctx.save_for_backward(*operands, output, gates, states, cells)
+        return output, cells[-1].to(dtype, copy=True)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, grad_cell: Tensor) -> tuple[Tensor | None, ...]:
+        *operands, _, gates, states, cells = ctx.saved_tensors
+        if not (native.can_take(grad) and native.can_take(grad_cell)):
+            return None, *recomputed(_plain, operands, ctx.needs_input_grad[1:], grad, grad_cell)
+        (x, _, _, from_input, from_state, _), wanted = operands, ctx.needs_input_grad[1:]
+        slopes, firsts = torch.empty_like(gates), native.floats(2, *grad_cell.shape)
+        firsts[0], firsts[1] = 0, grad_cell
+        weights, rows = from_state.t().to(gates.dtype).contiguous(), matmul.rows_of
+        saved = gates, weights, cells, rows(grad)
+        native_library.call("lstm_backward", *saved, slopes, *firsts, _shape(states))
+        found: list[Tensor | None] = [None, *(each.clone() for each in firsts), None, None, None]
+        if wanted[0]:
+            found[0] = matmul.multiply(slopes, from_input.contiguous(), None, x.dtype).view(x.shape)
+        for place, given in ((3, x), (4, states[:-1])):
+            if wanted[place]:
+                found[place] = matmul.multiply(slopes.t(), rows(given), None, operands[place].dtype)
+        if wanted[5]:
+            found[5] = matmul.bias_gradient(slopes)
+        return None, *found
+
+
+def _shape(states: Tensor) -> tuple[int, ...]:
+    return len(states) - 1, *states.shape[1:], native.is_bf16(states)
+
+
+def _plain(x: Tensor, state: Tensor, cell: Tensor, *weights: Any) -> tuple[Tensor, Tensor]:
+    """The layer in PyTorch's operator, and in float32."""
+    x, state, cell, *given = (
+        each.float() for each in (x, state, cell, *weights) if each is not None
+    )
+    has_bias = len(given) == 3
+    given += [torch.zeros_like(given[-1])] * has_bias
+    options = has_bias, 1, 0.0, True, False, False
+    output, _, last = torch.lstm(x, (state[None], cell[None]), given, *options)
+    return output, last[0]
+
+
+def _needs_lstm(models: Sequence[nn.Module], parameters: Sequence[Tensor]) -> str | None:
+    found = any(isinstance(layer, nn.LSTM) for model in models for layer in model.modules())
+    return None if found else "the model has no LSTM"
+
+
+OPERATORS = [
+    Operator(
+        "lstm",
+        torch.lstm,
+        offer,
+        "large LSTMs run in the faster of oneDNN and our own kernel",
+        skip_reason=_needs_lstm,
+    ),
+]

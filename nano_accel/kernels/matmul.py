@@ -1,4 +1,4 @@
-"""Our own matrix product. csrc/gemm/gemm.c has the method."""
+"""The GEMMs and the bias gradient that the operators share. csrc/gemm has the methods."""
 
 from __future__ import annotations
 
@@ -7,9 +7,17 @@ from torch import Tensor
 
 from nano_accel import native_library
 from nano_accel.kernels import native
+from nano_accel.kernels.offer import Way
+
+# Below this, PyTorch's sum is as fast as our bias gradient.
+_FEWEST_VALUES = 1 << 17
+# The sparse GEMM's lists of nonzeros take up to twice the memory of its left factor.
+MOST_SPARSE_VALUES = 1 << 23
+# With more nonzeros than this, a dense GEMM is faster.
+_MOST_PERCENT = 60
 
 
-def product(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def multiply(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """`left @ right + bias` as `dtype`. It runs in bf16 if that or `left` is bf16.
 
     The matrices are not empty, and have one stride of 1.
@@ -28,3 +36,31 @@ def matrix(tensor: Tensor) -> tuple[Tensor | int, ...]:
 
 def rows_of(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg().contiguous().view(-1, tensor.shape[-1])
+
+
+def bias_gradient(grad: Tensor) -> Tensor:
+    """The sums of a contiguous matrix's columns, or of an NHWC image's channels."""
+    width = grad.shape[1]
+    is_worth = grad.numel() >= _FEWEST_VALUES and width % native.CHANNELS == 0
+    if not (is_worth and native.can_take(grad) and native_library.loaded()):
+        return grad.movedim(1, -1).reshape(-1, width).sum(0)
+    sums = native.floats(width)
+    native_library.call(
+        "bias_gradient", grad, sums, grad.numel() // width, width, native.is_bf16(grad)
+    )
+    return sums
+
+
+def sparse_multiply(
+    dense: Way, left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """As `dense`, which does the work unless `left` has many zeros to skip and `right` is finite.
+
+    The matrices are contiguous, or the transposes of such.
+    """
+    if native_library.call("percent_nonzero", left, left.numel()) > _MOST_PERCENT:
+        return dense(left, right, bias, dtype)
+    (rows, depth), width = left.shape, right.shape[1]
+    factors, out = (matrix(left), matrix(right)), native.floats(rows, width)
+    is_done = native_library.call("sparse_gemm", *factors, bias, out, (rows, depth, width))
+    return out if is_done else dense(left, right, bias, dtype)

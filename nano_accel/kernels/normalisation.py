@@ -10,12 +10,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel import native_library
 from nano_accel.kernels import native
 from nano_accel.kernels.fallback import recomputed
-from nano_accel.kernels.offer import Offer, are_plain
+from nano_accel.kernels.offer import Offer, Operator, are_plain, needs_convolution
 
 # Below this, PyTorch's NCHW kernel is faster, with its copies.
 _FEWEST_VALUES = 1 << 14
@@ -197,3 +198,21 @@ class _GroupNorm(torch.autograd.Function):
         given = grad, found, weight, ctx.size, float(ctx.eps)
         _call("group_norm_backward", len(x), x, *given, sums, grad_x)
         return grad_x, *_rows(sums, wanted[1:]), None, None
+
+
+OPERATORS = [
+    Operator(
+        "batch_norm",
+        F.batch_norm,
+        batch_norm_offer,
+        "BatchNorm of NHWC images runs in our own kernel",
+        skip_reason=needs_convolution,
+    ),
+    Operator(
+        "group_norm",
+        F.group_norm,
+        group_norm_offer,
+        "GroupNorm of NHWC images runs in our own kernel",
+        skip_reason=needs_convolution,
+    ),
+]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +26,25 @@ class Offer(NamedTuple):
     timed: Callable[[], tuple[Any, ...]] | None = None
     # Given the fastest way, makes a second offer that starts from it.
     then: Callable[[Offer, str], Offer] | None = None
+
+
+class Operator(NamedTuple):
+    """A torch function that we can run in other ways. It becomes the pass called `name`."""
+
+    name: str
+    function: Callable[..., Any]
+    # Takes the function's own arguments. None leaves the call to PyTorch.
+    offer: Callable[..., Offer | None]
+    # For the report: what the pass does, and what it does without the native library, if anything.
+    does: str
+    does_without_ours: str | None = None
+    # Why a call with these models and parameters has no use for it.
+    skip_reason: Callable[[Sequence[nn.Module], Sequence[Tensor]], str | None] = lambda *_: None
+
+
+def needs_convolution(models: Sequence[nn.Module], parameters: Sequence[Tensor]) -> str | None:
+    found = any(nn.parameter.is_lazy(each) or each.dim() == 4 for each in parameters)
+    return None if found else "the model has no 2-D convolution"
 
 
 def are_plain(*tensors: Any) -> bool:

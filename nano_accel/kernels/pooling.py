@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nano_accel import native_library
 from nano_accel.kernels import native
-from nano_accel.kernels.offer import Offer, Way, are_plain, square
+from nano_accel.kernels.offer import Offer, Operator, Way, are_plain, needs_convolution, square
 from nano_accel.tuning import magnitude
 
 _FEWEST_VALUES = 1 << 17
@@ -70,3 +70,14 @@ class _Pool(torch.autograd.Function):
         grad_x = native.new_image(x, *x.shape)
         native_library.call("max_pool_backward", native.as_image(grad), winners, grad_x, ctx.shape)
         return grad_x, None
+
+
+OPERATORS = [
+    Operator(
+        "pooling",
+        F.max_pool2d,
+        offer,
+        "max pooling runs in the faster of PyTorch's kernel and ours",
+        skip_reason=needs_convolution,
+    ),
+]

@@ -76,7 +76,7 @@ class Stepper:
                 with self._group.shielded():
                     self._scattered.add(_PURPOSE)
                     for settings, rows in ours or ():
-                        adam.step_together(self._group, _PURPOSE, settings, rows)
+                        self._step_our_adam(settings, rows)
                     if ours is None:
                         self._step(optimizer, ready)
                     torch.autograd.graph.increment_version([each.parameter for each in ready])
@@ -124,6 +124,16 @@ class Stepper:
                 return None
             groups.setdefault(id(settings), (settings, []))[1].append(row)
         return list(groups.values())
+
+    def _step_our_adam(self, settings: dict[str, Any], rows: list[adam.Row]) -> None:
+        """Only the weights that have changed are sent."""
+        group, done = self._group, False
+        shard = adam.Shard(settings, rows, group.rank, group.size)
+        while not done:
+            slots = group.board.slots(torch.uint8)
+            done = all(group.meet(_PURPOSE, shard.step(slots[group.rank])))
+            for slot in (*slots[group.rank + 1 :], *slots[: group.rank]):
+                shard.receive(slot)
 
     def _step(self, optimizer: Optimizer, ready: list[Large]) -> None:
         """A round at a time, so that the new weights are still in cache when they are sent."""

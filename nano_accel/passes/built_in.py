@@ -1,5 +1,6 @@
 """The built-in passes, in the order in which they are applied."""
 
+from nano_accel.kernels import catalog
 from nano_accel.passes.allocator import Allocator
 from nano_accel.passes.base import Pass
 from nano_accel.passes.channels_last import ChannelsLast
@@ -7,17 +8,7 @@ from nano_accel.passes.compile import Compile
 from nano_accel.passes.embedding import ShardEmbeddings
 from nano_accel.passes.fused import Fused
 from nano_accel.passes.ipex import Ipex
-from nano_accel.passes.kernels import (
-    Attention,
-    BatchNorm,
-    Convolution,
-    Dropout,
-    Gelu,
-    GroupNorm,
-    Lstm,
-    Matmul,
-    Pooling,
-)
+from nano_accel.passes.kernels import Kernel
 from nano_accel.passes.loader import BatchedLoader
 from nano_accel.passes.loss_scale import LossScaling
 from nano_accel.passes.lr import AutoLR
@@ -37,15 +28,7 @@ BUILT_IN: tuple[Pass, ...] = (
     Ipex(),
     Compile(),
     ChannelsLast(),
-    Matmul(),
-    Attention(),
-    Gelu(),
-    Dropout(),
-    Lstm(),
-    Convolution(),
-    Pooling(),
-    BatchNorm(),
-    GroupNorm(),
+    *map(Kernel, catalog.operators()),
     AutoLR(),
     SharedStep(),
     Fused(),

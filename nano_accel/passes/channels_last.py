@@ -15,14 +15,13 @@ from torch.utils.hooks import unserializable_hook
 
 from nano_accel import native_library, torch_private, trees
 from nano_accel.config import Config
-from nano_accel.hooks.calls import Args, Calls, Kwargs, Marks, Proceed
+from nano_accel.hooks.calls import Args, Calls, Kwargs, Marks, Proceed, can_replace
 from nano_accel.hooks.chain import Order
 from nano_accel.job import Job
 from nano_accel.kernels import normalisation
 from nano_accel.passes.base import Pass
 from nano_accel.passes.idling import Idling
-from nano_accel.passes.kernels import asked, can_replace
-from nano_accel.tuning import Tuner, magnitude, race
+from nano_accel.tuning import Tuner, magnitude, race, with_mode
 
 _NHWC = torch.channels_last
 _CONVOLUTIONS = {F.conv2d, F.conv_transpose2d}
@@ -179,7 +178,7 @@ class _Layout:
         size = "x".join(str(magnitude(side)) for side in (len(x), *x.shape[2:]))
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
         question = f"layout for {function.__name__} {[*weight.shape]} on {size} {dtype}"
-        return self._tuner.choose(asked(question, args), ("NHWC", "NCHW"), measure) == "NHWC"
+        return self._tuner.choose(with_mode(question, args), ("NHWC", "NCHW"), measure) == "NHWC"
 
     def _is_turned(self, tensor: Tensor) -> bool:
         base = torch_private.base_of(tensor)

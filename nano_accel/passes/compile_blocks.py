@@ -17,12 +17,11 @@ from torch.overrides import handle_torch_function
 from nano_accel import torch_private, trees
 from nano_accel.errors import ConfigError
 from nano_accel.hooks import backward
-from nano_accel.hooks.calls import Args, Kwargs, Proceed
+from nano_accel.hooks.calls import Args, Kwargs, Proceed, can_replace
 from nano_accel.hooks.chain import Order
 from nano_accel.job import Job
 from nano_accel.passes import compile_graphs
 from nano_accel.passes.compile_graphs import Graph, Unfit
-from nano_accel.passes.kernels import can_replace
 
 # A module, whether it is training, and whether the workers share this call.
 Use = tuple[nn.Module, bool, bool]

@@ -11,117 +11,48 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nano_accel import native_library, torch_private, trees
+from nano_accel import native_library, trees
 from nano_accel.hooks import patches
-from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
+from nano_accel.hooks.calls import Args, Kwargs, Proceed, can_replace
 from nano_accel.hooks.chain import Order
 from nano_accel.job import Job, note_failure
-from nano_accel.kernels import (
-    attention,
-    convolution,
-    dropout,
-    gelu,
-    linear,
-    lstm,
-    normalisation,
-    pooling,
-)
-from nano_accel.kernels.offer import Offer
+from nano_accel.kernels.offer import Offer, Operator
 from nano_accel.passes.base import Automatic
 from nano_accel.passes.idling import Idling
 from nano_accel.patching import patched
-from nano_accel.tuning import race
+from nano_accel.tuning import race, with_mode
 
 _INSIDE_ATTENTION = "linear", "scaled_dot_product_attention"
 
 
-class _Kernel(Automatic):
-    owner: Any = F
-    function: str
-    offer: Any
-    does: str
-    # What it does without the native library, if anything.
-    does_without_ours: str | None = None
+class Kernel(Automatic):
+    """The pass of one operator."""
+
+    def __init__(self, operator: Operator) -> None:
+        self.name, self._operator = operator.name, operator
 
     def skip_reason(self, job: Job) -> str | None:
         if job.config.precision in (torch.float64, torch.float16):
             return "it is for float32 and bf16"
         if not job.modules:
             return "no model was found"
-        return None if self.does_without_ours else native_library.why_missing()
+        missing = None if self._operator.does_without_ours else native_library.why_missing()
+        return self._operator.skip_reason(job.modules, job.parameters()) or missing
 
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str | None]:
-        calls = job.hooks.calls
+        calls, operator = job.hooks.calls, self._operator
         undo = contextlib.ExitStack()
         if not calls.kernels:
-            calls.models.add(Order.KERNELS, _Choosing(job).call)
+            calls.models.add(Order.KERNELS, _Dispatcher(job).call)
             for name in _INSIDE_ATTENTION:  # Ctrl-C may cut `_inside_attention` short
                 undo.enter_context(patches.keep(f"nn.functional.{name}"))
-        calls.kernels[getattr(self.owner, self.function)] = type(self).offer
+        calls.kernels[operator.function] = operator.offer
         with undo:
-            yield self.does if native_library.loaded() else self.does_without_ours
+            yield operator.does if native_library.loaded() else operator.does_without_ours
 
 
-class _ImageKernel(_Kernel):
-    def skip_reason(self, job: Job) -> str | None:
-        if not any(nn.parameter.is_lazy(p) or p.dim() == 4 for p in job.parameters()):
-            return "the model has no 2-D convolution"
-        return super().skip_reason(job)
-
-
-class Matmul(_Kernel):
-    name, function, offer = "matmul", "linear", linear.offer
-    does = "large linear layers run in the fastest of MKL, oneDNN and our own products"
-    does_without_ours = "large linear layers run in the faster of MKL and oneDNN"
-
-
-class Attention(_Kernel):
-    name, function, offer = "attention", "scaled_dot_product_attention", attention.offer
-    does = "short sequences run in the fastest of the flash kernel, plain products and ours"
-    does_without_ours = "short sequences run in the faster of the flash kernel and plain products"
-
-
-class Gelu(_Kernel):
-    name, function, offer = "gelu", "gelu", gelu.offer
-    does = "large GELUs run in the faster of PyTorch's kernel and ours"
-
-
-class Dropout(_Kernel):
-    name, function, offer = "dropout", "dropout", dropout.offer
-    does = "large dropout masks are drawn by our own kernel, and are the same"
-
-
-class Lstm(_Kernel):
-    name, owner, function, offer = "lstm", torch, "lstm", lstm.offer
-    does = "large LSTMs run in the faster of oneDNN and our own kernel"
-
-    def skip_reason(self, job: Job) -> str | None:
-        found = any(isinstance(m, nn.LSTM) for root in job.modules for m in root.modules())
-        return super().skip_reason(job) or (None if found else "the model has no LSTM")
-
-
-class Convolution(_ImageKernel):
-    name, function, offer = "convolution", "conv2d", convolution.offer
-    does = "large convolutions run in the fastest of oneDNN and our own methods"
-
-
-class Pooling(_ImageKernel):
-    name, function, offer = "pooling", "max_pool2d", pooling.offer
-    does = "max pooling runs in the faster of PyTorch's kernel and ours"
-
-
-class BatchNorm(_ImageKernel):
-    name, function, offer = "batch_norm", "batch_norm", normalisation.batch_norm_offer
-    does = "BatchNorm of NHWC images runs in our own kernel"
-
-
-class GroupNorm(_ImageKernel):
-    name, function, offer = "group_norm", "group_norm", normalisation.group_norm_offer
-    does = "GroupNorm of NHWC images runs in our own kernel"
-
-
-class _Choosing:
+class _Dispatcher:
     def __init__(self, job: Job) -> None:
         self._job, self._calls, self._tuner = job, job.hooks.calls, job.tuner
         self._idling, self._in_part = Idling(), False
@@ -209,16 +140,4 @@ class _Choosing:
             given = offer.timed() if offer.timed else offer.operands
             return race.winner({name: race.step_of(offer.ways[name], given) for name in ways})
 
-        return self._tuner.choose(asked(offer.question, offer.operands), ways, measure)
-
-
-def can_replace() -> bool:
-    transformed = torch_private.in_functional_transform() or torch_private.in_forward_mode()
-    return not (transformed or may_run_again() or torch_private.is_observed())
-
-
-def asked(question: str, operands: Any) -> str:
-    """A way may be the fastest with a backward pass, and not without."""
-    learns = any(isinstance(x, Tensor) and x.requires_grad for x in operands)
-    mode = "training" if learns and torch.is_grad_enabled() else "inference"
-    return f"{question.replace('torch.', '')}, {mode}"
+        return self._tuner.choose(with_mode(offer.question, offer.operands), ways, measure)

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import socket
 from collections.abc import Iterator
 
+from nano_accel.comm.group import Group
 from nano_accel.job import Job
 from nano_accel.passes.base import Automatic
+from nano_accel.tuning import Tuner, cache
 
 
 class Tuning(Automatic):
@@ -14,10 +18,26 @@ class Tuning(Automatic):
 
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
-        with job.tuner.measuring(job.group) as at_once:
+        if job.group is not None and not job.group.alone and not job.tuner.workers:
+            _agree(job.tuner, job.group)
+        at_once = job.tuner.fixed is None
+        with job.tuner.measuring():
             try:
                 yield "choices are measured once, and cached" + (
                     "" if at_once else "; the workers share no cache, so new ones hold next call"
                 )
             finally:
                 job.report.tuned.update(job.tuner.answers)
+
+
+def _agree(tuner: Tuner, group: Group) -> None:
+    """Workers that share the cache agree through it. Otherwise all follow worker 0's."""
+    purpose, own = (
+        "agreeing on tuning choices",
+        (cache.identity(), socket.gethostname(), os.getpid()),
+    )
+    notes = group.meet(purpose, own)
+    caches = {identity for identity, _, _ in notes}
+    is_shared = len(caches) == 1 and None not in caches
+    fixed = None if is_shared else group.from_main(cache.choices(), purpose)
+    tuner.share([pid for _, host, pid in notes if host == own[1]], fixed, group.rank == 0)

@@ -11,7 +11,7 @@ import weakref
 import torch
 from torch import Tensor, nn
 
-from nano_accel.kernels.idle_rows import IdleRows
+from nano_accel.kernels.adam import IdleRows
 
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int

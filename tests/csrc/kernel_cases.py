@@ -12,20 +12,13 @@ from torch import nn
 from nano_accel.kernels import (
     adam,
     attention,
-    depthwise,
+    convolution,
     dropout,
     gelu,
-    heads,
+    lstm,
     matmul,
     normalisation,
     pooling,
-    recurrence,
-    skipping,
-    stem,
-    totals,
-    unfolding,
-    windows,
-    winograd,
 )
 from nano_accel.sparse import zeroing
 
@@ -51,32 +44,32 @@ def factors(rows, depth, columns, dtype):
     return [(x, y) for x in (a, a.t().contiguous().t()) for y in (b, b.t().contiguous().t())]
 
 
-def gemm(dtype):
+def dense_gemm(dtype):
     for shape in [(2, 3, 5), (61, 1101, 70), (101, 37, 530)]:
         for a, b in factors(*shape, dtype):
             bias = torch.randn(shape[2])
-            yield matmul.product(a, b, bias, dtype), a.float() @ b + bias
-            yield matmul.product(a, b.to(dtype), None, torch.float32), a.float() @ b
+            yield matmul.multiply(a, b, bias, dtype), a.float() @ b + bias
+            yield matmul.multiply(a, b.to(dtype), None, torch.float32), a.float() @ b
 
 
 def sparse_gemm(dtype):
     for shape in [(530, 50, 140), (21, 410, 33)]:
         for a, b in factors(*shape, torch.float32):
             bias = torch.randn(shape[2])
-            yield skipping.product(None, a.relu_(), b, bias, a.dtype), a @ b + bias
+            yield matmul.sparse_multiply(None, a.relu_(), b, bias, a.dtype), a @ b + bias
 
 
 def bias_gradient(dtype):
     grad = torch.randn(2801, 48).to(dtype)
-    yield totals.by_channel(grad), grad.float().sum(0)
+    yield matmul.bias_gradient(grad), grad.float().sum(0)
 
 
-def convolution(method, shapes, dtype):
+def convolve(method, shapes, dtype):
     for inputs, out, size, stride, padding in shapes:
-        groups = inputs if method is depthwise else 1
+        groups = inputs if method is convolution.Depthwise else 1
         weight = torch.randn(out, inputs // groups, size, size)
         yield from with_gradients(
-            functools.partial(windows.Convolution.apply, method, (stride, padding)),
+            functools.partial(convolution.Convolution.apply, method, (stride, padding)),
             functools.partial(F.conv2d, stride=stride, padding=padding, groups=groups),
             *(image(7, inputs, 14, 17, dtype=dtype), weight, torch.randn(out)),
         )
@@ -89,7 +82,7 @@ def max_pool(dtype):
         yield from with_gradients(ours, lambda x, window=window: F.max_pool2d(x, *window), x)
 
 
-def norm(dtype):
+def norms(dtype):
     for channels in (6, 48):
         operands = image(5, channels, 23, 25, dtype=dtype) + 2, *torch.randn(2, channels)
         running = torch.ones(4, channels)
@@ -116,18 +109,20 @@ def attention_by_head(dtype):
         options = attention._Options(causal, 0.2, 0.0)
         operands = [torch.randn(2, n, 3, width).transpose(1, 2) for n in (queries, keys, keys)]
         yield from with_gradients(
-            lambda *given, options=options: attention._as_flash(heads, options, *given, None),
+            lambda *given, options=options: attention._as_flash(
+                attention._Fused, options, *given, None
+            ),
             functools.partial(F.scaled_dot_product_attention, is_causal=causal, scale=0.2),
             *(each.to(dtype) for each in operands),
         )
 
 
-def lstm(dtype):
+def lstm_layer(dtype):
     layer = nn.LSTM(20, 48)
     weights = layer.weight_ih_l0, layer.weight_hh_l0, layer.bias_ih_l0
     yield from with_gradients(
-        lambda *operands: recurrence.Recurrence.apply(dtype, *operands)[0],
-        lambda *operands: recurrence._plain(*operands)[0],
+        lambda *operands: lstm.Layer.apply(dtype, *operands)[0],
+        lambda *operands: lstm._plain(*operands)[0],
         *(torch.randn(5, 23, 20), *torch.randn(2, 23, 48), *(each.detach() for each in weights)),
     )
 
@@ -170,14 +165,17 @@ def adam_step(dtype):
 
 
 _CONVOLUTIONS = {
-    "winograd": (winograd, [(16, 48, 3, 1, 1), (80, 16, 3, 1, 0)]),
-    "im2col": (unfolding, [(16, 48, 3, 2, 1), (48, 16, 1, 1, 0), (48, 16, 5, 3, 3)]),
-    "direct": (stem, [(3, 32, 7, 2, 3), (1, 16, 3, 1, 0)]),
-    "depthwise": (depthwise, [(48, 48, 3, 1, 1), (16, 16, 5, 2, 2)]),
+    "winograd": (convolution.Winograd, [(16, 48, 3, 1, 1), (80, 16, 3, 1, 0)]),
+    "im2col": (convolution.Im2col, [(16, 48, 3, 2, 1), (48, 16, 1, 1, 0), (48, 16, 5, 3, 3)]),
+    "direct": (convolution.Direct, [(3, 32, 7, 2, 3), (1, 16, 3, 1, 0)]),
+    "depthwise": (convolution.Depthwise, [(48, 48, 3, 1, 1), (16, 16, 5, 2, 2)]),
 }
 CASES = {
-    **{name: functools.partial(convolution, *given) for name, given in _CONVOLUTIONS.items()},
-    **{f.__name__: f for f in (gemm, bias_gradient, max_pool, norm, attention_by_head, lstm)},
+    **{name: functools.partial(convolve, *given) for name, given in _CONVOLUTIONS.items()},
+    **{
+        f.__name__: f
+        for f in (dense_gemm, bias_gradient, max_pool, norms, attention_by_head, lstm_layer)
+    },
     **{f.__name__: f for f in (exact_gelu, apply_mask, sparse_gemm, bernoulli, adam_step)},
 }
 FLOAT32_ONLY = "sparse_gemm", "bernoulli", "adam_step"

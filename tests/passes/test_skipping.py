@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from nano_accel import accelerate, native_library
-from nano_accel.kernels import linear, skipping
+from nano_accel.kernels import linear, matmul
 from nano_accel.tuning import Tuner
 
 pytestmark = pytest.mark.skipif(not native_library.loaded(), reason="no native library")
@@ -44,7 +44,7 @@ def test_it_is_a_product_whatever_the_threads(sizes, turned, share, has_bias, th
     bias, found = torch.randn(sizes[2]) if has_bias else None, []
     for count in (1, threads):
         with using(count):
-            found.append(skipping.product(refused, left, right, bias, torch.float32))
+            found.append(matmul.sparse_multiply(refused, left, right, bias, torch.float32))
     assert torch.equal(*found)
     assert_close(found[0], dense(left, right, bias, None), atol=2e-4, rtol=1e-5)
 
@@ -56,21 +56,21 @@ def test_an_infinity_or_a_nan_spreads_as_in_a_dense_product(value, place, factor
     torch.manual_seed(0)
     factors = matrix(200, 200, False, 0.3), matrix(200, 131, True)
     factors[factor][place] = value
-    found, wanted = skipping.product(dense, *factors, None, None), dense(*factors, None, None)
+    found, wanted = matmul.sparse_multiply(dense, *factors, None, None), dense(*factors, None, None)
     assert not wanted.isfinite().all()
     assert_close(found, wanted, atol=1e-4, rtol=1e-5, equal_nan=True)
 
 
 def test_a_factor_with_few_zeros_goes_to_the_dense_product():
     with pytest.raises(AssertionError, match="not skipped"):
-        skipping.product(refused, matrix(64, 64, False, 0.8), torch.ones(64, 64), None, None)
+        matmul.sparse_multiply(refused, matrix(64, 64, False, 0.8), torch.ones(64, 64), None, None)
 
 
 @pytest.mark.parametrize("shape", [(32, 32), (256, 1024), (8, 128, 784)])
 def test_the_input_that_it_is_timed_on_has_enough_zeros(shape):
-    x = skipping.half_zeros(torch.Size(shape)).flatten(0, -2)
+    x = linear._half_zeros(torch.Size(shape)).flatten(0, -2)
     assert 0.45 < x.mean() < 0.55
-    assert torch.equal(skipping.product(refused, x, torch.eye(shape[-1]), None, None), x)
+    assert torch.equal(matmul.sparse_multiply(refused, x, torch.eye(shape[-1]), None, None), x)
 
 
 @pytest.mark.parametrize("fastest", ["PyTorch", "oneDNN", "panels"])

@@ -14,7 +14,7 @@ from torch import nn, optim
 from nano_accel import accelerate, native_library
 from nano_accel.hooks.chain import Order
 from nano_accel.kernels import adam
-from nano_accel.kernels.idle_rows import IdleRows
+from nano_accel.kernels.adam import IdleRows
 from nano_accel.passes import Pass
 
 pytestmark = pytest.mark.skipif(not native_library.loaded(), reason="no native library")
