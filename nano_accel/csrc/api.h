@@ -29,7 +29,7 @@ bool nano_cpu_supports(const char *variant);
 // Must be called before any kernel.
 void nano_use_openmp(void *gomp_parallel, void *get_thread_num, void *get_num_threads);
 
-// False if PyTorch's allocations can't be redirected.
+// False if PyTorch's allocations can't be redirected, or are already.
 bool nano_allocator_install(void);
 void nano_allocator_uninstall(void);
 

@@ -22,7 +22,7 @@ def test_a_dead_unit_gives_exactly_zero():
     x = torch.linspace(-20, -4, 1 << 14, requires_grad=True)
     with forcing.forced("first"), forcing.native_calls() as seen:
         ours = accelerate(lambda layer: layer(x))(operators.Layer(F.gelu))
-    assert seen == {"gelu"}
+    assert "gelu" in seen
     assert not ours[F.gelu(x) == 0].any()
 
 

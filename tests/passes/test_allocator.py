@@ -65,8 +65,7 @@ def test_the_heap_stays_near_the_80_megabytes_that_a_step_holds():
 @pytest.mark.skipif(not native_library.loaded(), reason="no native library")
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="PyTorch may not use malloc")
 def test_pytorchs_allocations_are_redirected_only_during_the_call():
-    # While our hook is there, it counts as someone else's and is not replaced.
-    accelerate(lambda: torch.ones(1 << 20))()
+    assert not accelerate(lambda: native_library.call("allocator_install"))()
     assert native_library.call("allocator_install")
     native_library.call("allocator_uninstall")
 

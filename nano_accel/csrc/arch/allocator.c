@@ -123,6 +123,9 @@ static bool write_slot(void *function) {
 }
 
 bool nano_allocator_install(void) {
+  if (got.slot) {
+    return false;
+  }
   dl_iterate_phdr(find_slot, NULL);
   return got.slot && write_slot(reusing_memalign);
 }
