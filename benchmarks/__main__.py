@@ -30,7 +30,7 @@ from benchmarks import (
 )
 from benchmarks.contenders import CONTENDERS
 from benchmarks.team import Plan
-from nano_accel import cpus
+from nano_accel.system import cpus
 
 _USUAL_PARTS = ("steps", "limit", "first-call", "call-cost")
 _PARTS = (*_USUAL_PARTS, "kinds", "large", "tiny", "exchange", "accuracy")

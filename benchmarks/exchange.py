@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 import nano_accel
-from nano_accel import execute
-from nano_accel.comm.shm import SharedMemoryGroup
+from nano_accel.distributed.comm.shm_group import SharedMemoryGroup
+from nano_accel.engine import execute
 
 SIZES = (4 << 10, 64 << 10, 1 << 20, 8 << 20, 32 << 20, 128 << 20)
 _TURNS = 7
@@ -32,11 +32,11 @@ def _race(sizes: Sequence[int]) -> dict[int, dict[str, float]]:
     """Gloo is called directly, with nothing of ours around it."""
     running = execute.current()
     assert running is not None and running.job.group is not None
-    shared, found = SharedMemoryGroup(running.job.group.board), {}
+    shared, found = SharedMemoryGroup(running.job.group.transport), {}
     for size in sizes:
         values, repeats = torch.zeros(size // 4), min(max((8 << 20) // size, 1), 50)
         ways: dict[str, Callable[[], object]] = {
-            "ours": functools.partial(shared.sum, [values], "a timed sum"),
+            "ours": functools.partial(shared.all_reduce, [values], "a timed sum"),
             "gloo": functools.partial(torch.distributed.all_reduce, values),
         }
         turns = [{name: _ms(way, repeats) for name, way in ways.items()} for _ in range(_TURNS)]

@@ -21,7 +21,8 @@ import torch.distributed as dist
 
 from benchmarks import hosts_network, peers, workloads
 from benchmarks.markdown import table
-from nano_accel import accelerate, cpus
+from nano_accel import accelerate
+from nano_accel.system import cpus
 
 
 def compare(name: str, steps: int, rounds: int) -> list[str]:

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import workloads
-from nano_accel import torch_private
+from nano_accel.system import torch_private
 
 _SIZES = (512, 1024, 2048)
 

@@ -22,7 +22,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks import markdown, workloads
-from nano_accel import Runner, accelerate, cpus
+from nano_accel import Runner, accelerate
+from nano_accel.system import cpus
 
 _STEPS = {"mlp": 100, "cnn": 40, "resnet": 12, "gpt": 10, "embedding": 40}
 _WARM_UP_STEPS = 4

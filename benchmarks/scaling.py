@@ -30,7 +30,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import nano_accel
 from benchmarks import markdown
-from nano_accel import accelerate, cpus
+from nano_accel import accelerate
+from nano_accel.system import cpus
 
 _MB = 1 << 20
 _FEATURES, _STEPS = 1024, 3

@@ -31,7 +31,7 @@ import psutil
 
 from benchmarks import markdown
 from benchmarks.soak_caller import MODELS, PLACES, STEPS, Plan
-from nano_accel import cpus
+from nano_accel.system import cpus
 
 _HANG_SECONDS, _LEFT_SECONDS = 120, 5
 # For each fault: how often it comes, the signal that makes it, and what the call must raise.

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 import nano_accel
-from nano_accel.launch import saving
+from nano_accel.distributed.ddp.transfer import periodic_writeback
 
 STEPS = 24
 PLACES = ("before forward", "before backward", "before step", "after step")
@@ -135,7 +135,7 @@ def call(plan: Plan) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    saving.SECONDS = 0.15  # so that faults also meet periodic write-backs
+    periodic_writeback.SECONDS = 0.15  # so that faults also meet periodic write-backs
     warnings.simplefilter("always", nano_accel.NanoAccelWarning)
     for line in sys.stdin:
         print(json.dumps(call(Plan(*json.loads(line)))), flush=True)

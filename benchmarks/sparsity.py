@@ -20,7 +20,8 @@ import torch
 from torch.nn.utils import prune
 
 from benchmarks import markdown, measure, workloads
-from nano_accel import accelerate, cpus, sparse
+from nano_accel import accelerate, sparse
+from nano_accel.system import cpus
 
 _STEPS = {"mlp": 24, "cnn": 10, "resnet": 4, "gpt": 3}
 _WARM_UP_STEPS = 2

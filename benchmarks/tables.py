@@ -16,10 +16,11 @@ from torch.nn.parallel import DistributedDataParallel
 import nano_accel
 from benchmarks import markdown, measure, memory
 from benchmarks.team import Plan
-from nano_accel import accelerate, cpus
+from nano_accel import accelerate
 from nano_accel.hooks.chain import Order
 from nano_accel.passes import Job, Pass
-from nano_accel.patching import patched
+from nano_accel.system import cpus
+from nano_accel.system.patching import patched
 
 _WIDTH, _BATCH, _IDS = 64, 512, 8
 Batches = list[tuple[Tensor, Tensor]]
@@ -120,9 +121,9 @@ class CountBytes(Pass):
 
         job.hooks.steps.add(Order.COMPILED_BACKWARD, step)  # free, and outside the passes
         with (
-            counting(group, "fill", size),
-            counting(group, "sum", lambda tensors: size(tensors) * group.size),
-            counting(group.board, "meet", lambda note: len(note) * group.size),
+            counting(group, "all_gather", size),
+            counting(group, "all_reduce", lambda tensors: size(tensors) * group.size),
+            counting(group.transport, "barrier", lambda note: len(note) * group.size),
         ):
             yield
         job.report.applied[self.name] = str(steps[-2])

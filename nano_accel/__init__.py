@@ -5,7 +5,14 @@ import typing as _typing
 
 # Each name is imported when it is first used, so a program pays for no part that it leaves alone.
 _PACKAGES = ("checkpoint", "optim", "passes", "runner", "sparse")
-_HOMES = ("errors", "report", "api", "collectives", "launch", "runner")  # the lightest first
+_HOMES = (
+    "errors",
+    "report",
+    "api",
+    "collectives",
+    "distributed.launch",
+    "runner",
+)  # the lightest first
 
 if _typing.TYPE_CHECKING:
     from nano_accel import checkpoint, optim, passes, sparse
@@ -20,6 +27,7 @@ if _typing.TYPE_CHECKING:
         rank,
         world_size,
     )
+    from nano_accel.distributed.launch import shutdown
     from nano_accel.errors import (
         ConfigError,
         DivergenceError,
@@ -28,13 +36,12 @@ if _typing.TYPE_CHECKING:
         TransferError,
         WorkerError,
     )
-    from nano_accel.launch import shutdown
     from nano_accel.report import Report
     from nano_accel.runner import Runner
 else:
 
     def _load(name: str) -> object:
-        from nano_accel.patching import collector_paused
+        from nano_accel.system.patching import collector_paused
 
         # A full collection would walk all of PyTorch's objects, and take longer than the import.
         with collector_paused():

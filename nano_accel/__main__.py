@@ -6,8 +6,8 @@ import argparse
 
 import torch
 
-from nano_accel import cpus, native_library
-from nano_accel.tuning import cache
+from nano_accel.autotune import cache
+from nano_accel.system import cpus, native_library
 
 # From here on, threads alone no longer keep the cores busy on a usual batch.
 _MANY_CORES = 4

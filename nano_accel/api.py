@@ -15,22 +15,14 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, Unpack, cast,
 
 import torch
 
-from nano_accel import (
-    config,
-    cpus,
-    discover,
-    execute,
-    interrupts,
-    launch,
-    native_library,
-    process_count,
-    usercode,
-)
-from nano_accel.config import Config, Flags
+from nano_accel.config.flags import Config, Flags, parse
+from nano_accel.distributed import launch
+from nano_accel.engine import discover, execute, process_count
+from nano_accel.engine.job import Job
 from nano_accel.errors import ConfigError, NanoAccelWarning
-from nano_accel.job import Job
 from nano_accel.passes import registry
 from nano_accel.report import Report
+from nano_accel.system import cpus, interrupts, native_library, usercode
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -133,7 +125,7 @@ def notes_on(owner: Any) -> dict[Any, Any]:
 
 
 def _checked(flags: Flags) -> Config:
-    return registry.checked(config.parse(flags))
+    return registry.checked(parse(flags))
 
 
 def _accelerated_method(method: Callable[..., Any]) -> Callable[..., Any]:

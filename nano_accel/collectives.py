@@ -11,8 +11,8 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from nano_accel import execute
-from nano_accel.comm.group import Group
+from nano_accel.distributed.comm.group import Group
+from nano_accel.engine import execute
 from nano_accel.errors import ConfigError
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ def is_main() -> bool:
 def barrier() -> None:
     """Waits until every worker is here."""
     if group := _group():
-        group.meet("barrier()")
+        group.barrier("barrier()")
 
 
 def all_gather(value: T) -> list[T]:
@@ -89,9 +89,9 @@ def no_sync() -> contextlib.AbstractContextManager[None]:
     ...     loss.backward()
     """
     running = execute.current()
-    if running is None or running.sharing is None:
+    if running is None or running.data_parallel is None:
         return contextlib.nullcontext()
-    return running.sharing.gradients.deferring()
+    return running.data_parallel.gradients.deferring()
 
 
 def _group() -> Group | None:
@@ -105,7 +105,7 @@ def _gather(value: T, purpose: str) -> list[T]:
     if group is None:
         return [value]
     sent = value.detach() if isinstance(value, Tensor) else value
-    values = group.gather_objects(sent, purpose)
+    values = group.all_gather_object(sent, purpose)
     # A worker that only keeps the others company at an uneven end does not count.
     running = execute.current()
     assert running is not None

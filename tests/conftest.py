@@ -1,8 +1,9 @@
+import copy
 import os
 import sys
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 # Tests run side by side, and threads that spin would starve each other. Before torch is imported.
@@ -10,7 +11,13 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # Ray asks for the cloud's metadata address, so only scripts in the tests' own namespaces have it.
 sys.modules["ray"] = None
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 settings.load_profile("seeded")
 # Hypothesis also draws literals from whichever of our modules are imported, so its examples would
 # depend on the tests that ran before. No setting turns that off.
@@ -35,7 +42,46 @@ def own_tuning_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def kernels():
-    from nano_accel import native_library
+    from nano_accel.system import native_library
 
     if not native_library.loaded():
         pytest.skip("no native library")
+
+
+@pytest.fixture(scope="session")
+def both():
+    """Runs `function` on two copies of `objects` from one seed: plain, then accelerated.
+
+    Gives both results, and checks that both runs leave the generator in one state.
+    """
+
+    import torch
+
+    from nano_accel import accelerate
+
+    def run(function, *objects, **flags):
+        results, states = [], []
+        for each in (function, accelerate(function, **flags)):
+            arguments = copy.deepcopy(objects)
+            torch.manual_seed(1)
+            results.append(each(*arguments))
+            states.append(torch.get_rng_state())
+        assert torch.equal(*states)
+        return results
+
+    return run
+
+
+@pytest.fixture
+def every_pass_applies(monkeypatch):
+    """A CPU with every precision, on which any layer counts as large, and our kernels win."""
+    import forcing
+
+    from nano_accel.autotune import Tuner
+    from nano_accel.system import cpus
+
+    monkeypatch.setattr(cpus, "has_native", lambda dtype: True)
+    for setting in forcing.THRESHOLDS:
+        if setting[1] not in ("_FEWEST_TO_SKIP", "_FEWEST_FOR_OURS"):
+            monkeypatch.setattr(*setting)
+    monkeypatch.setattr(Tuner, "choose", lambda _, key, names, measure: names["PyTorch" in names])

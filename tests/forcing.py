@@ -4,17 +4,18 @@ import contextlib
 import sys
 import warnings
 
-from nano_accel import accelerate, native_library
-from nano_accel.kernels import catalog, linear, matmul
+from nano_accel import accelerate
+from nano_accel.autotune import Tuner
+from nano_accel.ops import catalog, gemm, linear
 from nano_accel.passes import channels_last, fused
-from nano_accel.patching import patched
-from nano_accel.tuning import Tuner
+from nano_accel.system import native_library
+from nano_accel.system.patching import patched
 
-_OPERATORS = {sys.modules[operator.offer.__module__] for operator in catalog.operators()}
+_OPERATORS = {sys.modules[operator.candidates.__module__] for operator in catalog.operators()}
 THRESHOLDS = [
     *(
         (module, name, 1)
-        for module in (*_OPERATORS, matmul, channels_last, fused)
+        for module in (*_OPERATORS, gemm, channels_last, fused)
         for name in vars(module)
         if name.startswith("_FEWEST_")
     ),
@@ -23,9 +24,9 @@ THRESHOLDS = [
 ]
 # What wins in each turn, wherever it is a candidate. Every candidate of ours is in some turn.
 TURNS = {
-    "first": ("NHWC", "panels", "winograd", "stem", "depthwise", "heads", "bytes", "ours"),
-    "second": ("NHWC", "oneDNN", "unfolding", "products"),
-    "third": ("NHWC", "skipping"),
+    "first": ("NHWC", "GEMM", "Winograd", "direct", "depthwise", "fused", "ours", "ours"),
+    "second": ("NHWC", "oneDNN", "im2col", "bmm"),
+    "third": ("NHWC", "sparse GEMM"),
 }
 _in_force = contextlib.ExitStack()
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import nano_accel
-from nano_accel.config import Flags
+from nano_accel.config.flags import Flags
 from nano_accel.passes.built_in import BUILT_IN
 
 ROOT = Path(__file__).parent.parent
@@ -45,7 +45,9 @@ def test_the_code_runs_as_a_script_would(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "__main__", script)
     for number, code in enumerate(blocks(page), 1):
-        assert "ray" not in re.findall(r"\w+", code), "Ray may only run in tests/hosts"
+        assert "ray" not in re.findall(r"\w+", code), (
+            "Ray may only run in the cluster tests' namespaces"
+        )
         exec(compile(code, f"{page.name}, block {number}", "exec"), vars(script))
 
 

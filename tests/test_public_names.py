@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import nano_accel
-from nano_accel.config import Flags
+from nano_accel.config.flags import Flags
 
 ROOT = Path(__file__).parent.parent
 JOB = ("config", "modules", "optimizers", "loaders")

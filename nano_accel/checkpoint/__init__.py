@@ -2,6 +2,6 @@
 
 from nano_accel.checkpoint.contents import load, load_weights, save
 from nano_accel.checkpoint.file import CheckpointError, DamagedError
-from nano_accel.generators import RandomState
+from nano_accel.system.random_state import RandomState
 
 __all__ = ["CheckpointError", "DamagedError", "RandomState", "load", "load_weights", "save"]

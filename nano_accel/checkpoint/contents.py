@@ -14,15 +14,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from nano_accel import api, execute, tuning
+from nano_accel import api, autotune
 from nano_accel.checkpoint import file, fitting, values
 from nano_accel.checkpoint.file import CheckpointError
-from nano_accel.comm.group import Group
+from nano_accel.distributed.comm.group import Group
+from nano_accel.engine import execute
 from nano_accel.errors import NanoAccelWarning
-from nano_accel.generators import RandomState
 from nano_accel.report import WHOLE_BATCHES
 from nano_accel.sparse import SparsityAlgorithm
 from nano_accel.sparse.attachment import within
+from nano_accel.system.random_state import RandomState
 
 FORMAT_VERSION = 1
 _USUAL = ("model", "optimizer", "scheduler", "scaler", "global_step", "loader")
@@ -52,7 +53,7 @@ def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
             if isinstance(each, (Optimizer, LRScheduler))
         },
         "counters": {name: _counters(each) for name, each in counted.items()},
-        "tuning": tuning.choices(),
+        "tuning": autotune.choices(),
     }
     contents = {name: values.stored(value, name) for name, value in contents.items()}
     _on_main("save", functools.partial(file.write, Path(path).expanduser(), contents))
@@ -87,7 +88,7 @@ def _load(path: str | os.PathLike[str], objects: dict[str, Any]) -> dict[str, An
             api.notes_on(each).update(counters)
         _restore_sparsity(path, (contents["sparsity"] or {}).get(name, []), each)
     if objects:
-        tuning.adopt(contents["tuning"])
+        autotune.adopt(contents["tuning"])
         _restore_random_states(contents["random"], objects)
     return contents
 
@@ -193,7 +194,7 @@ def _random_states(objects: dict[str, Any]) -> list[Any]:
     own, group = _random_state(objects).state_dict(), _group()
     if group is None or not _has_own_draws():
         return [own]
-    return group.gather_objects(own, _purpose("save"))
+    return group.all_gather_object(own, _purpose("save"))
 
 
 def _restore_random_states(states: list[Any], objects: dict[str, Any]) -> None:
@@ -226,7 +227,7 @@ def _on_main(verb: str, action: Callable[[], Any]) -> Any:
         outcome = action() if group.rank == 0 else None
     except (CheckpointError, OSError, MemoryError) as error:
         outcome = error
-    outcome = group.from_main(outcome, _purpose(verb))
+    outcome = group.broadcast_object(outcome, _purpose(verb))
     if isinstance(outcome, Exception):
         raise outcome
     return outcome

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from nano_accel import torch_private
 from nano_accel.hooks import patches
 from nano_accel.hooks.chain import Chain
+from nano_accel.system import torch_private
 
 
 class Request(NamedTuple):

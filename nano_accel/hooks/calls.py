@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function
 
-from nano_accel import interrupts, torch_private, trees
 from nano_accel.hooks.chain import Chain
+from nano_accel.system import interrupts, pytree, torch_private
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -149,7 +149,7 @@ class Calls:
             return torch_private.own_call(module)(*args, **kwargs)
         if self.inside:
             return self._inner(module, args, kwargs)
-        given = trees.operands(args, kwargs) or trees.tensors((args, kwargs))
+        given = pytree.operands(args, kwargs) or pytree.tensors((args, kwargs))
         for tensor in (*given, *itertools.islice(module.parameters(), 1)):
             if not tensor.is_cpu:
                 self.on_other_device(module, tensor.device)

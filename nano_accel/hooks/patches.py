@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from nano_accel import torch_private
-from nano_accel.patching import patched
+from nano_accel.system import torch_private
+from nano_accel.system.patching import patched
 
 # By their paths under `torch`.
 PATCHES = (

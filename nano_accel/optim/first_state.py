@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, optim
 from tqdm import tqdm
 
-from nano_accel import torch_private
 from nano_accel.errors import ConfigError
 from nano_accel.optim import counting
+from nano_accel.system import torch_private
 
 _PATIENCE = 1.0
 _PROVISIONAL = "_has_provisional_state"

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
-from nano_accel import torch_private
-from nano_accel.optim.base import WithMoments
+from nano_accel.optim.optimizer import WithMoments
+from nano_accel.system import torch_private
 
 
 class Lion(WithMoments):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nano_accel import aliases, torch_private
+from nano_accel.system import aliases, torch_private
 
 INITIAL_SCALE = 2.0**15
 GROWTH_INTERVAL = 2000

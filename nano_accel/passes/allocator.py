@@ -8,9 +8,9 @@ import os
 import platform
 from collections.abc import Iterator
 
-from nano_accel import native_library
-from nano_accel.job import Job
-from nano_accel.passes.base import Automatic
+from nano_accel.engine.job import Job
+from nano_accel.passes.interface import Automatic
+from nano_accel.system import native_library
 
 # From glibc's malloc.h.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4

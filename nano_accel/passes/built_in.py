@@ -1,12 +1,12 @@
 """The built-in passes, in the order in which they are applied."""
 
-from nano_accel.kernels import catalog
+from nano_accel.ops import catalog
 from nano_accel.passes.allocator import Allocator
-from nano_accel.passes.base import Pass
 from nano_accel.passes.channels_last import ChannelsLast
 from nano_accel.passes.compile import Compile
 from nano_accel.passes.embedding import ShardEmbeddings
 from nano_accel.passes.fused import Fused
+from nano_accel.passes.interface import Pass
 from nano_accel.passes.ipex import Ipex
 from nano_accel.passes.kernels import Kernel
 from nano_accel.passes.loader import BatchedLoader

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from nano_accel import torch_private, trees
+from nano_accel.engine.job import Job
 from nano_accel.hooks import backward
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
 from nano_accel.hooks.chain import Order
-from nano_accel.job import Job
+from nano_accel.system import pytree, torch_private
 
 
 @contextlib.contextmanager
@@ -95,13 +95,13 @@ def _rebind(tensor: Tensor, data: Tensor, optimizers: Iterable[Optimizer]) -> No
         state = optimizer.state.get(tensor, {})
         for key, value in state.items():
             if key != "step":
-                state[key] = trees.map_tensors(
+                state[key] = pytree.map_tensors(
                     lambda t: t.to(data.dtype) if t.dtype is old else t, value
                 )
 
 
 def _to(dtype: torch.dtype, tree: Any) -> Any:
-    return trees.map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, tree)
+    return pytree.map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, tree)
 
 
 class _MixedOperands(torch_private.FunctionMode):
@@ -114,7 +114,7 @@ class _MixedOperands(torch_private.FunctionMode):
         self, function: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        dtypes = {t.dtype for t in trees.operands(args, kwargs) if t.is_floating_point()}
+        dtypes = {t.dtype for t in pytree.operands(args, kwargs) if t.is_floating_point()}
         if len(dtypes) < 2 or self._dtype not in dtypes:
             return function(*args, **kwargs)
         name = getattr(function, "__name__", "")
@@ -122,7 +122,7 @@ class _MixedOperands(torch_private.FunctionMode):
             with contextlib.suppress(RuntimeError, ValueError):
                 return function(*args, **kwargs)
         # A write to a cast copy would be lost, so what is written to keeps its dtype.
-        written = [t for t in trees.tensors(_written(name, args, kwargs)) if t.is_floating_point()]
+        written = [t for t in pytree.tensors(_written(name, args, kwargs)) if t.is_floating_point()]
         dtype = written[0].dtype if written else self._dtype
         return function(*_to(dtype, args), **_to(dtype, kwargs))
 

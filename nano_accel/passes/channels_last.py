@@ -13,15 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
-from nano_accel import native_library, torch_private, trees
-from nano_accel.config import Config
+from nano_accel.autotune import Tuner, magnitude, timer, with_mode
+from nano_accel.config.flags import Config
+from nano_accel.engine.job import Job
 from nano_accel.hooks.calls import Args, Calls, Kwargs, Marks, Proceed, can_replace
 from nano_accel.hooks.chain import Order
-from nano_accel.job import Job
-from nano_accel.kernels import normalisation
-from nano_accel.passes.base import Pass
-from nano_accel.passes.idling import Idling
-from nano_accel.tuning import Tuner, magnitude, race, with_mode
+from nano_accel.ops import norm
+from nano_accel.passes.interface import Pass
+from nano_accel.passes.no_op_cache import NoOpCache
+from nano_accel.system import native_library, pytree, torch_private
 
 _NHWC = torch.channels_last
 _CONVOLUTIONS = {F.conv2d, F.conv_transpose2d}
@@ -76,19 +76,19 @@ class ChannelsLast(Pass):
 
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
-        calls, idling = job.hooks.calls, Idling()
+        calls, no_ops = job.hooks.calls, NoOpCache()
         tuner = job.tuner if job.config.channels_last == "auto" else None
 
         def call(proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-            kind = idling.kind(module, args, kwargs)
+            kind = no_ops.kind(module, args, kwargs)
             if kind is None or not (torch.backends.mkldnn.enabled and can_replace()):
                 return proceed(module, args, kwargs)
             layout = _Layout(calls, tuner)
             with calls.functions.adding(Order.CHANNELS_LAST, layout.run):
                 output = proceed(module, args, kwargs)
             layout.release(output)
-            idling.worked = layout.was_used
-            idling.ended(kind)
+            no_ops.worked = layout.was_used
+            no_ops.ended(kind)
             return output
 
         calls.models.add(Order.CHANNELS_LAST, call)
@@ -108,7 +108,7 @@ class _Layout:
     def run(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
         if function in _QUESTIONS or (function is Tensor.is_contiguous and _asks_nhwc(kwargs)):
             return proceed(function, args, kwargs)
-        operands = trees.operands(args, kwargs)
+        operands = pytree.operands(args, kwargs)
         turned = [tensor for tensor in operands if self._is_turned(tensor)]
         convolves = function in _CONVOLUTIONS and len(args) > 1 and args[0].dim() == 4
         if not (turned or convolves):
@@ -131,28 +131,28 @@ class _Layout:
             args = (args[0] if is_nhwc else _turn(args[0]), self._shielded(args[1]), *args[2:])
         elif len(turned) < len(operands) and function not in _NORMS:
             kept = int(_is_in_place(function))
-            args = (*args[:kept], *trees.map_tensors(self._shielded, args[kept:]))
+            args = (*args[:kept], *pytree.map_tensors(self._shielded, args[kept:]))
         output = proceed(function, args, kwargs)
         is_new = isinstance(output, Tensor) and not any(output is t for t in operands)
         if is_new and torch_private.base_of(output) is None:
             self._mark(output)
         elif is_new or isinstance(output, tuple):
-            output = trees.map_tensors(_nchw_copy, output)
+            output = pytree.map_tensors(_nchw_copy, output)
         return output
 
     def release(self, output: Any) -> None:
         """Turns back what outlives the call. Copying what only autograd holds would be wasted."""
-        for tensor in trees.tensors(output, objects=True):
+        for tensor in pytree.tensors(output, objects=True):
             self._is_turned(tensor)
         for tensor, holders in _holders(self._turned):
             if torch_private.native_owners(tensor) == 1 or holders >= _holders_of_a_kept_tensor():
                 self._turn_back(tensor)
 
     def _is_exact_norm(self, function: Any, args: Args, kwargs: Kwargs) -> bool:
-        if function is F.batch_norm and not normalisation.sums_pixels(*args, **kwargs):
+        if function is F.batch_norm and not norm.sums_pixels(*args, **kwargs):
             return True
-        offer = self._kernels.get(function) if function in _NORMS else None
-        return bool(offer and offer(*args, **kwargs) and native_library.loaded())
+        candidates = self._kernels.get(function) if function in _NORMS else None
+        return bool(candidates and candidates(*args, **kwargs) and native_library.loaded())
 
     def _shielded(self, tensor: Any) -> Any:
         """An NCHW operand of a function that runs in NHWC must still get an NCHW gradient."""
@@ -172,8 +172,8 @@ class _Layout:
 
         def measure() -> str:
             images = (_turn(x), *args[1:])
-            steps = {"NHWC": race.step_of(plain, images), "NCHW": race.step_of(plain, args)}
-            return race.winner(steps, _LEAD)
+            steps = {"NHWC": timer.step_of(plain, images), "NCHW": timer.step_of(plain, args)}
+            return timer.fastest(steps, _LEAD)
 
         size = "x".join(str(magnitude(side)) for side in (len(x), *x.shape[2:]))
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype

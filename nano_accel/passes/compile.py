@@ -8,12 +8,12 @@ import shutil
 import sys
 from collections.abc import Iterator
 
-from nano_accel.config import Config
+from nano_accel.backends.torch_compile import compile_graphs
+from nano_accel.backends.torch_compile.compile_blocks import Blocks
+from nano_accel.config.flags import Config
+from nano_accel.engine.job import Job
 from nano_accel.hooks.chain import Order
-from nano_accel.job import Job
-from nano_accel.passes import compile_graphs
-from nano_accel.passes.base import Pass
-from nano_accel.passes.compile_blocks import Blocks
+from nano_accel.passes.interface import Pass
 
 
 class Compile(Pass):

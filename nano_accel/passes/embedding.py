@@ -1,4 +1,4 @@
-"""Splits embedding tables by rows. The machinery is in `nano_accel.tables`."""
+"""Splits embedding tables by rows. The machinery is in distributed/split/embeddings."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import cast
 
 from torch import nn
 
-from nano_accel.config import Config
-from nano_accel.job import Job
-from nano_accel.passes.base import Pass
-from nano_accel.tables import obstacles, splitting
-from nano_accel.tables.spread import Table
+from nano_accel.config.flags import Config
+from nano_accel.distributed.split.embeddings import obstacles, sharding
+from nano_accel.distributed.split.embeddings.shards import Table
+from nano_accel.engine.job import Job
+from nano_accel.passes.interface import Pass
 
 
 class ShardEmbeddings(Pass):
@@ -45,7 +45,7 @@ class ShardEmbeddings(Pass):
             if reasons[name] is None
         ]
         try:
-            with splitting.split(job, tables):
+            with sharding.split(job, tables):
                 yield _describe(tables, reasons)
         finally:
             job.report.applied[self.name] = _describe(tables, reasons)

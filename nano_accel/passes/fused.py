@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from nano_accel import native_library, torch_private
+from nano_accel.engine.job import Job
 from nano_accel.hooks import patches
 from nano_accel.hooks.chain import Order
-from nano_accel.job import Job
-from nano_accel.kernels import adam
-from nano_accel.passes.base import Automatic, weight_count
+from nano_accel.ops import adam
+from nano_accel.passes.interface import Automatic, weight_count
+from nano_accel.system import native_library, torch_private
 
 _FUSABLE = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
 # SGD's plain step is so short that on smaller tensors the checks here cost more than they gain.

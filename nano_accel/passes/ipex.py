@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nano_accel.config import Config
+from nano_accel.backends.ipex import ipex_import
+from nano_accel.backends.ipex.ipex_layers import LAYERS, StandIn
+from nano_accel.config.flags import Config
+from nano_accel.engine.job import Job
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, can_replace
 from nano_accel.hooks.chain import Order
-from nano_accel.job import Job
-from nano_accel.passes import ipex_import
-from nano_accel.passes.base import Pass
-from nano_accel.passes.ipex_layers import LAYERS, StandIn
+from nano_accel.passes.interface import Pass
 
 _VERSIONS = (
     "Intel's last release is IPEX 2.8, which needs torch 2.8, Linux and an x86 CPU. Install both "

@@ -11,16 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nano_accel import native_library, trees
+from nano_accel.autotune import timer, with_mode
+from nano_accel.engine.job import Job, note_failure
 from nano_accel.hooks import patches
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, can_replace
 from nano_accel.hooks.chain import Order
-from nano_accel.job import Job, note_failure
-from nano_accel.kernels.offer import Offer, Operator
-from nano_accel.passes.base import Automatic
-from nano_accel.passes.idling import Idling
-from nano_accel.patching import patched
-from nano_accel.tuning import race, with_mode
+from nano_accel.ops.candidates import Candidates, Operator
+from nano_accel.passes.interface import Automatic
+from nano_accel.passes.no_op_cache import NoOpCache
+from nano_accel.system import native_library, pytree
+from nano_accel.system.patching import patched
 
 _INSIDE_ATTENTION = "linear", "scaled_dot_product_attention"
 
@@ -47,7 +47,7 @@ class Kernel(Automatic):
             calls.models.add(Order.KERNELS, _Dispatcher(job).call)
             for name in _INSIDE_ATTENTION:  # Ctrl-C may cut `_inside_attention` short
                 undo.enter_context(patches.keep(f"nn.functional.{name}"))
-        calls.kernels[operator.function] = operator.offer
+        calls.kernels[operator.function] = operator.candidates
         with undo:
             yield operator.does if native_library.loaded() else operator.does_without_ours
 
@@ -55,18 +55,18 @@ class Kernel(Automatic):
 class _Dispatcher:
     def __init__(self, job: Job) -> None:
         self._job, self._calls, self._tuner = job, job.hooks.calls, job.tuner
-        self._idling, self._in_part = Idling(), False
+        self._no_ops, self._in_part = NoOpCache(), False
         self._casts = job.config.precision in (torch.bfloat16, "auto")
 
     def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        kind = self._idling.kind(module, args, kwargs)
+        kind = self._no_ops.kind(module, args, kwargs)
         # The layout pass counts on our norms.
         is_idle = kind is None and Order.CHANNELS_LAST not in self._calls.functions
         if is_idle or not torch.backends.mkldnn.enabled:
             return proceed(module, args, kwargs)
         with self._calls.functions.adding(Order.KERNELS, self._function):
             output = proceed(module, args, kwargs)
-        self._idling.ended(kind)
+        self._no_ops.ended(kind)
         return output
 
     def _function(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -109,35 +109,46 @@ class _Dispatcher:
     def _ours(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         """None if PyTorch is to compute it."""
         if not can_replace():
-            self._idling.worked = True  # the next call may be free to
+            self._no_ops.worked = True  # the next call may be free to
             return None
-        offer = self._calls.kernels[function](*args, **kwargs)
-        if offer is None:
+        candidates = self._calls.kernels[function](*args, **kwargs)
+        if candidates is None:
             return None
-        way = self._choose(offer)
-        if offer.then and native_library.loaded():
-            offer = offer.then(offer, way)
-            way = self._choose(offer)
+        way = self._choose(candidates)
+        if candidates.then and native_library.loaded():
+            candidates = candidates.then(candidates, way)
+            way = self._choose(candidates)
         if way == "PyTorch":
             return None
-        self._idling.worked, operands = True, offer.operands
-        if offer.lowers and not self._casts and torch.is_autocast_enabled("cpu"):
+        self._no_ops.worked, operands = True, candidates.operands
+        if candidates.lowers and not self._casts and torch.is_autocast_enabled("cpu"):
             # The user's own autocast keeps copies, so the originals may change before backward.
-            operands = trees.map_tensors(Tensor.bfloat16, operands)
+            operands = pytree.map_tensors(Tensor.bfloat16, operands)
         generator = torch.get_rng_state()
         try:
-            return offer.ways[way](*operands)
+            return candidates.implementations[way](*operands)
         except Exception:
             torch.set_rng_state(generator)
             raise
 
-    def _choose(self, offer: Offer) -> str:
-        ways = [name for name in offer.ways if name not in offer.native or native_library.loaded()]
-        if len(ways) < 2:
-            return ways[0] if ways else "PyTorch"
+    def _choose(self, candidates: Candidates) -> str:
+        implementations = [
+            name
+            for name in candidates.implementations
+            if name not in candidates.native or native_library.loaded()
+        ]
+        if len(implementations) < 2:
+            return implementations[0] if implementations else "PyTorch"
 
         def measure() -> str:
-            given = offer.timed() if offer.timed else offer.operands
-            return race.winner({name: race.step_of(offer.ways[name], given) for name in ways})
+            given = candidates.timed() if candidates.timed else candidates.operands
+            return timer.fastest(
+                {
+                    name: timer.step_of(candidates.implementations[name], given)
+                    for name in implementations
+                }
+            )
 
-        return self._tuner.choose(with_mode(offer.question, offer.operands), ways, measure)
+        return self._tuner.choose(
+            with_mode(candidates.question, candidates.operands), implementations, measure
+        )

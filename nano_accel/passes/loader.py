@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
-from nano_accel import torch_private
+from nano_accel.engine.job import Job
 from nano_accel.hooks.chain import Order
 from nano_accel.hooks.loaders import Proceed
-from nano_accel.job import Job
-from nano_accel.passes.base import Automatic
+from nano_accel.passes.interface import Automatic
+from nano_accel.system import torch_private
 
 
 class BatchedLoader(Automatic):

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from nano_accel import torch_private
+from nano_accel.engine.job import Job
 from nano_accel.hooks.backward import Proceed, Request
 from nano_accel.hooks.chain import Order
-from nano_accel.job import Job
 from nano_accel.optim.scaler import LossScaler, gradients_are_finite
-from nano_accel.passes.base import Automatic
+from nano_accel.passes.interface import Automatic
+from nano_accel.system import torch_private
 
 
 class LossScaling(Automatic):

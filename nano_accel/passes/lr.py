@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from torch.optim import Optimizer
 
 from nano_accel import report
-from nano_accel.config import Config
+from nano_accel.config.flags import Config
+from nano_accel.engine.job import Job
 from nano_accel.hooks.chain import Order
-from nano_accel.job import Job
-from nano_accel.passes.base import Pass
+from nano_accel.passes.interface import Pass
 
 WARM_UP_STEPS = 1000
 

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from nano_accel import cpus, torch_private, trees
-from nano_accel.config import Config
+from nano_accel.autotune import magnitude
+from nano_accel.config.flags import Config
+from nano_accel.engine.job import Job
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
 from nano_accel.hooks.chain import Chain, Order
-from nano_accel.job import Job
-from nano_accel.passes import rehearsal
-from nano_accel.passes.base import Pass
+from nano_accel.passes import dry_run
 from nano_accel.passes.casting import cast
-from nano_accel.patching import patched
-from nano_accel.tuning import magnitude
+from nano_accel.passes.interface import Pass
+from nano_accel.system import cpus, pytree, torch_private
+from nano_accel.system.patching import patched
 
 # "auto" gives up float32's digits only for at least this gain.
 _LEAST_GAIN = 1.05
@@ -77,7 +77,7 @@ def _lowered(
     # For each call: around the whole loop, autocast would keep using its first copy of the weights.
     with torch.autocast("cpu", dtype=dtype):
         output = proceed(module, args, kwargs)
-    return trees.map_tensors(lambda t: t.float() if t.dtype is dtype else t, output, objects=True)
+    return pytree.map_tensors(lambda t: t.float() if t.dtype is dtype else t, output, objects=True)
 
 
 class _Faster:
@@ -86,7 +86,7 @@ class _Faster:
         self._questions: dict[Any, str] = {}
 
     def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        job, inputs = self._job, trees.tensors((args, kwargs))
+        job, inputs = self._job, pytree.tensors((args, kwargs))
         learns = torch.is_grad_enabled()
         kind = (module, learns, *(magnitude(tensor.numel()) for tensor in inputs))
         if may_run_again() or torch.is_autocast_enabled("cpu") or torch_private.is_observed():
@@ -95,24 +95,26 @@ class _Faster:
             if any(map(nn.parameter.is_lazy, module.parameters())):
                 return proceed(module, args, kwargs)
             mode = "training" if learns else "inference"
-            self._questions[kind] = f"precision for {rehearsal.described(module, inputs)}, {mode}"
-        ways: dict[str, rehearsal.Way] = {
+            self._questions[kind] = f"precision for {dry_run.described(module, inputs)}, {mode}"
+        implementations: dict[str, dry_run.Implementation] = {
             "bf16": functools.partial(_lowered, job, torch.bfloat16, proceed, module),
             "float32": functools.partial(proceed, module),
         }
         # A split table's lookups need all the workers, so such a model is not rehearsed.
-        measure = functools.partial(self._measure, module, args, kwargs, ways)
+        measure = functools.partial(self._measure, module, args, kwargs, implementations)
         chosen = (
-            "bf16" if job.sharded else job.tuner.choose(self._questions[kind], [*ways], measure)
+            "bf16"
+            if job.sharded
+            else job.tuner.choose(self._questions[kind], [*implementations], measure)
         )
-        return ways[chosen](args, kwargs)
+        return implementations[chosen](args, kwargs)
 
-    def _measure(self, module: nn.Module, args: Args, kwargs: Kwargs, ways: Any) -> str:
+    def _measure(self, module: nn.Module, args: Args, kwargs: Kwargs, implementations: Any) -> str:
         calls = self._job.hooks.calls
         # Alone: what follows this worker's rows, or exchanges statistics, must not see it.
         with patched(calls, "functions", Chain()), patched(calls, "inside", True):
             try:
-                seconds = rehearsal.times(module, args, kwargs, ways)
+                seconds = dry_run.times(module, args, kwargs, implementations)
             except Exception:  # such as `numpy()` on a bf16 tensor; or the call itself will raise
                 return "float32"
         return "bf16" if seconds["bf16"] * _LEAST_GAIN < seconds["float32"] else "float32"

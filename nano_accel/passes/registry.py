@@ -7,12 +7,12 @@ import inspect
 import itertools
 from typing import Any, TypeVar
 
-from nano_accel.config import Config
+from nano_accel.config.flags import Config
+from nano_accel.config.validator import unknown
+from nano_accel.engine.job import Job
 from nano_accel.errors import ConfigError
-from nano_accel.job import Job
-from nano_accel.passes.base import Pass
 from nano_accel.passes.built_in import BUILT_IN
-from nano_accel.validator import unknown
+from nano_accel.passes.interface import Pass
 
 P = TypeVar("P", bound=Pass | type[Pass])
 

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn, optim
 
-from nano_accel import aliases, torch_private
-from nano_accel.comm.shm import SharedMemoryGroup
+from nano_accel.distributed.comm.shm_group import SharedMemoryGroup
+from nano_accel.distributed.split import trial, zero
+from nano_accel.engine.job import Job
 from nano_accel.hooks.chain import Order
-from nano_accel.job import Job
-from nano_accel.parallel import stepping, trial
 from nano_accel.passes import fused
-from nano_accel.passes.base import Automatic
+from nano_accel.passes.interface import Automatic
+from nano_accel.system import aliases, torch_private
 
 # These update each weight from its own gradient and state alone.
 _ELEMENTWISE = (
@@ -57,10 +57,8 @@ class _Steps:
     def __init__(self, job: Job, undo: contextlib.ExitStack) -> None:
         self._job, self._undo = job, undo
         self._known = {id(parameter): parameter for parameter in job.parameters()}
-        self._views = stepping.views_of_state(
-            [o for o in job.optimizers if type(o) in _ELEMENTWISE]
-        )
-        self._steppers: weakref.WeakKeyDictionary[optim.Optimizer, stepping.Stepper]
+        self._views = zero.views_of_state([o for o in job.optimizers if type(o) in _ELEMENTWISE])
+        self._steppers: weakref.WeakKeyDictionary[optim.Optimizer, zero.Stepper]
         self._steppers = weakref.WeakKeyDictionary()
 
     @contextlib.contextmanager
@@ -85,7 +83,7 @@ class _Steps:
                 stepper.pool.take_back()
             return []
         if stepper is None:
-            stepper = stepping.Stepper(
+            stepper = zero.Stepper(
                 group, self._kernels, fused.is_our_adam, self._views, self._job.scattered
             )
             self._steppers[optimizer] = stepper
@@ -101,10 +99,10 @@ class _Steps:
         return fused.fusing(twin, False) if is_on else contextlib.nullcontext()
 
 
-def _large(optimizer: optim.Optimizer, known: set[int]) -> list[stepping.Large]:
+def _large(optimizer: optim.Optimizer, known: set[int]) -> list[zero.Large]:
     """The parameters worth sharing. Every worker finds the same, whatever its gradients."""
     found = [
-        stepping.Large(parameter, settings)
+        zero.Large(parameter, settings)
         for settings in (optimizer.param_groups if type(optimizer) in _ELEMENTWISE else ())
         if not settings.get("differentiable")
         and (type(optimizer) is not optim.SGD or settings["momentum"])

@@ -16,11 +16,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from nano_accel.config import Config
+from nano_accel.config.flags import Config
+from nano_accel.engine.job import Job
 from nano_accel.hooks.backward import Proceed, Request
 from nano_accel.hooks.chain import Order
-from nano_accel.job import Job
-from nano_accel.passes.base import Pass
+from nano_accel.passes.interface import Pass
 from nano_accel.sparse import SparsityAlgorithm, attachment, configure, links
 from nano_accel.sparse.masked import unhook
 
@@ -123,7 +123,9 @@ class _Driver:
             algorithm = _unattached_copy(algorithm)
         with torch.random.fork_rng(devices=[]):
             if job.group is not None and not job.group.alone:  # whole batches part the generators
-                torch.set_rng_state(job.group.from_main(torch.get_rng_state(), "drawing masks"))
+                torch.set_rng_state(
+                    job.group.broadcast_object(torch.get_rng_state(), "drawing masks")
+                )
             for note in attachment.attach(algorithm, model):
                 job.warn(note)
 

@@ -12,13 +12,13 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from nano_accel import torch_private
+from nano_accel.engine.job import Job
 from nano_accel.hooks import patches
 from nano_accel.hooks.chain import Order
-from nano_accel.job import Job
-from nano_accel.passes.base import Automatic
-from nano_accel.patching import patched
+from nano_accel.passes.interface import Automatic
 from nano_accel.report import Report
+from nano_accel.system import torch_private
+from nano_accel.system.patching import patched
 
 
 class Timing(Automatic):

@@ -7,10 +7,10 @@ import os
 import socket
 from collections.abc import Iterator
 
-from nano_accel.comm.group import Group
-from nano_accel.job import Job
-from nano_accel.passes.base import Automatic
-from nano_accel.tuning import Tuner, cache
+from nano_accel.autotune import Tuner, cache
+from nano_accel.distributed.comm.group import Group
+from nano_accel.engine.job import Job
+from nano_accel.passes.interface import Automatic
 
 
 class Tuning(Automatic):
@@ -36,8 +36,8 @@ def _agree(tuner: Tuner, group: Group) -> None:
         "agreeing on tuning choices",
         (cache.identity(), socket.gethostname(), os.getpid()),
     )
-    notes = group.meet(purpose, own)
+    notes = group.barrier(purpose, own)
     caches = {identity for identity, _, _ in notes}
     is_shared = len(caches) == 1 and None not in caches
-    fixed = None if is_shared else group.from_main(cache.choices(), purpose)
+    fixed = None if is_shared else group.broadcast_object(cache.choices(), purpose)
     tuner.share([pid for _, host, pid in notes if host == own[1]], fixed, group.rank == 0)

@@ -8,7 +8,7 @@ from typing import Any
 from nano_accel.runner.display import Style
 from nano_accel.runner.feed import Position
 from nano_accel.runner.history import History
-from nano_accel.runner.settings import Settings
+from nano_accel.runner.options import Settings
 from nano_accel.runner.signals import Signals
 
 

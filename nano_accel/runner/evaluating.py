@@ -11,8 +11,8 @@ import torch
 import nano_accel
 from nano_accel.runner import batches, feed
 from nano_accel.runner.batches import Outcome
-from nano_accel.runner.hooks import Hooks
-from nano_accel.runner.stepping import Step
+from nano_accel.runner.callbacks import Hooks
+from nano_accel.runner.train_step import Step
 
 
 def evaluate(

@@ -12,9 +12,10 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import nano_accel
-from nano_accel import ConfigError, NanoAccelWarning, generators
+from nano_accel import ConfigError, NanoAccelWarning
 from nano_accel.checkpoint import RandomState
 from nano_accel.runner import batches
+from nano_accel.system import random_state
 
 END: Any = object()
 
@@ -61,7 +62,7 @@ def check(loader: Any, role: str, cap: str | None) -> None:
 def check_stream(loader: Any, role: str) -> None:
     """A loader without a length is tried, unless that would use it up or leave it running."""
     if length(loader) is None and not (isinstance(loader, Iterator) or _is_persistent(loader)):
-        with generators.kept(loader), nano_accel.local():
+        with random_state.kept(loader), nano_accel.local():
             if next(iter(loader), END) is END:
                 raise empty(role)
 
@@ -76,7 +77,7 @@ def empty(role: str) -> ConfigError:
 def warm_up(loader: Any) -> None:
     """Persistent processes draw a seed only when they start, which the saved run had done."""
     if _is_persistent(loader):
-        with generators.kept(loader):
+        with random_state.kept(loader):
             iter(loader)
 
 
@@ -104,7 +105,7 @@ class Feed:
         if position.batches and is_where_it_was:
             self._batches, self._read = self._loader, position.batches
         elif position.batches:
-            with generators.kept(self._loader):
+            with random_state.kept(self._loader):
                 found = self._replay()
             if not found:
                 warnings.warn(
@@ -132,7 +133,7 @@ class Feed:
         dataset = getattr(self._loader, "dataset", None)
         is_stream = dataset is None or isinstance(dataset, IterableDataset)
         if is_stream and any(
-            not any(generators.same(replayed[name], other[name]) for other in (after_first, now))
+            not any(random_state.same(replayed[name], other[name]) for other in (after_first, now))
             for name in now
         ):
             warnings.warn(
@@ -193,4 +194,4 @@ def _part_generators() -> None:
     rank = nano_accel.rank()
     states = nano_accel.all_gather(torch.get_rng_state())
     if 0 < rank < len(states) and torch.equal(states[rank], states[0]):
-        generators.seed(int(torch.randint(2**32, (rank + 1,))[rank]))
+        random_state.seed(int(torch.randint(2**32, (rank + 1,))[rank]))

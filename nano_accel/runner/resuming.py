@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from nano_accel import ConfigError, NanoAccelWarning, checkpoint
+from nano_accel.runner.callbacks import Run
 from nano_accel.runner.folder import Folder, on_main, step_of
-from nano_accel.runner.hooks import Run
-from nano_accel.runner.settings import Settings
+from nano_accel.runner.options import Settings
 
 
 def restore(

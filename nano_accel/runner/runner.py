@@ -13,15 +13,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import nano_accel
-from nano_accel import ConfigError, Report, WorkerError, config_file
-from nano_accel.runner import display, evaluating, feed, resuming, settings, signals
+from nano_accel import ConfigError, Report, WorkerError
+from nano_accel.config import reader
+from nano_accel.config.validator import Setting
+from nano_accel.runner import display, evaluating, feed, options, resuming, signals
 from nano_accel.runner.call import Call, Progress
+from nano_accel.runner.callbacks import Hooks, Run
 from nano_accel.runner.folder import Folder, on_main
 from nano_accel.runner.history import History
-from nano_accel.runner.hooks import Hooks, Run
-from nano_accel.runner.stepping import Step
+from nano_accel.runner.train_step import Step
 from nano_accel.runner.training import Training
-from nano_accel.validator import Setting
 
 
 class Runner:
@@ -46,7 +47,7 @@ class Runner:
     ) -> None:
         _check_objects(model, optimizer, step, scheduler)
         self.model, self.optimizer, self.scheduler, self._step = model, optimizer, scheduler, step
-        self._settings = settings.parse(Setting({}, "Runner"), keys)
+        self._settings = options.parse(Setting({}, "Runner"), keys)
         self._progress = Progress()
         self._iterator: Iterator[Any] | None = None
         self.history, self.report = History(), Report()
@@ -66,9 +67,9 @@ class Runner:
         >>> Runner.from_config("run.yaml", model, optimizer, step, hooks=[StopEarly()])
         """
         is_path = isinstance(config, (str, os.PathLike))
-        source = config_file.read(config) if is_path else Setting(config, "config")  # type: ignore[arg-type]
+        source = reader.read(config) if is_path else Setting(config, "config")  # type: ignore[arg-type]
         runner = cls(model, optimizer, step, scheduler)
-        runner._settings = settings.parse(source, overrides)
+        runner._settings = options.parse(source, overrides)
         return runner
 
     @property
@@ -126,10 +127,10 @@ class Runner:
         given = self._settings
         if self.optimizer is None:
             raise ConfigError("This runner has no optimizer, so it can only evaluate.")
-        if not any(getattr(given, name) for name in settings.LENGTHS):
+        if not any(getattr(given, name) for name in options.LENGTHS):
             raise ConfigError(
                 "There is no step limit, so training would never end.\n"
-                f"Give exactly one of {', '.join(settings.LENGTHS)}."
+                f"Give exactly one of {', '.join(options.LENGTHS)}."
             )
         is_capped = given.num_epochs is None or given.steps_per_epoch
         feed.check(loader, "training", None if is_capped else "steps_per_epoch")

@@ -11,14 +11,15 @@ import torch
 from torch import Tensor, nn
 
 import nano_accel
-from nano_accel import checkpoint, generators
+from nano_accel import checkpoint
 from nano_accel.runner import feed, resuming
 from nano_accel.runner.call import Call
+from nano_accel.runner.callbacks import Hooks
 from nano_accel.runner.display import Display
 from nano_accel.runner.feed import Position
 from nano_accel.runner.folder import Folder, on_main
-from nano_accel.runner.hooks import Hooks
-from nano_accel.runner.stepping import NonFiniteError, Stepper
+from nano_accel.runner.train_step import NonFiniteError, Stepper
+from nano_accel.system import random_state
 
 
 class Saver:
@@ -109,7 +110,7 @@ class Saver:
         settings = self._settings
         on_main(lambda: folder.prune(settings.keep_checkpoints, settings.checkpoint_path))
         # The next run will not fire this hook again, so it must not move the generators.
-        with generators.kept():
+        with random_state.kept():
             self._hooks.fire("on_checkpoint_saved")
 
     @torch.no_grad()

@@ -15,15 +15,16 @@ from typing import Any
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import nano_accel
-from nano_accel import ConfigError, generators, sparse
+from nano_accel import ConfigError, sparse
 from nano_accel.runner import evaluating, feed
 from nano_accel.runner.batches import Outcome
 from nano_accel.runner.call import Call
+from nano_accel.runner.callbacks import Hooks
 from nano_accel.runner.display import Display
 from nano_accel.runner.feed import END, Feed
-from nano_accel.runner.hooks import Hooks
 from nano_accel.runner.saving import Saver
-from nano_accel.runner.stepping import Step, Stepper
+from nano_accel.runner.train_step import Step, Stepper
+from nano_accel.system import random_state
 
 
 class Training:
@@ -51,7 +52,7 @@ class Training:
             ):
                 run.model.train()
                 # An uninterrupted run does not fire it here, so it must not move the generators.
-                with generators.kept() if run.global_step else contextlib.nullcontext():
+                with random_state.kept() if run.global_step else contextlib.nullcontext():
                     self._hooks.fire("on_train_start")
                 self._train()
                 self._finish()
@@ -186,7 +187,7 @@ class Training:
         self._saver.save()
         if self._eval_loader is not None and self._run.global_step not in history.evaluations:
             # A longer run would not evaluate here, and going on must equal that run.
-            with generators.kept(self._eval_loader):
+            with random_state.kept(self._eval_loader):
                 self._evaluate()
 
     def _expected_end(self) -> int | None:

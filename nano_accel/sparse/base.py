@@ -15,13 +15,13 @@ import torch
 from torch import nn
 from torch.optim import LBFGS, Optimizer
 
+from nano_accel.config.validator import Setting
 from nano_accel.errors import ConfigError, NanoAccelWarning
 from nano_accel.sparse import attachment, distribution, first_masks, saved, settings
 from nano_accel.sparse.loading import DenseLoading
 from nano_accel.sparse.masked import Masked
 from nano_accel.sparse.portable import Portable
 from nano_accel.sparse.summary import Row, Summary
-from nano_accel.validator import Setting
 
 
 class SparsityAlgorithm(abc.ABC):

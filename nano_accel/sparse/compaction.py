@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from nano_accel import trees
 from nano_accel.errors import ConfigError, NanoAccelWarning
 from nano_accel.sparse import attachment, chains
 from nano_accel.sparse.chains import Blocked, Chains, Stop
 from nano_accel.sparse.dataflow import Dataflow
 from nano_accel.sparse.outputs import neuron_dim
+from nano_accel.system import pytree
 
 M = TypeVar("M", bound=nn.Module)
 Changes = dict[tuple[nn.Module, str], Any]
@@ -38,7 +38,7 @@ def compact(model: M, example_input: Any) -> M:
 
     def run() -> Any:
         torch.default_generator.manual_seed(0)
-        given = trees.map_tensors(torch.clone, example_input)
+        given = pytree.map_tensors(torch.clone, example_input)
         if isinstance(given, Mapping) and _takes_keywords(small, given):
             return small(**given)
         return small(*given) if isinstance(given, tuple) else small(given)
@@ -168,7 +168,7 @@ def _try(changes: Changes, run: Callable[[], Any], expected: list[Tensor]) -> No
             undo.callback(setattr, module, name, old)
             setattr(module, name, value)
         try:
-            outputs = trees.tensors(run(), objects=True)
+            outputs = pytree.tensors(run(), objects=True)
         except Exception as error:
             raise Blocked(f"forward fails with fewer neurons: {error}".splitlines()[0]) from error
         if len(outputs) != len(expected) or not all(map(_is_close, outputs, expected)):

@@ -9,12 +9,12 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from nano_accel import config_file
+from nano_accel.config import reader
+from nano_accel.config.validator import Setting, spelled
 from nano_accel.errors import ConfigError
 from nano_accel.sparse import settings
 from nano_accel.sparse.algorithms import GMP, SET, RigL, Static
 from nano_accel.sparse.base import SparsityAlgorithm
-from nano_accel.validator import Setting, spelled
 
 _BY_NAME: dict[str, Any] = {"static": Static, "gmp": GMP, "set": SET, "rigl": RigL}
 
@@ -58,7 +58,7 @@ def _loaded(config: Any) -> Setting:
         with contextlib.suppress(ConfigError):
             given.number()
             return given
-    return config_file.read(given.value) if isinstance(given.value, (str, os.PathLike)) else given
+    return reader.read(given.value) if isinstance(given.value, (str, os.PathLike)) else given
 
 
 def _build(given: Setting) -> SparsityAlgorithm:

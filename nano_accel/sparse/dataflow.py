@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from nano_accel import trees
+from nano_accel.system import pytree
 
 # Other functions that give no tensor, such as `tolist`, read the values.
 _METADATA = {"size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "__len__"}
@@ -44,7 +44,7 @@ class Dataflow(TorchFunctionMode):
         self._makers: dict[int, tuple[Tensor, Call]] = {}  # the tensor keeps its id its own
         with self:
             result = run()
-        self.outputs = trees.tensors(result, objects=True)
+        self.outputs = pytree.tensors(result, objects=True)
         for tensor in self.outputs:
             if id(tensor) in self._makers:
                 self._makers[id(tensor)][1].is_output = True
@@ -53,10 +53,10 @@ class Dataflow(TorchFunctionMode):
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "a function")
-        inputs = trees.tensors((args, kwargs))
+        inputs = pytree.tensors((args, kwargs))
         seen = inputs[0].clone() if name in self._layers else None
         result = function(*args, **kwargs)
-        made = trees.tensors(result)
+        made = pytree.tensors(result)
         if made or name not in _METADATA:
             call = Call(name, args, kwargs, inputs, seen, made[0].shape if made else None)
             for tensor in inputs:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from nano_accel import torch_private
 from nano_accel.errors import ConfigError
 from nano_accel.sparse import optimizer_state, zeroing
 from nano_accel.sparse.patterns import Pattern
+from nano_accel.system import torch_private
 
 # The attribute of a model that holds its algorithm, so that copies and pickles have it too.
 ALGORITHM = "_sparsity_algorithm"

@@ -6,8 +6,8 @@ import weakref
 
 from torch import Tensor, optim
 
-from nano_accel import torch_private
 from nano_accel.optim import Lamb, Lion
+from nano_accel.system import torch_private
 
 # A step size of 0 never grows again. A factor has the shape of a weight with one row or column.
 _DENSE = {optim.Rprop: ("step_size",), optim.Adafactor: ("row_var", "col_var")}

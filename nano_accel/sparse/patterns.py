@@ -11,7 +11,7 @@ import re
 import torch
 from torch import Tensor
 
-from nano_accel.validator import Setting, spelled
+from nano_accel.config.validator import Setting, spelled
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from nano_accel.config.validator import Setting
 from nano_accel.errors import ConfigError
-from nano_accel.validator import Setting
 
 if TYPE_CHECKING:
     from nano_accel.sparse.base import SparsityAlgorithm

@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from nano_accel.config.validator import Setting, spelled
 from nano_accel.sparse.portable import Portable
-from nano_accel.validator import Setting, spelled
 
 _FORMULAS: dict[str, Callable[..., float]] = {
     "constant": lambda t, value: value,

@@ -6,11 +6,11 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+from nano_accel.config.validator import Setting
 from nano_accel.sparse import patterns, schedules
 from nano_accel.sparse.patterns import Neuron, NOfM, Pattern, Unstructured
 from nano_accel.sparse.portable import Portable
 from nano_accel.sparse.schedules import Schedule
-from nano_accel.validator import Setting
 
 COMMON = ("sparsity", "schedule", "param_filter", "init_method", "distribution", "pattern", "seed")
 BALANCE = ("balance_out_groups", "balance_in_groups")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from nano_accel import native_library, torch_private
+from nano_accel.system import native_library, torch_private
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Below this, a kernel call costs more than it saves.

@@ -10,7 +10,7 @@ import struct
 import subprocess
 
 from nano_accel.csrc import build
-from nano_accel.native_library import Library
+from nano_accel.system.native_library import Library
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 # A request is a function's number, a size, and that much of the arena. The arena holds the result,

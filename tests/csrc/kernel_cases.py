@@ -9,17 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from nano_accel.kernels import (
-    adam,
-    attention,
-    convolution,
-    dropout,
-    gelu,
-    lstm,
-    matmul,
-    normalisation,
-    pooling,
-)
+from nano_accel.ops import adam, attention, convolution, dropout, gelu, gemm, lstm, norm, pooling
 from nano_accel.sparse import zeroing
 
 
@@ -48,20 +38,20 @@ def dense_gemm(dtype):
     for shape in [(2, 3, 5), (61, 1101, 70), (101, 37, 530)]:
         for a, b in factors(*shape, dtype):
             bias = torch.randn(shape[2])
-            yield matmul.multiply(a, b, bias, dtype), a.float() @ b + bias
-            yield matmul.multiply(a, b.to(dtype), None, torch.float32), a.float() @ b
+            yield gemm.multiply(a, b, bias, dtype), a.float() @ b + bias
+            yield gemm.multiply(a, b.to(dtype), None, torch.float32), a.float() @ b
 
 
 def sparse_gemm(dtype):
     for shape in [(530, 50, 140), (21, 410, 33)]:
         for a, b in factors(*shape, torch.float32):
             bias = torch.randn(shape[2])
-            yield matmul.sparse_multiply(None, a.relu_(), b, bias, a.dtype), a @ b + bias
+            yield gemm.sparse_multiply(None, a.relu_(), b, bias, a.dtype), a @ b + bias
 
 
 def bias_gradient(dtype):
     grad = torch.randn(2801, 48).to(dtype)
-    yield matmul.bias_gradient(grad), grad.float().sum(0)
+    yield gemm.bias_gradient(grad), grad.float().sum(0)
 
 
 def convolve(method, shapes, dtype):
@@ -78,7 +68,7 @@ def convolve(method, shapes, dtype):
 def max_pool(dtype):
     for window in [(2, 2, 0), (3, 2, 1), (2, 3, 0)]:
         x = image(5, 48, 23, 25, dtype=dtype)
-        ours = pooling.offer(x, *window).ways["bytes"]
+        ours = pooling.candidates(x, *window).implementations["ours"]
         yield from with_gradients(ours, lambda x, window=window: F.max_pool2d(x, *window), x)
 
 
@@ -88,19 +78,19 @@ def norms(dtype):
         running = torch.ones(4, channels)
 
         def batch_norm(x, weight, bias, running=running):
-            offer = normalisation.batch_norm_offer(x, *running[:2], weight, bias, True)
-            return offer.ways["ours"](*offer.operands)
+            candidates = norm.batch_norm_candidates(x, *running[:2], weight, bias, True)
+            return candidates.implementations["ours"](*candidates.operands)
 
         def plain(x, weight, bias, running=running):
             return F.batch_norm(x.contiguous(), *running[2:], weight, bias, True)
 
         yield from with_gradients(batch_norm, plain, *operands)
         yield running[:2], running[2:]
-        ours = normalisation.group_norm_offer(operands[0], 3).ways["ours"]
+        ours = norm.group_norm_candidates(operands[0], 3).implementations["ours"]
         yield from with_gradients(ours, lambda x, *affine: F.group_norm(x, 3, *affine), *operands)
         x = operands[0]
-        shards = [normalisation.statistics(shard).numpy().tobytes() for shard in (x[:2], x[2:])]
-        merged = normalisation.merged(shards, [2 * 23 * 25, 3 * 23 * 25], None, None, 0)
+        shards = [norm.statistics(shard).numpy().tobytes() for shard in (x[:2], x[2:])]
+        merged = norm.merged(shards, [2 * 23 * 25, 3 * 23 * 25], None, None, 0)
         yield merged, torch.stack(torch.var_mean(x.float(), (0, 2, 3), correction=0)[::-1])
 
 
@@ -129,7 +119,7 @@ def lstm_layer(dtype):
 
 def exact_gelu(dtype):
     x = (torch.randn(131_088) * 3).to(dtype)
-    yield from with_gradients(gelu.offer(x).ways["ours"], F.gelu, x)
+    yield from with_gradients(gelu.candidates(x).implementations["ours"], F.gelu, x)
 
 
 def bernoulli(dtype):
@@ -165,7 +155,7 @@ def adam_step(dtype):
 
 
 _CONVOLUTIONS = {
-    "winograd": (convolution.Winograd, [(16, 48, 3, 1, 1), (80, 16, 3, 1, 0)]),
+    "Winograd": (convolution.Winograd, [(16, 48, 3, 1, 1), (80, 16, 3, 1, 0)]),
     "im2col": (convolution.Im2col, [(16, 48, 3, 2, 1), (48, 16, 1, 1, 0), (48, 16, 5, 3, 3)]),
     "direct": (convolution.Direct, [(3, 32, 7, 2, 3), (1, 16, 3, 1, 0)]),
     "depthwise": (convolution.Depthwise, [(48, 48, 3, 1, 1), (16, 16, 5, 2, 2)]),

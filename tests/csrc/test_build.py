@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from nano_accel.csrc import build
-from nano_accel.native_library import Library
+from nano_accel.system.native_library import Library
 
 COMPILER = build.find_compiler()
 needs_compiler = pytest.mark.skipif(not COMPILER, reason="there is no C compiler")

@@ -12,11 +12,11 @@ from kernel_cases import CASES, FLOAT32_ONLY
 from threads import using
 from torch.testing import assert_close
 
-from nano_accel import native_library
+from nano_accel.autotune import contention
 from nano_accel.csrc import build
-from nano_accel.kernels import adam
-from nano_accel.native_library import Library
-from nano_accel.tuning import contention
+from nano_accel.ops import adam
+from nano_accel.system import native_library
+from nano_accel.system.native_library import Library
 
 VARIANTS = native_library.loaded().variants if native_library.loaded() else []
 # The compiler, its flags, and the tools that the build needs.
@@ -91,7 +91,7 @@ def test_winograd_does_not_give_up_on_usual_images(library, monkeypatch):
     results, call = [], library.call
     monkeypatch.setattr(library, "call", lambda *a: results.append(call(*a)) or results[-1])
     torch.manual_seed(0)
-    list(CASES["winograd"](torch.float32))
+    list(CASES["Winograd"](torch.float32))
     assert results.count(True) == 4
 
 

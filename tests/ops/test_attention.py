@@ -6,7 +6,10 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from operators import DTYPES, assert_candidates_agree
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from nano_accel.ops import attention
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -59,4 +62,31 @@ def test_a_nan_in_a_future_key_does_not_reach_earlier_positions(turn):
 def test_bad_arguments_get_pytorchs_error(others):
     operators.assert_same_error(
         F.scaled_dot_product_attention, *torch.ones(3, 2, 2, 5, 16), *others
+    )
+
+
+@pytest.mark.usefixtures("every_pass_applies")
+@settings(max_examples=60)
+@given(
+    lengths=st.tuples(st.integers(1, 50), st.integers(1, 50)),
+    width=st.sampled_from([14, 16, 48]),
+    mask=st.sampled_from([None, "causal", "flags", "added"]),
+    scale=st.none() | st.just(0.3),
+    heads_last=st.booleans(),
+    dtype=DTYPES,
+)
+def test_each_form_of_attention_is_attention(lengths, width, mask, scale, heads_last, dtype):
+    torch.manual_seed(0)
+
+    def heads(length):
+        rows = torch.randn(2, length, 3, width, dtype=dtype).transpose(1, 2)
+        return (rows if heads_last else rows.contiguous()).requires_grad_()
+
+    flags = torch.rand(2, 1, *lengths) < 0.6
+    flags[0, 0, 0] = False  # a row that may look at nothing
+    given = {"flags": flags, "added": torch.randn(lengths, dtype=dtype)}.get(mask)
+    query, key, value = map(heads, (*lengths, lengths[1]))
+    assert_candidates_agree(
+        attention.candidates(query, key, value, given, is_causal=mask == "causal", scale=scale),
+        dtype,
     )

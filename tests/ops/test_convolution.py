@@ -5,11 +5,15 @@ import operators
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from operators import DTYPES, assert_candidates_agree, image
+from threads import using
 from torch import nn
+from torch.testing import assert_close
 
 from nano_accel import accelerate
+from nano_accel.ops import convolution
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -98,3 +102,69 @@ def test_bad_options_get_pytorchs_error(options):
 @pytest.mark.parametrize("x", [torch.ones(2, 32, 8, 8), torch.ones(2, 16, 2, 2), torch.ones(16, 8)])
 def test_a_bad_input_gets_pytorchs_error(x):
     operators.assert_same_error(F.conv2d, x, torch.ones(16, 16, 3, 3))
+
+
+@pytest.mark.usefixtures("every_pass_applies")
+@settings(max_examples=150)
+@given(
+    count=st.integers(1, 9),
+    channels=st.tuples(st.sampled_from([1, 3, 16, 32, 80]), st.sampled_from([16, 32, 48])),
+    sides=st.tuples(st.integers(5, 19), st.integers(5, 19)),
+    window=st.just((3, 1)) | st.tuples(st.integers(1, 5), st.integers(1, 3)),
+    padding=st.sampled_from([0, 1, 2, 3, "valid"]),
+    depthwise=st.booleans(),
+    bias=st.booleans(),
+    frozen=st.sampled_from([None, None, "weight", "input"]),
+    threads=st.integers(1, 3),
+    dtype=DTYPES,
+    autocast=st.booleans(),
+)
+def test_each_method_is_a_convolution(
+    count, channels, sides, window, padding, depthwise, bias, frozen, threads, dtype, autocast
+):
+    torch.manual_seed(0)
+    (inputs, out), (size, stride), depthwise = channels, window, depthwise and channels[0] >= 16
+    groups = inputs if depthwise else 1
+    layer = nn.Conv2d(inputs, inputs if depthwise else out, size, groups=groups, bias=bias)
+    layer.to(torch.float32 if autocast else dtype).weight.requires_grad_(frozen != "weight")
+    x = image(count, inputs, *sides, dtype=dtype).requires_grad_(frozen != "input")
+    margin = 0 if padding == "valid" else padding
+    assume(max(sides) + 2 * margin >= size + stride)  # a result of one pixel is left to PyTorch
+    with using(threads):
+        with torch.autocast("cpu", enabled=autocast):
+            candidates = convolution.candidates(
+                x, layer.weight, layer.bias, stride, padding, 1, groups
+            )
+        assert_candidates_agree(candidates, torch.bfloat16 if autocast else dtype, autocast)
+
+
+@pytest.mark.usefixtures("every_pass_applies")
+@pytest.mark.parametrize("size", [1, 3, 5])
+def test_same_padding_keeps_the_size(size):
+    layer = nn.Conv2d(16, 16, size, padding="same")
+    x = image(2, 16, 6, 7)
+    candidates = convolution.candidates(x, layer.weight, layer.bias, 1, "same")
+    for way in candidates.implementations.values():
+        assert_close(way(*candidates.operands), layer(x))
+
+
+@pytest.mark.usefixtures("every_pass_applies")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"stride": (1, 2)},
+        {"dilation": 2},
+        {"groups": 2},
+        {"padding": (0, 1)},
+        {"kernel_size": (1, 3)},
+        {"kernel_size": 2, "padding": "same"},
+        {"kernel_size": 9},
+        {"kernel_size": 8},
+        {"stride": 6, "groups": 32},
+    ],
+    ids=str,
+)
+def test_other_convolutions_are_left_to_pytorch(options):
+    options = dict(options)
+    layer = nn.Conv2d(32, 32, options.pop("kernel_size", 3), **options)
+    assert convolution.candidates(image(2, 32, 8, 8), layer.weight, None, **options) is None

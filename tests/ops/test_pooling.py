@@ -4,6 +4,9 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from operators import DTYPES, assert_candidates_agree, image
+
+from nano_accel.ops import pooling
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -20,3 +23,20 @@ def test_it_behaves_as_pytorchs(data, size, stride, padding):
 def test_bad_arguments_get_pytorchs_error(window):
     x = torch.ones(2, 16, 6, 6).to(memory_format=torch.channels_last)
     operators.assert_same_error(F.max_pool2d, x, *window)
+
+
+@pytest.mark.usefixtures("every_pass_applies")
+@settings(max_examples=80)
+@given(
+    sides=st.tuples(st.integers(5, 12), st.integers(5, 12)),
+    size=st.integers(2, 5),
+    stride=st.none() | st.integers(1, 6),
+    padding=st.integers(0, 2),
+    special=st.sampled_from([0.0, -torch.inf, torch.inf, torch.nan]),
+    dtype=DTYPES,
+)
+def test_pooling_breaks_ties_as_pytorch_does(sides, size, stride, padding, special, dtype):
+    torch.manual_seed(0)
+    x = image(3, 32, *sides, dtype=dtype)
+    x.data.masked_fill_(x < 0.3, special)
+    assert_candidates_agree(pooling.candidates(x, size, stride, min(padding, size // 2)), dtype)

@@ -5,7 +5,8 @@ import sys
 import pytest
 import torch
 
-from nano_accel import accelerate, native_library
+from nano_accel import accelerate
+from nano_accel.system import native_library
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from nano_accel.config import Config
-from nano_accel.job import Job
+from nano_accel.config.flags import Config
+from nano_accel.engine.job import Job
 from nano_accel.passes import lr
 
 

@@ -13,8 +13,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from torch.utils.data import DataLoader, TensorDataset
 
-from nano_accel import accelerate, torch_private
+from nano_accel import accelerate
 from nano_accel.passes.built_in import BUILT_IN
+from nano_accel.system import torch_private
 
 pytestmark = pytest.mark.usefixtures("every_pass_applies")
 PRECISIONS = [None, 64, 32, 16, "bf16"]

@@ -5,9 +5,7 @@ from hypothesis import strategies as st
 from torch import nn, optim
 from torch.testing import assert_close
 
-from nano_accel import accelerate, native_library
-from nano_accel.kernels import adam
-from nano_accel.passes import fused
+from nano_accel import accelerate
 
 pytestmark = pytest.mark.usefixtures("every_pass_applies")
 
@@ -126,42 +124,6 @@ def test_the_report_names_an_optimizer_with_no_fused_kernel():
     fast = accelerate(lambda optimizer: None)
     fast(optim.RMSprop(nn.Linear(1, 1).parameters()))
     assert "RMSprop" in fast.report.skipped["fused"]
-
-
-@pytest.mark.skipif(not native_library.loaded(), reason="no native library")
-@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
-@pytest.mark.parametrize(
-    "options",
-    [{"weight_decay": 0}, {"weight_decay": 0.1}, {"eps": 0}, {"amsgrad": True}, {"maximize": True}],
-    ids=str,
-)
-def test_our_adam_is_adam_on_used_and_unused_rows(both, monkeypatch, kind, options):
-    def function(model):
-        optimizer = kind(model.parameters(), lr=0.01, **options)
-        for _ in range(5):
-            optimizer.zero_grad()
-            model(torch.randint(101, (9,))).square().sum().backward()
-            optimizer.step()
-        return model.weight, optimizer.state_dict()["state"]
-
-    seen, call = set(), native_library.call
-    monkeypatch.setattr(native_library, "call", lambda *a: seen.add(a[0]) or call(*a))
-    monkeypatch.setattr(fused, "_FEWEST_FOR_OURS", 0)
-    found = both(function, nn.Embedding(101, 70))
-    assert_close(*found, atol=1e-6, rtol=1e-5, equal_nan=True)
-    assert ("adam_step" in seen) == {"amsgrad", "maximize"}.isdisjoint(options)
-
-
-@pytest.mark.skipif(not native_library.loaded(), reason="no native library")
-@pytest.mark.parametrize("decoupled", [False, True])
-def test_our_adam_rounds_alike_whole_and_in_pieces(decoupled):
-    settings = {"lr": 0.01, "beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.1}
-    whole = torch.rand(4, 1000)
-    pieces = whole.clone()
-    adam.step(decoupled, *([row] for row in whole), [], [torch.tensor(3.0)], **settings)
-    lists = (row.split(40) for row in pieces)
-    adam.step(decoupled, *lists, [], [torch.tensor(3.0)] * 25, **settings)
-    assert torch.equal(whole, pieces)
 
 
 FUSED = [

@@ -8,7 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from nano_accel import NanoAccelWarning, accelerate, cpus
+from nano_accel import NanoAccelWarning, accelerate
+from nano_accel.system import cpus
 
 pytestmark = pytest.mark.usefixtures("every_pass_applies")
 

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from nbclient import NotebookClient
 from torch import nn
 
-from nano_accel import ConfigError, accelerate, all_gather, config, setup
+from nano_accel import ConfigError, accelerate, all_gather, setup
+from nano_accel.config.flags import parse
 from nano_accel.passes import Pass, register_pass, registry
 from nano_accel.passes.built_in import BUILT_IN
 
@@ -107,7 +108,7 @@ def test_setup_applies_a_pass_again_to_the_larger_job():
 @given(st.permutations("abcde"), st.sets(st.sampled_from([*itertools.combinations("abcde", 2)])))
 def test_every_pass_comes_after_those_that_it_names(names, pairs):
     passes = [Noting(name, after=[a for a, b in pairs if b == name]) for name in names]
-    order = [each.name for each in registry.in_order(config.parse({"passes": passes}))]
+    order = [each.name for each in registry.in_order(parse({"passes": passes}))]
     assert sorted(order) == sorted([*names, *(each.name for each in BUILT_IN)])
     assert all(order.index(first) < order.index(second) for first, second in pairs)
 

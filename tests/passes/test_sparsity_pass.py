@@ -7,17 +7,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from nano_accel import (
-    NanoAccelWarning,
-    accelerate,
-    native_library,
-    no_sync,
-    optim,
-    setup,
-    sparse,
-    torch_private,
-)
-from nano_accel.passes import compile_graphs
+from nano_accel import NanoAccelWarning, accelerate, no_sync, optim, setup, sparse
+from nano_accel.backends.torch_compile import compile_graphs
+from nano_accel.system import native_library, torch_private
 
 pytestmark = pytest.mark.filterwarnings("error::nano_accel.NanoAccelWarning")
 RIGL = {"algorithm": "rigl", "sparsity": 0.7, "update": {"freq": 2}}

@@ -122,7 +122,7 @@ class CountExchanges(Pass):
 
     @contextlib.contextmanager
     def apply(self, job):
-        with mock.patch.object(job.group, "sum", wraps=job.group.sum) as spy:
+        with mock.patch.object(job.group, "all_reduce", wraps=job.group.all_reduce) as spy:
             yield
         job.report.applied[self.name] = str(spy.call_count)
 

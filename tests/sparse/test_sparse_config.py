@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 from nano_accel import ConfigError, NanoAccelWarning, accelerate, sparse
+from nano_accel.config.validator import Setting
 from nano_accel.sparse import schedules
-from nano_accel.validator import Setting
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from nano_accel import native_library, optim, sparse
+from nano_accel import optim, sparse
 from nano_accel.sparse import optimizer_state, zeroing
+from nano_accel.system import native_library
 
 needs_library = pytest.mark.skipif(not native_library.loaded(), reason="no native library")
 LAYOUTS = {

@@ -1,0 +1,6 @@
+"""Chooses between ways to do the same thing by timing them, once for each machine and shape."""
+
+from nano_accel.autotune.cache import adopt, choices
+from nano_accel.autotune.tuner import Tuner, magnitude, with_mode
+
+__all__ = ["Tuner", "adopt", "choices", "magnitude", "with_mode"]

@@ -1,0 +1,193 @@
+"""The choices made on this kind of machine, on disk.
+
+Each is a symbolic link from the key to the answer. Making one is atomic and fails if it exists, so
+no crash can damage the cache.
+
+A choice that was measured on a busy machine is provisional. Workers must still agree on it, so it
+goes in a folder that its process holds a lock on. It ends with the last process that has used it.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import fcntl
+import hashlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+
+from nano_accel.system import cpus, native_library
+
+_FEATURES = ("avx2", "avx512f", "avx512_vbmi2", "avx512_bf16", "avx512_fp16", "amx_bf16", "sve")
+_MACHINE, _IDENTITY, _PROVISIONAL, _LOCK = "machine", ".identity", ".provisional", ".lock"
+# Stands in where the folder can't be written.
+_remembered: dict[str, str] = {}
+# With the process id, names this process's folder of provisional choices.
+_TOKEN = secrets.token_hex(8)
+
+
+def machine() -> str:
+    """A name for all that decides which candidate is fastest, but the call itself."""
+    library = native_library.loaded()
+    kernels = library and (library.version, library.variant)
+    # Virtual machines with one CPU name may candidates different instructions.
+    described = f"{cpus.name()} {[*filter(cpus.has, _FEATURES)]} {torch.__version__} {kernels}"
+    return hashlib.sha256(described.encode()).hexdigest()[:16]
+
+
+def folder() -> Path | None:
+    """None unless it is this user's alone: the choices in it change how results round."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    ours = Path(home, "nano_accel")
+    try:
+        for path in (ours, ours / machine()):
+            path.mkdir(0o700, parents=True, exist_ok=True)
+            status = path.stat()
+            if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+                return None
+    except OSError:
+        return None
+    return path
+
+
+def look_up(key: str) -> str | None:
+    place = folder()
+    if answer := _read(place, key):
+        return answer
+    with _locked(place) as can_lock:
+        return _find(place, key, can_lock)
+
+
+def publish(key: str, answer: str, provisional: bool = False) -> str:
+    """Gives the answer that holds: another process may have been first."""
+    place = folder()
+    with _locked(place) as can_lock:
+        return _find(place, key, can_lock) or _store(place, key, answer, provisional and can_lock)
+
+
+def identity() -> str | None:
+    """Equal in processes that share the folder. None if it can't be written."""
+    return _link(folder(), _IDENTITY, secrets.token_hex(8))
+
+
+def choices() -> dict[str, str]:
+    """Every choice in force on this machine, for a checkpoint."""
+    place, provisional = folder(), {}
+    with _locked(place) as can_lock:
+        for each in _provisional_folders(place) if can_lock else ():
+            provisional.update(_read_all(each))
+    found = {**_remembered, **provisional, **_read_all(place), _MACHINE: machine()}
+    return found | ({_PROVISIONAL: "\n".join(sorted(provisional))} if provisional else {})
+
+
+def adopt(stored: Mapping[str, str]) -> None:
+    """Puts a checkpoint's choices in force. Those for another machine or library mean nothing."""
+    if stored.get(_MACHINE) != machine():
+        return
+    place, provisional = folder(), stored.get(_PROVISIONAL, "").split("\n")
+    with _locked(place) as can_lock:
+        places = [place, *(_provisional_folders(place) if can_lock else ())] if place else []
+        for key, answer in stored.items():
+            if key == _MACHINE or os.sep in key or key.startswith("."):
+                continue
+            if _read(place, key) == answer:
+                continue
+            _remembered.pop(key, None)
+            for each in places:
+                with contextlib.suppress(OSError, ValueError):
+                    (each / key).unlink()
+            _store(place, key, answer, can_lock and key in provisional)
+    for each in listeners:
+        each.clear()
+
+
+# The answers that running calls keep at hand, which `adopt` outdates.
+listeners: list[dict[str, str]] = []
+
+
+def _find(place: Path | None, key: str, can_lock: bool) -> str | None:
+    if answer := _read(place, key):
+        return answer
+    for each in _provisional_folders(place) if can_lock else ():
+        if answer := _read(each, key):
+            # Its process may end before our other workers have asked.
+            return _store(place, key, answer, provisional=True)
+    # The other workers can't see what was remembered while the folder could not be written.
+    return _store(place, key, _remembered[key], can_lock) if key in _remembered else None
+
+
+def _store(place: Path | None, key: str, answer: str, provisional: bool) -> str:
+    try:
+        place = _own_folder(place) if place and provisional else place
+    except OSError:
+        place = None
+    if linked := _link(place, key, answer):
+        _remembered.pop(key, None)
+    return linked or _remembered.setdefault(key, answer)
+
+
+@contextlib.contextmanager
+def _locked(place: Path | None) -> Iterator[bool]:
+    """Yields False where there are no locks, and so no provisional choices."""
+    with contextlib.ExitStack() as stack:
+        can_lock = False
+        if place is not None:
+            with contextlib.suppress(OSError):
+                file = stack.enter_context((place / _LOCK).open("a"))
+                fcntl.flock(file, fcntl.LOCK_EX)
+                stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a fork may have a copy of it
+                can_lock = True
+        yield can_lock
+
+
+def _own_folder(place: Path) -> Path:
+    own = place / _PROVISIONAL / f"{_TOKEN}-{os.getpid()}"
+    if not own.exists():
+        own.mkdir(parents=True)
+        # Never closed: the lock ends with the process, however that ends.
+        fcntl.flock(os.open(own / _LOCK, os.O_CREAT | os.O_WRONLY, 0o600), fcntl.LOCK_EX)
+        atexit.register(_remove_own, own, os.getpid())
+    return own
+
+
+def _remove_own(own: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(own, ignore_errors=True)
+
+
+def _provisional_folders(place: Path | None) -> list[Path]:
+    """Those of living processes. It removes the others."""
+    held = []
+    for each in (place / _PROVISIONAL).glob("*") if place else ():
+        try:
+            with (each / _LOCK).open("a") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            held.append(each)
+        else:
+            shutil.rmtree(each, ignore_errors=True)
+    return held
+
+
+def _read_all(place: Path | None) -> dict[str, str]:
+    keys = [link.name for link in place.glob("[!.]*")] if place else []
+    return {key: answer for key in keys if (answer := _read(place, key))}
+
+
+def _read(place: Path | None, name: str) -> str | None:
+    try:
+        return os.readlink(place / name) if place else None
+    except (OSError, ValueError):
+        return None
+
+
+def _link(place: Path | None, name: str, answer: str) -> str | None:
+    if place is not None:
+        with contextlib.suppress(OSError, ValueError):
+            os.symlink(answer, place / name)
+    return _read(place, name)

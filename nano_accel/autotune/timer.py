@@ -1,0 +1,81 @@
+"""Times several ways to do the same thing."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nano_accel.system import pytree, torch_private
+
+_FEWEST_ROUNDS, _MOST_ROUNDS = 2, 15
+_ENOUGH_SECONDS = 0.15
+# The first way keeps its place unless another is this much faster; one this much slower drops out.
+_MARGIN, _HOPELESS = 1.01, 1.6
+_SWEEP_BYTES = 24 << 20
+
+
+def fastest(implementations: Mapping[str, Callable[[], object]], margin: float = _MARGIN) -> str:
+    """In training, other layers have had the caches in between. So they do here."""
+    sweep = torch.zeros(_SWEEP_BYTES // 4, dtype=torch.float32, device="cpu")
+    best = times(implementations, lambda: contextlib.nullcontext(sweep.add_(1)))
+    first = next(iter(best))
+    return min(best, key=lambda name: best[name] / (margin if name == first else 1))
+
+
+def times(
+    implementations: Mapping[str, Callable[[], object]],
+    around: Callable[[], Any] = contextlib.nullcontext,
+) -> dict[str, float]:
+    """Each way's best wall time in seconds, over interleaved rounds. The first only warms up."""
+    best = dict.fromkeys(implementations, float("inf"))
+    running, spent = list(implementations), 0.0
+    for turn in range(_MOST_ROUNDS + 1):
+        for name in running:
+            with around():
+                started = time.perf_counter()
+                implementations[name]()
+                seconds = time.perf_counter() - started
+            best[name], spent = min(best[name], seconds), spent + seconds * (turn > 0)
+        if turn:
+            running = [name for name in running if best[name] <= _HOPELESS * min(best.values())]
+        if len(running) < min(2, len(implementations)) or (
+            turn >= _FEWEST_ROUNDS and spent > _ENOUGH_SECONDS
+        ):
+            break
+    return best
+
+
+def step_of(way: Callable[..., Any], operands: Sequence[Any]) -> Callable[[], None]:
+    """Runs `way`, and any backward it would have, on aliases that no graph or hook knows."""
+    own = [
+        x.detach().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in operands
+    ]
+    leaves = [x for x in own if isinstance(x, Tensor) and x.requires_grad]
+
+    def step() -> None:
+        # In training, each step casts the weights anew.
+        cached = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        try:
+            differentiate(pytree.tensors(way(*own)), leaves)
+        finally:
+            torch.set_autocast_cache_enabled(cached)
+
+    return step
+
+
+def differentiate(
+    outputs: Sequence[Tensor], leaves: Sequence[Tensor], retain_graph: bool = False
+) -> None:
+    """A backward pass that no pass sees, and that leaves no gradient."""
+    roots = tuple(output for output in outputs if output.requires_grad)
+    if roots and leaves:
+        with torch.autocast("cpu", enabled=False):
+            torch_private.gradients(
+                roots, tuple(map(torch.ones_like, roots)), tuple(leaves), retain_graph
+            )

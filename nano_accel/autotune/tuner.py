@@ -1,0 +1,76 @@
+"""The choices of one call."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from nano_accel.autotune import cache, contention
+
+
+def magnitude(size: int) -> int:
+    """The power of two at or above `size`. Sizes that vary from batch to batch share a choice."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def with_mode(question: str, operands: Sequence[object]) -> str:
+    """A way may be the fastest with a backward pass, and not without."""
+    learns = any(isinstance(x, Tensor) and x.requires_grad for x in operands)
+    mode = "training" if learns and torch.is_grad_enabled() else "inference"
+    return f"{question.replace('torch.', '')}, {mode}"
+
+
+class Tuner:
+    """Outside `measuring` it gives the first option."""
+
+    def __init__(self) -> None:
+        # What it has answered to each question, for the report.
+        self.answers: dict[str, str] = {}
+        self._chosen: dict[str, str] = {}
+        # The call's processes on this host, once they have met.
+        self.workers: list[int] = []
+        self._measures = False
+        self.fixed: Mapping[str, str] | None = None
+        self._prepares = False
+
+    def share(self, workers: list[int], fixed: Mapping[str, str] | None, prepares: bool) -> None:
+        """`workers` are the call's processes on this host, which don't make the machine busy.
+
+        With `fixed` it gives only those choices. If it `prepares`, it measures what is missing
+        for the next call.
+        """
+        self.workers, self.fixed, self._prepares = workers, fixed, prepares
+
+    @contextlib.contextmanager
+    def measuring(self) -> Iterator[None]:
+        self._measures = True
+        cache.listeners.append(self._chosen)
+        try:
+            yield
+        finally:
+            self._measures = False
+            cache.listeners[:] = [each for each in cache.listeners if each is not self._chosen]
+
+    def choose(self, question: str, options: Sequence[str], measure: Callable[[], str]) -> str:
+        if not self._measures:
+            return options[0]
+        question = f"{question}, {torch.get_num_threads()} threads"
+        key = f"{question}, among {'|'.join(options)}"
+        answer = self._chosen.get(key)
+        if answer is None:
+            if self.fixed is None or self._prepares:
+                answer = cache.look_up(key) or self._measure(key, measure)
+            if self.fixed is not None:
+                answer = self.fixed.get(key)
+            if answer is None or answer not in options:
+                answer = options[0]
+            self._chosen[key] = self.answers[question] = answer
+        return answer
+
+    def _measure(self, key: str, measure: Callable[[], str]) -> str:
+        watch = contention.Watch(self.workers)
+        answer = measure()
+        return cache.publish(key, answer, provisional=watch.was_busy())

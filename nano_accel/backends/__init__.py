@@ -1,0 +1,1 @@
+"""Other projects' optimizers, behind their flags."""

@@ -1,0 +1,1 @@
+"""Intel's extension for PyTorch: `use_ipex=True`."""

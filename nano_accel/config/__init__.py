@@ -1,0 +1,1 @@
+"""Flags and settings files: one validator, and one reader."""

@@ -1,0 +1,1 @@
+"""Several processes: collectives, the two data modes, and launching the workers."""

@@ -1,0 +1,94 @@
+"""Deals a loader's batches out: worker r takes batches r, r + N, r + 2N and so on."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from nano_accel.distributed.comm.group import Group
+from nano_accel.distributed.split.same_batches import portable
+from nano_accel.engine.job import Join
+from nano_accel.hooks.loaders import Epoch, Proceed
+
+# For each round: how many workers have a batch of their own, and a way to load this worker's.
+Rounds = Iterator[tuple[int, Any]]
+
+
+def start_epoch(
+    group: Group, join: Join, proceed: Proceed, loader: DataLoader[Any], settle: Callable[[], None]
+) -> Iterator[Any]:
+    """`settle` averages deferred gradients, which must not mix rounds of different sizes."""
+    field = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    sampler = getattr(loader, field)
+    if isinstance(loader.dataset, IterableDataset) or not hasattr(sampler, "__len__"):
+        rounds = _from_stream(group, proceed(loader) if group.rank == 0 else iter(()))
+    else:
+        order = group.broadcast_object(
+            list(sampler) if group.rank == 0 else None, "starting a loader"
+        )
+        own = order[group.rank :: group.size]
+        own += order[: len(own) * group.size < len(order)]  # a filler for an uneven end
+        twin = copy.copy(loader)
+        vars(twin).update({field: own, "persistent_workers": False})
+        rounds = _from_indices(group, len(order), proceed(twin))
+    return Epoch(_deal(group, join, rounds, settle), loader)
+
+
+def _from_indices(group: Group, count: int, batches: Iterator[Any]) -> Rounds:
+    for start in range(0, count, group.size):
+        yield min(group.size, count - start), batches.__next__
+
+
+def _from_stream(group: Group, batches: Iterator[Any]) -> Rounds:
+    """Only worker 0 reads a stream, so each sample is seen once however it shuffles."""
+    while True:
+        read = portable(list(itertools.islice(batches, group.size)))
+        read = group.broadcast_object(read, "reading a batch")
+        if not read:
+            return
+        yield len(read), functools.partial(read.__getitem__, group.rank % len(read))
+
+
+def _deal(group: Group, join: Join, rounds: Rounds, settle: Callable[[], None]) -> Iterator[Any]:
+    for active, load in rounds:
+        if active == group.size:
+            yield load()
+        else:
+            settle()
+            yield from _uneven_end(group, join, active, load, settle)
+
+
+def _uneven_end(
+    group: Group, join: Join, active: int, load: Any, settle: Callable[[], None]
+) -> Iterator[Any]:
+    """A worker without a batch waits. Only if the others need an exchange, as training does and
+    evaluation doesn't, does it run the loop once more, on a filler that has no weight."""
+
+    def tell(needed: bool) -> bool:
+        return any(group.barrier("the uneven end of a loader", needed))
+
+    join.joined, join.is_joined = group.size - active, group.rank >= active
+    try:
+        if join.is_joined:
+            if tell(False):
+                yield load()
+                settle()
+            return
+        wake = group.before_next = functools.partial(tell, True)
+        try:
+            yield load()
+        except GeneratorExit:  # the loop was left, perhaps by an exception: no time to wait
+            if group.before_next is wake:
+                group.before_next = functools.partial(tell, False)
+            raise
+        settle()
+        if group.before_next is wake:
+            group.before_next = None
+            tell(False)
+    finally:
+        join.joined, join.is_joined = 0, False

@@ -1,0 +1,1 @@
+"""Sends the function to the workers, relays their output, and writes their results back."""

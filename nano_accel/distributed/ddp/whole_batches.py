@@ -1,0 +1,167 @@
+"""Whole-batch mode: each worker trains on its own batches, as in DDP."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, DistributedSampler
+
+from nano_accel import report
+from nano_accel.distributed.ddp import round_robin
+from nano_accel.distributed.split import matching, replicas, sync_batch_norm
+from nano_accel.distributed.split.data_parallel import DataParallel
+from nano_accel.distributed.split.gradient_sync import Gradients
+from nano_accel.engine.job import Job
+from nano_accel.errors import ConfigError
+from nano_accel.hooks import backward, loaders, patches
+from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
+from nano_accel.hooks.chain import Order
+from nano_accel.system import random_state, torch_private
+from nano_accel.system.patching import patched
+
+
+class _OfParameters(Gradients):
+    def __init__(self, job: Job, adopt: Callable[[Sequence[Tensor]], None]) -> None:
+        super().__init__(job)
+        self._adopt = adopt
+        # Parameters that the function made and did not give to `setup`.
+        self._strays: dict[int, Tensor] = {}
+
+    def known(self) -> list[Tensor]:
+        return list(({id(each): each for each in super().known()} | self._strays).values())
+
+    def matched(self, leaves: Sequence[Tensor], request: backward.Request) -> list[Tensor]:
+        """Workers may use different parameters. One that none has used keeps its gradient."""
+        known, reached = self.known(), set(map(id, leaves))
+        listed = set(map(id, known))
+        new = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and id(leaf) not in listed]
+        own = bytes(id(parameter) in reached for parameter in known)
+        used = self.group.all_gather_object(
+            own, f"backward, with {len(known) + len(new)} parameters"
+        )
+        strays = matching.by_first_use(new, request)
+        self._adopt(strays)
+        self._strays |= {id(leaf): leaf for leaf in strays}
+        found = zip(known, *used[: self.job.join.active(self.group)], strict=True)
+        return [parameter for parameter, *flags in found if any(flags)] + strays
+
+    def is_common(self, leaf: Tensor) -> bool:
+        return isinstance(leaf, nn.Parameter) and not self.group.alone
+
+    def is_joint(self, nodes: list[Any]) -> bool:
+        return True
+
+
+class WholeBatches(DataParallel):
+    mode = report.WHOLE_BATCHES
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.gradients = _OfParameters(job, self.adopt)
+        self._has_dealt = False
+
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[None]:
+        group, plain = self.group, DataLoader.__len__
+
+        def length(loader: DataLoader[Any]) -> int:
+            undealt = group.alone or isinstance(loader.sampler, DistributedSampler)
+            return plain(loader) if undealt else math.ceil(plain(loader) / group.size)
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(patches.wrap("utils.data.DataLoader.__len__", lambda _: length))
+            for loader in self.job.loaders:
+                if isinstance(loader.sampler, DistributedSampler):
+                    self._aim(loader.sampler, stack)
+            stack.enter_context(super().attached())
+            yield
+
+    def _aim(self, sampler: DistributedSampler[Any], stack: contextlib.ExitStack) -> None:
+        """A sampler made in the caller has one rank for all the workers."""
+        samples = len(sampler.dataset) / self.group.size  # type: ignore[arg-type]
+        each = math.floor(samples) if sampler.drop_last else math.ceil(samples)
+        fields = {"rank": self.group.rank, "num_replicas": self.group.size, "num_samples": each}
+        for name, value in {**fields, "total_size": each * self.group.size}.items():
+            stack.enter_context(patched(sampler, name, value))
+
+    def start_epoch(self, proceed: loaders.Proceed, loader: DataLoader[Any]) -> Iterator[Any]:
+        if self.group.alone:
+            return proceed(loader)
+        self._has_dealt = True
+        self._part_generators()
+        if isinstance(loader.sampler, DistributedSampler):
+            return proceed(loader)
+        return round_robin.start_epoch(
+            self.group, self.job.join, proceed, loader, self.gradients.settle
+        )
+
+    def _part_generators(self) -> None:
+        """Workers that drew the same dropout masks and augmentations would be correlated."""
+        marks = self.group.barrier("starting a loader", replicas.generators_mark())
+        if self.group.rank and marks[self.group.rank] == marks[0]:
+            random_state.seed(int(torch.randint(2**62, (self.group.size,))[self.group.rank]))
+
+    def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        modules = torch_private.submodules(module)
+        parameters = (p for inner in modules for p in torch_private.own_parameters(inner))
+        lazy = [parameter for parameter in parameters if nn.parameter.is_lazy(parameter)]
+        if lazy and not self.group.alone:  # so that every worker draws the same first weights
+            random_state.put(
+                self.group.broadcast_object(random_state.get(), "making lazy parameters")
+            )
+            output = self._call(proceed, module, args, kwargs, modules)
+            self.adopt(lazy)
+            self._part_generators()
+            return output
+        return self._call(proceed, module, args, kwargs, modules)
+
+    def _call(self, proceed: Proceed, module: Any, args: Args, kwargs: Kwargs, modules: Any) -> Any:
+        calls = self.job.hooks.calls
+        normalises = any(hasattr(inner, "running_mean") for inner in modules)
+        if self.group.alone or not (normalises and self.job.config.sync_batchnorm):
+            return proceed(module, args, kwargs)
+        if calls.is_compiled(module):
+            self._warn_of_own_statistics("compiled code")
+        with calls.functions.adding(Order.SYNC_BATCH_NORM, self._normalise):
+            return proceed(module, args, kwargs)
+
+    def _normalise(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        call = sync_batch_norm.training_call(function, args, kwargs)
+        if call is not None and not may_run_again():
+            return sync_batch_norm.over_workers(
+                call, self.group, self.job.hooks.calls, self.job.join
+            )
+        if call is not None:
+            self._warn_of_own_statistics("activation checkpointing")
+        return proceed(function, args, kwargs)
+
+    def _warn_of_own_statistics(self, where: str) -> None:
+        self.job.warn(
+            f"BatchNorm inside {where} uses each worker's own statistics. "
+            "Pass sync_batchnorm=False if that is fine."
+        )
+
+    def backward(self, proceed: backward.Proceed, request: backward.Request) -> Any:
+        if self.group.alone:
+            self.gradients.has_run_alone = True
+            return proceed(request)
+        result, leaves = self.gradients.run(
+            proceed, request.scaled(0.0) if self.job.join.is_joined else request
+        )
+        if leaves is not None and request.accumulates:
+            self.gradients.owe(self.gradients.matched(leaves, request))
+        return result
+
+    def finish(self) -> None:
+        super().finish()
+        if not (self._has_dealt or self.job.loaders):
+            raise ConfigError(
+                "Whole batches were asked for, but the function read no DataLoader, so every "
+                "worker trained on the same data.\nUse a DataLoader, or leave out auto_lr and "
+                "split_batches."
+            )

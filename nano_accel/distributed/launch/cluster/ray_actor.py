@@ -1,0 +1,82 @@
+"""A worker inside a Ray actor. Ray places it and ends it; the calls come over its own sockets."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import signal
+import socket
+import threading
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from nano_accel.distributed.comm.tcp_transport import watch
+from nano_accel.distributed.ddp.transfer.channel import Channel
+from nano_accel.distributed.launch import pool
+from nano_accel.distributed.launch.cluster import addresses, connect
+from nano_accel.distributed.launch.cluster.remote import WorkerEnd
+from nano_accel.distributed.launch.cluster.variables import Seat
+from nano_accel.distributed.launch.member import STACK_SIGNAL
+from nano_accel.distributed.launch.worker import Worker
+
+# For the other actors to import torch, on a slow disk.
+START_SECONDS = 120.0
+
+
+class Door(NamedTuple):
+    host: str
+    address: str
+    port: int
+    # Only worker 0 has the group's rendezvous.
+    store_port: int
+
+
+class Actor:
+    """It has no threads of Ray's, so `serve` runs on the main one and can be interrupted."""
+
+    def open(self, rank: int) -> Door:
+        import ray
+
+        address = ray.util.get_node_ip_address()
+        self._door, port = addresses.listen(address), 0
+        self._store: Any = None
+        if rank == 0:
+            listener = addresses.listen(address)  # by itself the store listens on every interface
+            port = listener.getsockname()[1]
+            self._store = dist.TCPStore(
+                address, port, None, True, master_listen_fd=listener.detach()
+            )
+        return Door(addresses.host(), address, self._door.getsockname()[1], port)
+
+    def serve(self, seat: Seat, secret: str, backend: str | None) -> None:
+        with self._door:
+            ends = [connect.accept(self._door, secret, START_SECONDS) for _ in range(3)]
+        lifeline, calls, control = ends
+        calls.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        _follow(watch(lifeline))
+        store = self._store or connect.store_at(seat, START_SECONDS)
+        connection = connect.Connection(seat, store, START_SECONDS)
+        pool.forbid()
+        multiprocessing.current_process().daemon = False  # or loaders could not start processes
+        own = WorkerEnd(calls, seat.rank, connection.arena, connection.ledger)
+        with contextlib.suppress(EOFError, ConnectionError):
+            Worker(own, Channel(control), connection.group(backend), connection.ledger).serve()
+        os._exit(0)
+
+
+def _follow(lifeline: socket.socket) -> None:
+    """The lifeline carries this worker's last words, and its stack when a byte asks for it."""
+    faulthandler.enable(lifeline, all_threads=False)
+    faulthandler.register(STACK_SIGNAL, lifeline, all_threads=False)
+    main = threading.get_ident()
+
+    def listen() -> None:
+        with contextlib.suppress(OSError):
+            while lifeline.recv(1):
+                signal.pthread_kill(main, STACK_SIGNAL)
+        os._exit(1)
+
+    threading.Thread(target=listen, name="nano_accel lifeline", daemon=True).start()

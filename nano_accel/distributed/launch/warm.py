@@ -1,0 +1,90 @@
+"""What the caller keeps between calls: a few pools, and the two arenas that they all use."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import multiprocessing.util  # noqa: F401 (its exit handler must run after ours)
+import os
+import threading
+from collections.abc import Iterator
+
+from nano_accel.distributed.ddp.transfer.arena import Arena
+from nano_accel.distributed.launch.pool import Kind, Pool
+from nano_accel.errors import ConfigError
+
+_MOST_POOLS = 3
+
+
+class Warm:
+    def __init__(self) -> None:
+        self._pools: dict[Kind, Pool] = {}
+        self._arenas: list[Arena] = []
+        self._lock = threading.RLock()
+        self._busy = False
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Calls from several threads go one after the other."""
+        with self._lock:
+            if self._busy:
+                raise ConfigError(
+                    "The workers are busy with the call that this code has interrupted.\n"
+                    "Don't use nano_accel from a signal handler or a log handler."
+                )
+            try:
+                self._busy = True
+                yield
+            finally:
+                self._busy = False
+
+    def arenas(self) -> list[Arena]:
+        """One for what is sent, and one for what comes back."""
+        self._arenas = self._arenas or [Arena(), Arena()]
+        return self._arenas
+
+    def pool(self, kind: Kind) -> Pool:
+        if kind in self._pools and not self._pools[kind].is_current():
+            self.discard(self._pools[kind])
+        if kind not in self._pools and len(self._pools) == _MOST_POOLS:
+            self.discard(next(iter(self._pools.values())))
+        # The most recently used pool goes last.
+        self._pools[kind] = self._pools.pop(kind) if kind in self._pools else kind.start()
+        return self._pools[kind]
+
+    def discard(self, pool: Pool, gently: bool = True) -> None:
+        self._pools.pop(pool.kind).close(gently)
+
+    def close(self) -> None:
+        for pool in list(self._pools.values()):
+            self.discard(pool)
+        while self._arenas:
+            self._arenas.pop().close()
+
+    def close_at_exit(self) -> None:
+        # If a daemon thread is still in a call, its workers end with this process.
+        if self._lock.acquire(blocking=False):
+            self.close()
+            self._lock.release()
+
+    def let_go(self) -> None:
+        for pool in self._pools.values():
+            pool.let_go()
+        while self._arenas:
+            self._arenas.pop().close()
+
+
+current = Warm()
+# A forked child must not collect its parent's `Popen` objects, which would warn.
+_inherited: list[Warm] = []
+
+
+def _start_over() -> None:
+    global current
+    current.let_go()
+    _inherited.append(current)
+    current = Warm()
+
+
+os.register_at_fork(after_in_child=_start_over)
+atexit.register(lambda: current.close_at_exit())

@@ -1,0 +1,1 @@
+"""Split mode, which shards a model call's batch, and what DDP mode shares with it."""

@@ -1,0 +1,70 @@
+"""What `execute` needs from a data mode."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from nano_accel.distributed.split import replicas
+from nano_accel.distributed.split.gradient_sync import Gradients
+from nano_accel.engine.job import Job, note_failure
+from nano_accel.hooks import backward, calls, loaders
+from nano_accel.hooks.chain import Order
+
+
+class DataParallel(abc.ABC):
+    mode: str
+    gradients: Gradients
+
+    def __init__(self, job: Job) -> None:
+        assert job.group is not None
+        self.job, self.group = job, job.group
+
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[None]:
+        hooks = self.job.hooks
+        hooks.calls.models.add(Order.DATA_PARALLEL, self.call)
+        hooks.backward.add(Order.DATA_PARALLEL, self.backward)
+        hooks.loaders.add(Order.DATA_PARALLEL, self.start_epoch)
+        try:
+            yield
+        except BaseException:
+            self.gradients.forget()
+            raise
+        self.gradients.settle()
+
+    def replicated(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """Those that every worker holds whole."""
+        return [parameter for parameter in parameters if id(parameter) not in self.job.sharded]
+
+    def adopt(self, parameters: Sequence[Tensor]) -> None:
+        """Parameters that the function has made start from worker 0's values."""
+        if not self.group.alone:
+            made = [p for p in self.replicated(parameters) if not nn.parameter.is_lazy(p)]
+            self.group.broadcast(made, "setup()")
+
+    def finish(self) -> None:
+        self.gradients.settle()
+        parameters = self.replicated(self.job.parameters())
+        note = replicas.writes_mark(parameters), self.job.report.failed
+        notes = self.group.all_gather_object(note, "the end of the function")
+        marks, failures = zip(*notes, strict=True)
+        for operator, error in (each for failed in failures for each in failed.items()):
+            note_failure(self.job, operator, error)
+        # Otherwise one worker has made a last change alone, such as loading the best weights.
+        if len(set(marks)) == 1:
+            replicas.compare(self.group, parameters)
+
+    @abc.abstractmethod
+    def call(self, proceed: calls.Proceed, module: nn.Module, args: Any, kwargs: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def backward(self, proceed: backward.Proceed, request: backward.Request) -> Any: ...
+
+    @abc.abstractmethod
+    def start_epoch(self, proceed: loaders.Proceed, loader: DataLoader[Any]) -> Iterator[Any]: ...

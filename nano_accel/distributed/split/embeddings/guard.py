@@ -1,0 +1,166 @@
+"""Stands between the user's code and a split tensor, so that it only ever sees the whole table.
+
+For the length of the call, each tensor that shows such memory has one of these classes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from nano_accel.distributed.split import operations
+from nano_accel.distributed.split.embeddings import lookup
+from nano_accel.distributed.split.embeddings.dispatch import Operators
+from nano_accel.distributed.split.embeddings.owners import Owners
+from nano_accel.distributed.split.embeddings.shards import Spread
+from nano_accel.hooks import patches
+from nano_accel.hooks.calls import Args, Kwargs
+from nano_accel.system import pytree, torch_private
+
+_ADDRESSES = {"data_ptr", "untyped_storage"}
+# These hand out the memory itself, or need the whole gradient while backward runs.
+_NEED_IT_WHOLE = _ADDRESSES | {
+    *("storage", "numpy", "__array__", "__dlpack__", "share_memory_", "apply_", "map_", "map2_"),
+    *("grad", "register_hook", "register_post_accumulate_grad_hook"),
+}
+# These only compare addresses.
+_BOOKKEEPERS = (
+    "nano_accel.system.snapshot",
+    "nano_accel.distributed.split.trial",
+    "nano_accel.distributed.launch.",
+)
+
+_owners: Owners | None = None
+
+
+class SplitTensor(Tensor):
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        with torch_private.without_subclasses():
+            if _owners is None or function in operations.QUESTIONS:
+                return function(*args, **(kwargs or {}))
+            return _run(_owners, function, args, kwargs or {})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return memo.setdefault(id(self), _whole_copy(self))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _whole_copy(self).__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(_whole_copy(self))
+
+    def tolist(self) -> Any:
+        return _whole_copy(self).tolist()
+
+
+class SplitParameter(SplitTensor, nn.Parameter):
+    pass
+
+
+_GUARDED: dict[type, type] = {Tensor: SplitTensor, nn.Parameter: SplitParameter}
+_PLAIN = {guarded: plain for plain, guarded in _GUARDED.items()}
+
+
+def mark(tensor: Tensor, spread: Spread) -> Tensor:
+    if type(tensor) in _GUARDED:
+        tensor.__class__ = _GUARDED[type(tensor)]
+    spread.aliases[id(tensor)] = tensor
+    return tensor
+
+
+def unmark(spreads: Iterable[Spread]) -> None:
+    for spread in spreads:
+        for tensor in list(spread.aliases.values()):
+            tensor.__class__ = _PLAIN.get(type(tensor), type(tensor))
+        spread.aliases.clear()
+
+
+def every_tensor() -> list[Tensor]:
+    """An earlier `state_dict()`, for one, shares the table's memory without being in the model."""
+    return [each for each in gc.get_objects() if type(each) in _GUARDED]
+
+
+@contextlib.contextmanager
+def guarding(owners: Owners) -> Iterator[None]:
+    """Also covers the common ways to read a tensor that PyTorch does not tell its class of."""
+    global _owners
+    data: Any = Tensor.data
+
+    def set_data(tensor: Tensor, value: Any) -> None:
+        if isinstance(value, SplitTensor) and not isinstance(tensor, SplitTensor):
+            with torch_private.without_subclasses():
+                _join(owners, [value], "it became another tensor's `.data`")
+        data.__set__(tensor, value)
+
+    def converting(plain: Any) -> Any:
+        @functools.wraps(plain)
+        def convert(*args: Any, **kwargs: Any) -> Any:
+            if any(isinstance(value, SplitTensor) for value in (*args, *kwargs.values())):
+                return SplitTensor.__torch_function__(plain, (), args, kwargs)
+            return plain(*args, **kwargs)
+
+        return convert
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(patches.wrap("Tensor.data", lambda _: property(data.__get__, set_data)))
+        for name in ("tensor", "as_tensor", "asarray"):
+            stack.enter_context(patches.wrap(name, converting))
+        _owners = owners
+        try:
+            yield
+        finally:
+            _owners = None
+            unmark(owners.spreads.values())
+
+
+def _run(owners: Owners, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    name = getattr(function, "__name__", "")
+    if function in lookup.FUNCTIONS:
+        spread = owners.find(args[1])
+        if spread is not None and lookup.is_ordinary(spread.table, args[0], args[1], kwargs):
+            return lookup.run(owners, spread, function, args[0], kwargs)
+    if name == "__set__":
+        if function.__self__ is Tensor.data and not args[0].is_set_to(args[1]):
+            _join(owners, args, "its `.data` was replaced")
+        return function(*args)
+    if name in _NEED_IT_WHOLE:
+        if not (name in _ADDRESSES and _is_bookkeeping()):
+            _join(owners, pytree.operands(args, kwargs), f"it was given to `{name}`")
+        return function(*args, **kwargs)
+    if name == "__get__":
+        output = function(*args)
+    else:
+        with Operators(owners):
+            output = function(*args, **kwargs)
+    for tensor in pytree.operands((output,), {}):
+        if type(tensor) is Tensor and (spread := owners.find(tensor)):
+            mark(tensor, spread)
+    return output
+
+
+def _join(owners: Owners, tensors: Iterable[Tensor], why: str) -> None:
+    owners.join((spread.table for t in tensors if (spread := owners.find(t))), why)
+
+
+def _is_bookkeeping() -> bool:
+    frame: Any = sys._getframe()
+    while frame.f_globals is globals() or frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").startswith(_BOOKKEEPERS)
+
+
+def _whole_copy(tensor: Tensor) -> Tensor:
+    copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    if type(tensor) is SplitParameter:
+        copy = nn.Parameter(copy, tensor.requires_grad)
+    vars(copy).update(vars(tensor))
+    return copy

@@ -1,0 +1,116 @@
+"""A table, and the tensors of its shape of which a worker holds only its own rows."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import mmap
+import weakref
+
+import torch
+from torch import Tensor, nn
+
+from nano_accel.ops.adam import IdleRows
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_SPOILED_VALUES = 1 << 14
+_PIECE_BYTES = 16 << 20
+
+
+class Table:
+    def __init__(self, name: str, weight: nn.Parameter, rank: int, workers: int) -> None:
+        self.name, self.weight = name, weight
+        self.shape = weight.shape
+        each, extra = divmod(len(weight), workers)
+        self.bounds = [each * worker + min(worker, extra) for worker in range(workers + 1)]
+        self.start, self.stop = self.bounds[rank : rank + 2]
+        # Once it has been made whole again, on every worker: why.
+        self.whole_because: str | None = None
+        self.whole_reads = 0
+        self.idle = IdleRows(self.stop - self.start, weight.shape[1])
+        # During backward: row numbers with their gradients, and whether the lookup was sparse.
+        self.owed: list[tuple[Tensor, Tensor, bool]] | None = None
+
+    @property
+    def is_split(self) -> bool:
+        return self.whole_because is None
+
+    def owns(self, ids: Tensor) -> Tensor:
+        return (ids >= self.start) & (ids < self.stop)
+
+
+class Spread:
+    """A weight, a gradient or a piece of optimizer state.
+
+    It keeps the whole table's shape and addresses, so views, autograd and write-back need no
+    translation. But no memory stands behind the other workers' rows, unless they are borrowed.
+    """
+
+    def __init__(self, number: int, table: Table, tensor: Tensor) -> None:
+        self.number, self.table, self.tensor = number, table, tensor.data
+        self.own = self.tensor[table.start : table.stop]
+        # The tensors through which the user's code can reach this memory.
+        self.aliases: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        # For a gradient: the only rows of `own` that are not zero, if that is known.
+        self.touched: list[Tensor] | None = None
+
+    def note_write(self) -> None:
+        """Any of its rows may have changed."""
+        self.touched = None
+        self.table.idle.forget()
+
+    def by_rank(self) -> list[Tensor]:
+        return list(self.tensor.tensor_split(self.table.bounds[1:-1]))
+
+    def is_all(self, view: Tensor) -> bool:
+        same = view.shape == self.tensor.shape and view.dtype is self.tensor.dtype
+        return same and view.is_contiguous()
+
+    def rows_under(self, view: Tensor) -> tuple[int, int]:
+        if not view.numel():
+            return 0, 0
+        extent = sum((n - 1) * step for n, step in zip(view.shape, view.stride(), strict=True))
+        first, last = (view.element_size() * (view.storage_offset() + n) for n in (0, extent + 1))
+        row = self.tensor[0].nbytes
+        return first // row, -(-last // row)
+
+    def drop_others(self, start: int, stop: int) -> None:
+        """Frees the other workers' rows among these."""
+        table = self.table
+        for rows in (slice(start, min(stop, table.start)), slice(max(start, table.stop), stop)):
+            values = self.tensor[rows].view(-1)
+            _free(values)
+            # Native code can read a tensor unseen. It then gets NaN, not a plausible table.
+            values[:_SPOILED_VALUES] = math.nan
+
+    def take_over(self, rows: Tensor) -> None:
+        """Moves `rows` into `own`, without ever holding both."""
+        count = max(1, _PIECE_BYTES // self.tensor[0].nbytes)
+        for source, target in zip(rows.split(count), self.own.split(count), strict=True):
+            target.copy_(source)
+            _free(source)
+
+
+def fills_its_storage(tensor: Tensor) -> bool:
+    if tensor.layout is not torch.strided or not tensor.is_contiguous() or tensor.is_shared():
+        return False
+    return tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
+def untouched_zeros(table: Table, dtype: torch.dtype) -> Tensor:
+    """Zeros of the table's shape, which take memory only where they are written."""
+    memory = mmap.mmap(-1, table.shape.numel() * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    with torch.inference_mode(False):
+        return torch.frombuffer(memory, dtype=dtype).view(table.shape).detach()
+
+
+def _free(values: Tensor) -> None:
+    """Gives the pages that lie wholly inside `values` back to the system."""
+    first = -(-values.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    end = (values.data_ptr() + values.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+    if end > first and values.is_contiguous():
+        _madvise(first, end - first, mmap.MADV_DONTNEED)

@@ -1,0 +1,158 @@
+"""Follows a large output through reshaping to its loss, which then need not read all of it.
+
+A followed tensor holds its true values, and every function but the loss runs as it always does.
+"""
+
+from __future__ import annotations
+
+import types
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from nano_accel.distributed.split import cross_entropy, operations, trial
+from nano_accel.hooks.calls import Args, Kwargs, may_run_again
+from nano_accel.system import pytree, torch_private
+
+_KEEP_SHAPE = operations.named("contiguous float double to type clone detach cpu")
+_RESHAPE = operations.named("view reshape flatten unflatten squeeze unsqueeze view_as reshape_as")
+_REORDER = operations.named("transpose swapaxes permute movedim t narrow select __getitem__")
+_PLAIN_INDICES = (int, slice, types.EllipsisType, types.NoneType)
+_WATCH_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__}  # type: ignore[union-attr]
+
+
+class _Trail(NamedTuple):
+    scores: cross_entropy.Scores
+    # Which row of the scores each value is from. It has the tensor's shape, and stride 0 along
+    # the classes.
+    rows: Tensor
+    # Leads a gradient to this worker's own rows. None once the graph has been cut.
+    own: Tensor | None
+    version: int
+
+
+_trails = WeakIdKeyDictionary()
+
+
+class _Followed(Tensor):
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Args = (), kwargs: Any = None
+    ) -> Any:
+        followed: list[Tensor] = [t for t in pytree.operands(args, kwargs or {}) if type(t) is cls]
+        # Plain for the length of the call, so that no result, copy or pickle has this class.
+        for tensor in followed:
+            tensor.__class__ = Tensor
+        try:
+            return _run(function, args, kwargs or {}, followed)
+        finally:
+            for tensor in followed:
+                if tensor in _trails:
+                    tensor.__class__ = cls
+
+
+def follow(whole: Tensor, own: Tensor, scores: cross_entropy.Scores) -> None:
+    rows = torch.arange(len(scores.table)).view(*whole.shape[:-1], 1).expand(whole.shape)
+    _follow(whole, scores, rows, cross_entropy.link(own) if whole.requires_grad else None)
+
+
+def watch(tensors: Any) -> None:
+    """A backward is to give the gradients of these."""
+    for tensor in tensors:
+        if type(tensor) is _Followed:
+            _trails[tensor].scores.uses.watched = True
+
+
+def release_all() -> None:
+    for tensor in list(_trails.keys()):
+        tensor.__class__ = Tensor
+    _trails.clear()
+
+
+def _follow(tensor: Tensor, scores: cross_entropy.Scores, rows: Tensor, own: Tensor | None) -> None:
+    own = None if tensor.grad_fn is None else own
+    _trails[tensor] = _Trail(scores, rows, own, torch_private.version(tensor))
+    tensor.__class__ = _Followed
+
+
+def _run(function: Any, args: Args, kwargs: Kwargs, followed: list[Tensor]) -> Any:
+    trails = [trail for tensor in followed if (trail := _trails.get(tensor))]
+    if function in _WATCH_GRADIENT:
+        for each in trails:
+            each.scores.uses.watched = True
+    if function in operations.QUESTIONS or not trails:
+        return function(*args, **kwargs)
+    first, trail = followed[0], trails[0]
+    is_intact = bool(args) and args[0] is first and torch_private.version(first) == trail.version
+    if is_intact and function in (F.cross_entropy, F.nll_loss):
+        loss = _loss(function, first, trail, args, kwargs)
+        if loss is not None:
+            return loss
+    output = function(*args, **kwargs)
+    rows = _rows_after(function, trail, args, kwargs, output) if is_intact else None
+    if rows is not None and output is not first:
+        _follow(output, trail.scores, rows, trail.own)
+    elif rows is None and _may_expose(followed, output):
+        for each in trails:
+            each.scores.uses.exposed = True
+    return output
+
+
+def _rows_after(
+    function: Any, trail: _Trail, args: Args, kwargs: Kwargs, output: Any
+) -> Tensor | None:
+    rows, table = trail.rows, trail.scores.table
+    if type(output) is not Tensor or not trial.is_dense(output) or not output.numel():
+        return None
+    if output.dtype not in (table.dtype, torch.promote_types(table.dtype, torch.float32)):
+        return None
+    if function in _KEEP_SHAPE:
+        return rows
+    classes = table.shape[1]
+    if function in _RESHAPE and _class_dim(rows, classes) == rows.dim() - 1:
+        if output.shape[-1] == classes and output.numel() == rows.numel():
+            return rows[..., 0].reshape(*output.shape[:-1], 1).expand(output.shape)
+    elif function in _REORDER:
+        index = args[1] if function is Tensor.__getitem__ else ()
+        if all(type(i) in _PLAIN_INDICES for i in (index if type(index) is tuple else (index,))):
+            rows = function(rows, *args[1:], **kwargs)
+            return None if _class_dim(rows, classes) is None else rows
+    return None
+
+
+def _class_dim(rows: Tensor, classes: int) -> int | None:
+    dims = (dim for dim, size in enumerate(rows.shape) if size == classes and not rows.stride(dim))
+    return next(dims, None)
+
+
+def _may_expose(followed: list[Tensor], output: Any) -> bool:
+    """Whether the values may from now on change without their version changing, as by `data`."""
+    results = pytree.operands((output,), {})
+    if (
+        not results
+        or any(t.is_inference() for t in followed)
+        or not all(map(trial.is_dense, results))
+    ):
+        return True
+    memory = {tensor.untyped_storage().data_ptr() for tensor in followed}
+    return any(type(t) is not Tensor or t.untyped_storage().data_ptr() in memory for t in results)
+
+
+def _loss(
+    function: Any, tensor: Tensor, trail: _Trail, args: Args, kwargs: Kwargs
+) -> Tensor | None:
+    if tensor.requires_grad and trail.own is None:
+        return None
+    if (
+        may_run_again()
+        or torch_private.in_functional_transform()
+        or torch_private.in_forward_mode()
+    ):
+        return None
+    if len(args) != 2 or _class_dim(trail.rows, trail.scores.table.shape[1]) != 1:
+        return None
+    call = cross_entropy.Call(function is F.cross_entropy, *args, **kwargs)
+    return cross_entropy.compute(call, trail.scores, trail.rows.select(1, 0), trail.own)

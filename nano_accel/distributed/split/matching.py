@@ -1,0 +1,63 @@
+"""Lists the leaves of a backward pass in one order on all the workers.
+
+Their graphs may differ: a worker with fewer rows may take another kernel or layout. So a leaf is
+never known by its place in a graph.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+import zlib
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from nano_accel.distributed.comm.group import Group
+from nano_accel.distributed.split import fingerprint
+from nano_accel.errors import DivergenceError
+from nano_accel.hooks.backward import Request
+from nano_accel.system import torch_private
+
+_PURPOSE = "matching the gradients"
+
+
+def replicas(
+    group: Group, known: Sequence[Tensor], leaves: Sequence[Tensor], request: Request
+) -> list[Tensor]:
+    """The `known` parameters that any worker has reached, and the other leaves that all hold.
+
+    Those are known by their values. A leaf that a model makes for its own rows is left out.
+    """
+    reached, listed = set(map(id, leaves)), set(map(id, known))
+    others = collections.defaultdict(list)
+    for leaf in by_first_use([leaf for leaf in leaves if id(leaf) not in listed], request):
+        others[fingerprint.of_tensors([leaf])].append(leaf)
+    own = bytes(id(each) in reached for each in known), {k: len(v) for k, v in others.items()}
+    flags, counts = zip(*group.all_gather_object(own, f"{_PURPOSE} of {len(known)}"), strict=True)
+    found = [parameter for parameter, *used in zip(known, *flags, strict=True) if any(used)]
+    for key in sorted(set(others).intersection(*counts)):
+        if len({count[key] for count in counts}) > 1:
+            raise DivergenceError(
+                f"The workers' gradients of tensors of shape {tuple(others[key][0].shape)} can't "
+                "be matched.\nMake each an nn.Parameter of the model."
+            )
+        found += others[key]
+    return found
+
+
+def by_first_use(leaves: Sequence[Tensor], request: Request) -> list[Tensor]:
+    """The user's code makes the same calls on every worker, whichever kernels they end in."""
+    first: dict[int, tuple[float, int]] = {id(leaf): (math.inf, 0) for leaf in leaves}
+    for node in request.nodes() if len(leaves) > 1 else ():
+        for place, (following, _) in enumerate(node.next_functions):
+            if (key := id(getattr(following, "variable", None))) in first:
+                first[key] = min(first[key], (torch_private.sequence_number(node), place))
+    return sorted(leaves, key=lambda leaf: (leaf.shape, first[id(leaf)]))
+
+
+def have_one_graph(group: Group, request: Request, known: Sequence[Tensor]) -> bool:
+    """Only then do the workers finish their gradients in the same order."""
+    places, nodes = {id(leaf): place for place, leaf in enumerate(known)}, request.nodes()
+    shape = [(node.name(), places.get(id(getattr(node, "variable", None)))) for node in nodes]
+    return len(set(group.barrier("starting backward", zlib.crc32(repr(shape).encode())))) == 1

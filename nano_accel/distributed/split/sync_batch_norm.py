@@ -1,0 +1,170 @@
+"""BatchNorm over all the workers' rows, built from our kernels where they fit, else PyTorch's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nano_accel.distributed.comm import tensor_bytes
+from nano_accel.distributed.comm.group import Group
+from nano_accel.distributed.split.rows import summed
+from nano_accel.engine.job import Join
+from nano_accel.hooks.calls import Args, Calls, Kwargs
+from nano_accel.ops import layouts, norm
+from nano_accel.system import native_library
+
+_BACKWARD = "BatchNorm's backward"
+
+
+class Call(NamedTuple):
+    input: Tensor
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    training: bool = False
+    momentum: float = 0.1
+    eps: float = 1e-5
+
+
+def training_call(function: Any, args: Args, kwargs: Kwargs) -> Call | None:
+    """The arguments, if this is a BatchNorm that takes statistics from its input."""
+    if function is F.batch_norm:
+        call = Call(*args, **kwargs)
+    elif function is torch.batch_norm and len(args) == 9:
+        call = Call(args[0], args[3], args[4], args[1], args[2], *args[5:8])
+    else:
+        return None
+    return call if call.training else None
+
+
+def over_workers(call: Call, group: Group, calls: Calls, join: Join) -> Tensor:
+    x, running = call.input, (call.running_mean, call.running_var)
+    if running[0] is None or running[1] is None:
+        running = None, None
+    ours = F.batch_norm in calls.kernels and norm.fits(x, call.weight, call.bias, *running)
+    ours = ours and native_library.loaded() is not None
+    channels, dtype = x.shape[1], torch.promote_types(x.dtype, torch.float32)
+    own = norm.statistics(x) if ours else _statistics(x, dtype)
+    note = ours, x.numel() // channels, tensor_bytes.as_bytes(own)
+    notes = group.all_gather_object(note, f"BatchNorm's statistics ({channels} of {dtype})")
+    _, counts, parts = zip(*notes[: join.active(group)], strict=True)
+    # Workers with fewer rows may not use our kernel, and all must round the statistics alike.
+    if all(each for each, _, _ in notes):
+        found = norm.merged(parts, counts, *running, call.momentum)
+    else:
+        found = _merged(parts, counts, dtype, running, call.momentum)
+    weight = x.new_ones(channels, dtype=dtype) if call.weight is None else call.weight.to(dtype)
+    bias = None if call.bias is None else call.bias.to(dtype)
+    return _Normalise.apply(x, weight, bias, found, sum(counts), call.eps, group, join, ours)
+
+
+def _statistics(x: Tensor, dtype: torch.dtype) -> Tensor:
+    # Given running statistics in float32, the kernel computes in float32 for bf16 too.
+    unused = x.new_zeros(2, x.shape[1], dtype=dtype)
+    own = torch.batch_norm_update_stats(x.detach(), unused[0], unused[1], 0.0)
+    return torch.stack(own).to(dtype)
+
+
+def _merged(
+    parts: Sequence[bytes], counts: Sequence[int], dtype: torch.dtype, running: Any, momentum: float
+) -> Tensor:
+    table = torch.frombuffer(bytearray().join(parts), dtype=dtype).double()
+    (means, variances), count = table.view(len(parts), 2, -1).unbind(1), sum(counts)
+    shares = table.new_tensor([[each / count] for each in counts])
+    mean = (shares * means).sum(0)
+    variance = (shares * (variances + (means - mean).square_())).sum(0)
+    if running[0] is not None:
+        unbiased = variance * (count / max(count - 1, 1))
+        # Through `data`: the plain kernel leaves their versions alone too.
+        for kept, new in zip(running, (mean, unbiased), strict=True):
+            kept.data.lerp_(new.to(kept.dtype), momentum)
+    return torch.stack([mean, variance]).to(dtype)
+
+
+class _Normalise(torch.autograd.Function):
+    """`found` is the mean and the variance, as two rows."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        found: Tensor,
+        count: int,
+        eps: float,
+        group: Group,
+        join: Join,
+        ours: bool,
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight, found)
+        ctx.count, ctx.eps, ctx.group, ctx.join, ctx.ours = count, eps, group, join, ours
+        if ours:
+            return norm.normalised(x, found, weight, bias, eps)
+        return torch.native_batch_norm(x, weight, bias, found[0], found[1], False, 0.0, eps)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        way = _differentiable_backward if torch.is_grad_enabled() else _fast_backward
+        if ctx.ours and layouts.can_take(grad):
+            way = _our_backward
+        grad_x, grad_weight, grad_bias = way(ctx, grad)
+        return grad_x, grad_weight, grad_bias if ctx.needs_input_grad[2] else None, *[None] * 6
+
+
+def _of_all(sums: Tensor, group: Group) -> Tensor:
+    """Every worker's, stacked. The exchange is the same whichever kernel each worker takes."""
+    parts = group.all_gather_object(tensor_bytes.as_bytes(sums), f"{_BACKWARD} ({sums.shape[1]})")
+    return torch.frombuffer(bytearray().join(parts), dtype=sums.dtype).view(-1, *sums.shape)
+
+
+def _our_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    x, weight, found = ctx.saved_tensors
+    x, grad = layouts.as_image(x), layouts.as_image(grad)
+    sums = norm.affine_gradients(x, grad, found, ctx.eps)
+    parts, grad_weight, grad_bias = _of_all(sums, ctx.group), sums[0].clone(), sums[1].clone()
+    if ctx.join.is_joined:
+        return torch.zeros_like(x), grad_weight, grad_bias
+    grad_x = norm.input_gradient(x, grad, found, weight, parts, ctx.count, ctx.eps)
+    return grad_x, grad_weight, grad_bias
+
+
+def _fast_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    x, weight, (mean, variance) = ctx.saved_tensors
+    if grad.stride() != x.stride():  # the fast kernel needs both in one layout
+        grad = torch.empty_like(x).copy_(grad)
+    _, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward.default(
+        grad, x, weight, mean, variance, None, None, False, ctx.eps, [False, True, True]
+    )
+    sums = _of_all(torch.stack([grad_weight, grad_bias]), ctx.group).sum(0) / ctx.count
+    if ctx.join.is_joined:
+        return torch.zeros_like(x), grad_weight, grad_bias
+    scale = weight * (variance + ctx.eps).rsqrt_()
+    slope, shift = sums.mul_(-scale)
+    grad_x = torch.native_batch_norm(x, slope, shift, mean, variance, False, 0.0, ctx.eps)[0]
+    return grad_x.addcmul_(grad, _by_channel(scale, x).to(x.dtype)), grad_weight, grad_bias
+
+
+def _differentiable_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    x, weight, _ = ctx.saved_tensors
+    dims = [0, *range(2, x.dim())]
+    counts = not ctx.join.is_joined
+
+    def mean(tensor: Tensor) -> Tensor:
+        return _by_channel(summed(tensor.sum(dims) * counts, ctx.group, 1 / ctx.count), x)
+
+    wide, grad = x.to(weight.dtype), grad.to(weight.dtype)
+    centred = wide - mean(wide)
+    inverse = (mean(centred.square()) + ctx.eps).rsqrt()
+    normal = centred * inverse
+    grad_x = _by_channel(weight, x) * inverse * (grad - mean(grad) - normal * mean(grad * normal))
+    return (grad_x * counts).to(x.dtype), (grad * normal).sum(dims), grad.sum(dims)
+
+
+def _by_channel(values: Tensor, like: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (like.dim() - 2))

@@ -1,0 +1,79 @@
+"""What a kernel module gives for one call of a torch function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+Implementation = Callable[..., Any]
+
+
+class Candidates(NamedTuple):
+    """Each way takes `operands`. The first runs where nothing is measured."""
+
+    # The sizes that decide which way is fastest.
+    question: str
+    operands: tuple[Any, ...]
+    implementations: Mapping[str, Implementation]
+    # The ways that need the native library.
+    native: Collection[str]
+    # Whether autocast would hand PyTorch's way a bf16 copy of each operand.
+    lowers: bool = False
+    # Gives what to time the ways on, where `operands` would draw random numbers or mislead.
+    timed: Callable[[], tuple[Any, ...]] | None = None
+    # Given the fastest implementation, gives more candidates that start from it.
+    then: Callable[[Candidates, str], Candidates] | None = None
+
+
+class Operator(NamedTuple):
+    """A torch function with other implementations. It becomes the pass called `name`."""
+
+    name: str
+    function: Callable[..., Any]
+    # Takes the function's own arguments. None leaves the call to PyTorch.
+    candidates: Callable[..., Candidates | None]
+    # For the report: what the pass does, and what it does without the native library, if anything.
+    does: str
+    does_without_ours: str | None = None
+    # Why a call with these models and parameters has no use for it.
+    skip_reason: Callable[[Sequence[nn.Module], Sequence[Tensor]], str | None] = lambda *_: None
+
+
+def needs_convolution(models: Sequence[nn.Module], parameters: Sequence[Tensor]) -> str | None:
+    found = any(nn.parameter.is_lazy(each) or each.dim() == 4 for each in parameters)
+    return None if found else "the model has no 2-D convolution"
+
+
+def are_plain(*tensors: Any) -> bool:
+    """Whether each is None, or an ordinary float32 or bf16 tensor."""
+    return all(
+        tensor is None
+        or (
+            type(tensor) in (Tensor, nn.Parameter)
+            and tensor.dtype in (torch.float32, torch.bfloat16)
+            and tensor.layout is torch.strided
+            and tensor.is_cpu
+            and not (tensor.is_nested or tensor.is_neg())
+        )
+        for tensor in tensors
+    )
+
+
+def product_dtype(*tensors: Any) -> torch.dtype | None:
+    """The dtype of a product of these, under autocast too. None if the kernels don't have it."""
+    if not are_plain(*tensors):
+        return None
+    if torch.is_autocast_enabled("cpu"):
+        return torch.bfloat16 if torch.get_autocast_dtype("cpu") is torch.bfloat16 else None
+    dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
+    return dtypes.pop() if len(dtypes) == 1 else None
+
+
+def square(value: Any) -> int | None:
+    """The one size for both dimensions of an image, however it was given. None if there is none."""
+    sizes = tuple(value) if isinstance(value, (tuple, list)) else (value,)
+    is_one = len(sizes) in (1, 2) and sizes[0] == sizes[-1] and type(sizes[0]) is int
+    return sizes[0] if is_one and sizes[0] >= 0 else None

@@ -1,0 +1,79 @@
+"""Dropout with the very masks that PyTorch draws one value at a time."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nano_accel.ops import layouts
+from nano_accel.ops.candidates import Candidates, Operator, are_plain
+from nano_accel.system import native_library, torch_private
+
+_FEWEST_VALUES = 1 << 14
+_STATE_BYTES = 5056
+
+
+def candidates(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Candidates | None:
+    if inplace or not (training and _fits(input, p)):
+        return None
+    # Not timed against PyTorch's: that would draw numbers.
+    return Candidates("", (input, p), {"ours": dropped}, {"ours"})
+
+
+def dropped(x: Tensor, p: float) -> Tensor:
+    if not _fits(x, p):
+        return torch.dropout(x, p, True)
+    return x * bernoulli_(torch.empty_like(x), 1 - p).div_(1 - p)
+
+
+def bernoulli_(dense: Tensor, chance: float) -> Tensor:
+    """`dense.bernoulli_(chance)`, for a new tensor whose dimensions may be in any order."""
+    flat = dense.as_strided([dense.numel()], [1])
+    if not _fits(flat, chance):
+        return dense.bernoulli_(chance)
+    flat.copy_(_coins(flat.shape, chance, torch.default_generator))
+    return dense
+
+
+def _fits(x: Tensor, p: float) -> bool:
+    if x.numel() < _FEWEST_VALUES or type(p) is not float or not 0 < p < 1:
+        return False
+    # Workers follow each other's draws through a dispatch mode, which would not see ours.
+    is_seen = torch_private.in_dispatch_mode()
+    return are_plain(x) and not is_seen and _agrees_with_pytorch()
+
+
+def _coins(shape: torch.Size, chance: float, generator: torch.Generator) -> Tensor:
+    state, coins = generator.get_state(), torch.empty(shape, dtype=torch.uint8, device="cpu")
+    native_library.call("bernoulli", state, coins, coins.numel(), math.ceil(chance * 2**53))
+    generator.set_state(state)
+    return coins
+
+
+@functools.cache
+def _agrees_with_pytorch() -> bool:
+    """Its method is no promise, and some builds have another."""
+    ours, theirs = torch.Generator().manual_seed(1), torch.Generator().manual_seed(1)
+    if len(ours.get_state()) != _STATE_BYTES or not native_library.loaded():
+        return False
+    for dtype in layouts.DTYPES:
+        expected = torch.empty(1001, dtype=dtype, device="cpu").bernoulli_(0.7, generator=theirs)
+        if not torch.equal(_coins(expected.shape, 0.7, ours).to(dtype), expected):
+            return False
+    return torch.equal(ours.get_state(), theirs.get_state())
+
+
+OPERATORS = [
+    Operator(
+        "dropout",
+        F.dropout,
+        candidates,
+        "large dropout masks are drawn by our own kernel, and are the same",
+    ),
+]

@@ -1,0 +1,49 @@
+"""Prepares tensors for the native library's kernels."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from nano_accel.system import torch_private
+
+DTYPES = (torch.float32, torch.bfloat16)
+# Most kernels need a multiple of this many channels.
+CHANNELS = 16
+
+
+def floats(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
+def as_floats(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.float().contiguous()
+
+
+def is_bf16(tensor: Tensor) -> bool:
+    return tensor.dtype is torch.bfloat16
+
+
+def is_image(tensor: Tensor) -> bool:
+    """Whether the kernels can read it as it is."""
+    return (
+        tensor.dim() == 4
+        and tensor.dtype in DTYPES
+        and tensor.shape[1] % CHANNELS == 0
+        and tensor.shape[2:] != (1, 1)  # that would be NCHW too, and our result would not
+        and tensor.is_contiguous(memory_format=torch.channels_last)
+    )
+
+
+def as_image(tensor: Tensor) -> Tensor:
+    return tensor.resolve_neg().contiguous(memory_format=torch.channels_last)
+
+
+def new_image(like: Tensor, *shape: int) -> Tensor:
+    return torch.empty(shape, dtype=like.dtype, device="cpu", memory_format=torch.channels_last)
+
+
+def can_take(gradient: Tensor) -> bool:
+    """Not where the backward is differentiated or observed, or is given a batch of gradients."""
+    is_seen = torch.is_grad_enabled() or torch_private.is_observed()
+    return not is_seen and torch_private.has_memory(gradient)

@@ -1,0 +1,143 @@
+"""Ways to compute `linear`. PyTorch's own uses MKL for float32, which is slow on AMD's CPUs."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nano_accel.autotune import magnitude
+from nano_accel.ops import gemm, layouts
+from nano_accel.ops.candidates import Candidates, Implementation, Operator, product_dtype
+from nano_accel.system import torch_private
+
+# Below these, the cost of a call outweighs a faster kernel.
+_FEWEST_PRODUCTS = 1 << 23
+_NARROWEST = 32
+_FEWEST_TO_SKIP = 1 << 25
+
+
+def candidates(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Candidates | None:
+    if weight.dim() != 2 or input.numel() * len(weight) < _FEWEST_PRODUCTS:
+        return None
+    if (dtype := product_dtype(input, weight, bias)) is None:
+        return None
+    out, inputs = weight.shape
+    rows = input.numel() // inputs
+    if min(rows, inputs, out) < _NARROWEST or input.shape[-1] != inputs:
+        return None
+    if bias is not None and bias.shape != (out,):
+        return None
+    implementations: dict[str, Implementation] = {"PyTorch": F.linear}
+    if dtype is torch.float32 and torch_private.has_onednn_linear():
+        implementations["oneDNN"] = functools.partial(_linear, _onednn, dtype)
+    implementations["GEMM"] = functools.partial(_linear, gemm.multiply, dtype)
+    question = f"linear {inputs} to {out} on {magnitude(rows)} {dtype}"
+    may_skip = dtype is torch.float32 and rows * inputs * out >= _FEWEST_TO_SKIP
+    then = _with_zeros if may_skip and rows * max(inputs, out) <= gemm.MOST_SPARSE_VALUES else None
+    return Candidates(
+        question, (input, weight, bias), implementations, {"GEMM"}, lowers=True, then=then
+    )
+
+
+def _with_zeros(first: Candidates, fastest: str) -> Candidates:
+    """Zeros come and go as a model learns, so this is timed on an input that is made for it."""
+    x, weight, _ = first.operands
+    dense = {"PyTorch": _pytorch, "oneDNN": _onednn, "GEMM": gemm.multiply}[fastest]
+    way = functools.partial(_linear, functools.partial(gemm.sparse_multiply, dense), x.dtype)
+    return Candidates(
+        f"zeros in {first.question}",
+        first.operands,
+        {fastest: first.implementations[fastest], "sparse GEMM": way},
+        {*first.native, "sparse GEMM"},
+        timed=lambda: (_half_zeros(x.shape), weight.detach(), None),
+    )
+
+
+def _pytorch(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    with torch.autocast("cpu", enabled=False):  # a backward may be called under it
+        return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
+
+
+def _onednn(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    # oneDNN copies a transposed left operand, so the narrower one goes there.
+    if bias is None and left.stride(1) != 1 and min(left.shape) > right.shape[1]:
+        return torch_private.onednn_linear(right.t(), left).t().contiguous()
+    return torch_private.onednn_linear(left, right.t(), bias)
+
+
+def _differentiable(left: Tensor, right: Tensor, bias: None, dtype: torch.dtype) -> Tensor:
+    return torch.mm(left, right.to(left.dtype)).to(dtype)
+
+
+def _linear(
+    product: Implementation, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Any
+) -> Tensor:
+    if x.dim() == 2:
+        return _Linear.apply(product, dtype, x, weight, bias)
+    sides = zip(x.stride(), x.stride()[1:-1], x.shape[1:], strict=False)
+    if not (weight.requires_grad or all(outer == step * size for outer, step, size in sides)):
+        x = x.contiguous()  # plain takes a batched product, whose gradient is contiguous
+    # As in plain, what is saved is a copy where the rows can't be viewed as one matrix.
+    output = _Linear.apply(product, dtype, x.reshape(-1, x.shape[-1]), weight, bias)
+    return torch_private.unsafe_view(output, (*x.shape[:-1], len(weight)))
+
+
+def _is_column_major(matrix: Tensor) -> bool:
+    return matrix.stride() == (1, len(matrix))
+
+
+class _Linear(torch.autograd.Function):
+    """`product` is given matrices that are contiguous, or the transposes of such."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        product: Implementation,
+        dtype: torch.dtype,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+    ) -> Tensor:
+        # As in plain, each is kept only if the other's gradient needs it.
+        needs_x, needs_weight = ctx.needs_input_grad[2:4]
+        ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
+        ctx.product, ctx.dtypes = product, (x.dtype, weight.dtype)
+        ctx.transposed = _is_column_major(x), not _is_column_major(weight.t())
+        bias = None if bias is None else bias.contiguous()
+        # Detached, because autograd forbids in-place changes to a view made in here.
+        return product(gemm.rows_of(x), weight.contiguous().t(), bias, dtype).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), rows = ctx.saved_tensors, gemm.rows_of(grad)
+        product = ctx.product if layouts.can_take(grad) else _differentiable
+
+        def gradient(place: int, left: Tensor, right: Tensor) -> Tensor:
+            found = product(left, gemm.rows_of(right), None, ctx.dtypes[place])
+            return found.t().contiguous().t() if ctx.transposed[place] else found
+
+        grad_x = None if weight is None else gradient(0, rows, weight)
+        grad_weight = None if x is None else gradient(1, rows.t(), x)
+        grad_bias = gemm.bias_gradient(rows) if ctx.needs_input_grad[4] else None
+        return None, None, grad_x, grad_weight, grad_bias
+
+
+def _half_zeros(shape: torch.Size) -> Tensor:
+    """Zeros and ones in no order that a CPU could guess, without drawing a number."""
+    squares = torch.arange(shape.numel(), device="cpu").square_()
+    return (squares % 1_000_003 % 2).float().view(shape)
+
+
+OPERATORS = [
+    Operator(
+        "matmul",
+        F.linear,
+        candidates,
+        "large linear layers run in the fastest of MKL, oneDNN and our GEMM",
+        "large linear layers run in the faster of MKL and oneDNN",
+    ),
+]

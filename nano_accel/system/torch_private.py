@@ -1,0 +1,352 @@
+"""Every private PyTorch name that we rely on. A test pins each one."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+
+class DispatchMode(TorchDispatchMode):
+    """One of ours, which need not see inside our kernels."""
+
+
+class FunctionMode(TorchFunctionMode):
+    """Likewise."""
+
+
+# `Module.__call__` runs what is in this slot, if anything. Most modules leave it out of pickles.
+CALL_SLOT = "_compiled_call_impl"
+# The one function behind `backward` and `autograd.grad`, by its path under `torch`.
+ENGINE_ENTRY = "autograd._engine_run_backward"
+# The operators in `torch` that a fused Adam calls, and whether their weight decay is decoupled.
+FUSED_ADAMS = {"_fused_adam_": False, "_fused_adamw_": True}
+# Every fused step. Each takes lists of parameters, gradients and state, and bumps no version.
+FUSED_STEPS = (*FUSED_ADAMS, "_fused_sgd_", "_fused_adagrad_")
+
+
+def own_call(module: nn.Module) -> Callable[..., Any]:
+    """What calling `module` does when the call slot is empty: its hooks and `forward`."""
+    return module._call_impl
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or isinstance(module, torch.jit.ScriptModule)
+
+
+def submodules(module: nn.Module) -> list[nn.Module]:
+    """`module.modules()` at a third of the cost, since every model call needs it."""
+    found, seen = [module], {id(module)}
+    for parent in found:
+        for child in parent._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+def module_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [
+        *module._forward_pre_hooks.values(),
+        *module._forward_hooks.values(),
+        *module._backward_pre_hooks.values(),
+        *module._backward_hooks.values(),
+    ]
+
+
+def has_global_module_hooks() -> bool:
+    return bool(nn.modules.module._has_any_global_hook())
+
+
+def tensor_hooks(tensor: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The live tables of a tensor's gradient hooks and of its after-accumulation hooks."""
+    return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def in_custom_function() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def saved_tensors_are_hooked() -> bool:
+    """True under activation checkpointing, which runs the same code again during backward."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def in_functional_transform() -> bool:
+    """True under `torch.func.vmap`, `grad` and the like, and while tracing."""
+    return torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state() is not None
+
+
+def enable_step_hooks(optimizer: Optimizer) -> None:
+    """Does to the optimizer's class what its constructor would."""
+    optimizer._patch_step_function()
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+
+
+def has_onednn_linear() -> bool:
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def replace_fetch(iterator: Any, make: Callable[[Any], Callable[[Any], Any]]) -> None:
+    """Has a single-process loader iterator turn indices into a batch with `make(old fetch)`."""
+    fetcher = iterator._dataset_fetcher
+    # A copy's method, or the fetcher would be a cycle that holds the dataset until collected.
+    fetcher.fetch = make(copy.copy(fetcher).fetch)
+
+
+def has_own_iterator(loader: torch.utils.data.DataLoader[Any]) -> bool:
+    own = getattr(loader._get_iterator, "__func__", None)
+    return own is not torch.utils.data.DataLoader._get_iterator
+
+
+def batched_dataset(iterator: Any) -> Any:
+    """The dataset that PyTorch's own single-process iterator gives to `default_collate`, if so."""
+    data: Any = torch.utils.data
+    if type(iterator) is not data.dataloader._SingleProcessDataLoaderIter:
+        return None
+    fetcher: Any = iterator._dataset_fetcher
+    is_plain = type(fetcher) is data._utils.fetch._MapDatasetFetcher and fetcher.auto_collation
+    return fetcher.dataset if is_plain and fetcher.collate_fn is data.default_collate else None
+
+
+def collates_by_stacking() -> bool:
+    """Whether `default_collate` still turns tuples of tensors into a list of stacked tensors."""
+    collate = torch.utils.data._utils.collate
+    table = collate.default_collate_fn_map
+    return table.get(Tensor) is collate.collate_tensor_fn and not issubclass(tuple, tuple(table))
+
+
+def argument_names(operator: Any) -> list[str]:
+    """The positional arguments' names, for an operator seen by a dispatch mode."""
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def has_own_step_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def native_owners(tensor: Tensor) -> int:
+    """How many owners the tensor has in C++: its Python object, and any graph that saved it."""
+    return tensor._use_count()  # type: ignore[attr-defined]
+
+
+def written_arguments(operator: Any) -> list[tuple[int, str]]:
+    """The place and name of each argument that such an operator declares it changes."""
+    arguments = enumerate(operator._schema.arguments)
+    return [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
+
+
+def own_parameters(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module._parameters.values() if parameter is not None]
+
+
+# What `torch.distributions` checks its arguments with.
+is_all_true = torch._is_all_true
+
+
+# Where a loader with `persistent_workers` keeps its processes between epochs.
+LOADER_ITERATOR = "_iterator"
+
+
+def hook_tables(tensor: Tensor) -> list[Any]:
+    """The two tables of `tensor_hooks` themselves, each None until a hook is first added."""
+    return [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
+
+
+def set_hook_tables(tensor: Tensor, tables: list[Any]) -> None:
+    for name, table in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), tables, strict=True):
+        if getattr(tensor, name) is not table:
+            setattr(tensor, name, table)
+
+
+def overrides_dispatch(kind: type[Tensor]) -> bool:
+    """Whether a tensor subclass runs operators itself, and so may have no memory of its own."""
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def gradients(
+    roots: Any, seeds: Any, leaves: Any, retain_graph: bool = False, create_graph: bool = False
+) -> Any:
+    """`autograd.grad`, past whatever has replaced the engine's entry."""
+    run = torch.autograd.graph._engine_run_backward
+    return run(roots, seeds, retain_graph, create_graph, leaves, True, accumulate_grad=False)
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """False for the stand-ins of `vmap` and of a subclass that runs operators itself."""
+    return type(tensor) is Tensor and torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+
+
+def in_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_observed() -> bool:
+    """Whether a mode that is not ours, or anomaly detection, expects to see PyTorch's operators."""
+    return torch.is_anomaly_enabled() or has_other_modes()
+
+
+def has_other_modes() -> bool:
+    if in_dispatch_mode() and not all(
+        isinstance(mode, DispatchMode) for mode in _get_current_dispatch_mode_stack()
+    ):
+        return True
+    return torch._C._len_torch_function_stack() > 0 and not all(
+        isinstance(mode, (FunctionMode, DeviceContext)) for mode in function_modes()
+    )
+
+
+def function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def remove_function_mode(mode: TorchFunctionMode) -> None:
+    """From wherever it is in the stack, if it is there."""
+    above = []
+    while any(each is mode for each in function_modes()):
+        above.append(torch._C._pop_torch_function_stack())
+    for each in reversed(above):
+        if each is not mode:
+            torch._C._push_on_torch_function_stack(each)
+
+
+def takes_flash_kernel(*arguments: Any) -> bool:
+    """For these arguments of `scaled_dot_product_attention`. Otherwise it takes its math path."""
+    return torch._fused_sdp_choice(*arguments) == torch._C._SDPBackend.FLASH_ATTENTION.value
+
+
+def softmax_backward(grad: Tensor, output: Tensor) -> Tensor:
+    return torch._softmax_backward_data(grad, output, -1, output.dtype)
+
+
+def unsafe_view(tensor: Tensor, shape: Any) -> Tensor:
+    """A new tensor in another shape, which autograd does not take for a view."""
+    return torch.ops.aten._unsafe_view.default(tensor, shape)
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents, for forward-mode differentiation."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def safe_softmax(scores: Tensor) -> Tensor:
+    """As in PyTorch's attention: a row with everything masked gives zeros."""
+    return torch._safe_softmax(scores, -1)
+
+
+def without_subclasses() -> contextlib.AbstractContextManager[Any]:
+    """Inside, a tensor subclass's `__torch_function__` is not called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Inside, no subclass and no function or dispatch mode sees what is done."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def has_global_step_hooks(ours: int) -> bool:
+    """Whether there are more than `ours` hooks before, or after, every optimizer's step."""
+    module = sys.modules[Optimizer.__module__]
+    tables = module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks
+    return max(map(len, tables)) > ours
+
+
+def other_views(tensor: Tensor) -> int:
+    """How many other tensors and arrays show the memory of `tensor`."""
+    storage = tensor.untyped_storage()  # held, or only some versions would count this object
+    return torch._C._storage_Use_Count(storage._cdata) - 2
+
+
+@contextlib.contextmanager
+def unpickling() -> Iterator[None]:
+    """PyTorch holds on to every sparse tensor that is unpickled, until the next `torch.load`."""
+    utils: Any = torch._utils
+    of_thread = getattr(utils, "_get_sparse_tensors_to_validate", None)
+    held = of_thread() if of_thread else utils._sparse_tensors_to_validate
+    count = len(held)
+    try:
+        yield
+    finally:
+        del held[count:]
+
+
+def sequence_number(node: Any) -> int:
+    """Grows with each autograd node that a thread makes."""
+    return node._sequence_nr()
+
+
+def embedded_rows(node: Any) -> Tensor | None:
+    """The rows that a dense embedding's backward node will write to. None for any other node."""
+    if node.name() != "EmbeddingBackward0" or node._saved_sparse:
+        return None
+    # Under activation checkpointing, reading them would run the forward again. Torch 2.8 can't
+    # tell whether that is so.
+    return None if getattr(node._raw_saved_indices, "unpack_hook", True) else node._saved_indices
+
+
+def inductor(graph: Any, inputs: list[Any], **options: Any) -> Callable[..., Any]:
+    """What `torch.compile` makes of a traced graph."""
+    from torch._functorch import config
+    from torch._inductor.compile_fx import compile_fx
+
+    # Where torch can, backward is compiled now too, while a failure can still be recovered from.
+    early: Any = {
+        name: True for name in ["force_non_lazy_backward_lowering"] if hasattr(config, name)
+    }
+    with config.patch(early):
+        return compile_fx(graph, inputs, config_patches=options)  # type: ignore[return-value]
+
+
+def repeatable_backward() -> contextlib.AbstractContextManager[None]:
+    """What is compiled and run inside this may be given `retain_graph=True`."""
+    from torch._functorch import config
+
+    return config.patch(donated_buffer=False)
+
+
+# The name of the autograd node of such a graph, and the switch that compiling turns off.
+COMPILED_NODE = "CompiledFunctionBackward"
+DISTRIBUTION_CHECKS = "distributions.Distribution._validate_args"
+
+
+# Every loader's iterator gives its batches through this method.
+NEXT_BATCH = "utils.data.dataloader._BaseDataLoaderIter.__next__"
+
+
+def make_state(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    """Makes the first state of the group's parameters that have gradients. False if it can't."""
+    make = getattr(optimizer, "_init_group", None)
+    if make is not None:
+        make(group, *([] for _ in range(len(inspect.signature(make).parameters) - 1)))
+    return make is not None
+
+
+# PyTorch's operations on lists of tensors: `foreach.add_` is `torch._foreach_add_`.
+foreach = types.SimpleNamespace(
+    **{n.removeprefix("_foreach_"): f for n, f in vars(torch).items() if n.startswith("_foreach_")}
+)

@@ -1,6 +1,0 @@
-"""Chooses between ways to do the same thing by timing them, once for each machine and shape."""
-
-from nano_accel.tuning.cache import adopt, choices
-from nano_accel.tuning.tuner import Tuner, magnitude, with_mode
-
-__all__ = ["Tuner", "adopt", "choices", "magnitude", "with_mode"]

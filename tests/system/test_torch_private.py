@@ -1,0 +1,432 @@
+"""Each test fails when PyTorch changes a private name that torch_private.py relies on."""
+
+import copy
+import inspect
+import pickle
+import weakref
+from operator import attrgetter
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torch.utils.flop_counter
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+from nano_accel.hooks.backward import Request
+from nano_accel.system import torch_private
+
+
+def ignore(*args):
+    return None
+
+
+def test_the_call_slot_replaces_the_call_and_stays_out_of_copies():
+    module = nn.Identity()
+    vars(module)[torch_private.CALL_SLOT] = lambda x: "slot"
+    assert module(1) == "slot"
+    assert copy.deepcopy(module)(1) == 1
+
+
+def test_own_call_skips_the_slot_and_runs_the_hooks():
+    module = nn.Identity()
+    module.register_forward_hook(lambda module, args, output: output + 1)
+    vars(module)[torch_private.CALL_SLOT] = ignore
+    assert torch_private.own_call(module)(1) == 2
+
+
+def test_backward_and_grad_go_through_the_engine_entry_with_a_requests_fields(monkeypatch):
+    requests = []
+
+    def entry(*args, accumulate_grad, **kwargs):
+        requests.append(
+            Request.of(*args, accumulate_grad=accumulate_grad, **kwargs)._replace(others={})
+        )
+        return (None,)
+
+    monkeypatch.setattr(f"torch.{torch_private.ENGINE_ENTRY}", entry)
+    x = torch.ones((), requires_grad=True)
+    y = x * 2
+    y.backward(retain_graph=True)
+    torch.autograd.grad(y, x, allow_unused=True)
+    assert requests == [
+        Request((y,), (1,), True, False, (), True, True),
+        Request((y,), (1,), False, False, (x,), True, False),
+    ]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_compiled_and_traced_modules_are_recognised():
+    layer = nn.Linear(1, 1)
+    assert not torch_private.is_compiled(layer)
+    assert torch_private.is_compiled(torch.compile(layer, backend="eager"))
+    if hasattr(torch.jit, "trace"):  # gone in torch 2.16
+        assert torch_private.is_compiled(torch.jit.trace(layer, torch.ones(1)))
+
+
+def test_submodules_are_the_modules():
+    shared = nn.Linear(1, 1)
+    model = nn.Sequential(shared, nn.Sequential(shared, nn.ReLU()))
+    model.register_module("absent", None)
+    assert sorted(map(id, torch_private.submodules(model))) == sorted(map(id, model.modules()))
+
+
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
+def test_each_kind_of_module_hook_is_seen(kind):
+    module = nn.Identity()
+    with getattr(module, f"register_{kind}_hook")(ignore):
+        assert torch_private.module_hooks(module) == [ignore]
+    assert torch_private.module_hooks(module) == []
+
+
+def test_a_global_module_hook_is_seen():
+    with nn.modules.module.register_module_forward_hook(ignore):
+        assert torch_private.has_global_module_hooks()
+    assert not torch_private.has_global_module_hooks()
+
+
+def test_the_tables_of_tensor_hooks_are_live():
+    x = torch.ones((), requires_grad=True)
+    assert torch_private.tensor_hooks(x) == ({}, {})
+    x.register_hook(lambda grad: grad * 2)
+    x.register_post_accumulate_grad_hook(lambda x: x.grad.zero_())
+    for table in torch_private.tensor_hooks(x):
+        assert len(table) == 1
+        table.clear()
+    x.backward()
+    assert x.grad == 1
+
+
+@pytest.mark.parametrize("kind", ["pre", "post"])
+def test_an_optimizers_own_step_hooks_are_seen(kind):
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    with getattr(optimizer, f"register_step_{kind}_hook")(ignore):
+        assert torch_private.has_own_step_hooks(optimizer)
+    assert not torch_private.has_own_step_hooks(optimizer)
+
+
+def test_a_view_has_a_base_and_a_write_through_it_raises_the_version():
+    x = torch.ones(2)
+    assert torch_private.base_of(x) is None
+    assert torch_private.base_of(x[:1]) is x
+    x[:1].add_(1)
+    assert torch_private.version(x) == 1
+    with torch.inference_mode():
+        assert torch_private.version(torch.ones(1)) == 0
+
+
+def test_a_graph_that_saves_a_tensor_is_one_of_its_owners():
+    x = torch.ones(2, requires_grad=True) + 1
+    y = x.sin()
+    assert torch_private.native_owners(x) == 2
+    del y
+    assert torch_private.native_owners(x) == 1
+
+
+def contexts_in_which(question):
+    answers = {}
+
+    def ask(name, x):
+        answers[name] = question()
+        return x.sin()
+
+    class Custom(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: ask("custom", x))
+
+    x = torch.ones(2, requires_grad=True)
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            ask(mode.__name__, x)
+    Custom.apply(x)
+    checkpoint(ask, "checkpoint", x, use_reentrant=False)
+    checkpoint(ask, "reentrant", x, use_reentrant=True)
+    torch.func.vmap(lambda x: ask("vmap", x))(x)
+    if hasattr(torch.jit, "trace"):
+        torch.jit.trace(lambda x: ask("trace", x), x, check_trace=False)
+    return {name for name, answer in answers.items() if answer}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("question", "contexts"),
+    [
+        (torch_private.in_custom_function, {"custom", "reentrant"}),
+        (torch_private.saved_tensors_are_hooked, {"checkpoint"}),
+        (torch_private.in_functional_transform, {"vmap", "trace"}),
+    ],
+)
+def test_each_context_is_told_from_the_others(question, contexts):
+    gone = set() if hasattr(torch.jit, "trace") else {"trace"}
+    assert contexts_in_which(question) == contexts - gone
+
+
+def test_step_hooks_can_be_enabled_without_the_constructor():
+    class Lazy(torch.optim.Optimizer):
+        def step(self):
+            return "stepped"
+
+    own = Lazy.step
+    torch_private.enable_step_hooks(object.__new__(Lazy))
+    assert Lazy.step is not own
+    assert inspect.unwrap(Lazy.step) is own
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="PyTorch lacks oneDNN")
+def test_onednn_has_a_linear_layer():
+    operands = torch.randn(2, 3, 4), torch.randn(5, 4), torch.randn(5)
+    assert torch_private.has_onednn_linear()
+    torch.testing.assert_close(torch_private.onednn_linear(*operands), F.linear(*operands))
+
+
+def test_a_loaders_fetch_can_be_replaced():
+    iterator = iter(DataLoader([5, 6, 7], batch_size=2))
+    torch_private.replace_fetch(iterator, lambda old: lambda rows: (rows, old(rows).tolist()))
+    assert list(iterator) == [([0, 1], [5, 6]), ([2], [7])]
+
+
+def test_a_loaders_own_iterator_and_its_dataset_are_found():
+    loader = DataLoader([5, 6, 7], batch_size=2)
+    assert torch_private.batched_dataset(iter(loader)) is loader.dataset
+    assert torch_private.batched_dataset(iter(DataLoader([5], batch_size=None))) is None
+    assert not torch_private.has_own_iterator(loader)
+    loader._get_iterator = lambda: iter("own")
+    assert torch_private.has_own_iterator(loader) and list(loader) == list("own")
+
+
+def test_a_change_to_default_collate_is_seen(monkeypatch):
+    assert torch_private.collates_by_stacking()
+    table = torch.utils.data._utils.collate.default_collate_fn_map
+    monkeypatch.setitem(table, tuple, lambda batch, collate_fn_map: "own")
+    assert not torch_private.collates_by_stacking()
+    assert torch.utils.data.default_collate([(1,)]) == "own"
+
+
+def test_a_dispatch_mode_sees_operators_with_named_arguments():
+    seen = []
+
+    class Mode(torch_private.DispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append(torch_private.argument_names(operator))
+            return operator(*args, **(kwargs or {}))
+
+    x = torch.ones(1)
+    with Mode():
+        x.mul(x)
+    assert seen == [["self", "other"]]
+
+
+def test_an_operator_declares_what_it_writes():
+    assert torch_private.written_arguments(torch.ops.aten.add.out) == [(3, "out")]
+    assert torch_private.written_arguments(torch.ops.aten.add.Tensor) == []
+
+
+def test_own_parameters_leave_out_absent_ones_and_childrens():
+    layer = nn.Linear(1, 1, bias=False)
+    layer.child = nn.Linear(1, 1)
+    assert list(map(id, torch_private.own_parameters(layer))) == [id(layer.weight)]
+
+
+def test_distributions_check_their_arguments_with_is_all_true():
+    seen = []
+
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    with Mode():
+        torch.distributions.Normal(0.0, 1.0, validate_args=True)
+    assert torch_private.is_all_true in seen
+
+
+def test_a_persistent_loader_keeps_its_iterator():
+    loader = DataLoader([1], num_workers=1, persistent_workers=True)
+    assert iter(loader) is getattr(loader, torch_private.LOADER_ITERATOR)
+
+
+def test_hook_tables_can_be_moved_to_another_tensor():
+    x, y = (torch.ones((), requires_grad=True) for _ in range(2))
+    assert torch_private.hook_tables(x) == [None, None]
+    x.register_hook(lambda grad: grad * 2)
+    torch_private.set_hook_tables(y, torch_private.hook_tables(x))
+    y.backward()
+    assert y.grad == 2
+
+
+def test_a_subclass_that_runs_operators_itself_is_recognised():
+    class Own(torch.Tensor):
+        __torch_dispatch__ = classmethod(ignore)
+
+    assert torch_private.overrides_dispatch(Own)
+    assert not torch_private.overrides_dispatch(nn.Parameter)
+
+
+def test_subclasses_and_modes_can_be_switched_off():
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(function)
+
+    class Mode(torch_private.DispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append(operator)
+
+    tensor = torch.ones(2)
+    tensor.__class__ = Watched
+    with torch_private.without_subclasses():
+        assert tensor.sum() == 2
+    with Mode(), torch_private.unobserved():
+        assert tensor.sum() == 2
+    assert seen == []
+
+
+def test_global_step_hooks_are_counted():
+    assert not torch_private.has_global_step_hooks(0)
+    with register_optimizer_step_post_hook(print):
+        assert torch_private.has_global_step_hooks(0)
+        assert not torch_private.has_global_step_hooks(1)
+
+
+def test_other_views_of_a_tensor_are_counted():
+    tensor = torch.zeros(4)
+    assert torch_private.other_views(tensor) == 0
+    views = [tensor[1:], tensor.numpy()]
+    assert torch_private.other_views(tensor) == len(views)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older versions may not tell")
+def test_an_embedding_node_tells_its_rows():
+    table, rows = nn.Embedding(5, 2), torch.tensor([3, 1])
+    assert torch.equal(torch_private.embedded_rows(table(rows).grad_fn), rows)
+    assert torch_private.embedded_rows(table(rows).sum().grad_fn) is None
+    assert torch_private.embedded_rows(checkpoint(table, rows, use_reentrant=False).grad_fn) is None
+
+
+def test_gradients_go_past_the_engine_entry_and_leave_no_grad(monkeypatch):
+    monkeypatch.setattr(f"torch.{torch_private.ENGINE_ENTRY}", None)
+    x = torch.tensor(3.0, requires_grad=True)
+    assert torch_private.gradients((x * x,), (torch.tensor(1.0),), (x,)) == (6,)
+    assert x.grad is None
+
+
+def test_a_batch_of_gradients_has_no_memory():
+    x, seen = torch.ones(2, requires_grad=True), []
+    y = x * 2
+    y.register_hook(lambda grad: seen.append(torch_private.has_memory(grad)))
+    torch.autograd.grad(y, x, torch.ones(2), retain_graph=True)
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    assert seen == [True, False]
+
+
+def test_forward_mode_is_noticed():
+    with torch.autograd.forward_ad.dual_level():
+        assert torch_private.in_forward_mode()
+    assert not torch_private.in_forward_mode()
+
+
+def test_the_safe_softmax_of_a_masked_row_is_zero():
+    assert torch_private.safe_softmax(torch.full((2,), -torch.inf)).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("processes", [0, 1])
+def test_loader_iterators_share_one_next(processes):
+    iterator = iter(DataLoader(range(2), num_workers=processes))
+    assert type(iterator).__next__ is attrgetter(torch_private.NEXT_BATCH)(torch)
+
+
+def test_an_optimizer_makes_its_state_without_stepping():
+    parameter = nn.Parameter(torch.ones(2))
+    parameter.grad = torch.ones(2)
+    optimizer = torch.optim.Adam([parameter])
+    assert torch_private.make_state(optimizer, optimizer.param_groups[0])
+    assert optimizer.state[parameter]["step"] == 0
+
+
+def test_foreach_works_on_lists():
+    assert torch_private.foreach.add([torch.ones(1)], 2)[0] == 3
+
+
+def test_a_dispatch_mode_is_noticed():
+    assert not torch_private.in_dispatch_mode()
+    with torch.utils.flop_counter.FlopCounterMode(display=False):
+        assert torch_private.in_dispatch_mode()
+
+
+@pytest.mark.parametrize(("name", "decoupled"), torch_private.FUSED_ADAMS.items())
+def test_a_fused_adam_finds_its_operator_by_name(monkeypatch, name, decoupled):
+    seen, weight = [], torch.nn.Parameter(torch.ones(2))
+    monkeypatch.setattr(torch, name, lambda *lists, **given: seen.append((lists, given)))
+    weight.grad = torch.ones(2)
+    (torch.optim.AdamW if decoupled else torch.optim.Adam)([weight], fused=True).step()
+    ((lists, given),) = seen
+    assert len(lists) == 6 and lists[0][0] is weight and lists[5] == [1]
+    assert {"lr", "beta1", "beta2", "eps", "weight_decay"} <= given.keys()
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant")
+def test_an_unpickled_sparse_tensor_is_not_held():
+    with torch_private.unpickling():
+        loaded = weakref.ref(pickle.loads(pickle.dumps(torch.eye(2).to_sparse())))
+    assert loaded() is None
+
+
+def test_only_modes_that_are_not_ours_count_as_observers():
+    class Ours(torch_private.FunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return function(*args, **(kwargs or {}))
+
+    with Ours(), torch.device("cpu"):
+        assert not torch_private.is_observed()
+    counter = torch.utils.flop_counter.FlopCounterMode(display=False)
+    for mode in (counter, torch.overrides.BaseTorchFunctionMode()):
+        with mode:
+            assert torch_private.is_observed()
+
+
+def test_a_function_mode_can_be_taken_from_under_another():
+    lower, upper = (torch.overrides.BaseTorchFunctionMode() for _ in range(2))
+    lower.__enter__()
+    with upper:
+        torch_private.remove_function_mode(lower)
+        torch_private.remove_function_mode(lower)
+        assert torch_private.function_modes() == [upper]
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_attentions_choice_of_kernel_is_known_beforehand(dropout):
+    operands = torch.ones(3, 2, 2, 4, 8, requires_grad=True).unbind()
+    node = F.scaled_dot_product_attention(*operands, None, dropout).grad_fn
+    assert torch_private.takes_flash_kernel(*operands, None, dropout) == ("Flash" in node.name())
+
+
+def test_softmax_has_a_backward_from_its_output():
+    x, grad = torch.randn(3, 4, requires_grad=True), torch.randn(3, 4)
+    (expected,) = torch.autograd.grad(output := x.softmax(-1), x, grad)
+    assert torch.equal(torch_private.softmax_backward(grad, output), expected)
+
+
+def test_an_unsafe_view_shares_memory_but_is_no_view():
+    view = torch_private.unsafe_view(x := torch.ones(6), (2, 3))
+    assert (view.data_ptr(), view._base) == (x.data_ptr(), None)
+
+
+def test_later_nodes_have_larger_sequence_numbers():
+    x = torch.ones(1, requires_grad=True)
+    first, second = (torch_private.sequence_number(y.grad_fn) for y in (x.sin(), x.cos()))
+    assert first < second
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adagrad])
+def test_the_other_fused_steps_are_found_by_name_too(monkeypatch, kind):
+    seen, weight = [], nn.Parameter(torch.ones(2))
+    for name in torch_private.FUSED_STEPS:
+        monkeypatch.setattr(torch, name, lambda *lists, **settings: seen.append(lists))
+    weight.grad = torch.ones(2)
+    kind([weight], fused=True).step()
+    ((weights, grads, *states),) = seen
+    assert (weights[0] is weight, grads[0] is weight.grad) == (True, True)
+    assert all(isinstance(state, list) for state in states)
