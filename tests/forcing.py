@@ -63,12 +63,12 @@ def _in_worker(name, *args):
 
 
 def _force(turn, lowered):
-    def choose(tuner, question, options, measure):
+    def choose(tuner, key, candidates, measure):
         known = {name for names in TURNS.values() for name in names} | {"PyTorch", "NCHW"}
-        assert known >= set(options), f"give each of {options} a turn"
-        answer = next((name for name in TURNS[turn] if name in options), options[0])
-        tuner.answers[question] = answer
-        return answer
+        assert known >= set(candidates), f"give each of {candidates} a turn"
+        choice = next((name for name in TURNS[turn] if name in candidates), candidates[0])
+        tuner.choices[key] = choice
+        return choice
 
     for setting in (*(THRESHOLDS if lowered else ()), (Tuner, "choose", choose)):
         _in_force.enter_context(patched(*setting))

@@ -7,8 +7,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from benchmarks import __main__ as command
-from benchmarks import contenders, limit, measure, memory, peers, ratios, summary
+from benchmarks import contenders, limit, measure, memory, operators, peers, ratios, summary
 from benchmarks.team import Plan
+from nano_accel.ops import catalog
 
 
 @pytest.mark.slow
@@ -101,3 +102,13 @@ def test_bad_settings_are_refused(words, capsys):
     with pytest.raises(SystemExit):
         command.main(words.split())
     assert words.split()[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.usefixtures("kernels")
+def test_every_operator_has_a_benchmark_that_reaches_our_kernels(capsys):
+    assert {*operators.CASES} == {operator.name for operator in catalog.operators()}
+    for operator in catalog.operators():
+        for make in operators.CASES[operator.name].values():
+            assert operator.candidates(*make()).native
+    operators.main(["dropout"])
+    assert "| dropout: 2048x256" in capsys.readouterr().out

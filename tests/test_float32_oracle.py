@@ -169,7 +169,7 @@ def broken(owner, name, rank):
 def test_a_bug_in_a_kernel_shows_in_the_report_and_fails_the_tests(where, processes):
     def make():
         def step(model, x):
-            place = {"selection": (forcing.linear, "product_dtype")}
+            place = {"selection": (forcing.linear, "gemm_dtype")}
             with broken(*place.get(where, (forcing.native, "call")), processes - 1):
                 model(x).sum().backward()
 

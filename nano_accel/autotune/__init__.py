@@ -1,4 +1,4 @@
-"""Chooses between ways to do the same thing by timing them, once for each machine and shape."""
+"""Autotuning: chooses among candidates by timing them, once for each machine and shape."""
 
 from nano_accel.autotune.cache import adopt, choices
 from nano_accel.autotune.tuner import Tuner, magnitude, with_mode

@@ -1,6 +1,6 @@
 """The choices made on this kind of machine, on disk.
 
-Each is a symbolic link from the key to the answer. Making one is atomic and fails if it exists, so
+Each is a symbolic link from the key to the choice. Making one is atomic and fails if it exists, so
 no crash can damage the cache.
 
 A choice that was measured on a busy machine is provisional. Workers must still agree on it, so it
@@ -57,17 +57,17 @@ def folder() -> Path | None:
 
 def look_up(key: str) -> str | None:
     place = folder()
-    if answer := _read(place, key):
-        return answer
+    if choice := _read(place, key):
+        return choice
     with _locked(place) as can_lock:
         return _find(place, key, can_lock)
 
 
-def publish(key: str, answer: str, provisional: bool = False) -> str:
-    """Gives the answer that holds: another process may have been first."""
+def publish(key: str, choice: str, provisional: bool = False) -> str:
+    """Gives the choice that holds: another process may have been first."""
     place = folder()
     with _locked(place) as can_lock:
-        return _find(place, key, can_lock) or _store(place, key, answer, provisional and can_lock)
+        return _find(place, key, can_lock) or _store(place, key, choice, provisional and can_lock)
 
 
 def identity() -> str | None:
@@ -92,43 +92,43 @@ def adopt(stored: Mapping[str, str]) -> None:
     place, provisional = folder(), stored.get(_PROVISIONAL, "").split("\n")
     with _locked(place) as can_lock:
         places = [place, *(_provisional_folders(place) if can_lock else ())] if place else []
-        for key, answer in stored.items():
+        for key, choice in stored.items():
             if key == _MACHINE or os.sep in key or key.startswith("."):
                 continue
-            if _read(place, key) == answer:
+            if _read(place, key) == choice:
                 continue
             _remembered.pop(key, None)
             for each in places:
                 with contextlib.suppress(OSError, ValueError):
                     (each / key).unlink()
-            _store(place, key, answer, can_lock and key in provisional)
+            _store(place, key, choice, can_lock and key in provisional)
     for each in listeners:
         each.clear()
 
 
-# The answers that running calls keep at hand, which `adopt` outdates.
+# The choices that running calls keep at hand, which `adopt` outdates.
 listeners: list[dict[str, str]] = []
 
 
 def _find(place: Path | None, key: str, can_lock: bool) -> str | None:
-    if answer := _read(place, key):
-        return answer
+    if choice := _read(place, key):
+        return choice
     for each in _provisional_folders(place) if can_lock else ():
-        if answer := _read(each, key):
+        if choice := _read(each, key):
             # Its process may end before our other workers have asked.
-            return _store(place, key, answer, provisional=True)
+            return _store(place, key, choice, provisional=True)
     # The other workers can't see what was remembered while the folder could not be written.
     return _store(place, key, _remembered[key], can_lock) if key in _remembered else None
 
 
-def _store(place: Path | None, key: str, answer: str, provisional: bool) -> str:
+def _store(place: Path | None, key: str, choice: str, provisional: bool) -> str:
     try:
         place = _own_folder(place) if place and provisional else place
     except OSError:
         place = None
-    if linked := _link(place, key, answer):
+    if linked := _link(place, key, choice):
         _remembered.pop(key, None)
-    return linked or _remembered.setdefault(key, answer)
+    return linked or _remembered.setdefault(key, choice)
 
 
 @contextlib.contextmanager
@@ -176,7 +176,7 @@ def _provisional_folders(place: Path | None) -> list[Path]:
 
 def _read_all(place: Path | None) -> dict[str, str]:
     keys = [link.name for link in place.glob("[!.]*")] if place else []
-    return {key: answer for key in keys if (answer := _read(place, key))}
+    return {key: choice for key in keys if (choice := _read(place, key))}
 
 
 def _read(place: Path | None, name: str) -> str | None:
@@ -186,8 +186,8 @@ def _read(place: Path | None, name: str) -> str | None:
         return None
 
 
-def _link(place: Path | None, name: str, answer: str) -> str | None:
+def _link(place: Path | None, name: str, choice: str) -> str | None:
     if place is not None:
         with contextlib.suppress(OSError, ValueError):
-            os.symlink(answer, place / name)
+            os.symlink(choice, place / name)
     return _read(place, name)

@@ -1,4 +1,4 @@
-"""Times several ways to do the same thing."""
+"""Times the implementations of one thing."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from nano_accel.system import pytree, torch_private
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 15
 _ENOUGH_SECONDS = 0.15
-# The first way keeps its place unless another is this much faster; one this much slower drops out.
+# The first keeps its place unless another is this much faster; one this much slower drops out.
 _MARGIN, _HOPELESS = 1.01, 1.6
 _SWEEP_BYTES = 24 << 20
 
@@ -31,38 +31,36 @@ def times(
     implementations: Mapping[str, Callable[[], object]],
     around: Callable[[], Any] = contextlib.nullcontext,
 ) -> dict[str, float]:
-    """Each way's best wall time in seconds, over interleaved rounds. The first only warms up."""
+    """Each one's best wall time in seconds, over interleaved rounds. The first only warms up."""
     best = dict.fromkeys(implementations, float("inf"))
     running, spent = list(implementations), 0.0
-    for turn in range(_MOST_ROUNDS + 1):
+    for repeat in range(_MOST_ROUNDS + 1):
         for name in running:
             with around():
                 started = time.perf_counter()
                 implementations[name]()
                 seconds = time.perf_counter() - started
-            best[name], spent = min(best[name], seconds), spent + seconds * (turn > 0)
-        if turn:
+            best[name], spent = min(best[name], seconds), spent + seconds * (repeat > 0)
+        if repeat:
             running = [name for name in running if best[name] <= _HOPELESS * min(best.values())]
         if len(running) < min(2, len(implementations)) or (
-            turn >= _FEWEST_ROUNDS and spent > _ENOUGH_SECONDS
+            repeat >= _FEWEST_ROUNDS and spent > _ENOUGH_SECONDS
         ):
             break
     return best
 
 
-def step_of(way: Callable[..., Any], operands: Sequence[Any]) -> Callable[[], None]:
-    """Runs `way`, and any backward it would have, on aliases that no graph or hook knows."""
-    own = [
-        x.detach().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in operands
-    ]
-    leaves = [x for x in own if isinstance(x, Tensor) and x.requires_grad]
+def step_of(implementation: Callable[..., Any], operands: Sequence[Any]) -> Callable[[], None]:
+    """Runs it, and any backward that it would have, on aliases that no graph or hook knows."""
+    own = pytree.map_tensors(lambda x: x.detach().requires_grad_(x.requires_grad), operands)
+    leaves = [x for x in pytree.tensors(own) if x.requires_grad]
 
     def step() -> None:
         # In training, each step casts the weights anew.
         cached = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
         try:
-            differentiate(pytree.tensors(way(*own)), leaves)
+            differentiate(pytree.tensors(implementation(*own)), leaves)
         finally:
             torch.set_autocast_cache_enabled(cached)
 

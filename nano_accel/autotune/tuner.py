@@ -16,19 +16,19 @@ def magnitude(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-def with_mode(question: str, operands: Sequence[object]) -> str:
-    """A way may be the fastest with a backward pass, and not without."""
+def with_mode(key: str, operands: Sequence[object]) -> str:
+    """A candidate may be the fastest with a backward pass, and not without."""
     learns = any(isinstance(x, Tensor) and x.requires_grad for x in operands)
     mode = "training" if learns and torch.is_grad_enabled() else "inference"
-    return f"{question.replace('torch.', '')}, {mode}"
+    return f"{key.replace('torch.', '')}, {mode}"
 
 
 class Tuner:
-    """Outside `measuring` it gives the first option."""
+    """Outside `measuring` it gives the first candidate."""
 
     def __init__(self) -> None:
-        # What it has answered to each question, for the report.
-        self.answers: dict[str, str] = {}
+        # Its choice for each tuning key, for the report.
+        self.choices: dict[str, str] = {}
         self._chosen: dict[str, str] = {}
         # The call's processes on this host, once they have met.
         self.workers: list[int] = []
@@ -54,23 +54,23 @@ class Tuner:
             self._measures = False
             cache.listeners[:] = [each for each in cache.listeners if each is not self._chosen]
 
-    def choose(self, question: str, options: Sequence[str], measure: Callable[[], str]) -> str:
+    def choose(self, key: str, candidates: Sequence[str], measure: Callable[[], str]) -> str:
         if not self._measures:
-            return options[0]
-        question = f"{question}, {torch.get_num_threads()} threads"
-        key = f"{question}, among {'|'.join(options)}"
-        answer = self._chosen.get(key)
-        if answer is None:
+            return candidates[0]
+        label = f"{key}, {torch.get_num_threads()} threads"
+        key = f"{label}, among {'|'.join(candidates)}"
+        choice = self._chosen.get(key)
+        if choice is None:
             if self.fixed is None or self._prepares:
-                answer = cache.look_up(key) or self._measure(key, measure)
+                choice = cache.look_up(key) or self._measure(key, measure)
             if self.fixed is not None:
-                answer = self.fixed.get(key)
-            if answer is None or answer not in options:
-                answer = options[0]
-            self._chosen[key] = self.answers[question] = answer
-        return answer
+                choice = self.fixed.get(key)
+            if choice is None or choice not in candidates:
+                choice = candidates[0]
+            self._chosen[key] = self.choices[label] = choice
+        return choice
 
     def _measure(self, key: str, measure: Callable[[], str]) -> str:
         watch = contention.Watch(self.workers)
-        answer = measure()
-        return cache.publish(key, answer, provisional=watch.was_busy())
+        choice = measure()
+        return cache.publish(key, choice, provisional=watch.was_busy())

@@ -49,7 +49,7 @@ def measured(job: Job) -> tuple[int, str]:
     except Exception as error:
         return 1, f"the model could not be tried on the loader's batch: {error!r:.200}"
     finally:
-        job.tuner.answers.clear()
+        job.tuner.choices.clear()
 
 
 def _can_be_sampled(loader: DataLoader[Any]) -> bool:

@@ -1,1 +1,1 @@
-"""Other ways to compute a torch function. Each module offers them, and tuning takes the fastest."""
+"""One file for each operator: its candidates and its gradient. See docs/operators.md."""

@@ -17,16 +17,16 @@ from nano_accel.system import aliases, native_library, torch_private
 _SETTINGS = "lr", "beta1", "beta2", "eps", "weight_decay"
 _OPTIONS = "amsgrad", "maximize"
 
-# A parameter, its gradient, its two averages and its step count.
+# A parameter, its gradient, `exp_avg`, `exp_avg_sq` and its step count.
 Row = tuple[Tensor, ...]
 
 # By the address of the gradient, for the length of a step.
-_offered: dict[int, IdleRows] = {}
+_declared: dict[int, IdleRows] = {}
 
 
 def step(decoupled: bool, *lists: list[Tensor], **given: Any) -> bool:
     """Takes tensors of one dtype and layout, as PyTorch's does. False if it leaves them to that."""
-    weights, gradients, means, squares, _, steps = lists
+    weights, gradients, exp_avgs, exp_avg_sqs, _, steps = lists
     is_usual = has_usual_options(given) and all(
         value is None for name, value in given.items() if name not in (*_SETTINGS, *_OPTIONS)
     )
@@ -34,14 +34,14 @@ def step(decoupled: bool, *lists: list[Tensor], **given: Any) -> bool:
         return False
     if aliases.overlap(weights):  # threads would step one value at once
         return False
-    idle = [*map(_take, gradients, means, squares)]
-    table = _table(zip(weights, gradients, means, squares, steps, strict=True), idle)
+    idle = [*map(_take, gradients, exp_avgs, exp_avg_sqs)]
+    table = _table(zip(weights, gradients, exp_avgs, exp_avg_sqs, steps, strict=True), idle)
     settings = (float(given[name]) for name in _SETTINGS)
     native_library.call("adam_step", table, len(weights), (*settings, decoupled))
-    torch.autograd.graph.increment_version([*weights, *means, *squares])
-    for known, mean, square in zip(idle, means, squares, strict=True):
+    torch.autograd.graph.increment_version([*weights, *exp_avgs, *exp_avg_sqs])
+    for known, exp_avg, exp_avg_sq in zip(idle, exp_avgs, exp_avg_sqs, strict=True):
         if known:
-            known.stepped(mean, square)
+            known.stepped(exp_avg, exp_avg_sq)
     return True
 
 
@@ -83,8 +83,10 @@ def _table(rows: Iterable[Row], idle: Iterable[IdleRows | None]) -> array.array[
 
 
 class IdleRows:
-    """Our Adam flags each block of values that it finds idle, and trusts the flag from then on.
-    So only an owner that sees every write to the averages, through `.data` too, may keep one.
+    """Remembers between steps where a table's moments are zero, so that they aren't read.
+
+    Our Adam flags each block of values that it finds idle, and trusts the flag from then on.
+    So only an owner that sees every write to the moments, through `.data` too, may keep one.
     """
 
     def __init__(self, rows: int, width: int) -> None:
@@ -93,7 +95,7 @@ class IdleRows:
         self._block = native_library.call("adam_block_size") if native_library.loaded() else 1 << 16
         blocks = math.ceil(rows * width / self._block)
         self.flags = torch.zeros(blocks, dtype=torch.uint8, device="cpu")
-        # The averages as our last step left them, and what this step's tensors must be.
+        # The moments as our last step left them, and what this step's tensors must be.
         self._left: list[tuple[int, int]] = []
         self._expected: list[tuple[int, int]] = []
 
@@ -101,27 +103,27 @@ class IdleRows:
         self._left = []
 
     @contextlib.contextmanager
-    def offered(self, gradient: Tensor, rows: list[Tensor]) -> Iterator[None]:
+    def declared(self, gradient: Tensor, rows: list[Tensor]) -> Iterator[None]:
         """Around a step whose gradient is zero but for `rows`."""
         for each in rows:
             starts = each * self._width
             for offset in {*range(0, self._width, self._block), self._width - 1}:
                 self.flags.index_fill_(0, (starts + offset) // self._block, 0)
         self._expected, self._left = [*_seal(gradient), *self._left], []
-        _offered[gradient.data_ptr()] = self
+        _declared[gradient.data_ptr()] = self
         try:
             yield
         finally:
-            _offered.pop(gradient.data_ptr(), None)
+            _declared.pop(gradient.data_ptr(), None)
 
-    def stepped(self, mean: Tensor, square: Tensor) -> None:
-        self._left = _seal(mean, square)
+    def stepped(self, exp_avg: Tensor, exp_avg_sq: Tensor) -> None:
+        self._left = _seal(exp_avg, exp_avg_sq)
 
 
-def _take(gradient: Tensor, mean: Tensor, square: Tensor) -> IdleRows | None:
-    """What was offered for this step. It has no flag set if anything has changed since."""
-    idle = _offered.pop(gradient.data_ptr(), None) if _offered else None
-    if idle is not None and idle._expected != _seal(gradient, mean, square):
+def _take(gradient: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor) -> IdleRows | None:
+    """What was declared for this step. It has no flag set if anything has changed since."""
+    idle = _declared.pop(gradient.data_ptr(), None) if _declared else None
+    if idle is not None and idle._expected != _seal(gradient, exp_avg, exp_avg_sq):
         idle.flags.zero_()
     return idle
 

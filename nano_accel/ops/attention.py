@@ -1,4 +1,4 @@
-"""Ways to compute `scaled_dot_product_attention`. The flash kernel is slow on short sequences.
+"""`scaled_dot_product_attention`. The flash kernel is slow on short sequences.
 
 PyTorch takes its flash kernel or its math path. They differ in what they save, in their results'
 strides and in where a NaN spreads, so each has stand-ins of its own here.
@@ -16,12 +16,12 @@ from torch import Tensor
 
 from nano_accel.autotune import magnitude
 from nano_accel.ops import layouts
-from nano_accel.ops.candidates import Candidates, Implementation, Operator, are_plain, product_dtype
+from nano_accel.ops.candidates import Candidates, Implementation, Operator, are_plain, gemm_dtype
 from nano_accel.ops.dropout import dropped
 from nano_accel.ops.fallback import recomputed
 from nano_accel.system import native_library, torch_private
 
-_FEWEST_PRODUCTS = 1 << 22
+_FEWEST_MACS = 1 << 22
 # The weights are kept for backward. Up to this length they are no larger than other activations.
 _LONGEST_BY_WIDTH = 4
 
@@ -47,11 +47,11 @@ def candidates(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Candidates | None:
-    dtype = product_dtype(query, key, value)
+    dtype = gemm_dtype(query, key, value)
     if dtype is None or query.dim() != 4 or key.shape != value.shape or not 0 <= dropout_p < 1:
         return None
     (count, head_count, length, width), keys = query.shape, key.shape[-2]
-    if key.shape != (count, head_count, keys, width) or query.numel() * keys < _FEWEST_PRODUCTS:
+    if key.shape != (count, head_count, keys, width) or query.numel() * keys < _FEWEST_MACS:
         return None
     if attn_mask is not None and (is_causal or not _is_usual(attn_mask, query, keys, dtype)):
         return None
@@ -68,10 +68,11 @@ def candidates(
         if attn_mask is None and _Fused.fits(query, key, value):
             ours["fused"] = functools.partial(_as_flash, _Fused)
     implementations: dict[str, Implementation] = {"PyTorch": options.plain}
-    if dropout_p:  # the math path does the same with more copies, and timing would draw numbers
+    if dropout_p:  # the math path does the same with more copies, and timing would use the RNG
         implementations.clear()
     implementations |= {
-        name: functools.partial(_if_finite, way, options) for name, way in ours.items()
+        name: functools.partial(_if_finite, implementation, options)
+        for name, implementation in ours.items()
     }
     size = f"{magnitude(count * head_count)}x{magnitude(length)}x{magnitude(keys)}x{width}"
     kind = "causal " * is_causal + "masked " * (attn_mask is not None) + "math " * (not is_flash)
@@ -87,14 +88,14 @@ def _is_usual(mask: Tensor, query: Tensor, keys: int, dtype: torch.dtype) -> boo
     return all(size in (1, full) for size, full in zip(mask.shape, whole, strict=True))
 
 
-def _if_finite(way: Implementation, options: _Options, *operands: Any) -> Tensor:
+def _if_finite(implementation: Implementation, options: _Options, *operands: Any) -> Tensor:
     """Which masked positions a NaN or an infinity reaches depends on the order of the work."""
     *tensors, mask = operands
     if not all(map(_is_finite, tensors)):
         return options.plain(*operands)
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.where(mask, 0.0, -math.inf).to(tensors[0].dtype)
-    return way(options, *tensors, mask)
+    return implementation(options, *tensors, mask)
 
 
 def _is_finite(tensor: Tensor) -> bool:

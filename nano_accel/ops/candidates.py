@@ -1,4 +1,4 @@
-"""What a kernel module gives for one call of a torch function."""
+"""What an operator declares, and the candidates that it gives for one call."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ Implementation = Callable[..., Any]
 
 
 class Candidates(NamedTuple):
-    """Each way takes `operands`. The first runs where nothing is measured."""
+    """Each implementation takes `operands`. The first runs where nothing is measured."""
 
-    # The sizes that decide which way is fastest.
-    question: str
+    # The tuning key: the sizes that decide which is fastest.
+    key: str
     operands: tuple[Any, ...]
     implementations: Mapping[str, Implementation]
-    # The ways that need the native library.
+    # Those that need the native library.
     native: Collection[str]
-    # Whether autocast would hand PyTorch's way a bf16 copy of each operand.
+    # Whether autocast would hand PyTorch's kernel a bf16 copy of each operand.
     lowers: bool = False
-    # Gives what to time the ways on, where `operands` would draw random numbers or mislead.
+    # Gives what to time them on, where `operands` would draw random numbers or mislead.
     timed: Callable[[], tuple[Any, ...]] | None = None
     # Given the fastest implementation, gives more candidates that start from it.
     then: Callable[[Candidates, str], Candidates] | None = None
@@ -62,8 +62,8 @@ def are_plain(*tensors: Any) -> bool:
     )
 
 
-def product_dtype(*tensors: Any) -> torch.dtype | None:
-    """The dtype of a product of these, under autocast too. None if the kernels don't have it."""
+def gemm_dtype(*tensors: Any) -> torch.dtype | None:
+    """The dtype of a GEMM of these, under autocast too. None if the kernels don't have it."""
     if not are_plain(*tensors):
         return None
     if torch.is_autocast_enabled("cpu"):

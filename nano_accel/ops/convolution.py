@@ -15,15 +15,15 @@ from nano_accel.ops.candidates import (
     Candidates,
     Implementation,
     Operator,
+    gemm_dtype,
     needs_convolution,
-    product_dtype,
     square,
 )
 from nano_accel.system import native_library
 
-# Below this, a call's fixed costs outweigh any kernel. A product in a thin filter costs as
+# Below this, a call's fixed costs outweigh any kernel. A MAC in a thin filter costs as
 # much as it would among 16 channels.
-_FEWEST_PRODUCTS = 1 << 24
+_FEWEST_MACS = 1 << 24
 _MOST_DIRECT_CHANNELS = 4
 # Of the sums that each thread keeps by itself: a weight gradient, and for im2col an image's.
 _MOST_FLOATS = 1 << 25
@@ -38,7 +38,7 @@ def candidates(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Candidates | None:
-    dtype = product_dtype(input, weight, bias)
+    dtype = gemm_dtype(input, weight, bias)
     if dtype is None or weight.dim() != 4 or not _is_nhwc(input):
         return None
     size, step = square(weight.shape[2:]), square(stride)
@@ -52,7 +52,7 @@ def candidates(
     if (
         min(w.rows, w.columns) < 1
         or w.rows == w.columns == 1  # the strides of that result differ among PyTorch's backends
-        or cost < _FEWEST_PRODUCTS
+        or cost < _FEWEST_MACS
         or w.out % layouts.CHANNELS
         or weight.shape[1] * groups != w.inputs
         or (bias is not None and bias.shape != (w.out,))
@@ -66,9 +66,9 @@ def candidates(
         implementations[name] = functools.partial(_run, algorithm, (step, margin), dtype)
     kind = f"conv {size}x{size} by {step}{' depthwise' * (groups > 1)}"
     sides = "x".join(str(magnitude(side)) for side in (w.images, w.height, w.width))
-    question = f"{kind} {w.inputs} to {w.out} on {sides} {dtype}"
+    key = f"{kind} {w.inputs} to {w.out} on {sides} {dtype}"
     return (
-        Candidates(question, (input, weight, bias), implementations, algorithms, lowers=True)
+        Candidates(key, (input, weight, bias), implementations, algorithms, lowers=True)
         if algorithms
         else None
     )

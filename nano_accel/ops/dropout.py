@@ -1,4 +1,4 @@
-"""Dropout with the very masks that PyTorch draws one value at a time."""
+"""Dropout, with the Bernoulli mask from ATen's MT19937 stream, bit-exact."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def candidates(
 ) -> Candidates | None:
     if inplace or not (training and _fits(input, p)):
         return None
-    # Not timed against PyTorch's: that would draw numbers.
+    # Not timed against PyTorch's: that would use the RNG.
     return Candidates("", (input, p), {"ours": dropped}, {"ours"})
 
 
@@ -32,28 +32,28 @@ def dropped(x: Tensor, p: float) -> Tensor:
     return x * bernoulli_(torch.empty_like(x), 1 - p).div_(1 - p)
 
 
-def bernoulli_(dense: Tensor, chance: float) -> Tensor:
-    """`dense.bernoulli_(chance)`, for a new tensor whose dimensions may be in any order."""
+def bernoulli_(dense: Tensor, p: float) -> Tensor:
+    """`dense.bernoulli_(p)`, for a new tensor whose dimensions may be in any order."""
     flat = dense.as_strided([dense.numel()], [1])
-    if not _fits(flat, chance):
-        return dense.bernoulli_(chance)
-    flat.copy_(_coins(flat.shape, chance, torch.default_generator))
+    if not _fits(flat, p):
+        return dense.bernoulli_(p)
+    flat.copy_(_mask(flat.shape, p, torch.default_generator))
     return dense
 
 
 def _fits(x: Tensor, p: float) -> bool:
     if x.numel() < _FEWEST_VALUES or type(p) is not float or not 0 < p < 1:
         return False
-    # Workers follow each other's draws through a dispatch mode, which would not see ours.
+    # A dispatch mode that follows RNG calls would not see ours.
     is_seen = torch_private.in_dispatch_mode()
     return are_plain(x) and not is_seen and _agrees_with_pytorch()
 
 
-def _coins(shape: torch.Size, chance: float, generator: torch.Generator) -> Tensor:
-    state, coins = generator.get_state(), torch.empty(shape, dtype=torch.uint8, device="cpu")
-    native_library.call("bernoulli", state, coins, coins.numel(), math.ceil(chance * 2**53))
+def _mask(shape: torch.Size, p: float, generator: torch.Generator) -> Tensor:
+    state, mask = generator.get_state(), torch.empty(shape, dtype=torch.uint8, device="cpu")
+    native_library.call("bernoulli", state, mask, mask.numel(), math.ceil(p * 2**53))
     generator.set_state(state)
-    return coins
+    return mask
 
 
 @functools.cache
@@ -64,7 +64,7 @@ def _agrees_with_pytorch() -> bool:
         return False
     for dtype in layouts.DTYPES:
         expected = torch.empty(1001, dtype=dtype, device="cpu").bernoulli_(0.7, generator=theirs)
-        if not torch.equal(_coins(expected.shape, 0.7, ours).to(dtype), expected):
+        if not torch.equal(_mask(expected.shape, 0.7, ours).to(dtype), expected):
             return False
     return torch.equal(ours.get_state(), theirs.get_state())
 

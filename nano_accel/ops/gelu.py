@@ -1,4 +1,4 @@
-"""Ways to compute `gelu`."""
+"""Implementations of `gelu`."""
 
 from __future__ import annotations
 

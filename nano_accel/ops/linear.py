@@ -1,4 +1,4 @@
-"""Ways to compute `linear`. PyTorch's own uses MKL for float32, which is slow on AMD's CPUs."""
+"""Implementations of `linear`. PyTorch's uses MKL for float32, which is slow on AMD's CPUs."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ from torch import Tensor
 
 from nano_accel.autotune import magnitude
 from nano_accel.ops import gemm, layouts
-from nano_accel.ops.candidates import Candidates, Implementation, Operator, product_dtype
+from nano_accel.ops.candidates import Candidates, Implementation, Operator, gemm_dtype
 from nano_accel.system import torch_private
 
-# Below these, the cost of a call outweighs a faster kernel.
-_FEWEST_PRODUCTS = 1 << 23
+# Below these multiply-accumulates and sizes, the cost of a call outweighs a faster kernel.
+_FEWEST_MACS = 1 << 23
 _NARROWEST = 32
 _FEWEST_TO_SKIP = 1 << 25
 
 
 def candidates(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Candidates | None:
-    if weight.dim() != 2 or input.numel() * len(weight) < _FEWEST_PRODUCTS:
+    if weight.dim() != 2 or input.numel() * len(weight) < _FEWEST_MACS:
         return None
-    if (dtype := product_dtype(input, weight, bias)) is None:
+    if (dtype := gemm_dtype(input, weight, bias)) is None:
         return None
     out, inputs = weight.shape
     rows = input.numel() // inputs
@@ -35,23 +35,21 @@ def candidates(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Can
     if dtype is torch.float32 and torch_private.has_onednn_linear():
         implementations["oneDNN"] = functools.partial(_linear, _onednn, dtype)
     implementations["GEMM"] = functools.partial(_linear, gemm.multiply, dtype)
-    question = f"linear {inputs} to {out} on {magnitude(rows)} {dtype}"
+    key = f"linear {inputs} to {out} on {magnitude(rows)} {dtype}"
     may_skip = dtype is torch.float32 and rows * inputs * out >= _FEWEST_TO_SKIP
     then = _with_zeros if may_skip and rows * max(inputs, out) <= gemm.MOST_SPARSE_VALUES else None
-    return Candidates(
-        question, (input, weight, bias), implementations, {"GEMM"}, lowers=True, then=then
-    )
+    return Candidates(key, (input, weight, bias), implementations, {"GEMM"}, lowers=True, then=then)
 
 
 def _with_zeros(first: Candidates, fastest: str) -> Candidates:
     """Zeros come and go as a model learns, so this is timed on an input that is made for it."""
     x, weight, _ = first.operands
     dense = {"PyTorch": _pytorch, "oneDNN": _onednn, "GEMM": gemm.multiply}[fastest]
-    way = functools.partial(_linear, functools.partial(gemm.sparse_multiply, dense), x.dtype)
+    sparse = functools.partial(_linear, functools.partial(gemm.sparse_multiply, dense), x.dtype)
     return Candidates(
-        f"zeros in {first.question}",
+        f"zeros in {first.key}",
         first.operands,
-        {fastest: first.implementations[fastest], "sparse GEMM": way},
+        {fastest: first.implementations[fastest], "sparse GEMM": sparse},
         {*first.native, "sparse GEMM"},
         timed=lambda: (_half_zeros(x.shape), weight.detach(), None),
     )
@@ -74,15 +72,15 @@ def _differentiable(left: Tensor, right: Tensor, bias: None, dtype: torch.dtype)
 
 
 def _linear(
-    product: Implementation, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Any
+    multiply: Implementation, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Any
 ) -> Tensor:
     if x.dim() == 2:
-        return _Linear.apply(product, dtype, x, weight, bias)
+        return _Linear.apply(multiply, dtype, x, weight, bias)
     sides = zip(x.stride(), x.stride()[1:-1], x.shape[1:], strict=False)
     if not (weight.requires_grad or all(outer == step * size for outer, step, size in sides)):
-        x = x.contiguous()  # plain takes a batched product, whose gradient is contiguous
+        x = x.contiguous()  # plain takes `bmm`, whose gradient is contiguous
     # As in plain, what is saved is a copy where the rows can't be viewed as one matrix.
-    output = _Linear.apply(product, dtype, x.reshape(-1, x.shape[-1]), weight, bias)
+    output = _Linear.apply(multiply, dtype, x.reshape(-1, x.shape[-1]), weight, bias)
     return torch_private.unsafe_view(output, (*x.shape[:-1], len(weight)))
 
 
@@ -91,12 +89,12 @@ def _is_column_major(matrix: Tensor) -> bool:
 
 
 class _Linear(torch.autograd.Function):
-    """`product` is given matrices that are contiguous, or the transposes of such."""
+    """`multiply` is given matrices that are contiguous, or the transposes of such."""
 
     @staticmethod
     def forward(
         ctx: Any,
-        product: Implementation,
+        multiply: Implementation,
         dtype: torch.dtype,
         x: Tensor,
         weight: Tensor,
@@ -105,19 +103,19 @@ class _Linear(torch.autograd.Function):
         # As in plain, each is kept only if the other's gradient needs it.
         needs_x, needs_weight = ctx.needs_input_grad[2:4]
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
-        ctx.product, ctx.dtypes = product, (x.dtype, weight.dtype)
+        ctx.multiply, ctx.dtypes = multiply, (x.dtype, weight.dtype)
         ctx.transposed = _is_column_major(x), not _is_column_major(weight.t())
         bias = None if bias is None else bias.contiguous()
         # Detached, because autograd forbids in-place changes to a view made in here.
-        return product(gemm.rows_of(x), weight.contiguous().t(), bias, dtype).detach()
+        return multiply(gemm.rows_of(x), weight.contiguous().t(), bias, dtype).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), rows = ctx.saved_tensors, gemm.rows_of(grad)
-        product = ctx.product if layouts.can_take(grad) else _differentiable
+        multiply = ctx.multiply if layouts.can_take(grad) else _differentiable
 
         def gradient(place: int, left: Tensor, right: Tensor) -> Tensor:
-            found = product(left, gemm.rows_of(right), None, ctx.dtypes[place])
+            found = multiply(left, gemm.rows_of(right), None, ctx.dtypes[place])
             return found.t().contiguous().t() if ctx.transposed[place] else found
 
         grad_x = None if weight is None else gradient(0, rows, weight)

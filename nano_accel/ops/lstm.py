@@ -1,4 +1,4 @@
-"""Ways to compute `nn.LSTM`, without packed sequences or a projection."""
+"""Implementations of `nn.LSTM`, without packed sequences or a projection."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from nano_accel.autotune import magnitude
 from nano_accel.ops import gemm, layouts
-from nano_accel.ops.candidates import Candidates, Implementation, Operator, product_dtype
+from nano_accel.ops.candidates import Candidates, Implementation, Operator, gemm_dtype
 from nano_accel.ops.dropout import dropped
 from nano_accel.ops.fallback import recomputed
 from nano_accel.system import cpus, native_library
 
-_FEWEST_PRODUCTS = 1 << 23
+_FEWEST_MACS = 1 << 23
 
 
 def candidates(
@@ -30,55 +30,55 @@ def candidates(
     bidirectional: bool,
     batch_first: bool,
 ) -> Candidates | None:
-    if input.dim() != 3 or len(hx) != 2 or (dtype := product_dtype(input, *hx, *params)) is None:
+    if input.dim() != 3 or len(hx) != 2 or (dtype := gemm_dtype(input, *hx, *params)) is None:
         return None
     steps, count, inputs = input.transpose(0, int(batch_first)).shape
-    width, sides, chance = hx[1].shape[-1], 1 + bidirectional, float(dropout) if train else 0.0
-    shapes: list[Any] = [(num_layers * sides, count, width)] * 2
-    for size in [inputs] * sides + [sides * width] * sides * (num_layers - 1):
+    width, directions, p = hx[1].shape[-1], 1 + bidirectional, float(dropout) if train else 0.0
+    shapes: list[Any] = [(num_layers * directions, count, width)] * 2
+    for size in [inputs] * directions + [directions * width] * directions * (num_layers - 1):
         shapes += [(4 * width, size), (4 * width, width), *[(4 * width,)] * 2 * has_biases]
     if [each.shape for each in (*hx, *params)] != shapes or width % layouts.CHANNELS:
         return None
-    if 4 * width * steps * count * min(width, inputs) < _FEWEST_PRODUCTS:
+    if 4 * width * steps * count * min(width, inputs) < _FEWEST_MACS:
         return None
 
-    def usual(chance: float, x: Tensor, state: Tensor, cell: Tensor, *weights: Tensor) -> Any:
-        options = has_biases, num_layers, chance, train, bidirectional, batch_first
+    def usual(p: float, x: Tensor, state: Tensor, cell: Tensor, *weights: Tensor) -> Any:
+        options = has_biases, num_layers, p, train, bidirectional, batch_first
         return torch.lstm(x, (state, cell), weights, *options)
 
     implementations: dict[str, Implementation] = {"PyTorch": usual}
     if dtype is torch.bfloat16 and not cpus.has_native(dtype):
         implementations.clear()  # oneDNN may refuse it
-    implementations["ours"] = functools.partial(_layers, dtype, sides, batch_first)
+    implementations["ours"] = functools.partial(_layers, dtype, directions, batch_first)
     sizes = f"{magnitude(steps)}x{magnitude(count)}"
-    question = f"lstm {inputs} to {num_layers}x{sides}x{width} on {sizes} {dtype}"
+    key = f"lstm {inputs} to {num_layers}x{directions}x{width} on {sizes} {dtype}"
     tensors = input, *hx, *params
     return Candidates(
-        question, (chance, *tensors), implementations, {"ours"}, True, timed=lambda: (0.0, *tensors)
+        key, (p, *tensors), implementations, {"ours"}, True, timed=lambda: (0.0, *tensors)
     )
 
 
 def _layers(
-    dtype: torch.dtype, sides: int, batch_first: bool, chance: float, x: Tensor, *others: Tensor
+    dtype: torch.dtype, directions: int, batch_first: bool, p: float, x: Tensor, *others: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     states, cells, *weights = others
     # As in plain, what is saved is a copy of whatever is not contiguous, with the steps first.
     x = (x.transpose(0, 1) if batch_first else x).contiguous()
     states, cells, each = states.contiguous(), cells.contiguous(), len(weights) // len(states)
     last_states, last_cells = [], []
-    for first in range(0, len(states), sides):
-        if first and chance:
-            x = dropped(x, chance)
+    for first in range(0, len(states), directions):
+        if first and p:
+            x = dropped(x, p)
         outputs = []
-        for place in range(first, first + sides):
-            from_input, from_state, *biases = weights[place * each : (place + 1) * each]
-            own = from_input, from_state, biases[0] + biases[1] if biases else None
+        for place in range(first, first + directions):
+            weight_ih, weight_hh, *biases = weights[place * each : (place + 1) * each]
+            own = weight_ih, weight_hh, biases[0] + biases[1] if biases else None
             given = x.flip(0) if place > first else x
             output, cell = Layer.apply(dtype, given, states[place], cells[place], *own)
             outputs.append(output.flip(0) if place > first else output)
             last_states.append(output[-1])
             last_cells.append(cell)
-        x = torch.cat(outputs, -1) if sides > 1 else outputs[0]
+        x = torch.cat(outputs, -1) if directions > 1 else outputs[0]
     ends = torch.stack(last_states), torch.stack(last_cells)
     return x.transpose(0, 1) if batch_first else x, *ends
 
@@ -91,12 +91,12 @@ class Layer(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, dtype: torch.dtype, *operands: Tensor) -> tuple[Tensor, Tensor]:
-        x, state, cell, from_input, from_state, bias = operands
-        gates = gemm.multiply(gemm.rows_of(x), from_input.contiguous().t(), bias, dtype)
+        x, state, cell, weight_ih, weight_hh, bias = operands
+        gates = gemm.multiply(gemm.rows_of(x), weight_ih.contiguous().t(), bias, dtype)
         states = gates.new_empty(len(x) + 1, *state.shape)
         cells = layouts.floats(*states.shape)
         states[0], cells[0] = state, cell
-        weights = from_state.to(dtype).contiguous()
+        weights = weight_hh.to(dtype).contiguous()
         native_library.call("lstm_forward", gates, weights, states, cells, _shape(states))
         output = states[1:].clone()
         # oneDNN saves its output, so in plain a change to it is an error.
@@ -108,20 +108,30 @@ class Layer(torch.autograd.Function):
         *operands, _, gates, states, cells = ctx.saved_tensors
         if not (layouts.can_take(grad) and layouts.can_take(grad_cell)):
             return None, *recomputed(_plain, operands, ctx.needs_input_grad[1:], grad, grad_cell)
-        (x, _, _, from_input, from_state, _), wanted = operands, ctx.needs_input_grad[1:]
-        slopes, firsts = torch.empty_like(gates), layouts.floats(2, *grad_cell.shape)
-        firsts[0], firsts[1] = 0, grad_cell
-        weights, rows = from_state.t().to(gates.dtype).contiguous(), gemm.rows_of
+        (x, _, _, weight_ih, weight_hh, _), wanted = operands, ctx.needs_input_grad[1:]
+        grad_gates, grad_initial = torch.empty_like(gates), layouts.floats(2, *grad_cell.shape)
+        grad_initial[0], grad_initial[1] = 0, grad_cell
+        weights, rows = weight_hh.t().to(gates.dtype).contiguous(), gemm.rows_of
         saved = gates, weights, cells, rows(grad)
-        native_library.call("lstm_backward", *saved, slopes, *firsts, _shape(states))
-        found: list[Tensor | None] = [None, *(each.clone() for each in firsts), None, None, None]
+        native_library.call("lstm_backward", *saved, grad_gates, *grad_initial, _shape(states))
+        found: list[Tensor | None] = [
+            None,
+            *(each.clone() for each in grad_initial),
+            None,
+            None,
+            None,
+        ]
         if wanted[0]:
-            found[0] = gemm.multiply(slopes, from_input.contiguous(), None, x.dtype).view(x.shape)
+            found[0] = gemm.multiply(grad_gates, weight_ih.contiguous(), None, x.dtype).view(
+                x.shape
+            )
         for place, given in ((3, x), (4, states[:-1])):
             if wanted[place]:
-                found[place] = gemm.multiply(slopes.t(), rows(given), None, operands[place].dtype)
+                found[place] = gemm.multiply(
+                    grad_gates.t(), rows(given), None, operands[place].dtype
+                )
         if wanted[5]:
-            found[5] = gemm.bias_gradient(slopes)
+            found[5] = gemm.bias_gradient(grad_gates)
         return None, *found
 
 

@@ -1,6 +1,6 @@
 """`batch_norm` and `group_norm` of NHWC images, where PyTorch's kernels round too much.
 
-The stages are separate, so that workers can exchange their sums in between.
+The stages are separate, so that synchronised BatchNorm can all-gather the sums in between.
 """
 
 from __future__ import annotations

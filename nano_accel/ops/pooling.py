@@ -1,4 +1,4 @@
-"""Ways to compute `max_pool2d` on NHWC images."""
+"""Implementations of `max_pool2d` on NHWC images."""
 
 from __future__ import annotations
 
@@ -49,8 +49,8 @@ def candidates(
         "PyTorch": functools.partial(F.max_pool2d, kernel_size=size, stride=step, padding=margin),
         "ours": lambda x: _Pool.apply(x, (size, step, margin)),
     }
-    question = f"max pool {size} by {step} on {magnitude(input.numel())} {input.dtype}"
-    return Candidates(question, (input,), implementations, {"ours"})
+    key = f"max pool {size} by {step} on {magnitude(input.numel())} {input.dtype}"
+    return Candidates(key, (input,), implementations, {"ours"})
 
 
 class _Pool(torch.autograd.Function):

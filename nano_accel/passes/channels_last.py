@@ -26,7 +26,7 @@ from nano_accel.system import native_library, pytree, torch_private
 _NHWC = torch.channels_last
 _CONVOLUTIONS = {F.conv2d, F.conv_transpose2d}
 # Under "auto", a smaller convolution is not worth following the call for.
-_FEWEST_PRODUCTS = 1 << 20
+_FEWEST_MACS = 1 << 20
 # The layers after a convolution gain from NHWC too, so NCHW must win by this much.
 _LEAD = 1.5
 
@@ -46,7 +46,7 @@ _INDIFFERENT = {
 }
 # These too, but only our kernels add up an NHWC image as exactly as PyTorch's do an NCHW one.
 _NORMS = {F.batch_norm, F.group_norm}
-_QUESTIONS = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__} | {
+_METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__} | {
     getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")
 }
 
@@ -102,34 +102,34 @@ class _Layout:
         self._kernels, self._tuner, self.was_used = calls.kernels, tuner, False
         # What was read in NHWC, and so will get its gradient in NHWC.
         self._read = Marks()
-        self._turned, self._ever_turned = Marks(), Marks()
+        self._converted, self._ever_nhwc = Marks(), Marks()
         self._addresses: dict[int, int] = {}
 
     def run(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
-        if function in _QUESTIONS or (function is Tensor.is_contiguous and _asks_nhwc(kwargs)):
+        if function in _METADATA or (function is Tensor.is_contiguous and _asks_nhwc(kwargs)):
             return proceed(function, args, kwargs)
         operands = pytree.operands(args, kwargs)
-        turned = [tensor for tensor in operands if self._is_turned(tensor)]
+        converted = [tensor for tensor in operands if self._is_converted(tensor)]
         convolves = function in _CONVOLUTIONS and len(args) > 1 and args[0].dim() == 4
-        if not (turned or convolves):
+        if not (converted or convolves):
             return proceed(function, args, kwargs)
         if not (
             (convolves or function in _INDIFFERENT or self._is_exact_norm(function, args, kwargs))
-            and all(tensor in self._turned or _is_nchw(tensor) for tensor in operands)
+            and all(tensor in self._converted or _is_nchw(tensor) for tensor in operands)
             and can_replace()
             and "memory_format" not in kwargs
-            and (turned or self._is_worth_turning(function, args, kwargs))
+            and (converted or self._is_worth_converting(function, args, kwargs))
         ):
-            for tensor in turned:
-                self._turn_back(tensor)
+            for tensor in converted:
+                self._restore(tensor)
             return proceed(function, args, kwargs)
-        for tensor in turned:
+        for tensor in converted:
             self._read.add(tensor)
         if convolves:
             self.was_used = True
-            is_nhwc = args[0] in self._turned and args[0].is_contiguous(memory_format=_NHWC)
-            args = (args[0] if is_nhwc else _turn(args[0]), self._shielded(args[1]), *args[2:])
-        elif len(turned) < len(operands) and function not in _NORMS:
+            is_nhwc = args[0] in self._converted and args[0].is_contiguous(memory_format=_NHWC)
+            args = (args[0] if is_nhwc else _to_nhwc(args[0]), self._shielded(args[1]), *args[2:])
+        elif len(converted) < len(operands) and function not in _NORMS:
             kept = int(_is_in_place(function))
             args = (*args[:kept], *pytree.map_tensors(self._shielded, args[kept:]))
         output = proceed(function, args, kwargs)
@@ -141,12 +141,12 @@ class _Layout:
         return output
 
     def release(self, output: Any) -> None:
-        """Turns back what outlives the call. Copying what only autograd holds would be wasted."""
+        """Restores what outlives the call. Copying what only autograd holds would be wasted."""
         for tensor in pytree.tensors(output, objects=True):
-            self._is_turned(tensor)
-        for tensor, holders in _holders(self._turned):
+            self._is_converted(tensor)
+        for tensor, holders in _holders(self._converted):
             if torch_private.native_owners(tensor) == 1 or holders >= _holders_of_a_kept_tensor():
-                self._turn_back(tensor)
+                self._restore(tensor)
 
     def _is_exact_norm(self, function: Any, args: Args, kwargs: Kwargs) -> bool:
         if function is F.batch_norm and not norm.sums_pixels(*args, **kwargs):
@@ -156,47 +156,47 @@ class _Layout:
 
     def _shielded(self, tensor: Any) -> Any:
         """An NCHW operand of a function that runs in NHWC must still get an NCHW gradient."""
-        if tensor in self._turned or not (tensor.requires_grad and torch.is_grad_enabled()):
+        if tensor in self._converted or not (tensor.requires_grad and torch.is_grad_enabled()):
             return tensor
         return _NchwGradient.apply(tensor, False) if tensor.dim() > 2 else tensor
 
-    def _is_worth_turning(self, function: Any, args: Args, kwargs: Kwargs) -> bool:
+    def _is_worth_converting(self, function: Any, args: Args, kwargs: Kwargs) -> bool:
         if self._tuner is None:
             return True
         x, weight = args[:2]
-        if weight.dim() != 4 or len(x) * x.shape[2:].numel() * weight.numel() < _FEWEST_PRODUCTS:
+        if weight.dim() != 4 or len(x) * x.shape[2:].numel() * weight.numel() < _FEWEST_MACS:
             return False
 
         def plain(*operands: Any) -> Tensor:
             return function(*operands, **kwargs)
 
         def measure() -> str:
-            images = (_turn(x), *args[1:])
+            images = (_to_nhwc(x), *args[1:])
             steps = {"NHWC": timer.step_of(plain, images), "NCHW": timer.step_of(plain, args)}
             return timer.fastest(steps, _LEAD)
 
         size = "x".join(str(magnitude(side)) for side in (len(x), *x.shape[2:]))
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
-        question = f"layout for {function.__name__} {[*weight.shape]} on {size} {dtype}"
-        return self._tuner.choose(with_mode(question, args), ("NHWC", "NCHW"), measure) == "NHWC"
+        key = f"layout for {function.__name__} {[*weight.shape]} on {size} {dtype}"
+        return self._tuner.choose(with_mode(key, args), ("NHWC", "NCHW"), measure) == "NHWC"
 
-    def _is_turned(self, tensor: Tensor) -> bool:
+    def _is_converted(self, tensor: Tensor) -> bool:
         base = torch_private.base_of(tensor)
         # An `autograd.Function` that returns its input makes a view without our seeing it.
-        if base in self._ever_turned and tensor.data_ptr() == self._addresses[id(base)]:
-            if tensor not in self._turned:
+        if base in self._ever_nhwc and tensor.data_ptr() == self._addresses[id(base)]:
+            if tensor not in self._converted:
                 _give_nchw_gradient(tensor)
-            self._turned.add(tensor)
-        return tensor in self._turned
+            self._converted.add(tensor)
+        return tensor in self._converted
 
     def _mark(self, tensor: Tensor) -> None:
-        self._turned.add(tensor)
-        self._ever_turned.add(tensor)
+        self._converted.add(tensor)
+        self._ever_nhwc.add(tensor)
         self._addresses[id(tensor)] = tensor.data_ptr()
 
-    def _turn_back(self, tensor: Tensor) -> None:
+    def _restore(self, tensor: Tensor) -> None:
         # In place, so that a later write through a view still reaches this tensor.
-        self._turned.discard(tensor)
+        self._converted.discard(tensor)
         tensor.data = _nchw_copy(tensor.data)
         if tensor in self._read:
             _give_nchw_gradient(tensor)
@@ -241,7 +241,7 @@ def _is_in_place(function: Any) -> bool:
     return name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
 
 
-def _turn(tensor: Tensor) -> Tensor:
+def _to_nhwc(tensor: Tensor) -> Tensor:
     if not torch.is_grad_enabled():
         return tensor.clone(memory_format=_NHWC)
     return _NchwGradient.apply(tensor, True)
@@ -266,9 +266,9 @@ class _NchwGradient(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, turns: bool) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, converts: bool) -> Tensor:
         alias = tensor.detach()
-        if turns:
+        if converts:
             alias.data = tensor.clone(memory_format=_NHWC)
         return alias
 

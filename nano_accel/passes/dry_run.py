@@ -1,4 +1,4 @@
-"""Times a model's forward and backward in several implementations, and leaves no trace."""
+"""Dry runs: times a model's forward and backward in each implementation, and leaves no trace."""
 
 from __future__ import annotations
 
@@ -29,21 +29,21 @@ def described(module: nn.Module, inputs: Iterable[Tensor]) -> str:
 def times(
     module: nn.Module, args: Args, kwargs: Kwargs, implementations: Mapping[str, Implementation]
 ) -> dict[str, float]:
-    """The seconds that each way takes. It raises what the model raises."""
+    """The seconds that each implementation takes. It raises what the model raises."""
     surroundings = Surroundings(module, args, kwargs)
     weights = [p for p in module.parameters() if p.requires_grad]
     if any(any(torch_private.tensor_hooks(weight)) for weight in weights):
         weights = []  # a hook may step an optimizer
 
-    def step(way: Implementation) -> None:
-        output = way(*pytree.map_tensors(_copy, (args, kwargs)))
+    def step(run: Implementation) -> None:
+        output = run(*pytree.map_tensors(_copy, (args, kwargs)))
         timer.differentiate(pytree.tensors(output, objects=True), weights)
 
     # The journal is too slow to time under. One run shows it what the model writes to.
     with surroundings.trial(), surroundings.journal():
         own_args, own_kwargs = pytree.map_tensors(_copy, (args, kwargs))
         torch_private.own_call(module)(*own_args, **own_kwargs)
-    steps = {name: functools.partial(step, way) for name, way in implementations.items()}
+    steps = {name: functools.partial(step, run) for name, run in implementations.items()}
     return timer.times(steps, around=surroundings.trial)
 
 

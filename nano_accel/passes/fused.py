@@ -48,7 +48,7 @@ class Fused(Automatic):
 @contextlib.contextmanager
 def _our_steps(job: Job) -> Iterator[None]:
     has_adam = not job.optimizers or any(isinstance(o, optim.Adam) for o in job.optimizers)
-    # For all the job's steps or none: a weight must round alike whole and cut into stretches.
+    # For all the job's steps or none: a weight must round alike whole and in ZeRO-1 shards.
     ours = has_adam and weight_count(job) >= _FEWEST_FOR_OURS and native_library.loaded()
     with contextlib.ExitStack() as stack:
         stack.callback(_Flagged.clear)  # Ctrl-C may have come between a step's hooks

@@ -1,4 +1,4 @@
-"""Runs the costly functions inside a model call in whichever way is fastest on this machine."""
+"""Runs each operator inside a model call in the fastest implementation on this machine."""
 
 from __future__ import annotations
 
@@ -114,11 +114,11 @@ class _Dispatcher:
         candidates = self._calls.kernels[function](*args, **kwargs)
         if candidates is None:
             return None
-        way = self._choose(candidates)
+        chosen = self._choose(candidates)
         if candidates.then and native_library.loaded():
-            candidates = candidates.then(candidates, way)
-            way = self._choose(candidates)
-        if way == "PyTorch":
+            candidates = candidates.then(candidates, chosen)
+            chosen = self._choose(candidates)
+        if chosen == "PyTorch":
             return None
         self._no_ops.worked, operands = True, candidates.operands
         if candidates.lowers and not self._casts and torch.is_autocast_enabled("cpu"):
@@ -126,7 +126,7 @@ class _Dispatcher:
             operands = pytree.map_tensors(Tensor.bfloat16, operands)
         generator = torch.get_rng_state()
         try:
-            return candidates.implementations[way](*operands)
+            return candidates.implementations[chosen](*operands)
         except Exception:
             torch.set_rng_state(generator)
             raise
@@ -150,5 +150,5 @@ class _Dispatcher:
             )
 
         return self._tuner.choose(
-            with_mode(candidates.question, candidates.operands), implementations, measure
+            with_mode(candidates.key, candidates.operands), implementations, measure
         )

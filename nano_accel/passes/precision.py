@@ -83,7 +83,7 @@ def _lowered(
 class _Faster:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._questions: dict[Any, str] = {}
+        self._keys: dict[Any, str] = {}
 
     def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         job, inputs = self._job, pytree.tensors((args, kwargs))
@@ -91,27 +91,27 @@ class _Faster:
         kind = (module, learns, *(magnitude(tensor.numel()) for tensor in inputs))
         if may_run_again() or torch.is_autocast_enabled("cpu") or torch_private.is_observed():
             return proceed(module, args, kwargs)
-        if kind not in self._questions:
+        if kind not in self._keys:
             if any(map(nn.parameter.is_lazy, module.parameters())):
                 return proceed(module, args, kwargs)
             mode = "training" if learns else "inference"
-            self._questions[kind] = f"precision for {dry_run.described(module, inputs)}, {mode}"
+            self._keys[kind] = f"precision for {dry_run.described(module, inputs)}, {mode}"
         implementations: dict[str, dry_run.Implementation] = {
             "bf16": functools.partial(_lowered, job, torch.bfloat16, proceed, module),
             "float32": functools.partial(proceed, module),
         }
-        # A split table's lookups need all the workers, so such a model is not rehearsed.
+        # A split table's lookups need all the workers, so such a model gets no dry run.
         measure = functools.partial(self._measure, module, args, kwargs, implementations)
         chosen = (
             "bf16"
             if job.sharded
-            else job.tuner.choose(self._questions[kind], [*implementations], measure)
+            else job.tuner.choose(self._keys[kind], [*implementations], measure)
         )
         return implementations[chosen](args, kwargs)
 
     def _measure(self, module: nn.Module, args: Args, kwargs: Kwargs, implementations: Any) -> str:
         calls = self._job.hooks.calls
-        # Alone: what follows this worker's rows, or exchanges statistics, must not see it.
+        # Alone: what follows this worker's rows, or all-gathers statistics, must not see it.
         with patched(calls, "functions", Chain()), patched(calls, "inside", True):
             try:
                 seconds = dry_run.times(module, args, kwargs, implementations)

@@ -1,4 +1,4 @@
-"""Has each worker step only its share of the optimizer's large parameters."""
+"""ZeRO-1: each rank updates its shard of the large parameters, then all-gathers."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ _ELEMENTWISE = (
     *(optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad, optim.RMSprop),
     *(optim.Adamax, optim.NAdam, optim.RAdam, optim.Adadelta),
 )
-# Below these, cutting and gathering cost more than the step.
+# Below these, sharding and all-gathering cost more than the step.
 _SMALLEST_BYTES, _LEAST_TOTAL_BYTES = 128 << 10, 4 << 20
 
 
 class SharedStep(Automatic):
-    """Gradients are still averaged whole, so only the state needs care: see `pooled_state`."""
+    """Gradients are still averaged whole, so only the state needs care: see `zero_state`."""
 
     name = "shared_step"
 
@@ -41,7 +41,7 @@ class SharedStep(Automatic):
         known = {id(parameter) for parameter in job.parameters()} - job.sharded
         if job.optimizers and not any(type(o) in _ELEMENTWISE for o in job.optimizers):
             names = ", ".join(dict.fromkeys(type(o).__name__ for o in job.optimizers))
-            return f"a step of {names} can't be cut into stretches"
+            return f"a step of {names} can't be sharded"
         if job.optimizers and not any(_large(optimizer, known) for optimizer in job.optimizers):
             return "the optimizer has too little state to gain from it"
         return None

@@ -1,6 +1,6 @@
 """Attaches the `sparsity` flag's algorithm, and steps it through the job's hooks.
 
-An algorithm's own hooks would slow the exchange of gradients and stop fused steps, so they are
+An algorithm's own hooks would slow the gradients' all-reduce and stop fused steps, so they are
 off during the call. They are back afterwards, and a plain loop can go on from there.
 """
 

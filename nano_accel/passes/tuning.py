@@ -27,7 +27,7 @@ class Tuning(Automatic):
                     "" if at_once else "; the workers share no cache, so new ones hold next call"
                 )
             finally:
-                job.report.tuned.update(job.tuner.answers)
+                job.report.tuned.update(job.tuner.choices)
 
 
 def _agree(tuner: Tuner, group: Group) -> None:

@@ -61,7 +61,7 @@ def outcome(**flags):
 
 def test_tuning_leaves_no_trace_and_a_cached_choice_repeats_bit_for_bit(monkeypatch):
     report = oracle.check(make, 1, dtype=torch.float32, tolerance=1e-4)
-    assert {"layout", "linear"} <= {question.split()[0] for question in report.tuned}
+    assert {"layout", "linear"} <= {key.split()[0] for key in report.tuned}
     first, _ = outcome()
     monkeypatch.setattr(timer, "times", None)
     second, again = outcome()
@@ -96,7 +96,7 @@ def test_the_parts_of_multi_head_attention_are_tuned():
     layer, x = nn.MultiheadAttention(128, 2), torch.randn(64, 16, 128)
     fast = accelerate(lambda: layer(x, x, x, need_weights=False)[0])
     torch.testing.assert_close(fast(), fast.__wrapped__(), atol=1e-5, rtol=0)
-    kinds = {question.split()[0] for question in fast.report.tuned}
+    kinds = {key.split()[0] for key in fast.report.tuned}
     assert kinds == {"linear", "zeros", "attention"}
 
 
@@ -104,9 +104,9 @@ def test_a_cold_cache_gives_what_the_warm_one_will():
     oracle.assert_same(outcome()[0], outcome()[0], 0)
 
 
-def choose_own_rank(model=nn.Linear(1, 1), question="rank"):  # noqa: B008
+def choose_own_rank(model=nn.Linear(1, 1), key="rank"):  # noqa: B008
     job = execute.current().job
-    return all_gather(job.tuner.choose(question, ["none", "0", "1"], lambda: str(job.rank)))
+    return all_gather(job.tuner.choose(key, ["none", "0", "1"], lambda: str(job.rank)))
 
 
 def test_workers_make_one_choice():
@@ -124,22 +124,22 @@ def test_workers_without_a_cache_follow_worker_0_from_the_next_call(tmp_path, mo
 def test_a_folder_that_others_can_write_is_not_used():
     cache.folder().chmod(0o777)
     assert cache.folder() is None
-    assert cache.publish("question", "first") == cache.publish("question", "second") == "first"
+    assert cache.publish("key", "first") == cache.publish("key", "second") == "first"
 
 
 def test_stored_choices_replace_this_machines_own_but_another_machines_do_not():
-    cache.publish("question", "old")
-    stored = {**autotune.choices(), "question": "new", "../outside": "ignored"}
+    cache.publish("key", "old")
+    stored = {**autotune.choices(), "key": "new", "../outside": "ignored"}
     autotune.adopt({**stored, "machine": "another"})
-    assert cache.look_up("question") == "old"
+    assert cache.look_up("key") == "old"
     autotune.adopt(stored)
-    assert autotune.choices() == {"machine": cache.machine(), "question": "new"}
+    assert autotune.choices() == {"machine": cache.machine(), "key": "new"}
 
 
 def chosen(measured, options=("plain", "slow", "fast")):
     tuner = Tuner()
     with tuner.measuring():
-        return tuner.choose("question", options, lambda: measured)
+        return tuner.choose("key", options, lambda: measured)
 
 
 def test_a_new_candidate_is_measured():
@@ -167,7 +167,7 @@ from nano_accel.autotune import Tuner, contention
 contention.Watch.was_busy = lambda watch: True
 tuner = Tuner()
 with tuner.measuring():
-    print(tuner.choose("question", ["plain", "slow", "fast"], lambda: "slow"), flush=True)
+    print(tuner.choose("key", ["plain", "slow", "fast"], lambda: "slow"), flush=True)
 sys.stdin.read()
 """
 
@@ -191,7 +191,7 @@ def test_a_busy_machines_choice_stays_provisional_through_a_checkpoint(tmp_path,
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "later"))
     autotune.adopt(stored)
     assert chosen("fast") == "slow"
-    assert not [*cache.folder().glob("question*")]
+    assert not [*cache.folder().glob("key*")]
 
 
 @pytest.mark.parametrize("busy_ranks", [{0}, {0, 1}])
@@ -199,7 +199,7 @@ def test_workers_make_one_choice_on_a_busy_machine(busy_ranks):
     def choose(model):
         is_busy = execute.current().job.rank in busy_ranks
         with patched(contention.Watch, "was_busy", lambda watch: is_busy):
-            return choose_own_rank(question="busy rank")
+            return choose_own_rank(key="busy rank")
 
     first, second = accelerate(choose, num_processes=2)(nn.Linear(1, 1))
     assert first == second != "none"
@@ -233,7 +233,7 @@ def test_ways_are_timed_by_the_wall_clock(monkeypatch):
 
 
 def test_the_releases_stored_choices_load_and_are_measured_again():
-    autotune.adopt({"machine": "9c1185a5c5e9fc54", "question, 2 threads": "slow"})
+    autotune.adopt({"machine": "9c1185a5c5e9fc54", "key, 2 threads": "slow"})
     assert autotune.choices() == {"machine": cache.machine()}
 
 

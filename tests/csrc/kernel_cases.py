@@ -126,7 +126,7 @@ def bernoulli(dtype):
     ours, theirs = torch.Generator().manual_seed(1), torch.Generator().manual_seed(1)
     for count in (1, 1001, 312):
         expected = torch.empty(count).bernoulli_(0.3, generator=theirs)
-        yield dropout._coins(expected.shape, 0.3, ours), expected
+        yield dropout._mask(expected.shape, 0.3, ours), expected
 
 
 def apply_mask(dtype):

@@ -170,9 +170,9 @@ def image(*shape, dtype=torch.float32):
 
 def assert_candidates_agree(candidates, dtype, autocast=False):
     found = []
-    for way in candidates.implementations.values():
+    for implementation in candidates.implementations.values():
         with torch.autocast("cpu", enabled=autocast):
-            output = way(*candidates.operands)
+            output = implementation(*candidates.operands)
         torch.manual_seed(2)
         leaves = [x for x in candidates.operands if x is not None and x.requires_grad]
         seed = torch.randn(output.shape).to(dtype)

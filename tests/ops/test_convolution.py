@@ -119,7 +119,7 @@ def test_a_bad_input_gets_pytorchs_error(x):
     dtype=DTYPES,
     autocast=st.booleans(),
 )
-def test_each_method_is_a_convolution(
+def test_each_algorithm_is_a_convolution(
     count, channels, sides, window, padding, depthwise, bias, frozen, threads, dtype, autocast
 ):
     torch.manual_seed(0)
@@ -144,8 +144,8 @@ def test_same_padding_keeps_the_size(size):
     layer = nn.Conv2d(16, 16, size, padding="same")
     x = image(2, 16, 6, 7)
     candidates = convolution.candidates(x, layer.weight, layer.bias, 1, "same")
-    for way in candidates.implementations.values():
-        assert_close(way(*candidates.operands), layer(x))
+    for implementation in candidates.implementations.values():
+        assert_close(implementation(*candidates.operands), layer(x))
 
 
 @pytest.mark.usefixtures("every_pass_applies")

@@ -41,19 +41,19 @@ def test_dropout_draws_the_plain_mask_and_leaves_the_plain_state(
     drawn, count, p, order, step, dtype
 ):
     x, found = torch.randn(count, 2, 3, dtype=dtype).permute(order)[::step], []
-    for way in (F.dropout, dropout.dropped):
+    for implementation in (F.dropout, dropout.dropped):
         torch.manual_seed(count)
         torch.rand(drawn)
-        output = way(x, p)
+        output = implementation(x, p)
         found.append((output, output.stride(), torch.get_rng_state()))
     assert_close(*found, atol=0, rtol=0)
 
 
 @pytest.mark.usefixtures("every_pass_applies")
 @pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 0, 1)])
-def test_coins_fall_in_the_plain_order_in_any_layout(order):
+def test_masks_are_drawn_in_the_plain_order_in_any_layout(order):
     found = []
-    for way in (torch.Tensor.bernoulli_, dropout.bernoulli_):
+    for implementation in (torch.Tensor.bernoulli_, dropout.bernoulli_):
         torch.manual_seed(0)
-        found.append(way(torch.empty_permuted((5, 6, 7), order), 0.3))
+        found.append(implementation(torch.empty_permuted((5, 6, 7), order), 0.3))
     assert torch.equal(*found)

@@ -56,7 +56,7 @@ def test_bad_arguments_get_pytorchs_error(operands):
     dtypes=st.tuples(DTYPES, DTYPES),
     autocast=st.booleans(),
 )
-def test_each_product_is_a_linear_layer(sizes, bias, threads, dtypes, autocast):
+def test_each_gemm_is_a_linear_layer(sizes, bias, threads, dtypes, autocast):
     torch.manual_seed(0)
     layer = nn.Linear(*sizes[1:], bias).to(dtypes[0])
     x = torch.randn(sizes[:2], dtype=dtypes[autocast], requires_grad=True)
@@ -154,23 +154,23 @@ def refused(*factors):
     raise AssertionError("the zeros were not skipped")
 
 
-def matrix(rows, columns, turned, share=1.0):
+def matrix(rows, columns, transposed, share=1.0):
     values = torch.randn(rows, columns) * (torch.rand(rows, columns) < share)
-    return values.t().contiguous().t() if turned else values
+    return values.t().contiguous().t() if transposed else values
 
 
 @settings(max_examples=100)
 @given(
     sizes=st.tuples(*[st.integers(8, 140) | st.integers(500, 1100)] * 3),
-    turned=st.tuples(st.booleans(), st.booleans()),
+    transposed=st.tuples(st.booleans(), st.booleans()),
     share=st.sampled_from([0, 0.02, 0.4]),
     has_bias=st.booleans(),
     threads=st.integers(2, 5),
 )
-@example(sizes=(1024, 192, 256), turned=(True, False), share=0.4, has_bias=True, threads=2)
-def test_it_is_a_product_whatever_the_threads(sizes, turned, share, has_bias, threads):
+@example(sizes=(1024, 192, 256), transposed=(True, False), share=0.4, has_bias=True, threads=2)
+def test_it_is_a_product_whatever_the_threads(sizes, transposed, share, has_bias, threads):
     torch.manual_seed(0)
-    left, right = matrix(*sizes[:2], turned[0], share), matrix(*sizes[1:], turned[1])
+    left, right = matrix(*sizes[:2], transposed[0], share), matrix(*sizes[1:], transposed[1])
     left[0].normal_()  # a row that leaves nothing out
     bias, found = torch.randn(sizes[2]) if has_bias else None, []
     for count in (1, threads):
@@ -206,9 +206,11 @@ def test_the_input_that_it_is_timed_on_has_enough_zeros(shape):
 
 @pytest.mark.parametrize("fastest", ["PyTorch", "oneDNN", "GEMM"])
 def test_a_model_with_relus_learns_as_in_plain(both, monkeypatch, fastest):
-    def choose(tuner, question, implementations, measure):
+    def choose(tuner, key, implementations, measure):
         return next(
-            way for way in ("sparse GEMM", fastest, implementations[0]) if way in implementations
+            implementation
+            for implementation in ("sparse GEMM", fastest, implementations[0])
+            if implementation in implementations
         )
 
     def train(model, x):
@@ -224,7 +226,7 @@ def test_a_model_with_relus_learns_as_in_plain(both, monkeypatch, fastest):
         native_library, "call", lambda *given: calls.append(given[0]) or call(*given)
     )
     monkeypatch.setattr(Tuner, "choose", choose)
-    monkeypatch.setattr(linear, "_FEWEST_PRODUCTS", 1)
+    monkeypatch.setattr(linear, "_FEWEST_MACS", 1)
     monkeypatch.setattr(linear, "_FEWEST_TO_SKIP", 1)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(40, 100), nn.ReLU(inplace=True), nn.Linear(100, 70))
@@ -239,4 +241,4 @@ def test_it_is_tuned_for_a_large_layer_and_draws_no_number(tmp_path, monkeypatch
     function, state = accelerate(lambda model: model(x)), torch.get_rng_state()
     assert_close(function(model), model(x))
     assert torch.equal(state, torch.get_rng_state())
-    assert any(question.startswith("zeros in linear 512") for question in function.report.tuned)
+    assert any(key.startswith("zeros in linear 512") for key in function.report.tuned)

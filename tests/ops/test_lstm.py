@@ -105,8 +105,8 @@ def test_it_is_as_exact_as_float32_on_small_and_large_sums(scale):
 
 
 def penalty(model, x):
-    (slope,) = torch.autograd.grad(model(x)[0].square().sum(), x, create_graph=True)
-    return torch.autograd.grad(slope.square().sum(), [*model.parameters()])
+    (grad,) = torch.autograd.grad(model(x)[0].square().sum(), x, create_graph=True)
+    return torch.autograd.grad(grad.square().sum(), [*model.parameters()])
 
 
 def jacobian(model, x):
@@ -137,7 +137,7 @@ def test_a_nan_stays_in_its_sequence(both):
 
 @pytest.mark.usefixtures("every_pass_applies")
 def test_timing_it_draws_no_numbers(both, monkeypatch):
-    monkeypatch.setattr(Tuner, "choose", lambda _, asked, implementations, measure: measure())
+    monkeypatch.setattr(Tuner, "choose", lambda _, key, implementations, measure: measure())
     model, x = nn.LSTM(4, 16, 2, dropout=0.5), torch.randn(3, 5, 4)
     assert_close(*both(everything, model, x), atol=1e-5, rtol=0)
 

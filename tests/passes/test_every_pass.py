@@ -159,8 +159,8 @@ def test_a_copy_or_a_file_made_in_the_call_holds_nothing_of_ours(make, precision
 
 def test_a_gradient_penalty_is_plain(both):
     def function(model, x):
-        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
-        slope.view(len(x), -1).norm(dim=1).sum().backward()
+        (grad,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        grad.view(len(x), -1).norm(dim=1).sum().backward()
         return [parameter.grad for parameter in model.parameters()]
 
     assert_close(*both(function, Net(), torch.randn(4, 2, 4, 4, requires_grad=True)))

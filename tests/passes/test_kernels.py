@@ -45,8 +45,8 @@ def network():
 
 
 def penalty(model, x):
-    (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
-    slope.square().sum().backward()
+    (grad,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+    grad.square().sum().backward()
     return [parameter.grad for parameter in model.parameters()]
 
 

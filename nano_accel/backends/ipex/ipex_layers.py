@@ -58,8 +58,8 @@ class StandIn:
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
         output = self._layer(self._dense(x))
         # PyTorch's own layout, which a later `view` may depend on.
-        turned = self._options and (_is_channels_last(x) or _is_channels_last(weight))
-        layout = _CHANNELS_LAST[x.dim()] if turned else torch.contiguous_format
+        is_nhwc = self._options and (_is_channels_last(x) or _is_channels_last(weight))
+        layout = _CHANNELS_LAST[x.dim()] if is_nhwc else torch.contiguous_format
         # Detached, because autograd forbids in-place changes to a view made in here.
         return output.to(memory_format=layout).contiguous(memory_format=layout).detach()
 
@@ -86,8 +86,8 @@ class StandIn:
         ]
 
     def _dense(self, tensor: Tensor) -> Tensor:
-        turned = self._options and self._layer.weight_channels_last
-        layout = _CHANNELS_LAST[tensor.dim()] if turned else torch.contiguous_format
+        is_nhwc = self._options and self._layer.weight_channels_last
+        layout = _CHANNELS_LAST[tensor.dim()] if is_nhwc else torch.contiguous_format
         return tensor.contiguous(memory_format=layout)
 
     def differentiable_backward(

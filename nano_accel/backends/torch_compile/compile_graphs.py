@@ -32,11 +32,11 @@ class Graph:
 
     def __init__(self, traced: torch.fx.GraphModule, inputs: list[Any], exact: bool) -> None:
         self._traced = traced
-        # Draws are made by PyTorch's own kernels, and a dropout mask follows its input's layout.
+        # RNG calls run in PyTorch's own kernels, and a dropout mask follows its input's layout.
         drops = any("dropout" in str(node.target) for node in traced.graph.nodes)
         options = {"fallback_random": exact} | ({"layout_optimization": False} if drops else {})
         self._compiled = torch_private.inductor(traced, inputs, **options)
-        self._draws_alike: bool | None = None
+        self._has_plain_rng: bool | None = None
 
     def __call__(self, *inputs: Any) -> Any:
         if not Graph.admits(self, inputs):
@@ -44,16 +44,16 @@ class Graph:
         return self._compiled(*inputs)
 
     def draws_alike(self, inputs: Args) -> bool:
-        """Whether it draws what the uncompiled code does. That is tried once, on copies."""
-        if self._draws_alike is None:
+        """Whether its RNG calls are the uncompiled code's. That is tried once, on copies."""
+        if self._has_plain_rng is None:
             state, outputs = _trial(self._traced, inputs)
-            self._draws_alike = torch.equal(state, torch.get_rng_state())  # it draws nothing
-            if not self._draws_alike:
+            self._has_plain_rng = torch.equal(state, torch.get_rng_state())  # it has no RNG call
+            if not self._has_plain_rng:
                 own_state, own = _trial(self._compiled, inputs)
-                self._draws_alike = torch.equal(state, own_state) and all(
+                self._has_plain_rng = torch.equal(state, own_state) and all(
                     map(_is_near, outputs, own)
                 )
-        return self._draws_alike
+        return self._has_plain_rng
 
 
 def copy_of(function: Any) -> Any:
@@ -104,9 +104,9 @@ def _trial(run: Callable[..., Any], inputs: Args) -> tuple[Tensor, Any]:
 
 
 def _is_near(plain: Any, compiled: Any) -> bool:
-    """Loose enough for bf16's rounding. Other draws differ by far more."""
+    """Loose enough for bf16's rounding. Other random numbers differ by far more."""
     if not isinstance(plain, Tensor):
         return True
     plain, compiled = (tensor.detach().double().nan_to_num(0, 0, 0) for tensor in (plain, compiled))
-    share = 0.03 if torch.is_autocast_enabled("cpu") else 1e-3
-    return bool((plain - compiled).norm() <= share * plain.norm())
+    tolerance = 0.03 if torch.is_autocast_enabled("cpu") else 1e-3
+    return bool((plain - compiled).norm() <= tolerance * plain.norm())

@@ -64,7 +64,7 @@ def _standing_in(
     owners.job.sharded.add(id(stand_in))
     try:
         if spread and spread.touched is not None:
-            with table.idle.offered(grad, spread.touched):
+            with table.idle.declared(grad, spread.touched):
                 yield
         else:
             table.idle.forget()

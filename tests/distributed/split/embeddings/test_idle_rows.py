@@ -40,7 +40,7 @@ def test_flags_change_no_bit(width, steps, decoupled):
             grad = torch.zeros_like(weight).index_fill_(0, rows, 1)
             lists = [weight], [grad], [mean], [square], [], [torch.tensor(float(count))]
             given = {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": decay}
-            with idle.offered(grad, [rows]) if idle else contextlib.nullcontext():
+            with idle.declared(grad, [rows]) if idle else contextlib.nullcontext():
                 adam.step(decoupled, *lists, **given)
         return torch.stack([weight, mean, square])
 
