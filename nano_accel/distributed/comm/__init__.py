@@ -1,1 +1,1 @@
-"""How workers talk to each other: a `Group`, with shared memory or gloo behind it."""
+"""Collectives (`Group`), and the transports beneath them: shared memory, TCP and gloo."""

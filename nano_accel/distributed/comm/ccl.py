@@ -1,4 +1,4 @@
-"""Intel's oneCCL, where its bindings are installed."""
+"""Loads Intel's oneCCL backend for torch.distributed, where its bindings are installed."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Exchanges tensors through gloo, over the loopback interface."""
+"""Collectives through gloo or oneCCL, for the ranks of one host, over the loopback interface."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 class GlooGroup(Group):
-    """Workers still meet on the transport first: a wait inside gloo could not be cancelled."""
+    """Each collective starts with a barrier on the transport: gloo's waits can't be cancelled."""
 
     def __init__(self, transport: Transport, rendezvous: str, backend: str = "gloo") -> None:
         super().__init__(transport)
@@ -27,7 +27,7 @@ class GlooGroup(Group):
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
 
     def _all_gather(self, parts: list[Tensor], purpose: str) -> None:
-        self._agree(purpose, parts)
+        self._check_sizes(purpose, parts)
         with self.shielded(), self.transport.waiting():
             for rank, part in enumerate(parts):
                 if len(part):
@@ -35,7 +35,7 @@ class GlooGroup(Group):
 
     def _all_reduce(self, tensors: list[Tensor], purpose: str, scale: float) -> None:
         total = torch.cat(tensors)
-        self._agree(purpose, tensors)
+        self._check_sizes(purpose, tensors)
         with self.shielded(), self.transport.waiting():
             dist.all_reduce(total)
         if scale != 1:

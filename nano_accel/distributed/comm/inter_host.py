@@ -1,4 +1,4 @@
-"""Moves tensors between hosts, through gloo or oneCCL. One worker of each host takes part."""
+"""Asynchronous collectives between the hosts' leader ranks, through gloo or oneCCL."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from nano_accel.errors import WorkerError
 
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 _CONNECT = datetime.timedelta(seconds=25)
-# The workers watch each other, and keep the user's `timeout`, so gloo's own must never come first.
+# The ranks detect deaths and enforce the user's `timeout`, so gloo's own must never come first.
 _NEVER = datetime.timedelta(days=7)
 
 
-class Network:
+class InterHostGroup:
     def __init__(self, backend: str, store: Any, host: int, hosts: int, interface: str) -> None:
         self.backend = backend
-        # Operations since `connect`, or None if it is due.
+        # Collectives started since `connect`, or None if it must be called.
         self.started: int | None = None
         self._store, self._host, self._hosts, self._interface = store, host, hosts, interface
         self._group: Any = None
@@ -38,12 +38,12 @@ class Network:
                 f"The hosts could not connect through {self.backend} on {self._interface}: {error}"
                 "\nLet them reach each other on every TCP port, or set GLOO_SOCKET_IFNAME."
             ) from error
-        # Its destructor would wait for an operation with a dead host, and the process not end.
+        # Its destructor would wait for a collective with a dead host, and the process not end.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
         self.started = 0
 
     def all_reduce(self, tensor: Tensor) -> Any:
-        """Starts the sum, in place."""
+        """Starts an in-place sum, and gives its `Work` handle."""
         real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         return self._start(self._group.allreduce, real, dist.AllreduceOptions())
 

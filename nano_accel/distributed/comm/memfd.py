@@ -1,4 +1,4 @@
-"""Nameless shared files: no other user can open them, and none can be left behind."""
+"""Anonymous shared files (memfd): no other user can open them, and none can be left behind."""
 
 from __future__ import annotations
 

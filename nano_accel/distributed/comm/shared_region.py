@@ -1,4 +1,4 @@
-"""Memory that all the workers of one host map, so that one can read it without the others' help."""
+"""Shared memory that all the ranks of one host map, so that one can read it with no collective."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _PURPOSE = "making shared memory"
 
 
 class Region:
-    """It has no name, and is freed when the last worker lets go of it."""
+    """An anonymous mapping, which is freed when the last rank drops it."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -24,7 +24,7 @@ class Region:
 
     @classmethod
     def create(cls, group: Group, size: int) -> Region | None:
-        """None on every worker if there is no room, or if any of them can't open it."""
+        """A collective. None on every rank if there is no room, or if any of them can't open it."""
         region, address = None, None
         if group.rank == 0:
             with contextlib.suppress(OSError, TransferError), contextlib.ExitStack() as stack:
@@ -42,5 +42,5 @@ class Region:
         return region if all(group.barrier(_PURPOSE, region is not None)) else None
 
     def private(self) -> mmap.mmap:
-        """A view that costs nothing until it is read. Writes to it stay in this process."""
+        """A copy-on-write mapping: it costs nothing until read, and writes stay in this process."""
         return mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_COPY)

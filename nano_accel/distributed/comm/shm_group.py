@@ -1,4 +1,4 @@
-"""Exchanges tensors through the transport's shared memory."""
+"""All-reduce and all-gather through the transport's shared-memory slots."""
 
 from __future__ import annotations
 
@@ -12,23 +12,23 @@ from nano_accel.distributed.comm.group import Group
 from nano_accel.distributed.comm.shm_transport import SLOT_BYTES
 from nano_accel.system import torch_private
 
-# Up to this size a second round costs more than every worker adding up everything.
-_ONE_ROUND_BYTES = 64 << 10
+# Up to this size a second round costs more than every rank reducing everything.
+_ONE_SHOT_BYTES = 64 << 10
 
 
 class SharedMemoryGroup(Group):
     name = "shared memory"
 
-    def all_gather_pieces(self, stretches: Sequence[list[Tensor]], purpose: str) -> None:
+    def all_gather_pieces(self, shards: Sequence[list[Tensor]], purpose: str) -> None:
         """`all_gather` in one round, for a list of flat tensors from each rank that fits a slot."""
-        everything = [*itertools.chain(*stretches)]
+        everything = [*itertools.chain(*shards)]
         slots = self.transport.slots(everything[0].dtype)
-        for piece, place in _laid_out(stretches[self.rank], slots[self.rank]):
+        for piece, place in _laid_out(shards[self.rank], slots[self.rank]):
             place.copy_(piece)
-        self._agree(purpose, everything)
-        for rank, stretch in enumerate(stretches):
+        self._check_sizes(purpose, everything)
+        for rank, shard in enumerate(shards):
             if rank != self.rank:
-                for piece, place in _laid_out(stretch, slots[rank]):
+                for piece, place in _laid_out(shard, slots[rank]):
                     piece.copy_(place)
 
     def _all_gather(self, parts: list[Tensor], purpose: str) -> None:
@@ -41,19 +41,19 @@ class SharedMemoryGroup(Group):
             self.all_gather_pieces([[part[start : start + step]] for part in parts], purpose)
 
     def _all_reduce(self, tensors: list[Tensor], purpose: str, scale: float) -> None:
-        # Two workers move the same amount either way.
-        is_small = self.size == 2 or sum(tensor.nbytes for tensor in tensors) <= _ONE_ROUND_BYTES
-        way = self._sum_everywhere if is_small else self._sum_by_owner
+        # Two ranks move the same amount either way.
+        is_small = self.size == 2 or sum(tensor.nbytes for tensor in tensors) <= _ONE_SHOT_BYTES
+        algorithm = self._all_reduce_one_shot if is_small else self._reduce_scatter_all_gather
         for window in _windows(tensors, SLOT_BYTES // tensors[0].element_size()):
-            way(window, purpose, scale)
+            algorithm(window, purpose, scale)
 
-    def _sum_everywhere(self, window: list[Tensor], purpose: str, scale: float) -> None:
-        """Every worker adds up all the slots, in rank order."""
+    def _all_reduce_one_shot(self, window: list[Tensor], purpose: str, scale: float) -> None:
+        """One-shot all-reduce: every rank adds up all the slots, in rank order."""
         lengths = [tensor.numel() for tensor in window]
         slots = [slot[: sum(lengths)] for slot in self.transport.slots(window[0].dtype)]
         torch.cat(window, out=slots[self.rank])
-        self._agree(purpose, window)
-        # The first sum can read this worker's own pieces, which spares it a pass over its slot.
+        self._check_sizes(purpose, window)
+        # The first sum can read this rank's own pieces, which spares it a pass over its slot.
         parts = [
             window if rank == self.rank < 2 else slot.split_with_sizes(lengths)
             for rank, slot in enumerate(slots)
@@ -65,21 +65,21 @@ class SharedMemoryGroup(Group):
         if scale != 1:
             torch_private.foreach.mul_(window, scale)
 
-    def _sum_by_owner(self, window: list[Tensor], purpose: str, scale: float) -> None:
-        """Each worker adds up one stretch of the window, in rank order, and the others copy it."""
+    def _reduce_scatter_all_gather(self, window: list[Tensor], purpose: str, scale: float) -> None:
+        """Reduce-scatter, then all-gather: each rank adds up one shard, in rank order."""
         pieces, start = [], 0
         length = -(-sum(map(Tensor.numel, window)) // self.size)
-        stretches = [*_windows(window, length)]
-        stretches += [[]] * (self.size - len(stretches))
-        for owner, stretch in enumerate(stretches):
-            for piece in stretch:
+        shards = [*_windows(window, length)]
+        shards += [[]] * (self.size - len(shards))
+        for owner, shard in enumerate(shards):
+            for piece in shard:
                 pieces.append((owner, piece, slice(start, start + piece.numel())))
                 start += piece.numel()
         slots = self.transport.slots(window[0].dtype)
         for owner, piece, place in pieces:
             if owner != self.rank:
                 slots[self.rank][place].copy_(piece)
-        self._agree(purpose, window)
+        self._check_sizes(purpose, window)
 
         for owner, piece, place in pieces:
             if owner == self.rank:
@@ -88,7 +88,7 @@ class SharedMemoryGroup(Group):
                         piece += slot[place]
                 if scale != 1:
                     piece *= scale
-        self.all_gather_pieces(stretches, purpose)
+        self.all_gather_pieces(shards, purpose)
 
 
 def _laid_out(pieces: list[Tensor], slot: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

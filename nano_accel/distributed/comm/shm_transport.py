@@ -1,4 +1,4 @@
-"""Where the workers of one host meet: a slot of shared memory each, and a pipe to signal on."""
+"""The shared-memory transport for one host: a slot for each rank, and a pipe to signal on."""
 
 from __future__ import annotations
 
@@ -15,27 +15,27 @@ import torch
 from torch import Tensor
 
 from nano_accel.distributed.comm import memfd
-from nano_accel.distributed.comm.transport import NOTE_BYTES, Cancelled, Transport
+from nano_accel.distributed.comm.transport import PAYLOAD_BYTES, Cancelled, Transport
 
 SLOT_BYTES = 2 << 20  # small enough to stay in cache between its writer and its readers
 _SPIN_SECONDS = 0.005
-# A note's length, and how many interrupts its writer has heard of: -1 while it is shielded.
+# A payload's length, and how many interrupts its sender has received: -1 while it is shielded.
 _HEADER = struct.Struct("Ii")
 # A signal is one byte. Its two low bits count the rounds that its sender has completed. It has
 # reached the next, or with _LEFT never will. _REGROUPED marks the rounds after `regroup`.
 _LEFT, _REGROUPED, _BROKEN = 4, 8, 16
 
 
-class Wiring(NamedTuple):
-    """The descriptors behind a transport. The caller makes them, and its workers inherit them."""
+class ShmHandles(NamedTuple):
+    """A transport's shared file and pipes. The caller makes them, and sends them to its workers."""
 
     shared: int
     pipes: list[tuple[int, int]]
 
     @classmethod
-    def create(cls, size: int) -> Wiring:
+    def create(cls, size: int) -> ShmHandles:
         shared = memfd.create()
-        memfd.resize(shared, 2 * size * (NOTE_BYTES + SLOT_BYTES))
+        memfd.resize(shared, 2 * size * (PAYLOAD_BYTES + SLOT_BYTES))
         pipes = [os.pipe() for _ in range(size)]
         for inbox, _ in pipes:
             os.set_blocking(inbox, False)
@@ -45,7 +45,7 @@ class Wiring(NamedTuple):
         return [self.shared, *(end for pipe in self.pipes for end in pipe)]
 
     @classmethod
-    def from_descriptors(cls, descriptors: list[int]) -> Wiring:
+    def from_descriptors(cls, descriptors: list[int]) -> ShmHandles:
         return cls(descriptors[0], list(zip(descriptors[1::2], descriptors[2::2], strict=True)))
 
     def clear(self) -> None:
@@ -55,39 +55,39 @@ class Wiring(NamedTuple):
                 os.read(inbox, 1 << 16)
 
     def abandon(self) -> None:
-        """Cancels every worker's rounds, because one of them is dead."""
+        """Cancels every rank's barriers, because one of them is dead."""
         for _, outbox in self.pipes:
             os.write(outbox, bytes([_BROKEN]))
 
 
 class ShmTransport(Transport):
-    """Workers advance in rounds: each fills its slot, all meet, and each reads the others'.
+    """In each round every rank fills its slot, waits at a barrier, and reads the others' slots.
 
-    Odd and even rounds use different slots. Nobody can be two rounds ahead, so one meeting
-    a round is enough. The pipes are also the memory fence that ARM needs.
+    The slots are double-buffered, by odd and even rounds. No rank can be two rounds ahead, so one
+    barrier a round is enough. The pipes are also the memory fence that ARM needs.
     """
 
-    def __init__(self, wiring: Wiring, rank: int, spin: bool) -> None:
-        self.rank, self.size = rank, len(wiring.pipes)
-        self._inbox, self.abandon = wiring.pipes[rank][0], wiring.abandon
-        self._outboxes = [pipe[1] for other, pipe in enumerate(wiring.pipes) if other != rank]
+    def __init__(self, handles: ShmHandles, rank: int, spin: bool) -> None:
+        self.rank, self.size = rank, len(handles.pipes)
+        self._inbox, self.abandon = handles.pipes[rank][0], handles.abandon
+        self._outboxes = [pipe[1] for other, pipe in enumerate(handles.pipes) if other != rank]
         self._poll = select.poll()
         self._poll.register(self._inbox, select.POLLIN)
         self._spin = _SPIN_SECONDS if spin else 0.0
-        self._memory = mmap.mmap(wiring.shared, 0)
+        self._memory = mmap.mmap(handles.shared, 0)
         self._slots: dict[torch.dtype, list[list[Tensor]]] = {}
         self.reset()
 
     def reset(self) -> None:
         super().reset()
         self._stage = 0
-        # By signal, how many have come; and by stage, the first round that some worker will miss.
+        # By signal, how many have come; and by stage, the first round that some rank will miss.
         self._arrived = [0] * _BROKEN
         self._missed = {0: math.inf, _REGROUPED: math.inf}
 
     def clear(self) -> None:
-        """`reset`, dropping the signals that have come. No other worker may be using it."""
-        self._listen()
+        """`reset`, dropping the signals that have come. No other rank may be using it."""
+        self._receive_signals()
         self.reset()
 
     def leave(self) -> None:
@@ -99,39 +99,41 @@ class ShmTransport(Transport):
         self._signal(_LEFT + self.rounds % 4)
         self._stage, self.rounds, self.closed = _REGROUPED, 0, False
         try:
-            self._round()  # with no note: others may still be reading the slots
+            self._round()  # with no payload: others may still be reading the slots
         except Cancelled:
             return False
         return True
 
-    def is_troubled(self) -> bool:
-        self._listen()
-        return super().is_troubled() or self._missed[self._stage] < math.inf
+    def is_aborting(self) -> bool:
+        self._receive_signals()
+        return super().is_aborting() or self._missed[self._stage] < math.inf
 
     def slots(self, dtype: torch.dtype) -> list[Tensor]:
         if dtype not in self._slots:
             with torch.inference_mode(False):
                 raw = torch.frombuffer(self._memory, dtype=torch.uint8).view(2, self.size, -1)
-                self._slots[dtype] = [list(half[:, NOTE_BYTES:].view(dtype)) for half in raw]
+                self._slots[dtype] = [list(half[:, PAYLOAD_BYTES:].view(dtype)) for half in raw]
         return self._slots[dtype][self.rounds % 2]
 
-    def barrier(self, note: bytes) -> list[bytes]:
+    def barrier(self, payload: bytes) -> list[bytes]:
         self._check()
         half = self.rounds % 2
-        starts = [(half * self.size + r) * (NOTE_BYTES + SLOT_BYTES) for r in range(self.size)]
-        record = _HEADER.pack(len(note), -1 if self.shields else self.interrupts_heard) + note
-        assert len(record) <= NOTE_BYTES
+        starts = [(half * self.size + r) * (PAYLOAD_BYTES + SLOT_BYTES) for r in range(self.size)]
+        record = (
+            _HEADER.pack(len(payload), -1 if self.shields else self.interrupts_received) + payload
+        )
+        assert len(record) <= PAYLOAD_BYTES
         self._memory[starts[self.rank] : starts[self.rank] + len(record)] = record
         self._round()
-        notes, heard = [], []
+        payloads, received = [], []
         for start in starts:
             length, interrupts = _HEADER.unpack_from(self._memory, start)
-            notes.append(self._memory[start + _HEADER.size : start + _HEADER.size + length])
-            heard.append(interrupts)
-        if max(heard) > self.interrupts_raised and min(heard) >= 0:
-            self.interrupts_raised = max(heard)
+            payloads.append(self._memory[start + _HEADER.size : start + _HEADER.size + length])
+            received.append(interrupts)
+        if max(received) > self.interrupts_raised and min(received) >= 0:
+            self.interrupts_raised = max(received)
             raise KeyboardInterrupt
-        return notes
+        return payloads
 
     def sleep(self, spin_until: float) -> None:
         while time.monotonic() < spin_until:
@@ -145,7 +147,7 @@ class ShmTransport(Transport):
         self.waiting_since = started = time.monotonic()
         try:
             while True:
-                self._listen()
+                self._receive_signals()
                 self._check()
                 if self._arrived[own] == self.size - 1:
                     break
@@ -163,7 +165,7 @@ class ShmTransport(Transport):
         for outbox in self._outboxes:
             os.write(outbox, bytes([signal]))
 
-    def _listen(self) -> None:
+    def _receive_signals(self) -> None:
         for signal in os.read(self._inbox, 4096) if self._poll.poll(0) else b"":
             if signal == _BROKEN:
                 self.broken = True

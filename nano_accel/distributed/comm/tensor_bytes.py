@@ -1,4 +1,4 @@
-"""A tensor's memory as bytes, which a note carries at less cost than a pickled tensor."""
+"""A tensor's memory as bytes, which make a cheaper barrier payload than a pickled tensor."""
 
 from __future__ import annotations
 

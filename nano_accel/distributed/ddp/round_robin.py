@@ -1,4 +1,4 @@
-"""Deals a loader's batches out: worker r takes batches r, r + N, r + 2N and so on."""
+"""Round-robin sharding of a loader: rank r takes batches r, r + N, r + 2N and so on."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from nano_accel.distributed.split.same_batches import portable
 from nano_accel.engine.job import Join
 from nano_accel.hooks.loaders import Epoch, Proceed
 
-# For each round: how many workers have a batch of their own, and a way to load this worker's.
+# For each round: how many ranks have a batch of their own, and a function that loads this rank's.
 Rounds = Iterator[tuple[int, Any]]
 
 
@@ -32,11 +32,11 @@ def start_epoch(
             list(sampler) if group.rank == 0 else None, "starting a loader"
         )
         own = order[group.rank :: group.size]
-        own += order[: len(own) * group.size < len(order)]  # a filler for an uneven end
+        own += order[: len(own) * group.size < len(order)]  # a padding batch for an uneven end
         twin = copy.copy(loader)
         vars(twin).update({field: own, "persistent_workers": False})
         rounds = _from_indices(group, len(order), proceed(twin))
-    return Epoch(_deal(group, join, rounds, settle), loader)
+    return Epoch(_own_batches(group, join, rounds, settle), loader)
 
 
 def _from_indices(group: Group, count: int, batches: Iterator[Any]) -> Rounds:
@@ -45,7 +45,7 @@ def _from_indices(group: Group, count: int, batches: Iterator[Any]) -> Rounds:
 
 
 def _from_stream(group: Group, batches: Iterator[Any]) -> Rounds:
-    """Only worker 0 reads a stream, so each sample is seen once however it shuffles."""
+    """Only rank 0 reads a stream, so each sample is seen once however it shuffles."""
     while True:
         read = portable(list(itertools.islice(batches, group.size)))
         read = group.broadcast_object(read, "reading a batch")
@@ -54,7 +54,9 @@ def _from_stream(group: Group, batches: Iterator[Any]) -> Rounds:
         yield len(read), functools.partial(read.__getitem__, group.rank % len(read))
 
 
-def _deal(group: Group, join: Join, rounds: Rounds, settle: Callable[[], None]) -> Iterator[Any]:
+def _own_batches(
+    group: Group, join: Join, rounds: Rounds, settle: Callable[[], None]
+) -> Iterator[Any]:
     for active, load in rounds:
         if active == group.size:
             yield load()
@@ -66,29 +68,32 @@ def _deal(group: Group, join: Join, rounds: Rounds, settle: Callable[[], None]) 
 def _uneven_end(
     group: Group, join: Join, active: int, load: Any, settle: Callable[[], None]
 ) -> Iterator[Any]:
-    """A worker without a batch waits. Only if the others need an exchange, as training does and
-    evaluation doesn't, does it run the loop once more, on a filler that has no weight."""
+    """Uneven inputs, as under DDP's `join`: a rank without a batch waits.
 
-    def tell(needed: bool) -> bool:
+    Only if the others run a collective, as training does and evaluation doesn't, does it run the
+    loop once more, on a padding batch that has no weight.
+    """
+
+    def any_rank_needs(needed: bool) -> bool:
         return any(group.barrier("the uneven end of a loader", needed))
 
     join.joined, join.is_joined = group.size - active, group.rank >= active
     try:
         if join.is_joined:
-            if tell(False):
+            if any_rank_needs(False):
                 yield load()
                 settle()
             return
-        wake = group.before_next = functools.partial(tell, True)
+        wake = group.before_next = functools.partial(any_rank_needs, True)
         try:
             yield load()
         except GeneratorExit:  # the loop was left, perhaps by an exception: no time to wait
             if group.before_next is wake:
-                group.before_next = functools.partial(tell, False)
+                group.before_next = functools.partial(any_rank_needs, False)
             raise
         settle()
         if group.before_next is wake:
             group.before_next = None
-            tell(False)
+            any_rank_needs(False)
     finally:
         join.joined, join.is_joined = 0, False

@@ -1,4 +1,4 @@
-"""Whole-batch mode: each worker trains on its own batches, as in DDP."""
+"""Whole-batch mode, as in DDP: each rank trains on its own batches, and gradients are averaged."""
 
 from __future__ import annotations
 
@@ -25,18 +25,18 @@ from nano_accel.system import random_state, torch_private
 from nano_accel.system.patching import patched
 
 
-class _OfParameters(Gradients):
+class _ParameterGradients(Gradients):
     def __init__(self, job: Job, adopt: Callable[[Sequence[Tensor]], None]) -> None:
         super().__init__(job)
         self._adopt = adopt
         # Parameters that the function made and did not give to `setup`.
-        self._strays: dict[int, Tensor] = {}
+        self._unregistered: dict[int, Tensor] = {}
 
     def known(self) -> list[Tensor]:
-        return list(({id(each): each for each in super().known()} | self._strays).values())
+        return list(({id(each): each for each in super().known()} | self._unregistered).values())
 
     def matched(self, leaves: Sequence[Tensor], request: backward.Request) -> list[Tensor]:
-        """Workers may use different parameters. One that none has used keeps its gradient."""
+        """As `find_unused_parameters` in DDP. A parameter that no rank used keeps its gradient."""
         known, reached = self.known(), set(map(id, leaves))
         listed = set(map(id, known))
         new = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and id(leaf) not in listed]
@@ -44,11 +44,11 @@ class _OfParameters(Gradients):
         used = self.group.all_gather_object(
             own, f"backward, with {len(known) + len(new)} parameters"
         )
-        strays = matching.by_first_use(new, request)
-        self._adopt(strays)
-        self._strays |= {id(leaf): leaf for leaf in strays}
+        unregistered = matching.by_first_use(new, request)
+        self._adopt(unregistered)
+        self._unregistered |= {id(leaf): leaf for leaf in unregistered}
         found = zip(known, *used[: self.job.join.active(self.group)], strict=True)
-        return [parameter for parameter, *flags in found if any(flags)] + strays
+        return [parameter for parameter, *flags in found if any(flags)] + unregistered
 
     def is_common(self, leaf: Tensor) -> bool:
         return isinstance(leaf, nn.Parameter) and not self.group.alone
@@ -62,27 +62,29 @@ class WholeBatches(DataParallel):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.gradients = _OfParameters(job, self.adopt)
-        self._has_dealt = False
+        self.gradients = _ParameterGradients(job, self.adopt)
+        self._has_sharded_loader = False
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
         group, plain = self.group, DataLoader.__len__
 
         def length(loader: DataLoader[Any]) -> int:
-            undealt = group.alone or isinstance(loader.sampler, DistributedSampler)
-            return plain(loader) if undealt else math.ceil(plain(loader) / group.size)
+            keeps_length = group.alone or isinstance(loader.sampler, DistributedSampler)
+            return plain(loader) if keeps_length else math.ceil(plain(loader) / group.size)
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(patches.wrap("utils.data.DataLoader.__len__", lambda _: length))
             for loader in self.job.loaders:
                 if isinstance(loader.sampler, DistributedSampler):
-                    self._aim(loader.sampler, stack)
+                    self._set_sampler_rank(loader.sampler, stack)
             stack.enter_context(super().attached())
             yield
 
-    def _aim(self, sampler: DistributedSampler[Any], stack: contextlib.ExitStack) -> None:
-        """A sampler made in the caller has one rank for all the workers."""
+    def _set_sampler_rank(
+        self, sampler: DistributedSampler[Any], stack: contextlib.ExitStack
+    ) -> None:
+        """A sampler made in the caller has the same `rank` in all the workers."""
         samples = len(sampler.dataset) / self.group.size  # type: ignore[arg-type]
         each = math.floor(samples) if sampler.drop_last else math.ceil(samples)
         fields = {"rank": self.group.rank, "num_replicas": self.group.size, "num_samples": each}
@@ -92,31 +94,31 @@ class WholeBatches(DataParallel):
     def start_epoch(self, proceed: loaders.Proceed, loader: DataLoader[Any]) -> Iterator[Any]:
         if self.group.alone:
             return proceed(loader)
-        self._has_dealt = True
-        self._part_generators()
+        self._has_sharded_loader = True
+        self._decorrelate_rngs()
         if isinstance(loader.sampler, DistributedSampler):
             return proceed(loader)
         return round_robin.start_epoch(
             self.group, self.job.join, proceed, loader, self.gradients.settle
         )
 
-    def _part_generators(self) -> None:
-        """Workers that drew the same dropout masks and augmentations would be correlated."""
-        marks = self.group.barrier("starting a loader", replicas.generators_mark())
-        if self.group.rank and marks[self.group.rank] == marks[0]:
+    def _decorrelate_rngs(self) -> None:
+        """Ranks with the same RNG state would have the same dropout masks and augmentations."""
+        fingerprints = self.group.barrier("starting a loader", replicas.generators_mark())
+        if self.group.rank and fingerprints[self.group.rank] == fingerprints[0]:
             random_state.seed(int(torch.randint(2**62, (self.group.size,))[self.group.rank]))
 
     def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         modules = torch_private.submodules(module)
         parameters = (p for inner in modules for p in torch_private.own_parameters(inner))
         lazy = [parameter for parameter in parameters if nn.parameter.is_lazy(parameter)]
-        if lazy and not self.group.alone:  # so that every worker draws the same first weights
+        if lazy and not self.group.alone:  # so that every rank initialises the same weights
             random_state.put(
                 self.group.broadcast_object(random_state.get(), "making lazy parameters")
             )
             output = self._call(proceed, module, args, kwargs, modules)
             self.adopt(lazy)
-            self._part_generators()
+            self._decorrelate_rngs()
             return output
         return self._call(proceed, module, args, kwargs, modules)
 
@@ -159,7 +161,7 @@ class WholeBatches(DataParallel):
 
     def finish(self) -> None:
         super().finish()
-        if not (self._has_dealt or self.job.loaders):
+        if not (self._has_sharded_loader or self.job.loaders):
             raise ConfigError(
                 "Whole batches were asked for, but the function read no DataLoader, so every "
                 "worker trained on the same data.\nUse a DataLoader, or leave out auto_lr and "

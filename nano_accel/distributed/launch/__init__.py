@@ -1,8 +1,8 @@
 """Runs a call in several processes: warm workers, Ray actors, or an outside launcher's ranks.
 
-caller.py is one side of a call and worker.py the other. pool.py starts the workers, pickling.py
-and spans.py carry objects to them, and writeback.py carries the changes home. cluster/ has what
-more than one machine needs. None of it is imported before a call needs it.
+caller.py is one side of a call and worker.py the other, and pool.py starts the workers.
+ddp/transfer/ sends objects to them and writes the changes back. cluster/ has what more than one
+machine needs. None of it is imported before a call needs it.
 """
 
 from __future__ import annotations
@@ -26,9 +26,9 @@ def settled(config: Config) -> Config:
     """`config` with the process count of the outside launcher, if there is one."""
     if config.process_group_backend == "ccl":
         ccl.require()
-    if seat := _seat(config):
-        _check_under_launcher(config, seat)
-        config = dataclasses.replace(config, num_processes=seat.size, counted_by="launcher")
+    if rank_info := _rank_info(config):
+        _check_under_launcher(config, rank_info)
+        config = dataclasses.replace(config, num_processes=rank_info.size, counted_by="launcher")
     check_cores(config.num_processes, config.cpu_for_each_process)
     return config
 
@@ -38,10 +38,10 @@ def is_needed(config: Config) -> bool:
 
 
 def run(job: Job, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    if seat := _seat(job.config):
+    if rank_info := _rank_info(job.config):
         from nano_accel.distributed.launch.cluster import external
 
-        return external.run(seat, job, function, args, kwargs)
+        return external.run(rank_info, job, function, args, kwargs)
     if job.config.distributed_backend == "ray":
         from nano_accel.distributed.launch.cluster import ray_pool
 
@@ -59,30 +59,32 @@ def shutdown() -> None:
     if f"{__name__}.warm" in sys.modules:
         from nano_accel.distributed.launch import warm
 
-        with warm.current.turn():
+        with warm.current.exclusive():
             warm.current.close()
 
 
-def _seat(config: Config) -> variables.Seat | None:
+def _rank_info(config: Config) -> variables.RankInfo | None:
     """num_processes=1 is how a rank makes a call alone."""
     alone = config.counted_by == "user" and config.num_processes == 1
     return None if alone else variables.read(config.distributed_backend)
 
 
-def _check_under_launcher(config: Config, seat: variables.Seat) -> None:
+def _check_under_launcher(config: Config, rank_info: variables.RankInfo) -> None:
     if config.distributed_backend == "ray":
         raise ConfigError(
             'distributed_backend="ray" starts workers, but RANK and WORLD_SIZE say that a launcher '
             "has started them.\nRun the script with plain python, or leave the flag out."
         )
-    if config.counted_by != "user" or config.num_processes == seat.size:
+    if config.counted_by != "user" or config.num_processes == rank_info.size:
         return
-    mismatch = f"num_processes is {config.num_processes}, but the launcher has started {seat.size}"
+    mismatch = (
+        f"num_processes is {config.num_processes}, but the launcher has started {rank_info.size}"
+    )
     if config.whole_batches:
         raise ConfigError(
             f"{mismatch}, and with whole batches the result depends on the count.\n"
             "Leave num_processes out, or make the two equal."
         )
-    if seat.rank == 0:
+    if rank_info.rank == 0:
         message = f"{mismatch}, so those run the call. Leave num_processes out to take its count."
         warnings.warn(message, NanoAccelWarning, stacklevel=5)

@@ -1,4 +1,4 @@
-"""The script that a worker starts as. It ties its life to the caller's before importing torch."""
+"""A worker's entry point. It ties the worker's life to the caller's before importing torch."""
 
 from __future__ import annotations
 

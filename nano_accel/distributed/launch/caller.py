@@ -1,4 +1,4 @@
-"""One call, from the caller's side: send it, follow it, and write its results back."""
+"""One call, from the caller's side: send it, supervise it, and write its results back."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from nano_accel.distributed.ddp.transfer.pickling import Pickler, Table
 from nano_accel.distributed.ddp.transfer.spans import Outgoing, Span
 from nano_accel.distributed.launch import pool, warm
 from nano_accel.distributed.launch.outcome import Outcome
-from nano_accel.distributed.launch.pool import Kind, Pool
+from nano_accel.distributed.launch.pool import Pool, PoolSpec
 from nano_accel.distributed.launch.supervise import Supervisor
 from nano_accel.engine import discover
 from nano_accel.engine.job import Job
@@ -42,18 +42,18 @@ def run(
     function: Callable[..., Any],
     args: Any,
     kwargs: dict[str, Any],
-    kind: Kind | None = None,
+    spec: PoolSpec | None = None,
 ) -> Any:
     """Calls `function` in every worker, and leaves the caller as worker 0 was left."""
     pool.check_allowed()
-    kind, kept = kind or Kind.of(job.config), warm.current
+    spec, kept = spec or PoolSpec.of(job.config), warm.current
     if torch_private.has_global_module_hooks():
         job.warn("Hooks registered for all modules don't reach the workers. Add them in the call.")
-    with kept.turn():
+    with kept.exclusive():
         outgoing = Outgoing()
         with collector_paused():
             pickled, table = _pickle(job, function, args, kwargs, outgoing)
-            workers, arenas = kept.pool(kind), kept.arenas()
+            workers, arenas = kept.pool(spec), kept.arenas()
             spans = outgoing.pack(arenas[0])
         outcome = Outcome(table, len(workers.members))
         workers.timeout = job.config.timeout
@@ -71,9 +71,9 @@ def run(
             error = outcome.error()
         finally:
             outcome.close()
-            job.report.exchange, job.report.pinned = workers.exchange, workers.pinned
+            job.report.exchange, job.report.pinned = workers.group_name, workers.pinned
             job.report.cores = [list(cores) for cores in workers.cores]
-            if not intact or any(answer.spoilt for answer in outcome.answers.values()):
+            if not intact or any(reply.needs_restart for reply in outcome.replies.values()):
                 kept.discard(workers, gently=False)
             if arenas[1].size > _RETURN_BYTES_KEPT:
                 arenas[1].clear()
@@ -83,7 +83,7 @@ def run(
         raise TransferError(value.why)
     for message in results.left_out if results else ():
         job.warn(message)
-    if clash := files.clash([answer.files_written for answer in outcome.answers.values()]):
+    if clash := files.clash([reply.files_written for reply in outcome.replies.values()]):
         job.warn(clash)
     return value
 
@@ -122,16 +122,22 @@ def _table_tensors(job: Job) -> Iterator[torch.Tensor]:
 
 def _send(workers: Pool, job: Job, pickled: bytes, spans: list[Span], arenas: list[Arena]) -> None:
     workers.begin_call()
-    place, shares = context.Place.here(), [len(cores) for cores in workers.kind.cores]
+    import_context = context.ImportContext.here()
+    core_counts = [len(cores) for cores in workers.spec.cores]
     with _standard_streams() as streams:
         for member in workers.members:
             # Replicas must round alike, and the thread count changes the order of sums.
-            threads = min(shares) if job.mode == report.SPLIT else shares[member.rank]
+            threads = min(core_counts) if job.mode == report.SPLIT else core_counts[member.rank]
             call = Call(
-                workers.calls_made, place, threads, pickled, spans, periodic_writeback.SECONDS
+                workers.calls_made,
+                import_context,
+                threads,
+                pickled,
+                spans,
+                periodic_writeback.SECONDS,
             )
             own = streams if member.rank == 0 else []
-            member.tell(call, [*(arena.descriptor for arena in arenas), *own])
+            member.send(call, [*(arena.descriptor for arena in arenas), *own])
 
 
 @contextlib.contextmanager

@@ -28,7 +28,7 @@ _PATIENCE_SECONDS = 3.0
 def claimed(choose: Callable[[collections.Counter[int]], Cores]) -> Iterator[Cores]:
     """Holds the cores that `choose` picks, given how many other jobs hold each one."""
     with contextlib.ExitStack() as claims:
-        with _turn():
+        with _choosing_lock():
             cores = choose(taken())
             masks: dict[int, int] = collections.defaultdict(int)
             for core in (core for own in cores for core in own):
@@ -49,7 +49,7 @@ def taken() -> collections.Counter[int]:
 
 
 @contextlib.contextmanager
-def _turn() -> Iterator[None]:
+def _choosing_lock() -> Iterator[None]:
     """Jobs that start together choose one after the other. A frozen one is not waited for."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:

@@ -11,7 +11,7 @@ from nano_accel.system import cpus
 
 # The least that a process takes for itself by importing torch.
 _WORKER_BYTES = 128 << 20
-# Three channels, a log, and a pipe on each of two boards; and a few for the pool and the call.
+# Three channels, a log, and a pipe on each of two transports; and a few for the pool and the call.
 _WORKER_DESCRIPTORS, _OTHER_DESCRIPTORS = 8, 16
 
 
@@ -23,10 +23,10 @@ def check(count: int) -> None:
             f"and {room >> 20} MB are free.\nUse fewer processes: more than one for each of the "
             f"{len(cpus.allowed())} cores gains nothing."
         )
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     needed = psutil.Process().num_fds() + count * _WORKER_DESCRIPTORS + _OTHER_DESCRIPTORS
-    if most != resource.RLIM_INFINITY and needed > most:
+    if limit != resource.RLIM_INFINITY and needed > limit:
         raise ConfigError(
-            f"num_processes is {count}, which needs {needed} open files, and the limit is {most}.\n"
-            "Use fewer processes, or raise the limit with `ulimit -n`."
+            f"num_processes is {count}, which needs {needed} open files, and the limit is {limit}."
+            "\nUse fewer processes, or raise the limit with `ulimit -n`."
         )

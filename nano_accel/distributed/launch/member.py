@@ -1,4 +1,4 @@
-"""The caller's hold on one worker: its channels, its log, and its end."""
+"""The caller's handle on one worker process: its channels, its log, and how it is killed."""
 
 from __future__ import annotations
 
@@ -40,8 +40,8 @@ class Member:
             self.descriptors = ours.pop_all()
         self._killed = False
 
-    def tell(self, message: Any, descriptors: list[int]) -> None:
-        with contextlib.suppress(ConnectionError):  # reading its answer will show that it is dead
+    def send(self, message: Any, descriptors: list[int]) -> None:
+        with contextlib.suppress(ConnectionError):  # reading its reply will show that it is dead
             self.calls.send_with(message, descriptors)
 
     def hang_up(self) -> None:
@@ -91,8 +91,8 @@ class Member:
             self.process.wait()
             self._killed = True
 
-    def obituary(self) -> str:
-        """How a worker whose channel has closed came to its end."""
+    def exit_message(self) -> str:
+        """Says how a worker whose channel has closed exited, with the end of its log."""
         deadline = time.monotonic() + EXIT_SECONDS
         while self.process.status() is None and time.monotonic() < deadline:
             time.sleep(0.005)
@@ -105,7 +105,7 @@ class Member:
         elif status == -signal.SIGKILL:
             how += ", which is also how the system ends a process when memory runs out"
         log = os.pread(self.log, 1 << 20, 0).decode(errors="replace").strip()[-4000:]
-        return f"Worker {self.rank} {how}." + (f" Its last words:\n{log}" if log else "")
+        return f"Worker {self.rank} {how}." + (f" Its last output:\n{log}" if log else "")
 
 
 def readable(members: list[Member], seconds: float) -> list[Member]:

@@ -1,4 +1,4 @@
-"""What a call came to: which error it raises, and which state the caller's objects get."""
+"""The outcome of a call: which error it raises, and which state the caller's objects get."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class State:
     results: Results | None = None
     arenas: dict[int, Arena] = dataclasses.field(default_factory=dict)
 
-    def is_whole(self, workers: int) -> bool:
+    def is_complete(self, workers: int) -> bool:
         if self.results is None:
             return False
         return not self.results.in_parts or self.arenas.keys() >= set(range(1, workers))
@@ -36,7 +36,7 @@ class Outcome:
     def __init__(self, table: pickling.Table, workers: int) -> None:
         self.table, self._workers = table, workers
         self.interrupts: list[BaseException] = []
-        self.answers: dict[int, Done] = {}
+        self.replies: dict[int, Done] = {}
         self.failures: dict[int, Failure] = {}
         # A worker's death, or a wait that outlasted `timeout`.
         self.loss: str | None = None
@@ -45,8 +45,8 @@ class Outcome:
         self._last, self._periodic = State(), State()
         self._coming: dict[int, State] = {}
 
-    def note_done(self, rank: int, done: Done) -> None:
-        self.answers[rank] = done
+    def record_done(self, rank: int, done: Done) -> None:
+        self.replies[rank] = done
         if rank == 0:
             self._last.step, self._last.results = done.step, done.results
 
@@ -56,7 +56,7 @@ class Outcome:
         if saved.moment is not None:
             state = self._coming.setdefault(saved.moment, State(saved.step))
         state.arenas[rank], state.results = arena, saved.results or state.results
-        if saved.moment is not None and state.is_whole(self._workers):
+        if saved.moment is not None and state.is_complete(self._workers):
             self._periodic.close()
             self._periodic = self._coming.pop(saved.moment)
         if len(self._coming) > 2:  # some worker's part of the oldest is not going to come
@@ -67,8 +67,8 @@ class Outcome:
             state.close()
 
     def best(self) -> State | None:
-        """The latest whole state."""
-        return next((s for s in (self._last, self._periodic) if s.is_whole(self._workers)), None)
+        """The latest complete state."""
+        return next((s for s in (self._last, self._periodic) if s.is_complete(self._workers)), None)
 
     def error(self) -> BaseException | None:
         """What the call raises. Ask after the write-back, during which Ctrl-C may have come."""
@@ -88,7 +88,7 @@ class Outcome:
         return f"Your objects hold step {best.step} of this call, the last that {what}."
 
     def _cause(self) -> BaseException | None:
-        main = self.answers.get(0)
+        main = self.replies.get(0)
         if self.interrupts:
             # As in the plain call, a function may catch the interrupt and return.
             caught = main and not main.failure and main.interrupts == len(self.interrupts)
@@ -103,10 +103,10 @@ class Outcome:
         if not failures or self.interrupts:
             return None
         rank, failure = failures[0]
-        left = next((r for r in self.answers if r not in self.failures), "?")
+        left = next((r for r in self.replies if r not in self.failures), "?")
         error = DivergenceError(
             f"Worker {left} returned from the function while worker {rank} was waiting for it.\n"
-            "Every worker must make the same model calls and the same exchanges."
+            "Every worker must make the same model calls and run the same collectives."
         )
         return _with_traceback(error, rank, failure)
 

@@ -1,4 +1,4 @@
-"""Starts workers, keeps them warm between calls, and ends them."""
+"""The worker pool: starts workers, keeps them warm between calls, and ends them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from nano_accel.config.flags import Config
 from nano_accel.distributed.comm import memfd
 from nano_accel.distributed.comm.gloo import LOOPBACK
-from nano_accel.distributed.comm.shm_transport import Wiring
+from nano_accel.distributed.comm.shm_transport import ShmHandles
 from nano_accel.distributed.ddp.transfer import files
 from nano_accel.distributed.ddp.transfer.messages import Start
 from nano_accel.distributed.launch import claims, limits
@@ -45,8 +45,8 @@ def check_allowed() -> None:
         )
 
 
-class Kind(NamedTuple):
-    """Calls of the same kind can use the same workers."""
+class PoolSpec(NamedTuple):
+    """What a pool is started with. Calls with equal specs can use the same workers."""
 
     cores: tuple[tuple[int, ...], ...]
     starter: str
@@ -56,7 +56,7 @@ class Kind(NamedTuple):
     movable: bool = False
 
     @classmethod
-    def of(cls, config: Config) -> Kind:
+    def of(cls, config: Config) -> PoolSpec:
         cores = tuple(cpus.assign(config.num_processes, config.cpu_for_each_process))
         movable = config.cpu_for_each_process is None and cpus.CAN_PIN
         return cls(cores, config.distributed_backend, config.process_group_backend, movable)
@@ -80,14 +80,15 @@ class Kind(NamedTuple):
 
 
 class Pool:
-    def __init__(self, kind: Kind) -> None:
-        self.kind, self.calls_made = kind, 0
+    def __init__(self, spec: PoolSpec) -> None:
+        self.spec, self.calls_made = spec, 0
         self.members: list[Member] = []
         self._ledger: int | None = None
         # That of the current call.
         self.timeout: float | None = None
-        self.exchange: str | None = None
-        self.usable, self.pinned, self.cores = True, cpus.CAN_PIN, kind.cores
+        # The name of the workers' group, once they are ready.
+        self.group_name: str | None = None
+        self.usable, self.pinned, self.cores = True, cpus.CAN_PIN, spec.cores
         self._environment = _start_environment()
         self._modules: dict[str, tuple[str, Any]] = {}
         self._descriptors = contextlib.ExitStack()
@@ -100,54 +101,56 @@ class Pool:
             raise
 
     def _start(self) -> None:
-        limits.check(len(self.kind.cores))
-        cores = self.cores = self._descriptors.enter_context(claims.claimed(self.kind.choose))
+        limits.check(len(self.spec.cores))
+        cores = self.cores = self._descriptors.enter_context(claims.claimed(self.spec.choose))
         self._ledger = memfd.create()
         self._descriptors.callback(os.close, self._ledger)
         shared = [self._ledger]
         # The second transport is for the forked copies that make a periodic write-back.
         for _ in range(2):
-            for descriptor in Wiring.create(len(cores)).descriptors():
+            for descriptor in ShmHandles.create(len(cores)).descriptors():
                 self._descriptors.callback(os.close, descriptor)
                 shared.append(descriptor)
-        self._wiring = Wiring.from_descriptors(shared[1 : 1 + len(shared) // 2])
+        self._handles = ShmHandles.from_descriptors(shared[1 : 1 + len(shared) // 2])
         every = [core for own in cores for core in own]
         spin = len(set(every)) == len(every) <= (cpus.quota() or len(every))
         for rank in range(len(cores)):
-            self.members.append(Member(rank, self.kind.starter, self.kind.environment(rank)))
+            self.members.append(Member(rank, self.spec.starter, self.spec.environment(rank)))
             self._descriptors.push(self.members[-1].descriptors)
         for member in self.members:
-            start = Start(member.rank, cores[member.rank], spin, self.kind.backend)
-            member.tell(start, [member.log, *shared])
+            start = Start(member.rank, cores[member.rank], spin, self.spec.backend)
+            member.send(start, [member.log, *shared])
 
     def wait_until_ready(self) -> None:
-        starting = [] if self.exchange else list(self.members)
-        name = self.exchange
+        starting = [] if self.group_name else list(self.members)
+        name = self.group_name
         while starting:
             for member in readable(starting, 0.1):
                 try:
                     name = member.calls.receive()
                 except EOFError:
-                    raise WorkerError(f"The workers could not start. {member.obituary()}") from None
+                    raise WorkerError(
+                        f"The workers could not start. {member.exit_message()}"
+                    ) from None
                 starting.remove(member)
             for member in starting:
                 if self.timeout is not None and member.seconds_stopped() > self.timeout:
                     raise WorkerError(f"The workers could not start. {member.stack()}")
                 if member.process.status() is not None and not readable([member], 0):
-                    raise WorkerError(f"The workers could not start. {member.obituary()}")
-        self.exchange = name
+                    raise WorkerError(f"The workers could not start. {member.exit_message()}")
+        self.group_name = name
 
     def begin_call(self) -> None:
         self.calls_made += 1
-        self._wiring.clear()
+        self._handles.clear()
         if self._ledger is not None:
             os.ftruncate(self._ledger, 0)
 
     def abandon(self) -> None:
-        """Tells the workers to wait for each other no more."""
-        self._wiring.abandon()
+        """Cancels the workers' collectives, for the rest of the call."""
+        self._handles.abandon()
 
-    def note_imports(self, modules: dict[str, str]) -> None:
+    def record_imports(self, modules: dict[str, str]) -> None:
         self._modules.update({name: (p, _stamp(name, p)) for name, p in modules.items()})
 
     def is_current(self) -> bool:
@@ -166,7 +169,7 @@ class Pool:
         try:
             for member in self.members:
                 member.calls.end.close()
-            deadline = time.monotonic() + (EXIT_SECONDS if gently and self.exchange else 0)
+            deadline = time.monotonic() + (EXIT_SECONDS if gently and self.group_name else 0)
             for member in self.members:
                 while member.process.status() is None and time.monotonic() < deadline:
                     time.sleep(0.005)
@@ -175,9 +178,9 @@ class Pool:
                 member.kill()
             if self._ledger is not None:
                 files.remove_drafts(self._ledger, len(self.members))
-            self.let_go()
+            self.close_descriptors()
 
-    def let_go(self) -> None:
+    def close_descriptors(self) -> None:
         """Closes this process's descriptors. In a forked child that leaves the workers alone."""
         self._descriptors.close()
 

@@ -1,4 +1,4 @@
-"""Makes a worker leave the user's function when the caller asks, at a moment that tears nothing."""
+"""Cancellation: raises in a worker's function when the caller asks, at a point that is safe."""
 
 from __future__ import annotations
 
@@ -76,8 +76,8 @@ class Stopper:
         if stop is None or stop.number != self._running:
             return
         if stop.interrupt:
-            # Best is the next exchange, which raises it in all the workers at the same place.
-            transport.interrupts_heard = stop.interrupt
+            # Best is the next collective, which raises it on all the ranks at the same place.
+            transport.interrupts_received = stop.interrupt
             if transport.interrupts_raised >= stop.interrupt:
                 self._wanted = None
                 return

@@ -1,4 +1,4 @@
-"""Follows a call from the caller's side until every worker has answered or is gone."""
+"""Supervises a call from the caller's side, until every worker has replied or is dead."""
 
 from __future__ import annotations
 
@@ -42,9 +42,9 @@ class Supervisor:
     def __init__(self, pool: Pool, outcome: Outcome) -> None:
         self._pool, self._outcome, self._timeout = pool, outcome, pool.timeout
         self._running = list(pool.members)
-        # The ranks that are out of the function, and whether each holds a part of the training.
+        # The ranks that are out of the function, and whether each holds a shard of the training.
         self._left: dict[int, bool] = {}
-        self._trouble_at = math.inf
+        self._failed_at = math.inf
         # Waiting for a periodic write-back does not count towards `timeout`.
         self._saved_at = -math.inf
         self._stopped = False
@@ -53,7 +53,7 @@ class Supervisor:
 
     @contextlib.contextmanager
     def interrupts_held(self) -> Iterator[None]:
-        """Notes what signal handlers would raise, so that no message or write-back is cut short."""
+        """Defers what signal handlers raise, so that no message or write-back is cut short."""
         with contextlib.ExitStack() as stack:
             for number in _HELD if threading.current_thread() is threading.main_thread() else ():
                 if callable(previous := signal.getsignal(number)):
@@ -80,27 +80,27 @@ class Supervisor:
             ready = readable(self._running, _TICK)
             for member in ready:
                 try:
-                    self._hear(member)
+                    self._receive(member)
                 except EOFError:
-                    self._bury(member)
+                    self._on_death(member)
             for member in list(self._running):
                 # A child of the worker may be keeping its channel open.
                 if member.process.status() is not None and not readable([member], 0):
-                    self._bury(member)
+                    self._on_death(member)
                 elif self._timeout is not None and member.seconds_stopped() > self._timeout:
                     self._time_out(f"Worker {member.rank} has been stopped", member)
             self._escalate()
 
-    def _hear(self, member: Member) -> None:
+    def _receive(self, member: Member) -> None:
         message, outcome = member.calls.receive(), self._outcome
         if isinstance(message, Leaving):
-            self._left[member.rank] = message.holds_a_part
-            self._note(member, message.failure)
+            self._left[member.rank] = message.holds_a_shard
+            self._record_failure(member, message.failure)
         elif isinstance(message, Done):
-            outcome.note_done(member.rank, message)
+            outcome.record_done(member.rank, message)
             self._running.remove(member)
-            self._pool.note_imports(message.user_modules)
-            self._note(member, message.failure)
+            self._pool.record_imports(message.user_modules)
+            self._record_failure(member, message.failure)
         elif isinstance(message, Saving):
             self._saved_at = math.inf if message.has_begun else time.monotonic()
         elif isinstance(message, Saved):
@@ -115,22 +115,22 @@ class Supervisor:
             except Exception as error:  # such as a closed pipe, which would end the plain call too
                 outcome.own_error = error
 
-    def _note(self, member: Member, failure: Failure | None) -> None:
+    def _record_failure(self, member: Member, failure: Failure | None) -> None:
         if failure is not None:
-            self._trouble_at = min(self._trouble_at, time.monotonic())
+            self._failed_at = min(self._failed_at, time.monotonic())
             if self.intact:  # otherwise it may be only the result of a worker's end
                 self._outcome.failures.setdefault(member.rank, failure)
 
-    def _bury(self, member: Member) -> None:
+    def _on_death(self, member: Member) -> None:
         self._running.remove(member)
         forced = len(self._outcome.interrupts) >= _INTERRUPTS_TO_KILL
         if self._outcome.loss is None and not forced:
-            self._outcome.loss = member.obituary()
+            self._outcome.loss = member.exit_message()
         self._kill([member])
         self._stop()
 
     def _time_out(self, what: str, frozen: Member | None = None) -> None:
-        if self._trouble_at == math.inf:
+        if self._failed_at == math.inf:
             self._outcome.loss = "\n".join(
                 [
                     f"{what} for more than timeout={self._timeout:g} seconds.",
@@ -144,7 +144,7 @@ class Supervisor:
 
     def _stop(self, interrupt: int = 0) -> None:
         if not interrupt:
-            self._trouble_at = min(self._trouble_at, time.monotonic())
+            self._failed_at = min(self._failed_at, time.monotonic())
             self._stopped = True
         for member in self._running:
             with contextlib.suppress(ConnectionError):
@@ -159,7 +159,7 @@ class Supervisor:
             self._stop(interrupts)
         if self._outcome.own_error is not None and not self._stopped:
             self._stop()
-        waited = time.monotonic() - self._trouble_at
+        waited = time.monotonic() - self._failed_at
         if waited > _STOP_AFTER and not (self._stopped or interrupts):
             self._stop()
         if waited < _KILL_AFTER or (waited < 2 * _KILL_AFTER and readable(self._running, 0)):
@@ -169,7 +169,7 @@ class Supervisor:
         inside = [member for member in self._running if member.rank not in self._left]
         if self.intact and any(self._left.values()) and not (late or lost):
             return
-        if self._running and (late or not self.intact or (inside and self._pool.kind.backend)):
+        if self._running and (late or not self.intact or (inside and self._pool.spec.backend)):
             self._kill(others)  # only the end of its peers frees a worker that waits inside gloo
         self._kill([member for member in inside if member is not main])
         # Worker 0 holds the training so far. After Ctrl-C it may take as long as plain code would.

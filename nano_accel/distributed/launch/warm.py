@@ -10,21 +10,21 @@ import threading
 from collections.abc import Iterator
 
 from nano_accel.distributed.ddp.transfer.arena import Arena
-from nano_accel.distributed.launch.pool import Kind, Pool
+from nano_accel.distributed.launch.pool import Pool, PoolSpec
 from nano_accel.errors import ConfigError
 
-_MOST_POOLS = 3
+_MAX_POOLS = 3
 
 
-class Warm:
+class PoolCache:
     def __init__(self) -> None:
-        self._pools: dict[Kind, Pool] = {}
+        self._pools: dict[PoolSpec, Pool] = {}
         self._arenas: list[Arena] = []
         self._lock = threading.RLock()
         self._busy = False
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
+    def exclusive(self) -> Iterator[None]:
         """Calls from several threads go one after the other."""
         with self._lock:
             if self._busy:
@@ -43,17 +43,17 @@ class Warm:
         self._arenas = self._arenas or [Arena(), Arena()]
         return self._arenas
 
-    def pool(self, kind: Kind) -> Pool:
-        if kind in self._pools and not self._pools[kind].is_current():
-            self.discard(self._pools[kind])
-        if kind not in self._pools and len(self._pools) == _MOST_POOLS:
+    def pool(self, spec: PoolSpec) -> Pool:
+        if spec in self._pools and not self._pools[spec].is_current():
+            self.discard(self._pools[spec])
+        if spec not in self._pools and len(self._pools) == _MAX_POOLS:
             self.discard(next(iter(self._pools.values())))
         # The most recently used pool goes last.
-        self._pools[kind] = self._pools.pop(kind) if kind in self._pools else kind.start()
-        return self._pools[kind]
+        self._pools[spec] = self._pools.pop(spec) if spec in self._pools else spec.start()
+        return self._pools[spec]
 
     def discard(self, pool: Pool, gently: bool = True) -> None:
-        self._pools.pop(pool.kind).close(gently)
+        self._pools.pop(pool.spec).close(gently)
 
     def close(self) -> None:
         for pool in list(self._pools.values()):
@@ -67,23 +67,23 @@ class Warm:
             self.close()
             self._lock.release()
 
-    def let_go(self) -> None:
+    def close_descriptors(self) -> None:
         for pool in self._pools.values():
-            pool.let_go()
+            pool.close_descriptors()
         while self._arenas:
             self._arenas.pop().close()
 
 
-current = Warm()
+current = PoolCache()
 # A forked child must not collect its parent's `Popen` objects, which would warn.
-_inherited: list[Warm] = []
+_inherited: list[PoolCache] = []
 
 
 def _start_over() -> None:
     global current
-    current.let_go()
+    current.close_descriptors()
     _inherited.append(current)
-    current = Warm()
+    current = PoolCache()
 
 
 os.register_at_fork(after_in_child=_start_over)

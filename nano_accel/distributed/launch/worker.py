@@ -1,4 +1,4 @@
-"""A worker's life: join the group, then run one call after another."""
+"""A worker's main loop: join the process group, then run one call after another."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from nano_accel.distributed.comm import memfd
 from nano_accel.distributed.comm.gloo import GlooGroup
 from nano_accel.distributed.comm.group import Group
 from nano_accel.distributed.comm.shm_group import SharedMemoryGroup
-from nano_accel.distributed.comm.shm_transport import ShmTransport, Wiring
+from nano_accel.distributed.comm.shm_transport import ShmHandles, ShmTransport
 from nano_accel.distributed.comm.transport import Cancelled
 from nano_accel.distributed.ddp.transfer import channel, context, parts, pickling, writeback
 from nano_accel.distributed.ddp.transfer.arena import Arena
@@ -66,14 +66,14 @@ def main(lifeline: socket.socket, calls: socket.socket, control: socket.socket) 
 
 def _join(calls: Channel, control: Channel) -> Worker:
     start: Start = calls.receive()
-    log, ledger, *wirings = calls.receive_descriptors()
+    log, ledger, *shm = calls.receive_descriptors()
     os.dup2(log, 2)
     faulthandler.enable(log, all_threads=False)
     faulthandler.register(STACK_SIGNAL, log, all_threads=False)
     cpus.pin(start.cores)
-    halves = wirings[: len(wirings) // 2], wirings[len(wirings) // 2 :]
+    halves = shm[: len(shm) // 2], shm[len(shm) // 2 :]
     transport, spare = (
-        ShmTransport(Wiring.from_descriptors(h), start.rank, start.spin) for h in halves
+        ShmTransport(ShmHandles.from_descriptors(h), start.rank, start.spin) for h in halves
     )
     group = _gloo_group(transport, start.backend) if start.backend else SharedMemoryGroup(transport)
     return Worker(calls, control, group, ledger, spare)
@@ -107,7 +107,7 @@ class Worker:
         self._modules_seen = set(sys.modules)
 
     def serve(self) -> None:
-        answer: str | Done = self._group.name
+        reply: str | Done = self._group.name
         modules = 0
         while True:
             if len(sys.modules) > modules:
@@ -115,11 +115,11 @@ class Worker:
                 modules = len(sys.modules)
                 gc.collect()
                 gc.freeze()
-            self._calls.send(answer)
+            self._calls.send(reply)
             gc.collect()  # while the caller writes back
             call = self._calls.receive()
             with self._files.installed():
-                answer = self._serve_one(call)
+                reply = self._serve_one(call)
 
     def _serve_one(self, call: Call) -> Done:
         with contextlib.ExitStack() as stack:
@@ -148,11 +148,13 @@ class Worker:
     ) -> tuple[Failure | None, Results | None, int]:
         numbers = functools.cache(unpickler.numbers)
         try:
-            call.place.enter()
+            call.import_context.enter()
             with collector_paused():
                 work: Work = unpickler.load()
                 copied = unpickler.load()
-                watch = writeback.Watch(unpickler, copied) if self._group.rank == 0 else None
+                changes = (
+                    writeback.ChangeTracker(unpickler, copied) if self._group.rank == 0 else None
+                )
         except BaseException as error:
             self._group.transport.leave()
             return _transfer_failure("A worker could not rebuild the call", error), None, 0
@@ -166,12 +168,12 @@ class Worker:
         failure = None
 
         def read(target: Arena) -> Results | None:
-            if watch is None:
+            if changes is None:
                 parts.pack(job.parts or {}, job.rank, target)
                 return None
             roots = discover.roots(work.function, work.args, work.kwargs)
             with collector_paused():
-                return watch.results(job, value, roots, target)
+                return changes.results(job, value, roots, target)
 
         def leaving(error: BaseException | None) -> None:
             nonlocal failure
@@ -194,10 +196,10 @@ class Worker:
             except BaseException as error:
                 failure = failure or _failure(error, numbers())
             self._group.transport.leave()
-        if job.scattered or not (watch or job.parts):
+        if job.scattered or not (changes or job.parts):
             return failure, None, tracker.step
         try:
-            if watch is not None:
+            if changes is not None:
                 return failure, read(arena), tracker.step
             with contextlib.closing(Arena()) as own:
                 self._calls.send_with(Saved(None, tracker.step, read(own)), [own.descriptor])
@@ -217,7 +219,7 @@ class Worker:
 
 
 def _gloo_group(transport: ShmTransport, backend: str) -> Group:
-    """The workers find each other through a file that has no name, where /proc allows that."""
+    """The rendezvous is a `FileStore` on an anonymous file, where /proc allows that."""
     transport.barrier(b"")
     with contextlib.ExitStack() as stack:
         own = f"/proc/{os.getpid()}/fd/{memfd.create()}"

@@ -14,7 +14,7 @@ def values(rank, length, dtype):
     return torch.randn(length, generator=torch.Generator().manual_seed(rank)).mul(9).to(dtype)
 
 
-def exchange(lengths, dtype):
+def reduce_and_gather(lengths, dtype):
     group = execute.current().job.group
     tensors = [values(group.rank, length, dtype) for length in lengths]
     group.all_reduce(tensors, "a test")
@@ -30,8 +30,10 @@ def exchange(lengths, dtype):
 
 @settings(max_examples=12)
 @given(lengths=LENGTHS, dtype=st.sampled_from([torch.float32, torch.float64, torch.int64]))
-def test_sums_and_gathers_of_any_size_are_the_same_bits_everywhere(lengths, dtype, workers):
-    first, *others = accelerate(exchange, num_processes=workers)(lengths, dtype)
+def test_all_reduce_and_all_gather_of_any_size_are_bitwise_equal_on_all_ranks(
+    lengths, dtype, workers
+):
+    first, *others = accelerate(reduce_and_gather, num_processes=workers)(lengths, dtype)
     assert all(torch.equal(first, other) for other in others)
 
 
@@ -44,8 +46,8 @@ def test_a_mean_that_float16_holds_does_not_overflow_on_the_way(workers):
     assert accelerate(mean, num_processes=workers)() == [49152]
 
 
-def test_gloo_sums_and_gathers():
-    run = accelerate(exchange, num_processes=2, process_group_backend="gloo")
+def test_gloo_all_reduces_and_all_gathers():
+    run = accelerate(reduce_and_gather, num_processes=2, process_group_backend="gloo")
     assert torch.equal(*run([700_001, 0, 7], torch.float32))
 
 

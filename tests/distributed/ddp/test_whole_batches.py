@@ -15,7 +15,7 @@ import nano_accel
 from nano_accel import ConfigError, accelerate
 
 
-def whole(workers, **flags):
+def whole_batches(workers, **flags):
     return accelerate(num_processes=workers, split_batches=False, auto_lr=False, **flags)
 
 
@@ -30,7 +30,7 @@ def test_the_worked_case_ends_at_a_quarter(processes, rate):
     model = nn.Linear(1, 1, bias=False)
     nn.init.ones_(model.weight)
     loader = DataLoader(TensorDataset(torch.tensor([[0.0], [0], [1], [1]]), torch.zeros(4, 1)), 2)
-    whole(processes)(regress)(model, torch.optim.SGD(model.parameters(), rate), loader)
+    whole_batches(processes)(regress)(model, torch.optim.SGD(model.parameters(), rate), loader)
     assert model.weight.item() == 0.25
 
 
@@ -47,7 +47,7 @@ def test_it_equals_one_process_with_a_larger_batch_at_an_uneven_end_too(count, d
         model, data = nn.Sequential(nn.Linear(6, 3), nn.BatchNorm1d(3)), samples(4 * count)
         plain = copy.deepcopy(model)
         train(plain, sgd(plain), DataLoader(data, 4 * workers))
-        whole(workers)(train)(model, sgd(model), DataLoader(data, 4))
+        whole_batches(workers)(train)(model, sgd(model), DataLoader(data, 4))
     oracle.assert_same(model, plain)
 
 
@@ -66,7 +66,7 @@ LOADERS = {
 
 @pytest.mark.parametrize("name", LOADERS)
 def test_evaluation_sees_each_sample_once_in_a_new_order_each_epoch(name, workers):
-    @whole(workers)
+    @whole_batches(workers)
     def read(loader):
         return [nano_accel.all_gather([i for b in loader for i in b.tolist()]) for _ in range(2)]
 
@@ -77,7 +77,7 @@ def test_evaluation_sees_each_sample_once_in_a_new_order_each_epoch(name, worker
 
 
 def test_a_loaders_length_is_its_number_of_steps(workers):
-    @whole(workers)
+    @whole_batches(workers)
     def train(model, optimizer, loader):
         steps = len(fit(model, optimizer, loader)) // 2
         with nano_accel.local():
@@ -90,7 +90,7 @@ def test_a_loaders_length_is_its_number_of_steps(workers):
 
 
 def test_leaving_the_loop_at_an_uneven_end_does_not_hang(workers):
-    @whole(workers)
+    @whole_batches(workers)
     def read(loader):
         seen = 0
         for _ in loader:
@@ -101,7 +101,7 @@ def test_leaving_the_loop_at_an_uneven_end_does_not_hang(workers):
     assert read(batches(4, 4)) == 1
 
 
-def test_a_distributed_sampler_means_whole_batches_and_is_not_dealt_twice(workers):
+def test_a_distributed_sampler_means_whole_batches_and_is_not_sharded_twice(workers):
     @accelerate(num_processes=workers)
     def read(loader):
         return nano_accel.all_gather([i for batch in loader for i in batch.tolist()])
@@ -131,7 +131,7 @@ def test_auto_lr_warms_up_across_calls_and_stays_hidden(workers):
 
 
 def test_a_parameter_that_one_worker_uses_is_averaged_and_an_unused_one_stays_none(workers):
-    @whole(workers)
+    @whole_batches(workers)
     def train(layers, loader):
         for x in loader:
             layers[nano_accel.is_main()](x).sum().backward()
@@ -142,8 +142,8 @@ def test_a_parameter_that_one_worker_uses_is_averaged_and_an_unused_one_stays_no
     assert layers[2].weight.grad is None
 
 
-def test_workers_draw_different_dropout_masks(workers):
-    @whole(workers)
+def test_ranks_get_different_dropout_masks(workers):
+    @whole_batches(workers)
     def draw(loader):
         return nano_accel.all_gather([torch.rand(()).item() for _ in loader][0])
 
@@ -152,7 +152,7 @@ def test_workers_draw_different_dropout_masks(workers):
 
 @pytest.mark.parametrize("kind", ["setup", "no setup", "lazy"])
 def test_a_model_made_inside_is_the_same_on_every_worker(kind, workers):
-    @whole(workers)
+    @whole_batches(workers)
     def train(loader):
         torch.manual_seed(nano_accel.rank())
         model = nn.LazyLinear(3) if kind == "lazy" else mlp()
@@ -168,4 +168,4 @@ def test_a_model_made_inside_is_the_same_on_every_worker(kind, workers):
 
 def test_whole_batches_without_a_loader_are_refused_before_any_work():
     with pytest.raises(ConfigError, match="no DataLoader was found"):
-        whole(2)(regress)(mlp(), None, [])
+        whole_batches(2)(regress)(mlp(), None, [])

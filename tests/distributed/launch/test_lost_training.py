@@ -1,4 +1,4 @@
-"""What the caller's objects hold after a fault: periodic write-back, shares, and `timeout`."""
+"""What the caller's objects hold after a fault: periodic write-back, shards, and `timeout`."""
 
 import contextlib
 import copy
@@ -125,7 +125,7 @@ def test_periodic_write_back_changes_no_bit_and_leaves_nothing_open(monkeypatch,
 
 @pytest.mark.parametrize("halves", [Halves, HalvesInParts])
 @pytest.mark.parametrize("failing", [0, 1])
-def test_shares_are_made_whole_after_an_exception(backend_flags, halves, failing):
+def test_shards_are_gathered_after_an_exception(backend_flags, halves, failing):
     def fault():
         if rank() == failing:
             raise KeyError("planned")
@@ -137,7 +137,7 @@ def test_shares_are_made_whole_after_an_exception(backend_flags, halves, failing
     assert model.weight.tolist() == [[3, 3], [3, 3]]
 
 
-def test_shares_are_made_whole_after_a_ctrl_c_between_exchanges(backend_flags):
+def test_shards_are_gathered_after_a_ctrl_c_between_collectives(backend_flags):
     def fault(caller=os.getpid()):  # noqa: B008
         barrier()
         if rank() == 0:
@@ -152,7 +152,7 @@ def test_shares_are_made_whole_after_a_ctrl_c_between_exchanges(backend_flags):
 
 
 @pytest.mark.parametrize("halves", [Halves, HalvesInParts])
-def test_a_step_that_only_one_share_made_is_not_written_back(
+def test_a_step_that_only_one_shard_made_is_not_written_back(
     backend_flags, saves_after_every_step, halves
 ):
     def uneven(model, optimizer):
@@ -225,7 +225,7 @@ def test_after_worker_0s_death_the_objects_are_plains_at_the_step_that_is_named(
     )
 
 
-def test_a_dead_workers_share_comes_from_the_last_write_back(saves_after_every_step):
+def test_a_dead_workers_shard_comes_from_the_last_write_back(saves_after_every_step):
     model, optimizer = counter()
     with pytest.raises(WorkerError, match="step 3 of this call, the last that was written back"):
         accelerate(num_processes=2, passes=[HalvesInParts])(count_up)(

@@ -69,7 +69,7 @@ def test_a_nested_call_is_part_of_the_outer_one():
 
 
 @on_linux
-def test_shared_memory_has_no_name_and_only_its_owner_may_open_it():
+def test_shared_memory_is_anonymous_and_only_its_owner_may_open_it():
     pid = in_two(lambda data: os.getpid())(torch.ones(1 << 20))
     files = [f for f in Path(f"/proc/{pid}/fd").iterdir() if "nano_accel" in str(f.resolve())]
     shared = [file.stat() for file in files if "memfd" in os.readlink(file)]

@@ -28,7 +28,7 @@ def test_workers_stay_warm_and_are_pinned_in_their_own_sessions():
     assert [os.getsid(pid) for pid in first] == first
 
 
-def test_the_default_exchange_opens_no_port():
+def test_the_default_transport_opens_no_port():
     assert [psutil.Process(pid).net_connections("inet") for pid in pids()] == [[], []]
 
 
@@ -123,7 +123,7 @@ def test_a_module_that_trains_when_imported_does_not_start_workers_for_ever(tmp_
         importlib.import_module("eager_module")
 
 
-def test_gloo_exchanges_on_loopback_and_recovers_from_a_failure():
+def test_gloo_runs_on_loopback_and_recovers_from_a_failure():
     over_gloo = accelerate(num_processes=2, process_group_backend="gloo")
 
     @over_gloo

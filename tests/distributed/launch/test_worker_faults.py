@@ -144,7 +144,7 @@ def test_a_signal_handler_that_raises_in_the_caller_keeps_the_training(in_worker
     assert log == ["step"] and pids() == before
 
 
-def test_a_function_may_catch_a_ctrl_c_that_comes_between_exchanges(in_workers):
+def test_a_function_may_catch_a_ctrl_c_that_comes_between_collectives(in_workers):
     @in_workers
     def train(caller):
         try:
@@ -206,7 +206,7 @@ def test_a_function_that_catches_ctrl_c_carries_on_as_the_plain_call_would(in_wo
     assert outputs == [[model.bias.item()]] * 4
 
 
-def test_ctrl_c_reaches_a_function_that_makes_no_exchange(in_workers, pids):
+def test_ctrl_c_reaches_a_function_that_runs_no_collective(in_workers, pids):
     @in_workers
     def wait(log, caller):
         try:

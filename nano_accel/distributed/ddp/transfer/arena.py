@@ -1,4 +1,4 @@
-"""A nameless file through which raw memory passes between the caller and its workers."""
+"""The arena: an anonymous file through which tensor memory passes between caller and workers."""
 
 from __future__ import annotations
 
@@ -95,11 +95,11 @@ class Arena:
             list(threads.map(refresh_part, range(0, length, _PART)))
 
     def private_mapping(self) -> mmap.mmap:
-        """All the workers read the same pages, and one that writes to a page gets its own."""
+        """A copy-on-write mapping: the workers share each page until they write to it."""
         return mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_COPY)
 
 
-def written_stretches(address: int, length: int) -> Iterator[tuple[int, int]]:
+def dirty_ranges(address: int, length: int) -> Iterator[tuple[int, int]]:
     """The parts of a private mapping that may have been written to, without reading the rest."""
     pages = _pages(address, length) if length > _CHUNK else None
     if pages is None:

@@ -1,4 +1,4 @@
-"""Whole messages, and file descriptors, over one end of a socket pair."""
+"""Length-prefixed pickled messages, and file descriptors, over one end of a socket pair."""
 
 from __future__ import annotations
 

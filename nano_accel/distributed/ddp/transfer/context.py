@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 Settings = dict[str, Any]
 
 
-class Place(NamedTuple):
+class ImportContext(NamedTuple):
     """What decides how modules are imported, and so is set before anything is unpickled."""
 
     environment: dict[str, str]
@@ -27,7 +27,7 @@ class Place(NamedTuple):
     recursion_limit: int
 
     @classmethod
-    def here(cls) -> Place:
+    def here(cls) -> ImportContext:
         try:
             folder = os.getcwd()
         except FileNotFoundError:

@@ -24,7 +24,7 @@ from nano_accel.engine import execute
 from nano_accel.hooks import patches
 from nano_accel.system.patching import patched
 
-# The hash of a path, and when it was last saved: the exchange round, and the count within it.
+# The hash of a path, and when it was last saved: the transport's round, and the count within it.
 _ENTRY = struct.Struct("16sQQ")
 _ENTRIES = 1 << 16
 # After the entries, for each worker, the folder of the draft that it is writing.

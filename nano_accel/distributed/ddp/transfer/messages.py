@@ -1,4 +1,4 @@
-"""What the caller and a worker say to each other."""
+"""The messages between the caller and a worker."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from nano_accel.config.flags import Config
 from nano_accel.distributed.ddp.transfer import relay
-from nano_accel.distributed.ddp.transfer.context import Place, Settings
+from nano_accel.distributed.ddp.transfer.context import ImportContext, Settings
 from nano_accel.distributed.ddp.transfer.spans import Patch, Span
 from nano_accel.system import random_state
 
 
 class Start(NamedTuple):
-    """Who a new worker is."""
+    """A new worker's rank and settings."""
 
     rank: int
     cores: tuple[int, ...]
@@ -25,7 +25,7 @@ class Call(NamedTuple):
     """One call. `pickled` holds a `Work`, whose tensors and arrays are in the arena."""
 
     number: int
-    place: Place
+    import_context: ImportContext
     threads: int
     pickled: bytes
     spans: list[Span]
@@ -82,9 +82,9 @@ class Saving(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """A worker's share of a write-back. The descriptor of its arena follows.
+    """A worker's part of a write-back. The descriptor of its arena follows.
 
-    `moment` is the exchange round, or None at the end of the call.
+    `moment` is the transport's round, or None at the end of the call.
     Only worker 0 has `results`; the others send parts.
     """
 
@@ -103,12 +103,12 @@ class Leaving(NamedTuple):
     """The function has ended. Undoing the passes waits for the others, so this goes ahead."""
 
     failure: Failure | None
-    # The training is spread over the workers, so the end of any one would lose it.
-    holds_a_part: bool
+    # The training state is sharded over the workers, so the end of any one would lose it.
+    holds_a_shard: bool
 
 
 class Done(NamedTuple):
-    """A worker's last message in a call. Only worker 0 has results, and only whole ones."""
+    """A worker's last message in a call. Only worker 0 has results, and only complete ones."""
 
     failure: Failure | None
     results: Results | None
@@ -118,4 +118,4 @@ class Done(NamedTuple):
     files_written: set[str]
     user_modules: dict[str, str]
     # The worker is not fit for another call.
-    spoilt: bool
+    needs_restart: bool

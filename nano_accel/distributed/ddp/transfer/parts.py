@@ -1,4 +1,4 @@
-"""Tensors of which each worker holds a part go home in parts, so that none need hold them whole."""
+"""Writes sharded tensors back one shard from each worker, so that none has to all-gather them."""
 
 from __future__ import annotations
 

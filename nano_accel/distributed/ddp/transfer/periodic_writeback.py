@@ -96,7 +96,7 @@ class Saver:
                 self._calls.send(Saving(False))
         if spare is not None:
             spare.abandon()  # the other copies may be waiting for this one
-        return None if self._group.transport.is_troubled() else answer
+        return None if self._group.transport.is_aborting() else answer
 
     def _in_copy(self, arena: Arena, spare: ShmTransport | None) -> Results | str | None:
         """What `read` gave in the copy, or a complaint."""
@@ -129,7 +129,7 @@ class Saver:
         poll, deadline = select.poll(), time.monotonic() + _STUCK_SECONDS
         poll.register(ended, select.POLLIN)
         while not poll.poll(50):
-            if self._group.transport.is_troubled() or time.monotonic() > deadline:
+            if self._group.transport.is_aborting() or time.monotonic() > deadline:
                 return False
         return True
 

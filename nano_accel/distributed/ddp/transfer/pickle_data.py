@@ -19,7 +19,7 @@ from nano_accel.system import torch_private
 
 
 class DataReducer:
-    """Memory goes to `outgoing`, unless it came through `received` and is on its way home.
+    """Memory goes to `outgoing`, unless it came through `received` and returns to its sender.
 
     In a pickle the class `Incoming` stands for the receiver's instance of it.
     """
@@ -88,7 +88,7 @@ def _is_plain(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.layout is torch.strided and not special
 
 
-class LeftBehind(torch.autograd.Function):
+class RemoteGraph(torch.autograd.Function):
     """Stands for a graph in another process. Gradients that reached it would be lost."""
 
     @staticmethod
@@ -114,7 +114,7 @@ def _tensor(
 ) -> Tensor:
     tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, *form)
     if not is_leaf:
-        tensor = LeftBehind.apply(torch.empty(0, requires_grad=True), [tensor])
+        tensor = RemoteGraph.apply(torch.empty(0, requires_grad=True), [tensor])
     if kind is not Tensor:
         tensor = tensor.as_subclass(kind)
     return tensor.requires_grad_() if requires_grad and is_leaf else tensor

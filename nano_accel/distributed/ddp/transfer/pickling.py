@@ -1,4 +1,4 @@
-"""Pickles a call and its results, keeping track of which object is which.
+"""Pickles a call and its results, preserving the identity of objects.
 
 Pickle numbers every object that it writes, and unpickling numbers them alike. Those two memos
 are the identity table: a worker's results refer to the caller's own objects by number.
@@ -94,7 +94,7 @@ class Pickler(cloudpickle.Pickler):
 
 
 class ReturnPickler(Pickler):
-    """Writes a worker's answer. `numbers` maps the id of each object that it was sent."""
+    """Writes a worker's reply. `numbers` maps the id of each object that it was sent."""
 
     overlays = False
 
@@ -112,7 +112,7 @@ class ReturnPickler(Pickler):
 
 
 class Unpickler(pickle.Unpickler):
-    """Reads either kind of pickle. An answer needs the `table` of its call."""
+    """Reads either kind of pickle. A reply needs the `table` of its call."""
 
     def __init__(self, data: bytes, incoming: Incoming | None, table: Table | None = None) -> None:
         super().__init__(io.BytesIO(data))
@@ -144,7 +144,7 @@ class Unpickler(pickle.Unpickler):
 
 
 def dumps(value: Any, numbers: dict[int, int]) -> bytes:
-    """A small answer, complete in itself."""
+    """Pickles a small reply, with its tensors inline."""
     pickler = ReturnPickler(numbers)
     pickler.dump(value)
     return pickler.file.getvalue()

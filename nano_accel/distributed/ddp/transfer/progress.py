@@ -1,4 +1,4 @@
-"""Progress bars and TensorBoard writers, which can't be copied: they stay with the caller."""
+"""Proxies for the caller's progress bars and TensorBoard writers, which can't be copied."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ import tqdm
 from nano_accel.system import object_graph
 
 
-class StandIn:
+class Proxy:
     """In worker 0, each method call is repeated on the caller's object, and gives None."""
 
-    # forward(stand-in, method, args, kwargs), set by the worker.
+    # forward(proxy, method, args, kwargs), set by the worker.
     forward: Callable[..., None]
     __slots__ = ("_methods", "_values")
 
@@ -32,16 +32,16 @@ class StandIn:
                 raise AttributeError(f"{name!r} is only available in the caller") from None
         if name == "get_logdir":
             return lambda: self._values["log_dir"]
-        return lambda *args, **kwargs: StandIn.forward(self, name, args, kwargs)
+        return lambda *args, **kwargs: Proxy.forward(self, name, args, kwargs)
 
-    def __enter__(self) -> StandIn:
+    def __enter__(self) -> Proxy:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
 
 
-class Bar(StandIn):
+class TqdmProxy(Proxy):
     """The caller's `tqdm(loader)`. Every worker iterates, and worker 0 moves the bar."""
 
     __slots__ = ()
@@ -60,19 +60,19 @@ class Bar(StandIn):
 
 def reducer(kind: type) -> Callable[[Any], Any] | None:
     if issubclass(kind, tqdm.tqdm):
-        return functools.partial(_reduce, Bar)
+        return functools.partial(_reduce, TqdmProxy)
     if any(base.__name__ == "SummaryWriter" for base in kind.__mro__):
-        return functools.partial(_reduce, StandIn)
+        return functools.partial(_reduce, Proxy)
     return None
 
 
-def _reduce(stand_in: type[StandIn], value: Any) -> Any:
+def _reduce(proxy: type[Proxy], value: Any) -> Any:
     kind = type(value)
     methods = [name for name in dir(kind) if name[0] != "_" and callable(getattr(kind, name))]
     values = {
         n: v for n, v in vars(value).items() if type(v) in object_graph.ATOMS or n == "iterable"
     }
-    return stand_in, (methods, values)
+    return proxy, (methods, values)
 
 
 def use_text_bars() -> None:

@@ -1,4 +1,4 @@
-"""Carries worker 0's printing, logging and warnings to the caller, live and in order."""
+"""Forwards worker 0's printing, logging and warnings to the caller, live and in order."""
 
 from __future__ import annotations
 
@@ -103,7 +103,7 @@ class Relay:
         self._streams = {name: _Stream(self, name) for name in _STREAMS}
         self._silence()
         progress.use_text_bars()
-        progress.StandIn.forward = lambda *call: self.act(_call_method, *call)
+        progress.Proxy.forward = lambda *call: self.act(_call_method, *call)
         if rank != 0:
             logging.Logger.callHandlers = lambda *_: None  # type: ignore[method-assign]
 

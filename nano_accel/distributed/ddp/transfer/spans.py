@@ -1,4 +1,4 @@
-"""Sends the memory behind tensors and arrays, so that whatever overlapped still overlaps."""
+"""Sends the memory behind tensors and arrays through the arena, preserving their aliasing."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import UntypedStorage
 
-from nano_accel.distributed.ddp.transfer.arena import Arena, address_of, view, written_stretches
+from nano_accel.distributed.ddp.transfer.arena import Arena, address_of, dirty_ranges, view
 
 _ALIGNMENT = 64
 # Only a copy can be resized, so small spans are copied, up to a total for each worker.
@@ -20,13 +20,13 @@ _SMALL, _SMALL_TOTAL = 1 << 20, 32 << 20
 
 @dataclasses.dataclass(slots=True)
 class Span:
-    """A stretch of the sender's memory, and where it is in the arena."""
+    """A contiguous range of the sender's memory, and where it is in the arena."""
 
     address: int
     length: int
     copied: bool
     # One storage or array is all of it.
-    lone: bool = True
+    has_one_owner: bool = True
     offset: int = 0
 
 
@@ -88,7 +88,7 @@ class Outgoing:
         for address, length, owner in sorted(self._regions, key=lambda region: region[0]):
             if spans and address < spans[-1].address + spans[-1].length:
                 spans[-1].length = max(spans[-1].length, address + length - spans[-1].address)
-                spans[-1].lone = False
+                spans[-1].has_one_owner = False
                 self._owners[-1].append(owner)
             else:
                 spans.append(Span(address, length, address in copied))
@@ -116,25 +116,29 @@ class Incoming:
         self._storages: list[tuple[UntypedStorage, int, int]] = []
         self._by_address: list[_Block] = []
 
-    def storage(self, address: int, length: int, at_home: bool) -> UntypedStorage:
-        if not at_home and self._is_own(span := self._span_at(address)):
+    def storage(self, address: int, length: int, from_caller: bool) -> UntypedStorage:
+        if not from_caller and self._is_own(span := self._span_at(address)):
             storage = UntypedStorage(length)
             self._fill(span, storage.data_ptr(), storage)
         else:
-            memory = self._view(address, length, at_home)
+            memory = self._view(address, length, from_caller)
             storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
         self._storages.append((storage, storage.data_ptr(), length))
         return storage
 
-    def array(self, address: int, length: int, at_home: bool, form: dict[str, Any]) -> Any:
+    def array(self, address: int, length: int, from_caller: bool, form: dict[str, Any]) -> Any:
         """`form` has the arguments of `numpy.ndarray`, with no strides if they are the usual."""
         import numpy
 
-        if not at_home and "strides" not in form and self._is_own(span := self._span_at(address)):
+        if (
+            not from_caller
+            and "strides" not in form
+            and self._is_own(span := self._span_at(address))
+        ):
             array = numpy.ndarray(**form)
             self._fill(span, array.ctypes.data, array)
             return array
-        return numpy.ndarray(buffer=self._view(address, length, at_home), **form)
+        return numpy.ndarray(buffer=self._view(address, length, from_caller), **form)
 
     def settle(self) -> list[UntypedStorage]:
         """After the call: forgets the storages that it moved or resized, and gives them."""
@@ -169,7 +173,7 @@ class Incoming:
     def _changes(self) -> Iterator[tuple[_Block, int, int]]:
         for block in self._by_address:
             address, span = block.address, block.span
-            parts = [(0, span.length)] if span.copied else written_stretches(address, span.length)
+            parts = [(0, span.length)] if span.copied else dirty_ranges(address, span.length)
             for start, length in parts:
                 for at, count in self._arena.differences(
                     span.offset + start, address + start, length, keep_mapped=False
@@ -180,14 +184,14 @@ class Incoming:
         return self._spans[bisect.bisect(self._starts, address) - 1]
 
     def _is_own(self, span: Span) -> bool:
-        return span.lone and (span.copied or self._sent is not None)
+        return span.has_one_owner and (span.copied or self._sent is not None)
 
     def _fill(self, span: Span, address: int, owner: Any) -> None:
         self._arena.read(span.offset, address, span.length)
         self._blocks[span.address] = _Block(address, owner, span)
 
-    def _view(self, address: int, length: int, at_home: bool) -> memoryview:
-        if at_home:
+    def _view(self, address: int, length: int, from_caller: bool) -> memoryview:
+        if from_caller:
             assert self._sent is not None
             return self._sent.view(address, length)
         span = self._span_at(address)

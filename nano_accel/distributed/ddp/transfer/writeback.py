@@ -1,4 +1,4 @@
-"""Finds what a call changed in worker 0, and makes the same changes to the caller's objects."""
+"""Write-back: finds what a call changed in worker 0, and changes the caller's objects to match."""
 
 from __future__ import annotations
 
@@ -43,8 +43,8 @@ def copied_attributes(pickler: Pickler, table: Table) -> list[tuple[Any, str]]:
     ]
 
 
-class Watch:
-    """Worker 0's record of how everything was when it arrived."""
+class ChangeTracker:
+    """Worker 0's snapshot of the objects as they arrived, from which it finds the changes."""
 
     def __init__(self, unpickler: Unpickler, copied: list[tuple[Any, str]]) -> None:
         assert unpickler.incoming is not None

@@ -1,4 +1,4 @@
-"""Which host this is, and at which address the others can reach it."""
+"""Identifies this host, and finds the address and interface at which the others can reach it."""
 
 from __future__ import annotations
 

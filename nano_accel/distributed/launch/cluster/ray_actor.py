@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from nano_accel.distributed.comm.tcp_transport import watch
+from nano_accel.distributed.comm.tcp_transport import enable_keepalive
 from nano_accel.distributed.ddp.transfer.channel import Channel
 from nano_accel.distributed.launch import pool
 from nano_accel.distributed.launch.cluster import addresses, connect
 from nano_accel.distributed.launch.cluster.remote import WorkerEnd
-from nano_accel.distributed.launch.cluster.variables import Seat
+from nano_accel.distributed.launch.cluster.variables import RankInfo
 from nano_accel.distributed.launch.member import STACK_SIGNAL
 from nano_accel.distributed.launch.worker import Worker
 
@@ -26,7 +26,7 @@ from nano_accel.distributed.launch.worker import Worker
 START_SECONDS = 120.0
 
 
-class Door(NamedTuple):
+class Endpoint(NamedTuple):
     host: str
     address: str
     port: int
@@ -37,11 +37,11 @@ class Door(NamedTuple):
 class Actor:
     """It has no threads of Ray's, so `serve` runs on the main one and can be interrupted."""
 
-    def open(self, rank: int) -> Door:
+    def open(self, rank: int) -> Endpoint:
         import ray
 
         address = ray.util.get_node_ip_address()
-        self._door, port = addresses.listen(address), 0
+        self._listener, port = addresses.listen(address), 0
         self._store: Any = None
         if rank == 0:
             listener = addresses.listen(address)  # by itself the store listens on every interface
@@ -49,26 +49,26 @@ class Actor:
             self._store = dist.TCPStore(
                 address, port, None, True, master_listen_fd=listener.detach()
             )
-        return Door(addresses.host(), address, self._door.getsockname()[1], port)
+        return Endpoint(addresses.host(), address, self._listener.getsockname()[1], port)
 
-    def serve(self, seat: Seat, secret: str, backend: str | None) -> None:
-        with self._door:
-            ends = [connect.accept(self._door, secret, START_SECONDS) for _ in range(3)]
+    def serve(self, rank_info: RankInfo, secret: str, backend: str | None) -> None:
+        with self._listener:
+            ends = [connect.accept(self._listener, secret, START_SECONDS) for _ in range(3)]
         lifeline, calls, control = ends
         calls.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        _follow(watch(lifeline))
-        store = self._store or connect.store_at(seat, START_SECONDS)
-        connection = connect.Connection(seat, store, START_SECONDS)
+        _serve_lifeline(enable_keepalive(lifeline))
+        store = self._store or connect.store_at(rank_info, START_SECONDS)
+        connection = connect.Connection(rank_info, store, START_SECONDS)
         pool.forbid()
         multiprocessing.current_process().daemon = False  # or loaders could not start processes
-        own = WorkerEnd(calls, seat.rank, connection.arena, connection.ledger)
+        own = WorkerEnd(calls, rank_info.rank, connection.arena, connection.ledger)
         with contextlib.suppress(EOFError, ConnectionError):
             Worker(own, Channel(control), connection.group(backend), connection.ledger).serve()
         os._exit(0)
 
 
-def _follow(lifeline: socket.socket) -> None:
-    """The lifeline carries this worker's last words, and its stack when a byte asks for it."""
+def _serve_lifeline(lifeline: socket.socket) -> None:
+    """The lifeline carries this worker's crash output, and its stack when a byte asks for it."""
     faulthandler.enable(lifeline, all_threads=False)
     faulthandler.register(STACK_SIGNAL, lifeline, all_threads=False)
     main = threading.get_ident()

@@ -1,4 +1,4 @@
-"""The caller's hold on one Ray actor."""
+"""The caller's handle on one Ray actor."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nano_accel.distributed.comm.tcp_transport import watch
+from nano_accel.distributed.comm.tcp_transport import enable_keepalive
 from nano_accel.distributed.ddp.transfer import channel
 from nano_accel.distributed.launch.cluster import ray_placement, remote
-from nano_accel.distributed.launch.cluster.ray_actor import Door
+from nano_accel.distributed.launch.cluster.ray_actor import Endpoint
 from nano_accel.distributed.launch.cluster.ray_placement import ray
 from nano_accel.distributed.launch.member import EXIT_SECONDS, Member
 from nano_accel.errors import WorkerError
 
-# Less than the workers give each other, so that the caller is the first to know of a lost node.
-_SILENCE_SECONDS = 7
-_ENDED, _SILENT = "has ended", f"is lost: its node has not answered for {_SILENCE_SECONDS} s"
+# Shorter than the keepalive between workers, so that the caller is first to know of a lost node.
+_KEEPALIVE_SECONDS = 7
+_ENDED, _SILENT = "has ended", f"is lost: its node has not answered for {_KEEPALIVE_SECONDS} s"
 
 
 class Placed(NamedTuple):
@@ -29,24 +29,24 @@ class Placed(NamedTuple):
 
     actor: Any
     serving: Any
-    door: Door
+    endpoint: Endpoint
     cpus: int
 
 
 class RayMember(Member):
-    """Only the first member of each host has `marks`, which gives the digests of a call's arena."""
+    """Only the first member of each host has `digests`, which hashes a call's arena by chunk."""
 
     def __init__(
-        self, rank: int, placed: Placed, secret: str, marks: Callable[..., list[bytes]] | None
+        self, rank: int, placed: Placed, secret: str, digests: Callable[..., list[bytes]] | None
     ) -> None:
-        self.rank, self._placed, self._marks = rank, placed, marks
-        self._session, self._words = ray_placement.session(), b""
+        self.rank, self._placed, self._digests = rank, placed, digests
+        self._session, self._output = ray_placement.session(), b""
         self._status: str | None = None
         with contextlib.ExitStack() as stack:
-            ends, address = [], (placed.door.address, placed.door.port)
+            ends, address = [], (placed.endpoint.address, placed.endpoint.port)
             for _ in range(3):
-                end = stack.enter_context(socket.create_connection(address, 2 * _SILENCE_SECONDS))
-                ends.append(channel.own(watch(end, _SILENCE_SECONDS)))
+                end = stack.enter_context(socket.create_connection(address, 2 * _KEEPALIVE_SECONDS))
+                ends.append(channel.own(enable_keepalive(end, _KEEPALIVE_SECONDS)))
                 end.sendall(secret.encode())
             self.descriptors = stack.pop_all()
         self._lifeline = ends[0]
@@ -55,14 +55,14 @@ class RayMember(Member):
         # It has no process id: on this host that would name some other process.
         self.process: Any = types.SimpleNamespace(status=self._listen)
 
-    def tell(self, message: Any, descriptors: list[int]) -> None:
+    def send(self, message: Any, descriptors: list[int]) -> None:
         sent, returned, *_ = descriptors
         call = message._replace(threads=min(message.threads, self._placed.cpus))
         try:
-            self.calls.send_call(call, sent, returned, self._marks and self._marks(call, sent))
+            self.calls.send_call(call, sent, returned, self._digests and self._digests(call, sent))
         except (ConnectionError, EOFError):
-            # Its neighbours would run on a torn arena, so the call goes no further.
-            raise WorkerError(f"The call could not be sent. {self.obituary()}") from None
+            # The host's other workers would read a partial arena, so the call goes no further.
+            raise WorkerError(f"The call could not be sent. {self.exit_message()}") from None
 
     def seconds_stopped(self) -> float:
         """That can't be seen from another host, so `timeout` is what ends such a wait."""
@@ -74,8 +74,8 @@ class RayMember(Member):
         self._listen(EXIT_SECONDS)
         time.sleep(0.1)  # it is written a few bytes at a time
         self._listen()
-        words, self._words = self._words, b""
-        return self._as_stack(words.decode(errors="replace"))
+        output, self._output = self._output, b""
+        return self._as_stack(output.decode(errors="replace"))
 
     def kill(self) -> None:
         if self._session == ray_placement.session():
@@ -84,13 +84,13 @@ class RayMember(Member):
             self._lifeline.shutdown(socket.SHUT_WR)
         self._listen(EXIT_SECONDS)
 
-    def obituary(self) -> str:
+    def exit_message(self) -> str:
         # Each socket times out by its own clock, so the lifeline may be seconds behind.
         is_silent = self.calls.is_silent or self.control.is_silent
         how = _SILENT if is_silent else self._listen(EXIT_SECONDS) or _ENDED
-        reason = self._words.decode(errors="replace").strip() or self._known_to_ray()
+        reason = self._output.decode(errors="replace").strip() or self._known_to_ray()
         self.kill()
-        text = f"Worker {self.rank}, a Ray actor on {self._placed.door.address}, {how}."
+        text = f"Worker {self.rank}, a Ray actor on {self._placed.endpoint.address}, {how}."
         return f"{text}\n{reason[-4000:]}" if reason else text
 
     def has_failed(self) -> bool:
@@ -117,7 +117,7 @@ class RayMember(Member):
             seconds = 0.0
             try:
                 more = self._lifeline.recv(1 << 16)
-                self._words, self._status = self._words + more, None if more else _ENDED
+                self._output, self._status = self._output + more, None if more else _ENDED
             except OSError as error:
                 self._status = _SILENT if remote.means_silence(error) else _ENDED
         return self._status

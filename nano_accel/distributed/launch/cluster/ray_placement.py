@@ -1,4 +1,4 @@
-"""Connects to Ray, and reserves CPUs for the workers."""
+"""Connects to Ray, and reserves CPUs for the workers in a placement group."""
 
 from __future__ import annotations
 

@@ -11,10 +11,10 @@ from typing import Any
 from nano_accel.distributed.ddp.transfer.messages import Call
 from nano_accel.distributed.launch import caller, pool, warm
 from nano_accel.distributed.launch.cluster import ray_placement, remote
-from nano_accel.distributed.launch.cluster.ray_actor import START_SECONDS, Actor, Door
+from nano_accel.distributed.launch.cluster.ray_actor import START_SECONDS, Actor, Endpoint
 from nano_accel.distributed.launch.cluster.ray_member import Placed, RayMember
 from nano_accel.distributed.launch.cluster.ray_placement import ray
-from nano_accel.distributed.launch.cluster.variables import Seat
+from nano_accel.distributed.launch.cluster.variables import RankInfo
 from nano_accel.distributed.launch.member import readable
 from nano_accel.engine.job import Job
 from nano_accel.errors import WorkerError
@@ -29,20 +29,22 @@ def run(job: Job, function: Callable[..., Any], args: Any, kwargs: dict[str, Any
     ray_placement.connect()
     config, chosen = job.config, job.config.cpu_for_each_process
     each = tuple(range(ray_placement.even_share(config.num_processes) or 1))
-    kind = RayKind(chosen or (each,) * config.num_processes, "ray", config.process_group_backend)
-    kind.may_shrink, kind.patience = chosen is None, config.timeout
+    spec = RayPoolSpec(
+        chosen or (each,) * config.num_processes, "ray", config.process_group_backend
+    )
+    spec.may_shrink, spec.timeout = chosen is None, config.timeout
     try:
-        return caller.run(job, function, args, kwargs, kind)
+        return caller.run(job, function, args, kwargs, spec)
     finally:
         if _latest is not None:
             _latest.end_when_idle()
 
 
-class RayKind(pool.Kind):
+class RayPoolSpec(pool.PoolSpec):
     """Ray does not pin, so only the length of each list of cores counts."""
 
     may_shrink: bool
-    patience: float | None
+    timeout: float | None
 
     def start(self) -> RayPool:
         global _latest
@@ -53,16 +55,16 @@ class RayKind(pool.Kind):
 
 
 class RayPool(pool.Pool):
-    kind: RayKind
+    spec: RayPoolSpec
 
     def _start(self) -> None:
         self._placement: Any = None
         self._timer: threading.Timer | None = None
-        self._marks: tuple[int, list[bytes]] = 0, []
+        self._digests: tuple[int, list[bytes]] = 0, []
         self._actors: list[RayMember] = []
-        self._session, self.pinned, kind = ray_placement.session(), False, self.kind
-        wanted = [len(cores) for cores in kind.cores]
-        self._placement, cpus = ray_placement.reserve(wanted, kind.may_shrink, kind.patience)
+        self._session, self.pinned, spec = ray_placement.session(), False, self.spec
+        wanted = [len(cores) for cores in spec.cores]
+        self._placement, cpus = ray_placement.reserve(wanted, spec.may_shrink, spec.timeout)
         self.cores = tuple(tuple(range(count)) for count in cpus)
         try:
             self._place(cpus)
@@ -75,20 +77,24 @@ class RayPool(pool.Pool):
     def _place(self, cpus: list[int]) -> None:
         actors = [self._actor(rank, count) for rank, count in enumerate(cpus)]
         opening = [actor.open.remote(rank) for rank, actor in enumerate(actors)]
-        doors: list[Door] = ray.get(opening, timeout=START_SECONDS)
-        secret, hosts = secrets.token_hex(16), [door.host for door in doors]
-        for rank, (actor, door) in enumerate(zip(actors, doors, strict=True)):
-            seat = Seat(rank, len(doors), doors[0].address, doors[0].store_port, True)
-            serving = actor.serve.remote(seat, secret, self.kind.backend)
-            marks = self._marks_of if hosts.index(door.host) == rank else None
-            member = RayMember(rank, Placed(actor, serving, door, cpus[rank]), secret, marks)
+        endpoints: list[Endpoint] = ray.get(opening, timeout=START_SECONDS)
+        secret, hosts = secrets.token_hex(16), [endpoint.host for endpoint in endpoints]
+        for rank, (actor, endpoint) in enumerate(zip(actors, endpoints, strict=True)):
+            rank_info = RankInfo(
+                rank, len(endpoints), endpoints[0].address, endpoints[0].store_port, True
+            )
+            serving = actor.serve.remote(rank_info, secret, self.spec.backend)
+            digests_of = self._digests_of if hosts.index(endpoint.host) == rank else None
+            member = RayMember(
+                rank, Placed(actor, serving, endpoint, cpus[rank]), secret, digests_of
+            )
             self._actors.append(member)
             self.members.append(member)
             self._descriptors.push(member.descriptors)
 
     def _actor(self, rank: int, cpus: int) -> Any:
         # Sets of strings must have one order in all the workers.
-        variables = {"PYTHONHASHSEED": self.kind.environment(rank)["PYTHONHASHSEED"]}
+        variables = {"PYTHONHASHSEED": self.spec.environment(rank)["PYTHONHASHSEED"]}
         strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
         placed = strategy(self._placement, rank)
         return (
@@ -97,17 +103,17 @@ class RayPool(pool.Pool):
             .remote()
         )
 
-    def _marks_of(self, call: Call, arena: int) -> list[bytes]:
-        if self._marks[0] != call.number:
+    def _digests_of(self, call: Call, arena: int) -> list[bytes]:
+        if self._digests[0] != call.number:
             size = max((span.offset + span.length for span in call.spans), default=0)
-            self._marks = call.number, remote.digests(arena, size)
-        return self._marks[1]
+            self._digests = call.number, remote.digests(arena, size)
+        return self._digests[1]
 
     def wait_until_ready(self) -> None:
-        while not self.exchange and len(readable(self.members, 0)) < len(self.members):
+        while not self.group_name and len(readable(self.members, 0)) < len(self.members):
             for member in self._actors:
                 if member.has_failed():
-                    raise WorkerError(f"The workers could not start. {member.obituary()}")
+                    raise WorkerError(f"The workers could not start. {member.exit_message()}")
             time.sleep(0.02)
         super().wait_until_ready()
 
@@ -115,7 +121,7 @@ class RayPool(pool.Pool):
         self.calls_made += 1
 
     def abandon(self) -> None:
-        """The workers hear of a death on their own links."""
+        """The workers detect a death on their own TCP transport."""
 
     def is_current(self) -> bool:
         return self._session == ray_placement.session() and super().is_current()
@@ -124,7 +130,7 @@ class RayPool(pool.Pool):
         kept, calls = warm.current, self.calls_made
 
         def end() -> None:
-            with kept.turn():
+            with kept.exclusive():
                 if self.usable and self.calls_made == calls:
                     kept.discard(self)
 

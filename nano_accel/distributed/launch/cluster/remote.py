@@ -13,7 +13,7 @@ from typing import Any
 
 from nano_accel.distributed.comm import memfd
 from nano_accel.distributed.ddp.transfer.channel import Channel
-from nano_accel.distributed.ddp.transfer.context import Place
+from nano_accel.distributed.ddp.transfer.context import ImportContext
 from nano_accel.distributed.ddp.transfer.messages import Call, Done
 from nano_accel.distributed.ddp.transfer.relay import Text
 
@@ -77,16 +77,18 @@ class CallerEnd(_Remote):
         self._held: list[bytes] = []
         self._returned = -1
 
-    def send_call(self, call: Call, sent: int, returned: int, marks: list[bytes] | None) -> None:
-        """The first worker of each host is given `marks`, and takes the arena for them all."""
+    def send_call(
+        self, call: Call, sent: int, returned: int, chunk_digests: list[bytes] | None
+    ) -> None:
+        """The first worker of each host is given `chunk_digests`, and takes the arena for all."""
         self._returned = returned
         self.send(call)
-        self.send(marks is not None)
-        if marks is not None:
-            new = [n for n, mark in enumerate(marks) if self._held[n : n + 1] != [mark]]
+        self.send(chunk_digests is not None)
+        if chunk_digests is not None:
+            new = [n for n, digest in enumerate(chunk_digests) if self._held[n : n + 1] != [digest]]
             self._send_file(sent, new)
-            self._held = marks
-            self.receive()  # it is whole, so the neighbours may be told
+            self._held = chunk_digests
+            self.receive()  # it is complete, so the host's other workers may be sent the call
 
     def receive(self) -> Any:
         message = super().receive()
@@ -116,7 +118,7 @@ class WorkerEnd(_Remote):
 
     def receive(self) -> Any:
         call: Call = super().receive()
-        return call._replace(place=self._adapted(call.place))
+        return call._replace(import_context=self._adapted(call.import_context))
 
     def receive_descriptors(self) -> list[int]:
         if super().receive():
@@ -139,15 +141,16 @@ class WorkerEnd(_Remote):
         (arena,) = descriptors
         self._send_file(arena)
 
-    def _adapted(self, place: Place) -> Place:
+    def _adapted(self, import_context: ImportContext) -> ImportContext:
         def describes_machine(name: str) -> bool:
             return f"{name}=".startswith(_OWN_VARIABLES)
 
-        theirs = {n: v for n, v in place.environment.items() if not describes_machine(n)}
-        return place._replace(
+        theirs = {n: v for n, v in import_context.environment.items() if not describes_machine(n)}
+        folder = import_context.folder
+        return import_context._replace(
             environment={**self._environment, **theirs},
-            folder=place.folder if place.folder and os.path.isdir(place.folder) else None,
-            path=list(dict.fromkeys([*place.path, *self._path])),
+            folder=folder if folder and os.path.isdir(folder) else None,
+            path=list(dict.fromkeys([*import_context.path, *self._path])),
         )
 
 
@@ -168,11 +171,11 @@ class _NativeOutput:
 
     def _follow(self) -> None:
         decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in self.files}
-        places, is_last = dict.fromkeys(self.files, 0), False
+        offsets, is_last = dict.fromkeys(self.files, 0), False
         while not is_last:
             is_last = self._ended.wait(_NATIVE_OUTPUT_SECONDS)
             for name, descriptor in self.files.items():
-                while data := os.pread(descriptor, _CHUNK, places[name]):
-                    places[name] += len(data)
+                while data := os.pread(descriptor, _CHUNK, offsets[name]):
+                    offsets[name] += len(data)
                     self._calls.send(Text(name, decoders[name].decode(data)))
                     self._calls.send(Text(name, ""))

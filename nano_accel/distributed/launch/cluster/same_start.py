@@ -1,4 +1,4 @@
-"""Starts every rank from rank 0's state. Each has built its own, perhaps with no seed."""
+"""Broadcasts rank 0's state, as DDP does at the start: each rank built its own, maybe unseeded."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ def adopt(job: Job, group: Group) -> None:
     tensors, parameters = _tensors(job), _materialised(job.parameters())
     sources = _generators(job)
     shapes = [(tuple(tensor.shape), str(tensor.dtype)) for tensor in tensors]
-    note = (
+    summary = (
         (shapes, len(parameters), len(job.optimizers), len(sources)),
         [fingerprint.of_tensors([tensor]) for tensor in tensors],
         [p.grad is not None and fingerprint.of_tensors([p.grad]) for p in parameters],
         [fingerprint.of_tree(optimizer.state_dict()) for optimizer in job.optimizers],
     )
-    forms, weights, grads, states = zip(*group.all_gather_object(note, _PURPOSE), strict=True)
+    forms, weights, grads, states = zip(*group.all_gather_object(summary, _PURPOSE), strict=True)
     if odd := [rank for rank, form in enumerate(forms) if form != forms[0]]:
         raise DivergenceError(
             f"Rank {odd[0]} was given other models, optimizers or loaders than rank 0: their "
@@ -41,14 +41,14 @@ def adopt(job: Job, group: Group) -> None:
             state = group.broadcast_object(optimizer.state_dict(), _PURPOSE)
             if group.rank != 0:
                 optimizer.load_state_dict(state)
-    _level_versions(group, parameters)
+    _equalise_versions(group, parameters)
     theirs = group.broadcast_object(random_state.get({**random_state.find(), **sources}), _PURPOSE)
     # Found again, since unpickling rank 0's states may have imported NumPy.
     random_state.put(theirs, {**random_state.find(), **sources})
 
 
-def _differing(objects: list[Any], marks: tuple[list[Any], ...]) -> list[Any]:
-    return [each for each, *own in zip(objects, *marks, strict=True) if len(set(own)) > 1]
+def _differing(objects: list[Any], fingerprints: tuple[list[Any], ...]) -> list[Any]:
+    return [each for each, *own in zip(objects, *fingerprints, strict=True) if len(set(own)) > 1]
 
 
 def _materialised(tensors: list[Any]) -> list[Tensor]:
@@ -74,8 +74,8 @@ def _generators(job: Job) -> random_state.Generators:
     }
 
 
-def _level_versions(group: Group, parameters: list[Tensor]) -> None:
-    """Unequal counts of writes make the workers compare their weights at every model call."""
+def _equalise_versions(group: Group, parameters: list[Tensor]) -> None:
+    """Unequal version counters make the ranks compare their weights at every model call."""
     own = [torch_private.version(parameter) for parameter in parameters]
     every = group.all_gather_object(own, _PURPOSE)
     for parameter, count, *counts in zip(parameters, own, *every, strict=True):

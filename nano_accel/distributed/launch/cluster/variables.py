@@ -1,4 +1,4 @@
-"""Reads this process's place in a group from what torchrun or Kubernetes has set."""
+"""Reads the rank, world size and rendezvous from the variables that torchrun or Kubernetes sets."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _PORT = "MASTER_PORT", "PET_MASTER_PORT"
 _MAX_SIZE = 1 << 20
 
 
-class Seat(NamedTuple):
+class RankInfo(NamedTuple):
     rank: int
     size: int
     # Where the rendezvous is. A group of one needs none.
@@ -26,7 +26,7 @@ class Seat(NamedTuple):
     store_is_running: bool = False
 
 
-def read(backend: str, environment: Mapping[str, str] = os.environ) -> Seat | None:
+def read(backend: str, environment: Mapping[str, str] = os.environ) -> RankInfo | None:
     """None if no launcher has started this process."""
     in_pod = backend == "k8s"
     if not in_pod and not (environment.get("RANK") and environment.get("WORLD_SIZE")):
@@ -40,13 +40,13 @@ def read(backend: str, environment: Mapping[str, str] = os.environ) -> Seat | No
         raise ConfigError(_missing(names, in_pod))
 
     size_name, size_text = _pods(environment) or find(_SIZE)
-    least, _, most = size_text.partition(":")
-    size = _number(size_name, least if least == most else size_text, 1, _MAX_SIZE)
+    minimum, _, maximum = size_text.partition(":")
+    size = _number(size_name, minimum if minimum == maximum else size_text, 1, _MAX_SIZE)
     rank = _number(*find(_RANK), 0, size - 1, f", since {size_name} is {size}")
     if size == 1:
-        return Seat(0, 1)
+        return RankInfo(0, 1)
     address, port = find(_ADDRESS)[1].strip("[]"), _number(*find(_PORT), 1, 65535)
-    return Seat(
+    return RankInfo(
         rank, size, address, port, environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     )
 
@@ -91,10 +91,10 @@ def _missing(names: tuple[str, ...], in_pod: bool) -> str:
     )
 
 
-def _number(name: str, text: str, least: int, most: int, why: str = "") -> int:
-    if not (text.isdecimal() and least <= int(text) <= most):
+def _number(name: str, text: str, minimum: int, maximum: int, why: str = "") -> int:
+    if not (text.isdecimal() and minimum <= int(text) <= maximum):
         raise ConfigError(
             f"The variable {name} is {text!r}.\n"
-            f"Allowed: a whole number from {least} to {most}{why}."
+            f"Allowed: a whole number from {minimum} to {maximum}{why}."
         )
     return int(text)

@@ -30,7 +30,7 @@ class Projection(nn.Module):
 
 
 def wide(width=520):
-    """Its gradients fill several buckets, with BatchNorm's exchanges in between."""
+    """Its gradients fill several buckets, with BatchNorm's all-reduces in between."""
     hidden = [nn.Linear(width, width, bias=False), nn.BatchNorm1d(width), nn.Tanh()]
     model = nn.Sequential(
         Projection(),

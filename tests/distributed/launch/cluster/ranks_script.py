@@ -56,9 +56,9 @@ def sparsity_and_split_tables_give_the_result_of_one_process():
     jobs.check_sparsity_and_tables()
 
 
-def exchanges_of_every_size_are_exact():
+def collectives_of_every_size_are_exact():
     @accelerate
-    def exchange():
+    def run_collectives():
         group = execute.current().job.group
         for length in (0, 5, 40_000, 700_001):
             for dtype in (torch.float64, torch.int64, torch.bfloat16, torch.complex64):
@@ -79,7 +79,7 @@ def exchanges_of_every_size_are_exact():
                 finish()
                 assert (buckets[n] == n + (SIZE - 1) / 2).all()
 
-    exchange()
+    run_collectives()
 
 
 def every_rank_starts_from_rank_0():
@@ -98,23 +98,23 @@ def every_rank_starts_from_rank_0():
         accelerate(lambda model: None)(nn.Linear(2, 2 + RANK))
 
 
-def only_rank_0_speaks_and_nothing_is_left():
+def only_rank_0_prints_and_nothing_is_left():
     def state():
         patched = torch.save, builtins.open, io.open, logging.Logger.callHandlers, sys.stdout
         return patched, dict(os.environ), os.sched_getaffinity(0), torch.get_num_threads()
 
     @accelerate
-    def speak():
+    def chatter():
         print("once")
         torch.save(torch.ones(2), FOLDER / "saved.pt")
         return torch.load(FOLDER / "saved.pt").sum().item(), torch.get_num_threads()
 
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         before, descriptors = state(), len(os.listdir("/proc/self/fd"))
-        answers = [speak() for _ in range(3)]
+        answers = [chatter() for _ in range(3)]
         assert (state(), len(os.listdir("/proc/self/fd"))) == (before, descriptors)
     assert printed.getvalue() == "once\n" * 3 * (RANK == 0)
-    assert answers == [(2, len(speak.report.cores[RANK]))] * 3
+    assert answers == [(2, len(chatter.report.cores[RANK]))] * 3
     assert not dist.is_initialized()
     with (
         pytest.warns(NanoAccelWarning, match="launcher") if RANK == 0 else contextlib.nullcontext()
@@ -162,7 +162,7 @@ def the_cores_are_shared_out():
     assert chosen() == (every, len(every))
 
 
-def whole_batches_are_dealt_out():
+def whole_batches_are_sharded_round_robin():
     """One weight of 1, two epochs of x = 0, 0, 1, 1 and y = 0, in batches of two."""
 
     @accelerate(split_batches=False, auto_lr=False)

@@ -171,13 +171,13 @@ def a_lost_node_is_an_error():
 @mock.patch.object(ray_member, "EXIT_SECONDS", 0.01)
 def a_node_is_known_as_silent_when_the_lifeline_is_the_last_to_time_out():
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        door = ray_actor.Door("host", *listener.getsockname(), 0)
-        member = ray_member.RayMember(2, ray_member.Placed(None, None, door, 1), "secret", None)
+        endpoint = ray_actor.Endpoint("host", *listener.getsockname(), 0)
+        member = ray_member.RayMember(2, ray_member.Placed(None, None, endpoint, 1), "secret", None)
         with member.descriptors:
             member.calls.end.settimeout(0.01)
             with pytest.raises(EOFError):
                 member.calls.receive()
-            assert "on 127.0.0.1, is lost: its node has not answered" in member.obituary()
+            assert "on 127.0.0.1, is lost: its node has not answered" in member.exit_message()
 
 
 def a_local_cluster_is_started_and_idle_actors_end():

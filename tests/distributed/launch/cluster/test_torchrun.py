@@ -31,11 +31,11 @@ def check(hosts, tmp_path, exchange, checks):
 
 def test_two_hosts_with_two_ranks_each(hosts, tmp_path):
     checks = [
-        "exchanges_of_every_size_are_exact",
+        "collectives_of_every_size_are_exact",
         "loops_give_the_plain_result",
         "sparsity_and_split_tables_give_the_result_of_one_process",
         "every_rank_starts_from_rank_0",
-        "only_rank_0_speaks_and_nothing_is_left",
+        "only_rank_0_prints_and_nothing_is_left",
         "a_failure_reaches_everyone_and_the_next_call_works",
         "the_users_own_process_group_works_beside_ours",
     ]
@@ -48,8 +48,8 @@ def test_one_host(hosts, tmp_path, monkeypatch):
     checks = [
         "the_cores_are_shared_out",
         "loops_give_the_plain_result",
-        "whole_batches_are_dealt_out",
-        "only_rank_0_speaks_and_nothing_is_left",
+        "whole_batches_are_sharded_round_robin",
+        "only_rank_0_prints_and_nothing_is_left",
         "ccl_is_used_where_its_bindings_import",
     ]
     check(hosts[:1], tmp_path, "shared memory", checks)

@@ -5,7 +5,7 @@ import pytest
 
 import nano_accel
 from nano_accel import ConfigError, NanoAccelWarning, WorkerError, accelerate
-from nano_accel.distributed.launch.cluster.variables import Seat, read
+from nano_accel.distributed.launch.cluster.variables import RankInfo, read
 
 MASTER = {"MASTER_ADDR": "first", "MASTER_PORT": "29500"}
 TORCHRUN = {"RANK": "1", "WORLD_SIZE": "4", "LOCAL_RANK": "1", **MASTER}
@@ -26,8 +26,8 @@ SLURM = {"SLURM_PROCID": "1", "SLURM_NTASKS": "4", "SLURM_JOB_ID": "7"}
         ("k8s", INDEXED, 2),
     ],
 )
-def test_each_launchers_variables_give_a_seat(backend, environment, size):
-    assert read(backend, environment) == Seat(1, size, "first", 29500)
+def test_each_launchers_variables_give_a_rank_and_a_rendezvous(backend, environment, size):
+    assert read(backend, environment) == RankInfo(1, size, "first", 29500)
 
 
 def pytorch_job(pod, pods=2, per_pod="4"):
@@ -46,7 +46,7 @@ class TestKubeflowV1:
         assert [read(backend, pod)[:2] for pod in pods] == [(0, 2), (1, 2)]
 
     def test_a_single_pod_waits_for_nobody(self, backend):
-        assert read(backend, pytorch_job(0, pods=1)) == Seat(0, 1)
+        assert read(backend, pytorch_job(0, pods=1)) == RankInfo(0, 1)
 
     @pytest.mark.parametrize("more", [{}, {"LOCAL_WORLD_SIZE": "4"}])
     def test_a_launcher_in_the_pod_is_believed(self, backend, more):
@@ -65,11 +65,11 @@ def test_other_variables_make_no_group(environment):
     assert read("subprocess", environment) is None
 
 
-@pytest.mark.parametrize("whole", [KUBEFLOW, INDEXED])
-def test_a_pod_names_the_variable_that_is_missing(whole):
-    for name in whole:
+@pytest.mark.parametrize("variables", [KUBEFLOW, INDEXED])
+def test_a_pod_names_the_variable_that_is_missing(variables):
+    for name in variables:
         with pytest.raises(ConfigError, match=f"needs the variable .*{name}"):
-            read("k8s", {**SLURM, **whole, name: ""})
+            read("k8s", {**SLURM, **variables, name: ""})
 
 
 @pytest.mark.parametrize(
