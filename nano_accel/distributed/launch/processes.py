@@ -11,12 +11,14 @@ import subprocess
 import sys
 import types
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from nano_accel.distributed.ddp.transfer import context
+from nano_accel.system import usercode
 
 _BOOT = os.path.join(os.path.dirname(__file__), "boot.py")
-_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(_BOOT)))
+_PACKAGE_PARENT = str(Path(usercode.PACKAGE).parent)
 
 
 class Process(NamedTuple):

@@ -11,7 +11,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from nano_accel import TransferError, accelerate, all_gather, all_reduce, rank
+from nano_accel import TransferError, accelerate, all_gather, all_reduce, api, rank
+from nano_accel.distributed.launch import processes
 
 in_workers = accelerate(num_processes=2)
 
@@ -138,3 +139,9 @@ def test_gloo_runs_on_loopback_and_recovers_from_a_failure():
     lengths, addresses = gather(False)
     assert lengths == [100_000] * 2 and addresses <= {"127.0.0.1", "::1"}
     assert gather.report.exchange == "gloo"
+
+
+def test_a_worker_can_find_the_package_whatever_the_callers_path(monkeypatch):
+    monkeypatch.setattr(sys, "path", [])
+    (folder,) = processes._path()
+    assert os.path.samefile(os.path.join(folder, "nano_accel/api.py"), api.__file__)
