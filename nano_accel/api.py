@@ -30,7 +30,7 @@ R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 
 # What passes keep about a module or an optimizer between calls, without touching the object.
-_notes: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_pass_state: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 _in_process = threading.Lock()
 
 
@@ -89,7 +89,7 @@ def setup(model: Any, optimizer: Any = None, *loaders: Any) -> Any:
         )
     running = execute.current()
     if running is not None and running.thread == threading.get_ident():
-        running.take_in(("setup", each) for each in objects)
+        running.add_objects(("setup", each) for each in objects)
     return objects if len(objects) > 1 else model
 
 
@@ -121,7 +121,7 @@ class NanoTrainer:
 def notes_on(owner: Any) -> dict[Any, Any]:
     """What passes keep about a module or an optimizer, inside or outside a call."""
     running = execute.current()
-    return running.job.notes_on(owner) if running else _notes.setdefault(owner, {})
+    return running.job.notes_on(owner) if running else _pass_state.setdefault(owner, {})
 
 
 def _checked(flags: Flags) -> Config:
@@ -179,7 +179,7 @@ def _call(
     running = execute.current()
     if running is not None and running.thread == threading.get_ident():
         report.mode = "part of the accelerated call around it, with that call's flags"
-        running.take_in(roots)
+        running.add_objects(roots)
         return function(*args, **kwargs)
     job = Job(launch.settled(settings), report=report)
     discover.extend(job, roots)
@@ -190,7 +190,7 @@ def _call(
         return function(*args, **kwargs)
     _check_job(job, function)
     native_library.warn_once_if_missing(job.warn)
-    job.notes = {o: _notes[o] for o in (*job.modules, *job.optimizers) if o in _notes}
+    job.notes = {o: _pass_state[o] for o in (*job.modules, *job.optimizers) if o in _pass_state}
     counted = None
     if (
         job.config.counted_by == "measuring"
@@ -208,7 +208,7 @@ def _call(
             return launch.run(job, function, args, kwargs)
         return interrupts.held(_call_here, job, function, args, kwargs)
     finally:
-        _notes.update(job.notes)
+        _pass_state.update(job.notes)
         if counted is not None:
             report.tuned = {"num_processes": counted, **report.tuned}
         report.seconds = time.perf_counter() - started
@@ -220,7 +220,7 @@ def _check_job(job: Job, function: Callable[..., Any]) -> None:
     if job.config.whole_batches and not (job.loaders or may_make_one):
         raise ConfigError(
             "auto_lr=True and split_batches=False give each process its own batches, but no "
-            "DataLoader was found to deal out.\nPass the loader as an argument, give it to "
+            "DataLoader was found to shard.\nPass the loader as an argument, give it to "
             "`setup`, or leave these flags out."
         )
 

@@ -1,4 +1,4 @@
-"""What an accelerated function can ask of its workers. All of it works with one process too."""
+"""The public collectives of an accelerated function. All of them work with one process too."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def all_reduce(value: Any, op: Literal["mean", "sum", "min", "max"] = "mean") ->
 
 
 def local() -> contextlib.AbstractContextManager[None]:
-    """Inside, this worker acts alone: model calls run whole and nothing is exchanged.
+    """Inside, this worker acts alone: model calls run whole and there are no collectives.
 
     >>> if is_main():
     ...     with local():
@@ -83,7 +83,7 @@ def local() -> contextlib.AbstractContextManager[None]:
 
 
 def no_sync() -> contextlib.AbstractContextManager[None]:
-    """Defers the gradient exchange while gradients accumulate. It never changes a result.
+    """Defers the all-reduce while gradients accumulate. It never changes a result.
 
     >>> with no_sync():
     ...     loss.backward()
@@ -106,7 +106,7 @@ def _gather(value: T, purpose: str) -> list[T]:
         return [value]
     sent = value.detach() if isinstance(value, Tensor) else value
     values = group.all_gather_object(sent, purpose)
-    # A worker that only keeps the others company at an uneven end does not count.
+    # A worker that has joined, having no batch at an uneven end, does not count.
     running = execute.current()
     assert running is not None
     return values[: running.job.join.active(group)]

@@ -13,7 +13,7 @@ SINGLE, SPLIT, WHOLE_BATCHES = "one process", "split", "whole batches"
 
 @dataclasses.dataclass
 class ModelCalls:
-    """How often one model was called with its batch shared out, and how often whole."""
+    """How often one model was called with its batch split (`shared`), and how often whole."""
 
     shared: int = 0
     whole: int = 0
@@ -70,7 +70,7 @@ class Report:
             *(("skipped", f"{name}: {why}") for name, why in self.skipped.items()),
             *(("failed", f"our {name}: {error}") for name, error in self.failed.items()),
             *(("model", f"{name}: {calls}") for name, calls in self.models.items()),
-            *(("tuned", f"{question}: {answer}") for question, answer in self.tuned.items()),
+            *(("tuned", f"{key}: {choice}") for key, choice in self.tuned.items()),
             ("time", f"{self.seconds:.2f} s"),
             *([("step", self._step())] if self.steps else []),
         ]

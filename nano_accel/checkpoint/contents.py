@@ -133,8 +133,8 @@ def _algorithms(each: Any) -> list[SparsityAlgorithm]:
 
 
 def _counters(owner: Any) -> dict[str, float]:
-    """Such as auto_lr's step count. The other notes are caches."""
-    return {key: note for key, note in api.notes_on(owner).items() if type(note) in (int, float)}
+    """Such as auto_lr's step count. All else that passes keep is a cache."""
+    return {key: value for key, value in api.notes_on(owner).items() if type(value) in (int, float)}
 
 
 def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -192,18 +192,18 @@ def _random_state(objects: dict[str, Any]) -> RandomState:
 
 def _random_states(objects: dict[str, Any]) -> list[Any]:
     own, group = _random_state(objects).state_dict(), _group()
-    if group is None or not _has_own_draws():
+    if group is None or not _has_per_rank_rng():
         return [own]
     return group.all_gather_object(own, _purpose("save"))
 
 
 def _restore_random_states(states: list[Any], objects: dict[str, Any]) -> None:
     group = _group()
-    rank = group.rank if group and _has_own_draws() and group.rank < len(states) else 0
+    rank = group.rank if group and _has_per_rank_rng() and group.rank < len(states) else 0
     _random_state(objects).load_state_dict(states[rank])
 
 
-def _has_own_draws() -> bool:
+def _has_per_rank_rng() -> bool:
     running = execute.current()
     return running is not None and running.job.mode == WHOLE_BATCHES
 

@@ -1,4 +1,4 @@
-"""Writes a file so that it is whole or absent, and reads one only if it is whole and safe."""
+"""Writes a checkpoint file atomically, and reads one only if it is intact and safe."""
 
 from __future__ import annotations
 

@@ -70,7 +70,7 @@ class Flags(TypedDict, total=False):
 class Config:
     """The flags, each in its one canonical form."""
 
-    # Until a call settles it, this is 1 where the flag was None or "auto".
+    # Until a call resolves it, this is 1 where the flag was None or "auto".
     num_processes: int = 1
     counted_by: Literal["user", "launcher", "measuring"] = "launcher"
     precision: torch.dtype | Literal["auto"] | None = None

@@ -1,4 +1,4 @@
-"""How the workers share a call's work: the two data modes."""
+"""Chooses a call's data-parallel mode: split, or whole batches as in DDP."""
 
 from __future__ import annotations
 

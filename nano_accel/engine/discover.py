@@ -1,4 +1,4 @@
-"""Finds the modules, optimizers and loaders that a call can reach."""
+"""Finds the modules, optimizers and loaders in a call's object graph."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _LONGEST_CONTAINER = 1000
 def roots(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> list[tuple[str, Any]]:
-    """The call's arguments by name, and the function, through which its globals are reached."""
+    """The call's arguments by name, and the function, which leads to its globals."""
     try:
         named = dict(inspect.signature(function).bind(*args, **kwargs).arguments)
     except (TypeError, ValueError):  # the call itself will say what is wrong
@@ -30,7 +30,7 @@ def roots(
 
 
 def extend(job: Job, starts: Iterable[tuple[str, Any]]) -> None:
-    """Adds to `job` what can be reached from `starts`. Of the modules it keeps the outermost."""
+    """Adds to `job` what the object graph of `starts` holds. Of modules it keeps the outermost."""
     modules = list(job.modules)
     for _, node in object_graph.walk(starts, _may_hold_more):
         for kind, known in (

@@ -38,7 +38,7 @@ class Running:
     def apply(self) -> None:
         job = self.job
         job.hooks = Hooks()
-        job.hooks.calls.on_other_device = functools.partial(_note_device, job.report)
+        job.hooks.calls.on_other_device = functools.partial(_report_device, job.report)
         job.report.mode, job.report.applied, job.report.skipped = job.mode, {}, {}
         if self.data_parallel is not None:
             self.tracker.attach(job.hooks)
@@ -51,7 +51,7 @@ class Running:
                 job.report.skipped[each.name] = reason
         self.applied.enter_context(job.hooks.installed(job.modules))
 
-    def take_in(self, roots: Iterable[tuple[str, Any]]) -> None:
+    def add_objects(self, roots: Iterable[tuple[str, Any]]) -> None:
         """Adds objects that the function made, and applies the passes to the larger job."""
         job = self.job
         known = [*job.modules, *job.optimizers, *job.loaders]
@@ -61,9 +61,8 @@ class Running:
         if list(map(id, known)) == list(map(id, now)):
             return
         if job.group is not None and job.scattered and not job.group.alone:
-            job.group.barrier(
-                "setup()"
-            )  # a worker that has failed would miss the passes' exchanges
+            # A worker that has failed would miss the passes' collectives.
+            job.group.barrier("setup()")
         interrupts.held(self._apply_again, parameters)
 
     def _apply_again(self, parameters: set[int]) -> None:
@@ -81,13 +80,13 @@ class Running:
         with self.shielded():
             self.apply()
         result = interrupts.released(function, *args, **kwargs)
-        # A closed transport: the function has caught a Ctrl-C that met each worker somewhere else.
+        # A closed transport: the function has caught a Ctrl-C that hit each worker somewhere else.
         if self.data_parallel is not None and not self.data_parallel.group.transport.closed:
             self.data_parallel.finish()
         return result
 
     def regroup(self, group: Group, error: BaseException | None) -> None:
-        """Readies the workers for the passes' last exchanges, and notes whatever is torn."""
+        """Readies the workers for the passes' last collectives, and records any half-made step."""
         tracker = self.tracker
         with group.shielded():
             tracker.leaving(error)
@@ -98,11 +97,11 @@ class Running:
                 steps = group.barrier("counting the steps", tracker.step)
                 if self.job.scattered and len(set(steps)) > 1:
                     self.job.scattered.add("a step that only some workers made")
-        if not together and tracker.stepping:
+        if not together and tracker.in_step:
             self.job.scattered.add("a step that was cut short")
 
 
-def _note_device(report: Report, module: torch.nn.Module, device: torch.device) -> None:
+def _report_device(report: Report, module: torch.nn.Module, device: torch.device) -> None:
     calls = report.models.setdefault(type(module).__name__, ModelCalls())
     calls.whole += 1
     calls.reason = f"it ran as in the plain call, since it or its input is on {device}, not the CPU"

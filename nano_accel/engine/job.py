@@ -25,7 +25,7 @@ from nano_accel.system import usercode
 class Join:
     """The uneven end of a loader in whole-batch mode, as under DDP's `join`."""
 
-    # How many of the last ranks have no batch in this round, and whether this is one of them.
+    # How many of the last ranks have no batch in this iteration, and whether this is one of them.
     # Such a rank only takes part in the collectives, on a batch that must not count.
     joined: int = 0
     is_joined: bool = False
@@ -47,10 +47,10 @@ class Job:
     group: Group | None = None
     hooks: Hooks = dataclasses.field(default_factory=Hooks)
     report: report.Report = dataclasses.field(default_factory=report.Report)
-    # The ids of the parameters of which each worker holds, and trains, only its own part.
+    # The ids of the parameters of which each worker holds, and trains, only its own shard.
     sharded: set[int] = dataclasses.field(default_factory=set)
     # Set by a launcher that can collect a tensor from all the workers. Undoing a pass may then
-    # leave a tensor in parts: its stretches by rank, of which each worker has only its own.
+    # leave a tensor in parts: its shards by rank, of which each worker has only its own.
     parts: dict[int, list[Tensor]] | None = None
     # The names of the passes under which no worker holds the objects whole. While there is one,
     # worker 0's objects are not written back.
@@ -73,8 +73,8 @@ class Job:
     def mode(self) -> str:
         if self.config.num_processes == 1:
             return report.SINGLE
-        dealt = any(isinstance(loader.sampler, DistributedSampler) for loader in self.loaders)
-        if self.config.whole_batches or (dealt and self.config.split_batches is None):
+        has_sampler = any(isinstance(loader.sampler, DistributedSampler) for loader in self.loaders)
+        if self.config.whole_batches or (has_sampler and self.config.split_batches is None):
             return report.WHOLE_BATCHES
         return report.SPLIT
 

@@ -1,4 +1,4 @@
-"""Settles `num_processes="auto"` by timing the model on one worker's share of a batch."""
+"""Autotunes `num_processes="auto"` by timing the model on one worker's shard of a batch."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ from nano_accel.passes import dry_run
 from nano_accel.system import cpus, object_graph, pytree
 from nano_accel.system.rollback import Rollback
 
-# What sharing costs a step: a fixed part, and so many copies of the gradients.
+# What splitting costs a step: a fixed part, and so many copies of the gradients.
 _FIXED_SECONDS, _COPIES = 0.003, 4
-# A share is timed alone, with all the memory bandwidth, and in PyTorch's slower kernels, beside
-# which sharing looks cheap. So more workers must win by this much.
-_LEAD = 1.3
-# More workers must win this many turns, so that a busy moment decides nothing.
-_TURNS = 2
+# A shard is timed alone, with all the memory bandwidth, and in PyTorch's slower kernels, beside
+# which splitting looks cheap. So more workers must win by this much.
+_MARGIN = 1.3
+# More workers must win this many repeats, so that a busy moment decides nothing.
+_REPEATS = 2
 _LONGEST_CONTAINER = 1000
 
 
@@ -41,11 +41,11 @@ def measured(job: Job) -> tuple[int, str]:
     try:
         shape = dry_run.described(model, pytree.tensors(_first(loader, 1)))
         flags = f"batch {loader.batch_size}, {job.config.precision}, {cores} cores"
-        question = f"processes for {shape}, {flags}".replace("torch.", "")
+        tuning_key = f"processes for {shape}, {flags}".replace("torch.", "")
         counts = [str(1 << power) for power in range(cores.bit_length())] + [str(cores)]
         measure = functools.partial(_fastest, job.config, model, loader, counts, cores)
         with job.tuner.measuring():
-            return int(job.tuner.choose(question, counts, measure)), "measured once, and cached"
+            return int(job.tuner.choose(tuning_key, counts, measure)), "measured once, and cached"
     except Exception as error:
         return 1, f"the model could not be tried on the loader's batch: {error!r:.200}"
     finally:
@@ -89,13 +89,13 @@ def _fastest(
     batch, threads = loader.batch_size or 1, torch.get_num_threads()
     best: dict[int, float] = {}
     try:
-        for _ in range(_TURNS):
+        for _ in range(_REPEATS):
             for count in (count for count in map(int, dict.fromkeys(counts)) if count <= batch):
                 torch.set_num_threads(cores // count)
-                share = _first(loader, -(-batch // count))
-                seconds = execute.run(Job(alone, [model]), _step, (model, share), {})
+                shard = _first(loader, -(-batch // count))
+                seconds = execute.run(Job(alone, [model]), _step, (model, shard), {})
                 if count > 1:
-                    seconds = (seconds + _FIXED_SECONDS + _COPIES * _copy_seconds(model)) * _LEAD
+                    seconds = (seconds + _FIXED_SECONDS + _COPIES * _copy_seconds(model)) * _MARGIN
                 best[count] = min(seconds, best.get(count, seconds))
                 if seconds > 1.5 * min(best.values()):
                     break

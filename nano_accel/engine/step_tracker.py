@@ -1,4 +1,4 @@
-"""Counts a call's steps, and tells a launcher when its objects are at rest."""
+"""Counts a call's steps, and tells a launcher when no update is in progress."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class StepTracker:
         self._steps = self._backwards = self._depth = 0
         self._stepped_in_backward = False
         # Both stay set if the step raises.
-        self.stepping = self.has_closure = False
+        self.in_step = self.has_closure = False
 
     @property
     def step(self) -> int:
@@ -41,9 +41,9 @@ class StepTracker:
 
     @contextlib.contextmanager
     def _step(self, optimizer: Optimizer, has_closure: bool) -> Iterator[None]:
-        self.stepping, self.has_closure = True, has_closure
+        self.in_step, self.has_closure = True, has_closure
         yield
-        self.stepping = self.has_closure = False
+        self.in_step = self.has_closure = False
         self._counts[optimizer] = self._counts.get(optimizer, 0) + 1
         self._steps = max(self._steps, self._counts[optimizer])
         if self._depth:  # a hook steps one parameter, and the others are still to come
@@ -52,7 +52,7 @@ class StepTracker:
             self.between_steps()
 
     def _backward(self, proceed: backward.Proceed, request: backward.Request) -> Any:
-        outermost = not (self._depth or self.stepping)
+        outermost = not (self._depth or self.in_step)
         if outermost and self._backwards and not self._steps:  # it may update the weights by hand
             self.between_steps()
         self._depth += 1

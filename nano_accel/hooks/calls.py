@@ -75,7 +75,7 @@ class Calls:
     def __init__(self) -> None:
         self.models: Chain[Wrapper] = Chain()
         self.functions: Chain[Wrapper] = Chain()
-        # For a torch function, what offers other ways to compute it.
+        # For a torch function, what gives its candidate implementations.
         self.kernels: dict[Any, Callable[..., Any]] = {}
         # Runs a model or a layer at any depth, also in checks, which go past `models`.
         self.layer: Proceed = _own_call

@@ -1,4 +1,4 @@
-"""The one way to wrap something that the loop does, and the one order of the wrappers."""
+"""The wrapper chain, and the one declared order of all wrappers."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Order(enum.IntEnum):
     # RigL must see gradients that are averaged and unscaled.
     SPARSITY = enum.auto()
     LOSS_SCALE = enum.auto()
-    # Data parallelism must learn first of a table that becomes whole.
+    # Data parallelism must learn first of a table that is unsharded.
     EMBEDDINGS = enum.auto()
     # Of the wrappers of torch functions, only this one sees the user's own tensors.
     DATA_PARALLEL = enum.auto()

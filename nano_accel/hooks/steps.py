@@ -39,7 +39,7 @@ class _Steps:
         if threading.get_ident() != self._thread:
             return
         if self._frame is not None:
-            if self._is_stepping():
+            if self._is_in_step():
                 return
             self.close()
         self._frame = sys._getframe(1)
@@ -63,7 +63,7 @@ class _Steps:
             if self._open:  # one has raised, and the others must still be left
                 self.close(*sys.exc_info())
 
-    def _is_stepping(self) -> bool:
+    def _is_in_step(self) -> bool:
         frame: types.FrameType | None = sys._getframe()
         while frame is not None:
             if frame is self._frame:

@@ -44,10 +44,10 @@ def start(optimizer: optim.Optimizer) -> None:
 
 def is_inner_step(optimizer: optim.Optimizer) -> bool:
     """For a step hook to ask: hooks fire a second time under `super().step()`."""
-    stepping = sys._getframe(2)
+    step_frame = sys._getframe(2)
     return any(
-        frame.f_code is stepping.f_code and frame.f_locals["args"][0] is optimizer
-        for frame, _ in traceback.walk_stack(stepping.f_back)
+        frame.f_code is step_frame.f_code and frame.f_locals["args"][0] is optimizer
+        for frame, _ in traceback.walk_stack(step_frame.f_back)
     )
 
 

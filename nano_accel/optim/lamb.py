@@ -34,16 +34,18 @@ class Lamb(WithMoments):
 
     def _update(self, group: dict[str, Any], *lists: list[Any]) -> None:
         foreach = torch_private.foreach
-        parameters, gradients, means, squares = lists
-        first, second = group["betas"]
-        foreach.lerp_(means, gradients, 1 - first)
-        foreach.mul_(squares, second)
-        foreach.addcmul_(squares, gradients, gradients, 1 - second)
-        roots = foreach.sqrt(squares)
-        foreach.add_(roots, group["eps"])
+        parameters, gradients, exp_avgs, exp_avg_sqs = lists
+        beta1, beta2 = group["betas"]
+        foreach.lerp_(exp_avgs, gradients, 1 - beta1)
+        foreach.mul_(exp_avg_sqs, beta2)
+        foreach.addcmul_(exp_avg_sqs, gradients, gradients, 1 - beta2)
+        denominators = foreach.sqrt(exp_avg_sqs)
+        foreach.add_(denominators, group["eps"])
         if not group["eps"]:  # 0 / 0 at a pruned weight would spread through the norm
-            foreach.clamp_min_(roots, [torch.finfo(root.dtype).tiny for root in roots])
-        updates = foreach.div(means, roots)
+            foreach.clamp_min_(
+                denominators, [torch.finfo(denominator.dtype).tiny for denominator in denominators]
+            )
+        updates = foreach.div(exp_avgs, denominators)
         if group["weight_decay"]:
             foreach.add_(updates, parameters, alpha=group["weight_decay"])
         norms = zip(foreach.norm(parameters), foreach.norm(updates), strict=True)

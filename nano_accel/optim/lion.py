@@ -29,11 +29,11 @@ class Lion(WithMoments):
 
     def _update(self, group: dict[str, Any], *lists: list[Any]) -> None:
         foreach = torch_private.foreach
-        parameters, gradients, momenta = lists
-        lr, (first, second) = float(group["lr"]), group["betas"]
+        parameters, gradients, exp_avgs = lists
+        lr, (beta1, beta2) = float(group["lr"]), group["betas"]
         if group["weight_decay"]:
             foreach.mul_(parameters, 1 - lr * group["weight_decay"])
-        directions = foreach.lerp(momenta, gradients, 1 - first)
+        directions = foreach.lerp(exp_avgs, gradients, 1 - beta1)
         foreach.sign_(directions)
         foreach.add_(parameters, directions, alpha=-lr)
-        foreach.lerp_(momenta, gradients, 1 - second)
+        foreach.lerp_(exp_avgs, gradients, 1 - beta2)

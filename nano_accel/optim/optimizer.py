@@ -55,7 +55,7 @@ class Optimizer(torch.optim.Optimizer, abc.ABC):
 
 
 class WithMoments(Optimizer):
-    """Keeps running averages that start at 0, and steps lists of tensors."""
+    """Keeps moments, such as `exp_avg`, that start at 0, and steps lists of tensors."""
 
     _moments: tuple[str, ...]
 

@@ -23,13 +23,13 @@ _NEVER = 2**31 - 1
 class LossScaler:
     """A dynamic scale halves at an overflow, and doubles after enough steps without one.
 
-    It lives in `notes`, under the keys that a checkpoint's "counters" have.
+    It lives in `state`, under the keys that a checkpoint's "counters" have.
     """
 
-    def __init__(self, notes: dict[Any, Any], fixed: float | None = None) -> None:
-        self._notes, self.is_dynamic = notes, fixed is None
-        notes.setdefault("loss scale", fixed or INITIAL_SCALE)
-        notes.setdefault("good steps", 0)
+    def __init__(self, state: dict[Any, Any], fixed: float | None = None) -> None:
+        self._notes, self.is_dynamic = state, fixed is None
+        state.setdefault("loss scale", fixed or INITIAL_SCALE)
+        state.setdefault("good steps", 0)
 
     @property
     def scale(self) -> float:
@@ -85,7 +85,7 @@ def _multiply(leaves: Iterable[Tensor], factor: float) -> None:
     for grad in (leaf.grad for leaf in leaves if leaf.grad is not None):
         if torch_private.has_memory(grad):
             dense.append(grad)
-        else:  # sparse, or of a split table
+        else:  # sparse, or of a sharded table
             grad.mul_(factor)
     with aliases.apart(dense) as grads:
         for grad in grads:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from nano_accel import ConfigError
 
-_DEEPEST = 4
-_MARKED_VALUES = 256
+_MAX_DEPTH = 4
+_SAMPLED_VALUES = 256
 
 
 class Outcome(NamedTuple):
@@ -41,11 +41,11 @@ def means(outcomes: Iterable[Outcome]) -> dict[str, float]:
     return {name: total / counts[name] for name, total in sums.items()}
 
 
-def mark(batch: Any) -> int:
+def checksum(batch: Any) -> int:
     """A checksum of some of the batch's values, which is the same in every process."""
     dense = (a for a in _arrays(batch) if isinstance(a, Tensor) and a.layout is torch.strided)
     flat = (tensor.reshape(-1) for tensor in dense if not tensor.is_nested)
-    thinned = [values[:: len(values) // _MARKED_VALUES | 1].tolist() for values in flat]
+    thinned = [values[:: len(values) // _SAMPLED_VALUES | 1].tolist() for values in flat]
     return zlib.crc32(repr(thinned).encode())
 
 
@@ -71,7 +71,7 @@ def _arrays(node: Any, depth: int = 0) -> Iterator[Any]:
     """The tensors, arrays and lists of strings or numbers, each of which has an item a sample."""
     if hasattr(node, "ndim"):
         yield from [node] if node.ndim else []
-    elif depth < _DEEPEST:
+    elif depth < _MAX_DEPTH:
         parts: Iterable[Any]
         if isinstance(node, (list, tuple)):
             if node and all(isinstance(item, (str, bytes, int, float)) for item in node):

@@ -27,7 +27,7 @@ def evaluate(
     run = hooks.run
     modes = [(module, module.training) for module in run.model.modules()]
     outcomes: list[Outcome] = []
-    dealt = own_batches and isinstance(loader, torch.utils.data.DataLoader)
+    round_robin = own_batches and isinstance(loader, torch.utils.data.DataLoader)
     run.model.eval()
     try:
         hooks.fire("on_eval_start")
@@ -38,12 +38,12 @@ def evaluate(
             with torch.no_grad():
                 _, own = batches.outcome(step(run.model, run.batch), run.batch)
             # In the loader's order, and without a worker that only fills an uneven end.
-            round_ = nano_accel.all_gather(own) if dealt else [own]
+            round_ = nano_accel.all_gather(own) if round_robin else [own]
             outcomes += round_
             run.metrics = dict(own.metrics)
             hooks.fire("on_eval_batch_end")
-            if dealt and len(round_) < nano_accel.world_size():
-                next(remaining, None)  # until the loader ends, exchanges leave that worker out
+            if round_robin and len(round_) < nano_accel.world_size():
+                next(remaining, None)  # until the loader ends, collectives leave that worker out
             if on_batch():
                 return None
             if limit is not None and len(outcomes) >= limit:

@@ -95,8 +95,8 @@ class Feed:
         self._length = length(loader)
         with nano_accel.local():
             self._whole_length = length(loader)
-        dealt = own_batches and isinstance(loader, DataLoader)
-        self._stride = nano_accel.world_size() if dealt else 1
+        round_robin = own_batches and isinstance(loader, DataLoader)
+        self._stride = nano_accel.world_size() if round_robin else 1
         self._read = 0
 
     def resume(self, is_where_it_was: bool) -> None:
@@ -116,7 +116,7 @@ class Feed:
                 )
                 position.steps = position.batches = self._read = 0
             elif self._own_batches:
-                _part_generators()
+                _reseed_by_rank()
 
     def _replay(self) -> bool:
         position, rank = self._position, nano_accel.rank()
@@ -157,12 +157,12 @@ class Feed:
             if set_epoch := getattr(getattr(self._loader, name, None), "set_epoch", None):
                 set_epoch(self._position.epoch)
         rest = iter(self._loader)
-        # Where the first round is uneven, a worker without a batch waits here for the exchange.
+        # Where the first round is uneven, a worker without a batch waits here for the all-gather.
         first = list(itertools.islice(rest, 1))
         self._batches = itertools.chain(first, rest)
         if rest is self._loader:
             self._loader = self._batches
-        return self._whole_length, nano_accel.all_gather(batches.mark(first))[0]
+        return self._whole_length, nano_accel.all_gather(batches.checksum(first))[0]
 
     def next(self) -> Any:
         batch = next(self._batches, END)
@@ -177,7 +177,7 @@ class Feed:
             return not rest
         return False
 
-    def note_step(self) -> None:
+    def record_step(self) -> None:
         self._position.steps += 1
         self._position.batches = self._read * self._stride
 
@@ -189,7 +189,7 @@ class Feed:
             self._batches, self._read = iter(()), 0
 
 
-def _part_generators() -> None:
+def _reseed_by_rank() -> None:
     """Workers without a saved state of their own would all draw worker 0's dropout masks."""
     rank = nano_accel.rank()
     states = nano_accel.all_gather(torch.get_rng_state())

@@ -88,7 +88,7 @@ class Settings:
             flags["disable"] = ["loss_scale", *([names] if isinstance(names, str) else names)]
         return accelerate(function, **flags)
 
-    def deals_out(self, *loaders: Any) -> bool:
+    def uses_whole_batches(self, *loaders: Any) -> bool:
         """Whether each worker gets batches of its own, by the table in docs/data-modes.md."""
         split = self.flags.get("split_batches")
         samplers = (getattr(loader, "sampler", None) for loader in loaders)

@@ -107,7 +107,7 @@ class Runner:
     def _call(self, *loaders: Any) -> Call:
         given = self._settings
         how, held = display.style(given.progress), signals.Signals(given.model_dir)
-        return Call(given, self._progress, how, held, given.deals_out(*loaders))
+        return Call(given, self._progress, how, held, given.uses_whole_batches(*loaders))
 
     def _accelerated(self, function: Any, call: Call, *objects: Any) -> Any:
         accelerated = self._settings.accelerated(function)

@@ -1,4 +1,4 @@
-"""A training call's dealings with its checkpoints, from the lock to the last save."""
+"""Saves and restores a training call's checkpoints, from the lock to the last save."""
 
 from __future__ import annotations
 
@@ -18,19 +18,25 @@ from nano_accel.runner.callbacks import Hooks
 from nano_accel.runner.display import Display
 from nano_accel.runner.feed import Position
 from nano_accel.runner.folder import Folder, on_main
-from nano_accel.runner.train_step import NonFiniteError, Stepper
+from nano_accel.runner.train_step import NonFiniteError, TrainStep
 from nano_accel.system import random_state
 
 
 class Saver:
     def __init__(
-        self, call: Call, hooks: Hooks, stepper: Stepper, display: Display, loaders: tuple[Any, Any]
+        self,
+        call: Call,
+        hooks: Hooks,
+        train_step: TrainStep,
+        display: Display,
+        loaders: tuple[Any, Any],
     ) -> None:
         self._settings, self._progress, self._run = call.settings, call.progress, hooks.run
-        self._hooks, self._stepper, self._display, self._loaders = hooks, stepper, display, loaders
+        self._hooks, self._train_step = hooks, train_step
+        self._display, self._loaders = display, loaders
         path = call.settings.model_dir
         self._folder = None if path is None else Folder(path, call.progress.damaged)
-        self.generators = checkpoint.RandomState(*loaders, hooks.run.model, stepper.step)
+        self.generators = checkpoint.RandomState(*loaders, hooks.run.model, train_step.step)
         # Whether anything has happened since the last checkpoint.
         self.is_behind = False
 
@@ -44,7 +50,7 @@ class Saver:
             if not progress.has_begun:
                 self._begin()
             run.global_step, run.epoch = progress.global_step, progress.position.epoch
-            if (scaler := self._stepper.scaler) is not None and progress.scaler:
+            if (scaler := self._train_step.scaler) is not None and progress.scaler:
                 scaler.load_state_dict(progress.scaler)
             # Some models hold an infinity on purpose, such as a forbidden transition's score.
             self._exempt = self._not_finite()
@@ -99,7 +105,7 @@ class Saver:
             model=run.model,
             optimizer=run.optimizer,
             scheduler=run.scheduler,
-            scaler=self._stepper.scaler,
+            scaler=self._train_step.scaler,
             global_step=run.global_step,
             loader=vars(progress.position),
             generators=self.generators,

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_LOOK_EVERY_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 
 
 class Signals:
@@ -24,19 +24,19 @@ class Signals:
     """
 
     def __init__(self, folder: Path | None) -> None:
-        self._note = folder and folder / f".stop-{secrets.token_hex(8)}"
+        self._stop_file = folder and folder / f".stop-{secrets.token_hex(8)}"
         self._holder: int | None = None
-        self._looked_at = 0.0
+        self._polled_at = 0.0
         self.received: int | None = None
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """For the caller and for each worker: some schedulers signal every process of a job."""
         is_main_thread = threading.current_thread() is threading.main_thread()
-        if self._note is None or not is_main_thread or self._holder == os.getpid():
+        if self._stop_file is None or not is_main_thread or self._holder == os.getpid():
             yield
             return
-        note, holder = self._note, os.getpid()
+        stop_file, holder = self._stop_file, os.getpid()
         previous = {number: signal.getsignal(number) for number in _SIGNALS}
         previous = {n: old for n, old in previous.items() if old not in (None, signal.SIG_IGN)}
         seen: list[int] = []
@@ -52,8 +52,8 @@ class Signals:
                 seen.append(number)
                 self.received = number
                 with contextlib.suppress(OSError):
-                    note.parent.mkdir(parents=True, exist_ok=True)
-                    note.touch()
+                    stop_file.parent.mkdir(parents=True, exist_ok=True)
+                    stop_file.touch()
 
         outer, self._holder = self._holder, holder
         for number in previous:
@@ -66,16 +66,16 @@ class Signals:
             self._holder = outer
             if outer is None:
                 with contextlib.suppress(OSError):
-                    note.unlink()
+                    stop_file.unlink()
 
     def pending(self) -> int | None:
         """The signal that this process got, or 0 if another did."""
-        if self.received is not None or self._note is None:
+        if self.received is not None or self._stop_file is None:
             return self.received
-        if (now := time.monotonic()) - self._looked_at < _LOOK_EVERY_SECONDS:
+        if (now := time.monotonic()) - self._polled_at < _POLL_SECONDS:
             return None
-        self._looked_at = now
-        return 0 if self._note.exists() else None
+        self._polled_at = now
+        return 0 if self._stop_file.exists() else None
 
 
 def deliver(number: int) -> None:

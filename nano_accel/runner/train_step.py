@@ -28,7 +28,7 @@ class NonFiniteError(NanoAccelError, FloatingPointError):
     """The loss, the gradients or the weights are NaN or infinite."""
 
 
-class Stepper:
+class TrainStep:
     def __init__(self, settings: Settings, step: Step, hooks: Hooks, own_batches: bool) -> None:
         assert hooks.run.optimizer is not None
         self._settings, self.step, self._hooks = settings, step, hooks
@@ -89,7 +89,7 @@ class Stepper:
     def _accumulate(self, batch: Any, feed: Feed) -> list[Outcome]:
         """The group's size is guessed from its first batch, and put right at its end.
 
-        Reading the group ahead would move the loader's random draws in front of the model's.
+        Reading the group ahead would move the loader's RNG calls in front of the model's.
         """
         group: list[Outcome] = []
         limit, guess = self._settings.grad_accum_steps, 0.0
@@ -106,13 +106,13 @@ class Stepper:
             self._run.batch = batch
             self._hooks.fire("on_train_batch_start")
         total = sum(each.samples for each in group)
-        # The first read sets off the group's one exchange.
+        # The first read sets off the group's one all-reduce.
         gradients = [(p, p.grad) for p in self._parameters() if p.grad is not None]
         if total and total != guess:
             for parameter, gradient in gradients:
                 if type(gradient) is Tensor:  # not in place: two may share memory
                     parameter.grad = gradient * (guess / total)
-                else:  # a split table's, which a copy would make whole
+                else:  # a sharded table's, which a copy would all-gather
                     gradient.mul_(guess / total)
         return group
 

@@ -23,7 +23,7 @@ from nano_accel.runner.callbacks import Hooks
 from nano_accel.runner.display import Display
 from nano_accel.runner.feed import END, Feed
 from nano_accel.runner.saving import Saver
-from nano_accel.runner.train_step import Step, Stepper
+from nano_accel.runner.train_step import Step, TrainStep
 from nano_accel.system import random_state
 
 
@@ -34,8 +34,8 @@ class Training:
         self._loader, self._eval_loader = loader, eval_loader
         self._own_batches = call.own_batches and nano_accel.world_size() > 1
         self._display = Display(call.style)
-        self._stepper = Stepper(call.settings, step, hooks, self._own_batches)
-        self._saver = Saver(call, hooks, self._stepper, self._display, (loader, eval_loader))
+        self._train_step = TrainStep(call.settings, step, hooks, self._own_batches)
+        self._saver = Saver(call, hooks, self._train_step, self._display, (loader, eval_loader))
         self._is_in_epoch = False
 
     def run(self) -> None:
@@ -59,7 +59,7 @@ class Training:
                 self._hooks.fire("on_train_end")
 
     def _train(self) -> None:
-        self._agree()
+        self._sync_stop()
         self._evaluate_if_due()
         if self._is_done():
             return
@@ -74,13 +74,13 @@ class Training:
                 self._end_epoch()
             else:
                 self._saver.save()
-                raise self._ran_dry()
-            self._agree()
+                raise self._exhausted_error()
+            self._sync_stop()
             self._evaluate_if_due()
             every = self._settings.checkpoint_steps
             if every is not None and self._run.global_step % every == 0 and batch is not END:
                 self._saver.save()
-                self._agree()
+                self._sync_stop()
 
     def _is_done(self) -> bool:
         if self._run.stopping or self._call.signal is not None:
@@ -98,16 +98,16 @@ class Training:
         settings, run = self._settings, self._run
         assert run.optimizer is not None
         rate = float(run.optimizer.param_groups[0].get("lr") or 0)
-        outcome = self._stepper.take(batch, self._feed)
+        outcome = self._train_step.take(batch, self._feed)
         run.global_step = self._progress.global_step = run.global_step + 1
-        self._feed.note_step()
+        self._feed.record_step()
         self._saver.is_behind = True
         self._record(outcome, rate, time.perf_counter() - started)
         run.metrics = dict(outcome.metrics)
         self._hooks.fire("on_train_batch_end")
         if settings.eval_frequency and run.global_step % settings.eval_frequency == 0:
             self._position.evaluation_due = self._eval_loader is not None
-        is_over = self._feed.is_over(self._stepper.was_uneven)
+        is_over = self._feed.is_over(self._train_step.was_uneven)
         if is_over or self._position.steps >= (settings.steps_per_epoch or math.inf):
             self._end_epoch()
 
@@ -118,7 +118,7 @@ class Training:
         if self._settings.eval_frequency is None:
             self._position.evaluation_due = self._eval_loader is not None
 
-    def _agree(self) -> bool:
+    def _sync_stop(self) -> bool:
         """All the workers stop at one step, whichever was asked. Says if a signal has come."""
         call, run = self._call, self._run
         for stopping, number in nano_accel.all_gather((run.stopping, call.signals.pending())):
@@ -140,8 +140,8 @@ class Training:
     def _log(self) -> None:
         history = self._call.history
         others = {"learning_rate": history.learning_rates[-1]}
-        if self._stepper.scaler is not None:
-            others["loss_scale"] = self._stepper.scaler.scale
+        if self._train_step.scaler is not None:
+            others["loss_scale"] = self._train_step.scaler.scale
         if algorithm := sparse.attached(self._run.model):
             others["sparsity"] = algorithm.summary().actual
         self._display.log(history.steps[-1], history.metrics[-1], others)
@@ -160,7 +160,7 @@ class Training:
             if "loss" not in metrics:
                 raise ConfigError('ReduceLROnPlateau needs a "loss" from step in evaluation too.')
             scheduler.step(metrics["loss"])
-        self._agree()
+        self._sync_stop()
 
     def _evaluate(self) -> dict[str, float] | None:
         if self._call.signal is not None:
@@ -169,7 +169,7 @@ class Training:
             self._log()  # the last step's line belongs before its evaluation's
         limit, step = self._settings.eval_steps, self._run.global_step
         metrics = evaluating.evaluate(
-            self._step, self._eval_loader, self._hooks, limit, self._own_batches, self._agree
+            self._step, self._eval_loader, self._hooks, limit, self._own_batches, self._sync_stop
         )
         if metrics is not None:
             self._call.history.evaluations[step] = metrics
@@ -203,7 +203,7 @@ class Training:
         left = (settings.num_epochs - position.epoch) * each - position.steps
         return self._run.global_step + max(left, 0)
 
-    def _ran_dry(self) -> ConfigError:
+    def _exhausted_error(self) -> ConfigError:
         if not self._position.batches and not self._call.history.steps:
             return feed.empty("training")
         what = (

@@ -48,10 +48,12 @@ class SET(SparsityAlgorithm):
         for masked in self.masked(optimizer):
             pattern = masked.pattern
             active = pattern.table(masked.mask)
-            share = 1 - self._settings.drop_fraction(masked.step)
+            kept_fraction = 1 - self._settings.drop_fraction(masked.step)
             # In binary, (1 - 0.9) * 10 is just under 1.
             staying = (
-                (active.count_nonzero(1).cpu().double() * share + 1e-6).long().to(active.device)
+                (active.count_nonzero(1).cpu().double() * kept_fraction + 1e-6)
+                .long()
+                .to(active.device)
             )
             kept = patterns.largest(masked.magnitudes(), staying)
             room = (pattern.counts(active, masked.target) - staying).clamp(min=0)

@@ -45,7 +45,7 @@ def within(model: nn.Module) -> list[SparsityAlgorithm]:
 @torch.no_grad()
 def attach(algorithm: SparsityAlgorithm, *targets: nn.Module | Optimizer) -> list[str]:
     """Gives the warnings."""
-    notes: list[str] = []
+    messages: list[str] = []
     models = [target for target in targets if isinstance(target, nn.Module)]
     optimizers = [target for target in targets if isinstance(target, Optimizer)]
     owners = [member._model for member in algorithm._members() if member._model is not None]
@@ -63,30 +63,32 @@ def attach(algorithm: SparsityAlgorithm, *targets: nn.Module | Optimizer) -> lis
                 "Call attach(model, optimizer)."
             )
     if models and algorithm._model is not None:
-        notes.append("The algorithm is already attached to this model, so nothing changes.")
+        messages.append("The algorithm is already attached to this model, so nothing changes.")
     elif models:
-        _mask(algorithm, models[0], notes)
+        _mask(algorithm, models[0], messages)
     for optimizer in optimizers:
         if links.exists(algorithm, optimizer):
-            notes.append("The algorithm is already attached to this optimizer, so nothing changes.")
+            messages.append(
+                "The algorithm is already attached to this optimizer, so nothing changes."
+            )
         else:
             links.Link(algorithm, optimizer)
             for masked in algorithm._all(optimizer):
                 masked.zero(optimizer)
-    return notes
+    return messages
 
 
-def _mask(algorithm: SparsityAlgorithm, model: nn.Module, notes: list[str]) -> None:
+def _mask(algorithm: SparsityAlgorithm, model: nn.Module, messages: list[str]) -> None:
     members = algorithm._members()
-    chosen = selection.select(model, [member._settings for member in members], notes)
+    chosen = selection.select(model, [member._settings for member in members], messages)
     if algorithm._pending is not None:
         saved.check_fit(algorithm._pending, [m.name for own in chosen for m in own], len(members))
-    _first_masks(members, chosen, notes)
+    _first_masks(members, chosen, messages)
     for member, layers in zip(members, chosen, strict=True):
         member._model, member._masked = model, tuple(layers)
     taken = {id(masked.parameter) for masked in algorithm._all()}
     for earlier in within(model):
-        notes.append(
+        messages.append(
             f"The model already has a {type(earlier).__name__} attached. The new algorithm takes "
             "its place and the masks that it matches, and starts at step 0. To run several at "
             "once, use sparse.Group."
@@ -112,7 +114,7 @@ def _mask(algorithm: SparsityAlgorithm, model: nn.Module, notes: list[str]) -> N
 
 
 def _first_masks(
-    members: list[SparsityAlgorithm], chosen: list[list[Masked]], notes: list[str]
+    members: list[SparsityAlgorithm], chosen: list[list[Masked]], messages: list[str]
 ) -> None:
     """No weight is changed here, so an `init_method` that fails leaves the model as it was."""
     every = [
@@ -133,7 +135,7 @@ def _first_masks(
                 masked.target = masked.actual
             member._aim(brought)
             member._draw([masked for masked in layers if masked in new])
-            notes += _surprises(member, layers, brought)
+            messages += _surprises(member, layers, brought)
     except BaseException:
         for masked in new:
             if masked.has_mask():
@@ -142,21 +144,21 @@ def _first_masks(
 
 
 def _surprises(member: SparsityAlgorithm, layers: list[Masked], brought: list[Masked]) -> list[str]:
-    notes = []
+    messages = []
     stuck = [masked.name for masked in brought if not _is_on_target(masked)]
     if stuck and member._settings.updates == (0,):
-        notes.append(
+        messages.append(
             f"The masks of {stuck} are kept, although their sparsity is not the one asked for. "
             'To prune further, use GMP, or sparse.finalize(model) and init_method="topk".'
         )
     drawn = [m for m in layers if m not in brought and member._settings.init_method == "random"]
     pruned = [m.name for m in drawn if m.target and 0.25 < (m.parameter == 0).float().mean() < 1]
     if pruned:
-        notes.append(
+        messages.append(
             f"{pruned} already had many zeros, and got new random masks. To keep an earlier "
             'pruning, load its masks after attaching, or use init_method="from_zeros".'
         )
-    return notes
+    return messages
 
 
 def _is_on_target(masked: Masked) -> bool:

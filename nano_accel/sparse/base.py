@@ -1,4 +1,4 @@
-"""What every algorithm does: attach, follow the steps, report, and save its progress."""
+"""What every algorithm does: attach, track the steps, report, and save its progress."""
 
 from __future__ import annotations
 
@@ -72,14 +72,14 @@ class SparsityAlgorithm(abc.ABC):
         return max((m.step for m in self.masked()), default=(self._pending or {}).get("step", 0))
 
     def attach(self, *targets: nn.Module | Optimizer) -> None:
-        """Masks a model, and follows the steps of its optimizers: `attach(model, optimizer)`."""
+        """Masks a model, and tracks the steps of its optimizers: `attach(model, optimizer)`."""
         for target in targets or [None]:
             if not isinstance(target, (nn.Module, Optimizer)):
                 raise ConfigError(
                     f"attach got a {type(target).__name__}.\nCall it as attach(model, optimizer)."
                 )
-        for note in attachment.attach(self, *targets):
-            warnings.warn(note, NanoAccelWarning, stacklevel=2)
+        for message in attachment.attach(self, *targets):
+            warnings.warn(message, NanoAccelWarning, stacklevel=2)
 
     def masked(self, optimizer: Optimizer | None = None) -> list[Masked]:
         """The sparsified parameters, or those of them that `optimizer` steps."""

@@ -1,4 +1,4 @@
-"""Follows a layer's neurons to the layers that read them, through what keeps them apart."""
+"""Traces a layer's neurons to the layers that read them, through per-channel operators."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Shares one overall sparsity out among the layers."""
+"""Distributes one overall sparsity over the layers: uniform, ERK or global magnitude."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ def targets(kind: str, layers: list[Masked], sparsity: float) -> list[float]:
 def _erk(layers: list[Masked], sparsity: float) -> list[float]:
     """A layer keeps weights in proportion to the sum of its dimensions (Evci et al. 2020)."""
     sizes = [layer.parameter.numel() for layer in layers]
-    shares = [sum(layer.parameter.shape) or 1 for layer in layers]
-    budget, weight = float(patterns.kept(sum(sizes), sparsity)), sum(shares)
+    dimension_sums = [sum(layer.parameter.shape) or 1 for layer in layers]
+    budget, weight = float(patterns.kept(sum(sizes), sparsity)), sum(dimension_sums)
     kept = [0.0] * len(layers)
     # A layer can't keep more than it has, so the densest go first and pass the rest on.
-    for i in sorted(range(len(layers)), key=lambda i: sizes[i] / shares[i]):
-        kept[i] = min(sizes[i], budget * shares[i] / weight)
-        budget, weight = budget - kept[i], weight - shares[i]
+    for i in sorted(range(len(layers)), key=lambda i: sizes[i] / dimension_sums[i]):
+        kept[i] = min(sizes[i], budget * dimension_sums[i] / weight)
+        budget, weight = budget - kept[i], weight - dimension_sums[i]
     ends = itertools.pairwise(map(round, itertools.accumulate(kept, initial=0)))
     return [
         max(1 - (end - start) / size, 0) for (start, end), size in zip(ends, sizes, strict=True)

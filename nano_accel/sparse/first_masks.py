@@ -1,4 +1,4 @@
-"""The `init_method`s."""
+"""The initial masks, one kind for each `init_method`."""
 
 from __future__ import annotations
 

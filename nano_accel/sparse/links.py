@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 # Only the optimizer holds a link, so a model's copy or pickle has no optimizer in it.
 _ATTRIBUTE = "_sparsity_links"
 _known: weakref.WeakSet[Link] = weakref.WeakSet()
-# The algorithms that an accelerated call is stepping, in place of their hooks.
+# The algorithms that an accelerated call drives, in place of their hooks.
 driven: weakref.WeakSet[SparsityAlgorithm] = weakref.WeakSet()
 
 

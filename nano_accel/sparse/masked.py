@@ -171,7 +171,7 @@ class Masked:
             parameter.register_post_accumulate_grad_hook(_Hook(self, "after_backward"))
 
     def _raw_gradient(self) -> Tensor | None:
-        """Reading `.grad` would set off an exchange that `no_sync` has deferred."""
+        """Reading `.grad` would set off an all-reduce that `no_sync` has deferred."""
         return super(Tensor, self.parameter).grad
 
     def _mask_gradient(self) -> None:

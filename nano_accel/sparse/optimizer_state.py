@@ -48,5 +48,5 @@ class Seal:
 
 
 def _versions(tensors: list[Tensor]) -> list[int | None]:
-    """State that the workers share is a subclass until its first use, and asking would be one."""
+    """ZeRO-1's pooled state is a subclass until its first use, and asking would be one."""
     return [torch_private.version(each) if type(each) is Tensor else None for each in tensors]

@@ -36,17 +36,17 @@ def _weights(owner: object) -> list[int]:
 def _traced(model: nn.Module) -> set[int]:
     # Tracing runs `forward`, so it gets a copy that shares only the weights.
     shared = [*model.parameters(), *(vars(each).get(ALGORITHM) for each in model.modules())]
-    twin = copy.deepcopy(model, {id(each): each for each in shared})
+    clone = copy.deepcopy(model, {id(each): each for each in shared})
     with (
         torch.random.fork_rng(devices=[]),
         contextlib.redirect_stdout(io.StringIO()),
         warnings.catch_warnings(action="ignore"),
     ):
-        graph = torch.fx.Tracer().trace(twin)
+        graph = torch.fx.Tracer().trace(clone)
 
     def weights(node: torch.fx.Node) -> list[int]:
         owns = node.op in ("call_module", "get_attr")
-        return _weights(operator.attrgetter(str(node.target))(twin)) if owns else []
+        return _weights(operator.attrgetter(str(node.target))(clone)) if owns else []
 
     found: set[int] = set()
     nodes = [node for node in graph.nodes if node.op == "output"]

@@ -1,4 +1,4 @@
-"""Values that follow the step, and the steps at which masks are updated."""
+"""Schedules of values by step, and the steps at which masks are updated."""
 
 from __future__ import annotations
 

@@ -32,17 +32,17 @@ class _Candidate:
     places: list[Place] = dataclasses.field(default_factory=list)
 
 
-def select(model: nn.Module, entries: list[Settings], notes: list[str]) -> list[list[Masked]]:
-    """For each entry, the parameters that it is the first to match. `notes` gets the warnings."""
+def select(model: nn.Module, entries: list[Settings], messages: list[str]) -> list[list[Masked]]:
+    """For each entry, the parameters that it is the first to match. Warnings go to `messages`."""
     free = _candidates(model)
     by_neuron = any(isinstance(entry.pattern, Neuron) for entry in entries)
     last = outputs.last_weights(model) if by_neuron else set()
-    chosen = [list(_take(free, entry, last, notes)) for entry in entries]
+    chosen = [list(_take(free, entry, last, messages)) for entry in entries]
     for place, (entry, found) in enumerate(zip(entries, chosen, strict=True)):
         unused = [glob for glob, _ in entry.schedules if all(m.glob != glob for m in found)]
         if unused:
             which = f"Entry {place} of the sparsity" if len(entries) > 1 else "The sparsity"
-            notes.append(
+            messages.append(
                 f"{which} matches no parameter of {type(model).__name__}"
                 f"{'' if unused == ['*'] else f' with {unused}'}. Check `param_filter` and the "
                 "globs against `model.named_parameters()`."
@@ -51,7 +51,7 @@ def select(model: nn.Module, entries: list[Settings], notes: list[str]) -> list[
 
 
 def _take(
-    free: dict[int, _Candidate], entry: Settings, last: set[int], notes: list[str]
+    free: dict[int, _Candidate], entry: Settings, last: set[int], messages: list[str]
 ) -> Iterator[Masked]:
     for key, candidate in list(free.items()):
         globs = (g for g, _ in entry.schedules if any(fnmatchcase(n, g) for n in candidate.names))
@@ -65,7 +65,7 @@ def _take(
             pattern = Neuron(outputs.neuron_dim(module))
         name = free.pop(key).names[0]
         if entry.filters is None and own in _LENGTHS and hasattr(module, _LENGTHS[own]):
-            notes.append(
+            messages.append(
                 f"{name} stays dense: under weight_norm, a row that is all pruned gives NaN. "
                 "Remove the normalisation, or name the parameter in `param_filter`."
             )
@@ -78,7 +78,9 @@ def _take(
                     masked.bias = Masked(found.names[0], _places(found), pattern)
             yield masked
         elif isinstance(pattern, NOfM):
-            notes.append(f"{name} stays dense: its rows don't divide into groups of {pattern.m}.")
+            messages.append(
+                f"{name} stays dense: its rows don't divide into groups of {pattern.m}."
+            )
         else:
             raise ConfigError(
                 f"{name} has shape {tuple(shape)}, which the balance groups don't divide.\n"

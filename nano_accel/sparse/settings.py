@@ -45,10 +45,10 @@ def parse(given: Setting, name: str, allowed: Sequence[str]) -> Settings:
         if pattern != Unstructured():
             raise balanced.error("it spreads single weights.\nLeave it or `pattern` out.")
         pattern = Unstructured(*(get(key, 1).integer(1) for key in BALANCE))
-    spread = get("distribution", "uniform").choice("distribution", ["uniform", "erk", "global"])
-    if spread != "uniform" and isinstance(pattern, NOfM):
+    kind = get("distribution", "uniform").choice("distribution", ["uniform", "erk", "global"])
+    if kind != "uniform" and isinstance(pattern, NOfM):
         raise fields["distribution"].error("N:M is the same in every layer.\nLeave it out.")
-    init_method = _init_method(get("init_method", "topk" if spread == "global" else "random"))
+    init_method = _init_method(get("init_method", "topk" if kind == "global" else "random"))
     if init_method == "checkerboard" and isinstance(pattern, Neuron):
         raise fields["init_method"].error("it can't prune whole neurons.\nChoose another.")
 
@@ -67,7 +67,7 @@ def parse(given: Setting, name: str, allowed: Sequence[str]) -> Settings:
         by_glob = (("*", None),)
     else:
         raise given.error(
-            "'sparsity' is missing.\nGive the share of weights to prune, such as 0.9."
+            "'sparsity' is missing.\nGive the fraction of weights to prune, such as 0.9."
         )
     return Settings(
         by_glob,
@@ -75,7 +75,7 @@ def parse(given: Setting, name: str, allowed: Sequence[str]) -> Settings:
         schedules.update_steps(get("update", {})) if "update" in allowed else (0,),
         init_method,
         schedules.parse(get("drop_fraction", 0.3)),
-        spread,
+        kind,
         pattern,
         fields["seed"].integer() if "seed" in fields else None,
     )

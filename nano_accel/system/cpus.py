@@ -1,4 +1,4 @@
-"""What this CPU offers, and which cores each worker gets."""
+"""The CPU's features and topology, cgroup limits, and which cores each worker is pinned to."""
 
 from __future__ import annotations
 
@@ -113,10 +113,10 @@ def _cgroups(controller: str, root: Path) -> Iterator[Path]:
             yield from (root / "sys/fs/cgroup" / name / part for part in (inner, *inner.parents))
 
 
-def share(
+def partition(
     cores: Sequence[Core], count: int, limit: int | None = None, load: Mapping[int, float] = {}
 ) -> list[tuple[int, ...]]:
-    """Equal shares of `cores` for `count` workers, each inside one NUMA node where that fits.
+    """Equal sets of `cores` for `count` workers, each inside one NUMA node where that fits.
 
     `load` says how much other jobs use each core. It changes which cores, never how many.
     """
@@ -128,24 +128,24 @@ def share(
         cores = free if len(free) >= needed else sorted(least_used)
     if each == 0:
         return [(cores[rank % len(cores)].cpu,) for rank in range(count)]
-    shares: list[tuple[int, ...]] = []
+    core_sets: list[tuple[int, ...]] = []
     spare: list[int] = []
     for node in sorted({core.node for core in cores}):
         own = [core.cpu for core in cores if core.node == node]
         used = len(own) - len(own) % each
-        shares += [tuple(own[start : start + each]) for start in range(0, used, each)]
+        core_sets += [tuple(own[start : start + each]) for start in range(0, used, each)]
         spare += own[used:]
-    shares += [tuple(spare[start : start + each]) for start in range(0, len(spare), each)]
-    return shares[:count]
+    core_sets += [tuple(spare[start : start + each]) for start in range(0, len(spare), each)]
+    return core_sets[:count]
 
 
 def assign(
     count: int, chosen: Sequence[tuple[int, ...]] | None, load: Mapping[int, float] = {}
 ) -> list[tuple[int, ...]]:
-    """The cores of each worker: the user's choice, checked, or equal shares of this machine."""
+    """The cores of each worker: the user's choice, checked, or equal parts of this machine."""
     threads = allowed()
     if chosen is None:
-        return share(physical_cores(threads), count, quota(), load)
+        return partition(physical_cores(threads), count, quota(), load)
     forbidden = sorted({cpu for cores in chosen for cpu in cores} - set(threads))
     if forbidden:
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C, and other signals whose handlers raise, out of a call's set-up and clean-up."""
+"""Defers Ctrl-C, and other signals whose handlers raise, during a call's set-up and clean-up."""
 
 from __future__ import annotations
 

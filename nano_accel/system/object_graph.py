@@ -1,4 +1,4 @@
-"""Walks the objects that can be reached from a call: arguments, closures and named globals."""
+"""Walks a call's object graph: its arguments, closures and named globals, and what they hold."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Replaces an attribute, or pauses the collector, for the length of a `with` block."""
+"""Replaces an attribute, or pauses garbage collection, for the length of a `with` block."""
 
 from __future__ import annotations
 

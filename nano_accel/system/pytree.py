@@ -1,4 +1,4 @@
-"""Finds and replaces the tensors in batches, arguments and outputs, however they are nested."""
+"""Pytrees: finds and replaces the tensors in nested batches, arguments and outputs."""
 
 from __future__ import annotations
 
@@ -33,11 +33,11 @@ def map_tensors(change: Callable[[Tensor], Any], tree: Any, *, objects: bool = F
 def leaves(tree: Any, *, objects: bool = False) -> list[Any]:
     found: list[Any] = []
 
-    def note(leaf: Any) -> Any:
+    def collect(leaf: Any) -> Any:
         found.append(leaf)
         return leaf
 
-    map_leaves(note, tree, objects=objects)
+    map_leaves(collect, tree, objects=objects)
     return found
 
 

@@ -58,7 +58,7 @@ def put(states: States, generators: Generators | None = None) -> None:
 
 @contextlib.contextmanager
 def kept(*owners: Any) -> Iterator[None]:
-    """Whatever is drawn inside leaves the generators of `find(*owners)` where they were."""
+    """RNG calls inside leave the generators of `find(*owners)` where they were."""
     generators = find(*owners)
     before = get(generators)
     try:

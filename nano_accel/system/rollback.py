@@ -1,4 +1,4 @@
-"""Takes back a dry run: what it changed in objects, in their memory and in the generators."""
+"""Undoes a dry run: what it changed in objects, in their memory and in the generators."""
 
 from __future__ import annotations
 

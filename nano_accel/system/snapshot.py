@@ -1,4 +1,4 @@
-"""Records the shallow state of objects, to undo a trial or to repeat a worker's changes."""
+"""Records the shallow state of objects, to undo a dry run or to repeat a worker's changes."""
 
 from __future__ import annotations
 
@@ -179,7 +179,7 @@ def _write_mapping(owner: dict[Any, Any], state: list[Any]) -> None:
 
 
 class _Data(NamedTuple):
-    """Which memory a tensor shows, and how. The contents of that memory are not part of it."""
+    """Which memory a tensor views, and how. The contents of that memory are not part of it."""
 
     kind: type
     tensor: Tensor
@@ -204,7 +204,7 @@ def _write_data(owner: Tensor, state: _Data) -> None:
 
 
 def _read_autograd(owner: Tensor) -> list[Any]:
-    # Reading `.grad` would set off an exchange that `no_sync` has deferred.
+    # Reading `.grad` would set off an all-reduce that `no_sync` has deferred.
     return [owner.requires_grad, super(Tensor, owner).grad] if owner.is_leaf else []
 
 

@@ -277,7 +277,7 @@ def has_global_step_hooks(ours: int) -> bool:
 
 
 def other_views(tensor: Tensor) -> int:
-    """How many other tensors and arrays show the memory of `tensor`."""
+    """How many other tensors and arrays share the memory of `tensor`."""
     storage = tensor.untyped_storage()  # held, or only some versions would count this object
     return torch._C._storage_Use_Count(storage._cdata) - 2
 

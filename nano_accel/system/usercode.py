@@ -56,7 +56,7 @@ def names_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 
 def named_globals(function: types.FunctionType) -> Iterator[tuple[Namespace, tuple[str, ...]]]:
-    """Each namespace that a user's function reaches by name, with the names it may use there.
+    """Each namespace that a user's function uses by name, with the names it may use there.
 
     That is its own globals, and the user's modules that it reads as `settings.rate`.
     A name need not be bound yet.

@@ -40,10 +40,10 @@ def build(seed):
 def test_a_users_own_loop_resumes_exactly(tmp_path, flags):
     train = epochs if flags is None else accelerate(epochs, **flags)
     train(whole := build(0), tmp_path / "whole.pt", 3)
-    expected = runs.state(whole), runs.draws()
+    expected = runs.state(whole), runs.random_numbers()
     train(build(0), tmp_path / "parts.pt", 1)
     train(run := build(1), tmp_path / "parts.pt", 3)
-    assert_same((runs.state(run), runs.draws()), expected, 0)
+    assert_same((runs.state(run), runs.random_numbers()), expected, 0)
 
 
 def test_what_passes_count_is_saved_and_loaded_outside_a_call(tmp_path):
@@ -137,7 +137,7 @@ def test_every_kind_of_generator_is_restored():
 
         def draw(self):
             own = torch.rand(1, generator=self.all[0]), self.all[1].gauss(), self.all[2].random()
-            return own, self.old.rand(), runs.draws()
+            return own, self.old.rand(), runs.random_numbers()
 
     holder = Holder()
     state = checkpoint.RandomState(holder).state_dict()

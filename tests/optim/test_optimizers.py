@@ -147,5 +147,5 @@ def test_a_subclass_chooses_its_sparse_state_and_hears_of_loading():
     optimizer.load_state_dict(optimizer.state_dict())
     sparse.Static(0.75).attach(layer, optimizer)
     assert [int(each.sum()) for each in optimizer.state[layer.weight].values()] == [4, 16]
-    (twin := copy.deepcopy(optimizer)).step()
-    assert (optim.global_step(optimizer), optim.global_step(twin)) == (0, 1)
+    (clone := copy.deepcopy(optimizer)).step()
+    assert (optim.global_step(optimizer), optim.global_step(clone)) == (0, 1)

@@ -63,7 +63,7 @@ def state(run):
     return run.model.state_dict(), run.optimizer.state_dict(), run.scheduler.state_dict()
 
 
-def draws():
+def random_numbers():
     return torch.rand(1), random.random(), np.random.rand()
 
 

@@ -32,12 +32,12 @@ def assert_resumes(folder, stops, make=runs.build, **keys):
     """Each later start has another seed, so whatever it gets right came from the checkpoint."""
     keys = {"max_steps": 14, **keys}
     whole, history = train(make, **keys)
-    expected = runs.state(whole), history.losses, runs.draws()
+    expected = runs.state(whole), history.losses, runs.random_numbers()
     losses = []
     for seed, stop in enumerate([*stops, 99]):
         run, part = train(make, seed, model_dir=folder, hooks=runs.StopAt(stop), **keys)
         losses += part.losses
-    assert_same((runs.state(run), losses, runs.draws()), expected, 0)
+    assert_same((runs.state(run), losses, runs.random_numbers()), expected, 0)
 
 
 @settings(max_examples=8)

@@ -40,7 +40,7 @@ class Stream(IterableDataset):
 def test_in_float64_it_equals_a_plain_loop(processes, clip):
     plain = runs.build(norm=True, generator=torch.Generator().manual_seed(5))
     losses, scores = runs.plain(plain, 3, CLIPS[clip], evaluates=True)
-    expected = runs.state(plain), losses, scores, runs.draws()
+    expected = runs.state(plain), losses, scores, runs.random_numbers()
 
     run = runs.build(norm=True, generator=torch.Generator().manual_seed(5))
     runner = runs.runner(
@@ -48,7 +48,7 @@ def test_in_float64_it_equals_a_plain_loop(processes, clip):
     )
     history = runner.train_and_eval(run.loader, run.test_loader)
     scores = [metrics["loss"] for metrics in history.evaluations.values()]
-    assert_same((runs.state(run), history.losses, scores, runs.draws()), expected)
+    assert_same((runs.state(run), history.losses, scores, runs.random_numbers()), expected)
     assert list(history.evaluations) == [6, 12, 18]
     assert history.steps == list(range(1, 19))
     assert history.learning_rates[:3] == pytest.approx([0.02, 0.02, 0.018])
@@ -117,8 +117,8 @@ def test_a_short_group_makes_no_whole_copy_of_a_split_table():
     assert runner.report.applied["shard_embeddings"].endswith("rows in a worker")
 
 
-class CountExchanges(Pass):
-    name = "count_exchanges"
+class CountAllReduces(Pass):
+    name = "count_all_reduces"
 
     @contextlib.contextmanager
     def apply(self, job):
@@ -128,12 +128,12 @@ class CountExchanges(Pass):
 
 
 @pytest.mark.parametrize("flags", [{}, {"auto_lr": True}])
-def test_gradients_are_exchanged_once_a_group(flags):
+def test_gradients_are_all_reduced_once_a_group(flags):
     run = runs.build(2, noisy=False)
-    keys = {"num_processes": 2, "passes": [CountExchanges], **flags}
+    keys = {"num_processes": 2, "passes": [CountAllReduces], **flags}
     runner = runs.runner(run, num_epochs=1, grad_accum_steps=5, **keys)
     assert len(runner.train(run.loader).steps) == (2 if flags else 3)  # the last group is short
-    assert runner.report.applied[CountExchanges.name] == str(runner.global_step)
+    assert runner.report.applied[CountAllReduces.name] == str(runner.global_step)
 
 
 @pytest.mark.parametrize(

@@ -139,16 +139,16 @@ def test_a_copy_is_sparse_by_itself_and_goes_on_alike(duplicate):
     config = {"algorithm": "set", "sparsity": lambda t: 0.3 + t / 20}
     model, optimizer, _ = started(config, torch.optim.SGD)
     train(model, optimizer)
-    twin = duplicate(model)
-    assert type(twin) is nn.Sequential and type(twin[0]) is nn.Linear
-    twin.zero_grad()
-    twin[0].weight.sum().backward()
-    assert torch.equal(twin[0].weight.grad != 0, twin[0].weight_mask)
-    sparse.attached(twin).attach(other := torch.optim.SGD(twin.parameters(), lr=0.01))
-    train(twin, other)
+    clone = duplicate(model)
+    assert type(clone) is nn.Sequential and type(clone[0]) is nn.Linear
+    clone.zero_grad()
+    clone[0].weight.sum().backward()
+    assert torch.equal(clone[0].weight.grad != 0, clone[0].weight_mask)
+    sparse.attached(clone).attach(other := torch.optim.SGD(clone.parameters(), lr=0.01))
+    train(clone, other)
     assert sparse.attached(model).step == 3
     train(model, optimizer)
-    assert_same_weights(twin, model)
+    assert_same_weights(clone, model)
 
 
 @pytest.mark.parametrize("before_attaching", [False, True])

@@ -28,15 +28,15 @@ def machine(root, threads):
 
 def test_ten_cores_give_three_processes_three_each(tmp_path):
     cores = machine(tmp_path, [(0, str(cpu)) for cpu in range(10)])
-    assert cpus.share(cores, 3) == [(0, 1, 2), (3, 4, 5), (6, 7, 8)]
+    assert cpus.partition(cores, 3) == [(0, 1, 2), (3, 4, 5), (6, 7, 8)]
 
 
 @pytest.mark.parametrize(
-    ("siblings", "shares"),
+    ("siblings", "core_sets"),
     [(["0,2", "1,3", "0,2", "1,3"], [(0,), (1,)]), (["0-1", "0-1", "2-3", "2-3"], [(0,), (2,)])],
 )
-def test_two_workers_never_get_the_threads_of_one_core(tmp_path, siblings, shares):
-    assert cpus.share(machine(tmp_path, [(0, each) for each in siblings]), 2) == shares
+def test_two_workers_never_get_the_threads_of_one_core(tmp_path, siblings, core_sets):
+    assert cpus.partition(machine(tmp_path, [(0, each) for each in siblings]), 2) == core_sets
 
 
 def test_a_cpuset_may_hold_only_the_second_thread_of_a_core(tmp_path):
@@ -46,8 +46,8 @@ def test_a_cpuset_may_hold_only_the_second_thread_of_a_core(tmp_path):
 
 def test_each_worker_stays_in_one_numa_node(tmp_path):
     cores = machine(tmp_path, [(cpu % 2, str(cpu)) for cpu in range(10)])
-    assert cpus.share(cores, 2) == [(0, 2, 4, 6, 8), (1, 3, 5, 7, 9)]
-    assert cpus.share(cores, 4) == [(0, 2), (4, 6), (1, 3), (5, 7)]
+    assert cpus.partition(cores, 2) == [(0, 2, 4, 6, 8), (1, 3, 5, 7, 9)]
+    assert cpus.partition(cores, 4) == [(0, 2), (4, 6), (1, 3), (5, 7)]
 
 
 def test_without_sysfs_each_thread_is_a_core(tmp_path):
@@ -62,10 +62,10 @@ def test_without_sysfs_each_thread_is_a_core(tmp_path):
 )
 def test_shares_are_equal_within_the_quota_and_apart_while_cores_last(nodes, count, limit):
     cores = sorted(Core(node, cpu) for cpu, node in enumerate(nodes))
-    shares = cpus.share(cores, count, limit)
+    core_sets = cpus.partition(cores, count, limit)
     each = max(min(len(cores), limit or len(cores)) // count, 1)
-    assert list(map(len, shares)) == [each] * count
-    assert len(set().union(*shares)) == min(each * count, len(cores))
+    assert list(map(len, core_sets)) == [each] * count
+    assert len(set().union(*core_sets)) == min(each * count, len(cores))
 
 
 def version_1(folder, quota):
@@ -138,7 +138,9 @@ def test_the_tightest_memory_limit_counts(tmp_path):
 )
 def test_a_second_job_gets_as_many_cores_and_no_taken_one_while_another_is_free(load, count, limit):
     cores = [Core(cpu % 2, cpu) for cpu in range(len(load))]
-    alone, second = (cpus.share(cores, count, limit, each) for each in ({}, dict(enumerate(load))))
+    alone, second = (
+        cpus.partition(cores, count, limit, each) for each in ({}, dict(enumerate(load)))
+    )
     assert list(map(len, second)) == list(map(len, alone))
     used = {cpu for own in second for cpu in own}
     assert len(used) == len({cpu for own in alone for cpu in own})

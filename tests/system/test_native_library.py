@@ -101,7 +101,7 @@ model, x = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.GELU()), torc
 fast = accelerate(lambda: model(x).sum().backward())
 fast()
 assert not started, started
-assert any(question.startswith("gelu") for question in fast.report.tuned)
+assert any(key.startswith("gelu") for key in fast.report.tuned)
 """
 
 

@@ -7,7 +7,7 @@ import torch
 
 from nano_accel.system import random_state
 
-DRAWS = {
+GENERATORS = {
     "torch": (torch.Generator(), lambda own: torch.randn(1, generator=own).item()),
     "python": (random.Random(), lambda own: own.gauss()),
     "numpy": (np.random.default_rng(), lambda own: own.normal()),
@@ -17,9 +17,9 @@ DRAWS = {
 }
 
 
-@pytest.mark.parametrize("name", DRAWS)
-def test_a_state_survives_pickling_and_gives_the_same_draws_again(name):
-    own, draw = DRAWS[name]
+@pytest.mark.parametrize("name", GENERATORS)
+def test_a_state_survives_pickling_and_gives_the_same_numbers_again(name):
+    own, draw = GENERATORS[name]
     found = random_state.find([own])
     before = pickle.loads(pickle.dumps(random_state.get(found)))
     first = draw(own)

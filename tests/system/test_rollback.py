@@ -9,19 +9,19 @@ from nano_accel.system.rollback import Rollback
 
 def test_objects_memory_and_generators_go_back_as_often_as_asked():
     owner, tensor, array = types.SimpleNamespace(count=0), torch.zeros(2), np.zeros(2)
-    rollback, draws = Rollback([owner], [array]), []
+    rollback, numbers = Rollback([owner], [array]), []
     for _ in range(2):
         owner.count += 1
         for _ in range(2):
             rollback.save(tensor)
             tensor += 1
         array += 3
-        draws.append((torch.rand(()).item(), random.random(), np.random.rand()))
+        numbers.append((torch.rand(()).item(), random.random(), np.random.rand()))
         effects = rollback.restore()
         assert (owner.count, tensor.tolist(), array.tolist()) == (0, [0, 0], [0, 0])
         assert [change.new for change in effects.changes] == [{"count": 1}]
         assert [new.tolist() for _, new in effects.writes] == [[3, 3], [2, 2]]
-    assert draws[0] == draws[1]
+    assert numbers[0] == numbers[1]
 
 
 def test_the_slow_generators_can_be_left_out():

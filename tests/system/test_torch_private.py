@@ -125,11 +125,11 @@ def test_a_graph_that_saves_a_tensor_is_one_of_its_owners():
     assert torch_private.native_owners(x) == 1
 
 
-def contexts_in_which(question):
+def contexts_in_which(predicate):
     answers = {}
 
     def ask(name, x):
-        answers[name] = question()
+        answers[name] = predicate()
         return x.sin()
 
     class Custom(torch.autograd.Function):
@@ -150,16 +150,16 @@ def contexts_in_which(question):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(
-    ("question", "contexts"),
+    ("predicate", "contexts"),
     [
         (torch_private.in_custom_function, {"custom", "reentrant"}),
         (torch_private.saved_tensors_are_hooked, {"checkpoint"}),
         (torch_private.in_functional_transform, {"vmap", "trace"}),
     ],
 )
-def test_each_context_is_told_from_the_others(question, contexts):
+def test_each_context_is_told_from_the_others(predicate, contexts):
     gone = set() if hasattr(torch.jit, "trace") else {"trace"}
-    assert contexts_in_which(question) == contexts - gone
+    assert contexts_in_which(predicate) == contexts - gone
 
 
 def test_step_hooks_can_be_enabled_without_the_constructor():

@@ -1,1 +1,1 @@
-"""Split mode, which shards a model call's batch, and what DDP mode shares with it."""
+"""Split mode, which shards a model call's batch, and the parts that whole-batch mode also uses."""

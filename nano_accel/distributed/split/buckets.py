@@ -1,4 +1,4 @@
-"""Starts to average gradients while backward is still running, where a network does the moving."""
+"""Gradient buckets, as in DDP: overlaps the all-reduce between hosts with backward."""
 
 from __future__ import annotations
 
@@ -16,20 +16,20 @@ BUCKET_BYTES = 1 << 20
 
 
 class Buckets:
-    """One backward. `places` numbers the leaves that may go early, by id, alike on all workers."""
+    """One backward. `indices` numbers the leaves that may be bucketed, alike on all workers."""
 
-    def __init__(self, group: Any, places: dict[int, int]) -> None:
-        self._group, self._places = group, places
+    def __init__(self, group: Any, indices: dict[int, int]) -> None:
+        self._group, self._indices = group, indices
         self._filling: list[Tensor] = []
         self._sent: list[tuple[Tensor, Tensor, int]] = []
-        self._finishes: list[Callable[[], object]] = []
+        self._waits: list[Callable[[], object]] = []
 
     @contextlib.contextmanager
-    def watching(self, nodes: list[Any]) -> Iterator[None]:
-        """For workers that have the same graph."""
+    def hooked(self, nodes: list[Any]) -> Iterator[None]:
+        """Fills the buckets from autograd hooks. All workers must have the same graph."""
         with contextlib.ExitStack() as hooks:
             for node in nodes:
-                if id(getattr(node, "variable", None)) in self._places:
+                if id(getattr(node, "variable", None)) in self._indices:
                     leaf = node.variable
                     hooks.enter_context(node.register_hook(lambda *_, leaf=leaf: self._add(leaf)))
             yield
@@ -42,8 +42,8 @@ class Buckets:
         )
         if not self._sent or any(self._group.barrier("the end of backward", changed)):
             return set()
-        for finish in self._finishes:
-            finish()
+        for wait in self._waits:
+            wait()
         return {id(leaf) for leaf, _, _ in self._sent}
 
     def _add(self, leaf: Tensor) -> None:
@@ -55,6 +55,6 @@ class Buckets:
         leaves, self._filling = self._filling, []
         grads: list[Any] = [each.grad for each in leaves]
         self._sent += zip(leaves, grads, map(torch_private.version, grads), strict=True)
-        which = zlib.crc32(repr([self._places[id(each)] for each in leaves]).encode())
+        which = zlib.crc32(repr([self._indices[id(each)] for each in leaves]).encode())
         purpose, scale = f"averaging gradients (bucket {which:x})", 1 / self._group.size
-        self._finishes.append(self._group.start_all_reduce(grads, purpose, scale))
+        self._waits.append(self._group.start_all_reduce(grads, purpose, scale))

@@ -15,7 +15,7 @@ from nano_accel.distributed.split import compare
 from nano_accel.distributed.split.lockstep import Lockstep, Recording
 from nano_accel.distributed.split.plan import Output, Plan, Refusal, shortest_cycle
 from nano_accel.distributed.split.rows import Rows, stride_order
-from nano_accel.distributed.split.sharded_call import Share, together
+from nano_accel.distributed.split.sharded_call import ShardedCall, run_on_all_workers
 from nano_accel.distributed.split.trial import Surroundings, is_dense
 from nano_accel.engine.job import Job
 from nano_accel.hooks.calls import Args, Kwargs
@@ -75,15 +75,21 @@ class Check:
         for plan in plans:
             rows = Rows(self._group, batch_size(self._inputs, plan.dims))
             if rows.batch not in self._wholes:
-                whole, reason = together(self._group, functools.partial(self._record, rows))
+                whole, reason = run_on_all_workers(
+                    self._group, functools.partial(self._record, rows)
+                )
                 if whole is None:
                     return str(reason)
                 self._wholes[rows.batch] = whole
-            _, reason = together(self._group, functools.partial(self._follow, plan, rows))
+            _, reason = run_on_all_workers(self._group, functools.partial(self._follow, plan, rows))
             if reason is None and self._wholes[rows.batch][0].has_custom_backward:
-                _, reason = together(self._group, functools.partial(self._backward, plan, rows))
+                _, reason = run_on_all_workers(
+                    self._group, functools.partial(self._backward, plan, rows)
+                )
             elif reason is None and min(rows.counts) == 1 and torch.is_grad_enabled():
-                _, reason = together(self._group, functools.partial(self._one_row, plan, rows))
+                _, reason = run_on_all_workers(
+                    self._group, functools.partial(self._one_row, plan, rows)
+                )
             if reason is None:
                 plan.batches.add(rows.batch)
                 return plan
@@ -137,7 +143,7 @@ class Check:
         if not random_state.same(own.generators, whole.generators):
             raise Refusal(
                 "it draws random numbers for its samples outside torch",
-                "Draw with torch's own functions, or pass the draw as an argument.",
+                "Draw with torch's own functions, or pass the numbers as an argument.",
             )
         mine, theirs = (
             {(id(change.owner), change.aspect): change.new for change in each.changes}
@@ -159,8 +165,8 @@ class Check:
         leaves = [t for t in leaves if id(t) not in self._sharded]
         leaves = [leaf for leaf in leaves if not any(torch_private.tensor_hooks(leaf))]
         with self._surroundings.trial():
-            share = Share(self._calls, rows, plan)
-            output = share.call(self._calls.run, self._module, *self._fresh_arguments())
+            sharded = ShardedCall(self._calls, rows, plan)
+            output = sharded.call(self._calls.run, self._module, *self._fresh_arguments())
             try:
                 backward = functools.partial(timer.differentiate, leaves=leaves, retain_graph=True)
                 self._calls.in_backward(backward, pytree.tensors(output, objects=True))
@@ -178,8 +184,8 @@ class Check:
             raise Refusal("it has both gradient hooks and a custom backward", "Remove the hooks.")
 
         def shared(module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-            share = Share(self._calls, rows, plan)
-            return share.gather(share.call(self._calls.run, module, args, kwargs))
+            sharded = ShardedCall(self._calls, rows, plan)
+            return sharded.gather(sharded.call(self._calls.run, module, args, kwargs))
 
         whole, own = (self._gradients(call, leaves) for call in (self._calls.run, shared))
         scale = max(map(compare.largest, whole), default=0.0)

@@ -1,4 +1,4 @@
-"""Cross-entropy on scores in shared memory: a worker reads its own rows, and little else."""
+"""Cross-entropy on logits in shared memory: a worker reads its own shard, and little else."""
 
 from __future__ import annotations
 
@@ -21,16 +21,16 @@ class Uses:
 
     group: Group
     normalised: bool = False
-    # Its gradient can be seen, so that must be computed whole.
+    # The user can see its gradient, so that must be computed for the whole batch.
     watched: bool = False
-    # Its memory was handed out, so it may no longer hold the scores.
+    # Its memory was handed out, so it may no longer hold the logits.
     exposed: bool = False
 
 
-class Scores(NamedTuple):
+class Logits(NamedTuple):
     table: Tensor
-    # Each row's `normalisers`, if the workers expected them to be needed.
-    totals: Tensor | None
+    # Each row's `log_sum_exp_terms`, if the workers expected them to be needed.
+    log_sum_exp: Tensor | None
     own_rows: Tensor
     uses: Uses
 
@@ -47,16 +47,16 @@ class Call(NamedTuple):
     label_smoothing: float = 0.0
 
 
-def normalisers(table: Tensor) -> Tensor:
+def log_sum_exp_terms(table: Tensor) -> Tensor:
     """For each row, the two numbers that `log_softmax` subtracts."""
     wide = torch.promote_types(table.dtype, torch.float32)
-    totals = table.new_empty(2, len(table), dtype=wide)
+    log_sum_exp = table.new_empty(2, len(table), dtype=wide)
     for chunk in _chunks(table):
-        scores = table[chunk].to(wide)
-        torch.amax(scores, 1, out=totals[0, chunk])
-        torch.amax(scores.log_softmax(1), 1, out=totals[1, chunk])
-    totals[1].neg_()
-    return totals.t().contiguous()
+        logits = table[chunk].to(wide)
+        torch.amax(logits, 1, out=log_sum_exp[0, chunk])
+        torch.amax(logits.log_softmax(1), 1, out=log_sum_exp[1, chunk])
+    log_sum_exp[1].neg_()
+    return log_sum_exp.t().contiguous()
 
 
 def link(tensor: Tensor) -> Tensor:
@@ -64,20 +64,20 @@ def link(tensor: Tensor) -> Tensor:
     return _Link.apply(tensor)
 
 
-def compute(call: Call, scores: Scores, rows: Tensor, own: Tensor | None) -> Tensor | None:
+def compute(call: Call, logits: Logits, rows: Tensor, own: Tensor | None) -> Tensor | None:
     """The loss, or None for a call that PyTorch is to compute, or to refuse."""
-    if not _is_usual(call, scores.table, rows):
+    if not _is_usual(call, logits.table, rows):
         return None
     shape, rows, target = rows.shape, rows.flatten(), call.target.flatten()
     counted = target != call.ignore_index
     target = target.where(counted, 0)
-    if target.min() < 0 or target.max() >= scores.table.shape[1]:
+    if target.min() < 0 or target.max() >= logits.table.shape[1]:
         return None
     given = call.input.movedim(1, -1)
-    if scores.uses.exposed and not _same_bits(given.detach(), scores.table[rows]):
+    if logits.uses.exposed and not _same_bits(given.detach(), logits.table[rows]):
         return None
-    scores.uses.normalised |= call.normalises
-    picked, mean = _LogProbabilities.apply(link(given), own, scores, rows, target, call)
+    logits.uses.normalised |= call.normalises
+    picked, mean = _LogProbabilities.apply(link(given), own, logits, rows, target, call)
     weights = counted.to(picked.dtype)
     if call.weight is not None:
         weights = weights * call.weight[target]
@@ -141,48 +141,52 @@ class _LogProbabilities(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, given: Tensor, own: Any, scores: Scores, rows: Tensor, target: Tensor, call: Call
+        ctx: Any, given: Tensor, own: Any, logits: Logits, rows: Tensor, target: Tensor, call: Call
     ) -> tuple[Tensor, Tensor]:
-        table, wide = scores.table, torch.promote_types(scores.table.dtype, torch.float32)
-        ctx.save_for_backward(given, table, scores.own_rows.clone(), rows.clone(), target)
-        ctx.uses, ctx.group, ctx.normalises = scores.uses, scores.uses.group, call.normalises
+        table, wide = logits.table, torch.promote_types(logits.table.dtype, torch.float32)
+        ctx.save_for_backward(given, table, logits.own_rows.clone(), rows.clone(), target)
+        ctx.uses, ctx.group, ctx.normalises = logits.uses, logits.uses.group, call.normalises
         ctx.own_shape, ctx.smooths = None if own is None else own.shape, bool(call.label_smoothing)
         picked = table[rows, target].to(wide)
         mean = table.mean(1, dtype=wide)[rows] if ctx.smooths else torch.zeros_like(picked)
         if call.normalises:
-            totals = normalisers(table) if scores.totals is None else scores.totals
-            largest, rest = totals[rows].unbind(1)
+            log_sum_exp = (
+                log_sum_exp_terms(table) if logits.log_sum_exp is None else logits.log_sum_exp
+            )
+            largest, rest = log_sum_exp[rows].unbind(1)
             picked, mean = picked - largest - rest, mean - largest - rest
         return picked, mean
 
     @staticmethod
-    def backward(ctx: Any, of_picked: Tensor, of_mean: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_picked: Tensor, grad_mean: Tensor) -> tuple[Tensor | None, ...]:
         given, table, own_rows, rows, target = ctx.saved_tensors
-        group, seeds = ctx.group, torch.stack([of_picked, of_mean], 1)
+        group, grad_outputs = ctx.group, torch.stack([grad_picked, grad_mean], 1)
         is_whole = group.alone or ctx.uses.watched or torch.is_grad_enabled()
         if not group.alone:
-            note = None if is_whole else fingerprint.of_tensors([seeds, rows, target])
-            notes = set(group.barrier("the backward of a loss", note))
-            is_whole = None in notes or len(notes) > 1
+            checksum = None if is_whole else fingerprint.of_tensors([grad_outputs, rows, target])
+            checksums = set(group.barrier("the backward of a loss", checksum))
+            is_whole = None in checksums or len(checksums) > 1
         if is_whole:
-            values = table[rows].to(seeds.dtype) + given.reshape(len(rows), -1)
-            return _slopes(ctx, values, target, seeds).view(given.shape), *[None] * 5
+            values = table[rows].to(grad_outputs.dtype) + given.reshape(len(rows), -1)
+            return _logit_gradients(ctx, values, target, grad_outputs).view(given.shape), *[
+                None
+            ] * 5
 
         places = rows.new_full((len(table),), -1).index_copy_(0, rows, torch.arange(len(rows)))
         places = places[own_rows]
-        target, seeds = target[places], seeds[places] * group.size
+        target, grad_outputs = target[places], grad_outputs[places] * group.size
         grad = table.new_empty(len(own_rows), table.shape[1])
         for chunk in _chunks(grad):
-            values = table.index_select(0, own_rows[chunk]).to(seeds.dtype)
-            grad[chunk] = _slopes(ctx, values, target[chunk], seeds[chunk])
+            values = table.index_select(0, own_rows[chunk]).to(grad_outputs.dtype)
+            grad[chunk] = _logit_gradients(ctx, values, target[chunk], grad_outputs[chunk])
         grad.index_fill_(0, (places < 0).nonzero().flatten(), 0)  # rows that a shift has cut off
         return None, grad.view(ctx.own_shape), *[None] * 4
 
 
-def _slopes(ctx: Any, values: Tensor, target: Tensor, seeds: Tensor) -> Tensor:
+def _logit_gradients(ctx: Any, values: Tensor, target: Tensor, grad_outputs: Tensor) -> Tensor:
     if ctx.normalises:
-        grad = values.softmax(1) * -seeds.sum(1, keepdim=True)
+        grad = values.softmax(1) * -grad_outputs.sum(1, keepdim=True)
     else:
         grad = torch.zeros_like(values)
-    grad.scatter_add_(1, target[:, None], seeds[:, :1])
-    return grad.add_(seeds[:, 1:] / values.shape[1]) if ctx.smooths else grad
+    grad.scatter_add_(1, target[:, None], grad_outputs[:, :1])
+    return grad.add_(grad_outputs[:, 1:] / values.shape[1]) if ctx.smooths else grad

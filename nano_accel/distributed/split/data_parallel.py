@@ -1,4 +1,4 @@
-"""What `execute` needs from a data mode."""
+"""The base class of the two data-parallel modes: what `execute` needs from one."""
 
 from __future__ import annotations
 
@@ -39,11 +39,11 @@ class DataParallel(abc.ABC):
         self.gradients.settle()
 
     def replicated(self, parameters: Iterable[Tensor]) -> list[Tensor]:
-        """Those that every worker holds whole."""
+        """Those that are not sharded."""
         return [parameter for parameter in parameters if id(parameter) not in self.job.sharded]
 
     def adopt(self, parameters: Sequence[Tensor]) -> None:
-        """Parameters that the function has made start from worker 0's values."""
+        """Broadcasts worker 0's values of the parameters that the function has made."""
         if not self.group.alone:
             made = [p for p in self.replicated(parameters) if not nn.parameter.is_lazy(p)]
             self.group.broadcast(made, "setup()")
@@ -51,13 +51,13 @@ class DataParallel(abc.ABC):
     def finish(self) -> None:
         self.gradients.settle()
         parameters = self.replicated(self.job.parameters())
-        note = replicas.writes_mark(parameters), self.job.report.failed
-        notes = self.group.all_gather_object(note, "the end of the function")
-        marks, failures = zip(*notes, strict=True)
+        own = replicas.version_sum(parameters), self.job.report.failed
+        gathered = self.group.all_gather_object(own, "the end of the function")
+        versions, failures = zip(*gathered, strict=True)
         for operator, error in (each for failed in failures for each in failed.items()):
             note_failure(self.job, operator, error)
         # Otherwise one worker has made a last change alone, such as loading the best weights.
-        if len(set(marks)) == 1:
+        if len(set(versions)) == 1:
             replicas.compare(self.group, parameters)
 
     @abc.abstractmethod

@@ -1,4 +1,4 @@
-"""Short numbers that are equal on two workers only if their data is."""
+"""Checksums of tensors and pytrees, to compare data between workers."""
 
 from __future__ import annotations
 

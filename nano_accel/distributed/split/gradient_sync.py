@@ -1,4 +1,4 @@
-"""Averages gradients over the workers before `backward` or `autograd.grad` returns."""
+"""All-reduces (averages) gradients before `backward` or `autograd.grad` returns."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from nano_accel.distributed.split import matching, touched_rows
 from nano_accel.distributed.split.buckets import Buckets
-from nano_accel.distributed.split.rows import exchanges, summed
+from nano_accel.distributed.split.rows import all_reduced, is_collective
 from nano_accel.engine.job import Job
 from nano_accel.hooks import patches
 from nano_accel.hooks.backward import Proceed, Request
@@ -31,12 +31,12 @@ class Gradients:
         assert job.group is not None
         self.job, self.group = job, job.group
         self._deferring = False
-        self._owed: dict[int, Tensor] = {}
-        self._watching = contextlib.ExitStack()
-        self._reached: dict[int, Tensor] | None = None
+        self._pending: dict[int, Tensor] = {}
+        self._grad_patch = contextlib.ExitStack()
+        self._graph_leaves: dict[int, Tensor] | None = None
         self._hooks = contextlib.ExitStack()
-        # The only rows in which the workers' gradients differ, if that is known: for what is
-        # owed, and for the latest backward.
+        # The only rows in which the workers' gradients differ, if that is known: for the pending
+        # leaves, and for the latest backward.
         self._rows: dict[int, list[Tensor] | None] = {}
         self._new_rows: dict[int, list[Tensor] | None] = {}
         # After a backward under `local()`, earlier gradients may differ anywhere.
@@ -45,18 +45,18 @@ class Gradients:
         self._early: set[int] = set()
 
     def run(self, proceed: Proceed, request: Request) -> tuple[Any, list[Tensor] | None]:
-        """Runs the engine. Also gives the leaves that it reached; None for a run inside a run."""
-        if self._reached is not None:
+        """Runs the engine. Also gives the leaves of its graph; None for a run inside a run."""
+        if self._graph_leaves is not None:
             # Checkpointing. The other leaves of its graph are copies of this worker's rows.
             leaves = [leaf for leaf in request.leaves() if isinstance(leaf, nn.Parameter)]
-            self._average_before_hooks(self._reach(leaves))
+            self._average_before_hooks(self._record_leaves(leaves))
             self._new_rows.update((id(leaf), None) for leaf in leaves)
             return proceed(request), None
-        self._reached, self._early = {}, set()
+        self._graph_leaves, self._early = {}, set()
         try:
             with self._hooks:
-                hooked = self._reach(request.leaves())
-                self._note_rows(request)
+                hooked = self._record_leaves(request.leaves())
+                self._record_touched_rows(request)
                 buckets = self._start_buckets(request)
                 if hooked and not matching.have_one_graph(self.group, request, self.known()):
                     result = self._run_hooks_last(proceed, request, hooked)
@@ -64,9 +64,9 @@ class Gradients:
                     self._average_before_hooks(hooked)
                     result = proceed(request)
             self._early = buckets.finish() if buckets else set()
-            return result, list(self._reached.values())
+            return result, list(self._graph_leaves.values())
         finally:
-            self._reached = None
+            self._graph_leaves = None
 
     def known(self) -> list[Tensor]:
         return [each for each in self.job.parameters() if id(each) not in self.job.sharded]
@@ -80,38 +80,38 @@ class Gradients:
         for leaf in leaves:
             key = id(leaf)
             if key not in self._early:
-                old = self._rows.get(key) if key in self._owed else []
+                old = self._rows.get(key) if key in self._pending else []
                 new = self._new_rows.get(key)
-                self._owed[key] = leaf
+                self._pending[key] = leaf
                 self._rows[key] = None if old is None or new is None else old + new
         if self._deferring:
-            self._watch()
+            self._average_on_read()
         else:
             self.settle()
 
     @contextlib.contextmanager
-    def set_aside(self) -> Iterator[None]:
-        """For a check. Settling early rounds differently, and a resumed run checks other calls."""
-        rows, owed = self._rows, {id(leaf): leaf for leaf in self.forget()}
+    def pending_suspended(self) -> Iterator[None]:
+        """For a check. Averaging early rounds differently, and a resumed run checks other calls."""
+        rows, pending = self._rows, {id(leaf): leaf for leaf in self.forget()}
         try:
             yield
         finally:
             self.forget()
-            self._rows, self._owed = rows, owed
-            if owed:
-                self._watch()
+            self._rows, self._pending = rows, pending
+            if pending:
+                self._average_on_read()
 
-    def _watch(self) -> None:
-        self._watching.close()
+    def _average_on_read(self) -> None:
+        self._grad_patch.close()
         plain: Any = Tensor.grad
 
         def read(tensor: Tensor) -> Any:
-            if id(tensor) in self._owed:
+            if id(tensor) in self._pending:
                 self.settle()
             return plain.__get__(tensor)
 
         grad = property(read, plain.__set__, plain.__delete__)
-        self._watching.enter_context(patches.wrap("Tensor.grad", lambda _: grad))
+        self._grad_patch.enter_context(patches.wrap("Tensor.grad", lambda _: grad))
 
     def settle(self) -> None:
         rows, leaves = self._rows, self.forget()
@@ -124,9 +124,9 @@ class Gradients:
                 leaf.grad = grad
 
     def forget(self) -> list[Tensor]:
-        self._watching.close()
-        owed, self._owed, self._rows = self._owed, {}, {}
-        return list(owed.values())
+        self._grad_patch.close()
+        pending, self._pending, self._rows = self._pending, {}, {}
+        return list(pending.values())
 
     @contextlib.contextmanager
     def deferring(self) -> Iterator[None]:
@@ -148,9 +148,9 @@ class Gradients:
             for i, each in enumerate(rows)
             if each and not self.job.join.is_joined
         }
-        note = own, {place: len(indices) for place, indices in touched.items()}
-        notes = group.all_gather_object(note, f"averaging {len(grads)} gradients")
-        kinds, counts = zip(*notes, strict=True)
+        summary = own, {place: len(indices) for place, indices in touched.items()}
+        summaries = group.all_gather_object(summary, f"averaging {len(grads)} gradients")
+        kinds, counts = zip(*summaries, strict=True)
         scale = 1 / self.job.join.active(group)
         results: list[Tensor | None] = []
         plain, picked = [], []
@@ -159,7 +159,7 @@ class Gradients:
                 grad = torch.zeros_like(leaf) if grad is None else grad.to_dense()
                 if grad.requires_grad:
                     with torch.enable_grad():
-                        grad = summed(grad, group, scale)
+                        grad = all_reduced(grad, group, scale)
                 elif place in touched and 2 * sum(c.get(place, math.inf) for c in counts) < len(
                     leaf
                 ):
@@ -184,14 +184,14 @@ class Gradients:
         self.group.all_gather(parts, "the touched rows of a table")
         return everyone.unique()
 
-    def _note_rows(self, request: Request) -> None:
-        assert self._reached is not None
+    def _record_touched_rows(self, request: Request) -> None:
+        assert self._graph_leaves is not None
         self.has_run_alone |= self.group.alone
         tables = [
             leaf
-            for leaf in self._reached.values()
+            for leaf in self._graph_leaves.values()
             if touched_rows.is_table(leaf) and not any(torch_private.tensor_hooks(leaf))
-            if not self.has_run_alone or (id(leaf) not in self._owed and leaf.grad is None)
+            if not self.has_run_alone or (id(leaf) not in self._pending and leaf.grad is None)
         ]
         self._new_rows = dict(touched_rows.touched_rows(request, tables))
 
@@ -206,19 +206,19 @@ class Gradients:
         self.settle()
         if not matching.have_one_graph(group, request, self.known()):
             return None
-        places = {
+        indices = {
             id(parameter): place
             for place, parameter in enumerate(self.job.parameters())
             if id(parameter) not in self.job.sharded and id(parameter) not in self._new_rows
             if not any(torch_private.tensor_hooks(parameter))
         }
-        buckets = Buckets(group, places)
-        self._hooks.enter_context(buckets.watching(nodes))
+        buckets = Buckets(group, indices)
+        self._hooks.enter_context(buckets.hooked(nodes))
         return buckets
 
     def is_joint(self, nodes: list[Any]) -> bool:
         """Whether all the workers are running this backward."""
-        return any(map(exchanges, nodes))
+        return any(map(is_collective, nodes))
 
     def _sparse_sum(self, grad: Tensor | None, leaf: Tensor) -> Tensor:
         own = None if grad is None else grad.detach().coalesce()
@@ -229,13 +229,15 @@ class Gradients:
             indices, values, leaf.shape, check_invariants=False
         ).coalesce()
 
-    def _reach(self, leaves: Sequence[Tensor]) -> list[Tensor]:
-        """Notes the leaves, and gives the new ones among them whose hooks need an average."""
-        assert self._reached is not None
+    def _record_leaves(self, leaves: Sequence[Tensor]) -> list[Tensor]:
+        """Records the leaves, and gives the new ones among them whose hooks need an average."""
+        assert self._graph_leaves is not None
         new = {
-            id(t): t for t in leaves if not (id(t) in self._reached or id(t) in self.job.sharded)
+            id(t): t
+            for t in leaves
+            if not (id(t) in self._graph_leaves or id(t) in self.job.sharded)
         }
-        self._reached |= new
+        self._graph_leaves |= new
         return [t for t in new.values() if any(torch_private.tensor_hooks(t)) and self.is_common(t)]
 
     def is_common(self, leaf: Tensor) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor
 from nano_accel.distributed.split import compare, operations, reductions, rng_calls
 from nano_accel.distributed.split.plan import Plan, Refusal, Site, Step
 from nano_accel.distributed.split.rows import Layout, Rows, by_sample
-from nano_accel.distributed.split.sharded_call import Share
+from nano_accel.distributed.split.sharded_call import ShardedCall
 from nano_accel.distributed.split.trial import Surroundings, is_dense
 from nano_accel.hooks.calls import Args, Calls, Kwargs, Marks, Proceed
 from nano_accel.system import pytree, torch_private
@@ -35,7 +35,7 @@ class Sample(NamedTuple):
 class Seen(NamedTuple):
     function: Any
     samples: list[Sample]
-    draws: list[tuple[rng_calls.Draw, tuple[int, ...]]]
+    rng: list[tuple[rng_calls.RngCall, tuple[int, ...]]]
 
 
 def _thinned(tensor: Tensor) -> Tensor:
@@ -56,15 +56,15 @@ class Recording:
         self.has_custom_backward = False
 
     def track(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
-        if function in operations.QUESTIONS:
+        if function in operations.METADATA_OPS:
             return proceed(function, args, kwargs)
         if operations.runs_backward(function) or torch_private.in_functional_transform():
             raise Refusal("it takes gradients, or uses torch.func, inside its own call")
         self.has_custom_backward |= torch_private.in_custom_function()
-        with self.surroundings.journal(), rng_calls.Watching() as watching:
+        with self.surroundings.journal(), rng_calls.Recorder() as recorder:
             output = proceed(function, args, kwargs)
         samples = [self._sample(tensor) for tensor in operations.results(function, args, output)]
-        self.seen.append(Seen(function, samples, watching.seen))
+        self.seen.append(Seen(function, samples, recorder.seen))
         return output
 
     def _sample(self, tensor: Tensor) -> Sample:
@@ -79,7 +79,7 @@ class Recording:
         return Sample(tensor.shape, values)
 
 
-class Lockstep(Share):
+class Lockstep(ShardedCall):
     """Runs this worker's rows against a recording, and notes each step."""
 
     def __init__(self, calls: Calls, plan: Plan, recording: Recording) -> None:
@@ -95,8 +95,8 @@ class Lockstep(Share):
         reference, layout = self._layouts.get(id(tensor), (lambda: None, None))
         return layout if reference() is tensor else None
 
-    def own_part(self, tensor: Tensor, dim: int | None) -> Tensor:
-        part = super().own_part(tensor, dim)
+    def local_shard(self, tensor: Tensor, dim: int | None) -> Tensor:
+        part = super().local_shard(tensor, dim)
         if dim is not None:
             self._layouts[id(part)] = weakref.ref(part), Layout(dim)
         return part
@@ -126,16 +126,18 @@ class Lockstep(Share):
             )
         shapes = [sample.shape for sample in seen.samples]
         spans = bool(given) and reductions.spans_batch(function, args, kwargs, shapes)
-        poisoned = None if spans or seen.draws else self._poisoned(given, (args, kwargs))
+        poisoned = None if spans or seen.rng else self._poisoned(given, (args, kwargs))
         known = [(t.shape, layout) for t in given if (layout := self.layout_of(t))]
 
-        learning = rng_calls.Learning(self.rows, seen.draws, {tuple(s): way for s, way in known})
+        learning = rng_calls.LayoutInference(
+            self.rows, seen.rng, {tuple(s): way for s, way in known}
+        )
         with (
             self._surroundings.journal(),
-            self.drawing(learning) if seen.draws else contextlib.nullcontext(),
+            self.rng_context(learning) if seen.rng else contextlib.nullcontext(),
         ):
             if spans:
-                output = self.total(proceed, function, args, kwargs)
+                output = self.reduce_over_workers(proceed, function, args, kwargs)
             else:
                 output = proceed(function, args, kwargs)
 

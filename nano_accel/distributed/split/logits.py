@@ -1,6 +1,6 @@
-"""Follows a large output through reshaping to its loss, which then need not read all of it.
+"""Tracks large logits through reshaping to their loss, which then need not read all of them.
 
-A followed tensor holds its true values, and every function but the loss runs as it always does.
+A tracked tensor holds its true values, and every function but the loss runs as it always does.
 """
 
 from __future__ import annotations
@@ -24,9 +24,9 @@ _PLAIN_INDICES = (int, slice, types.EllipsisType, types.NoneType)
 _WATCH_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__}  # type: ignore[union-attr]
 
 
-class _Trail(NamedTuple):
-    scores: cross_entropy.Scores
-    # Which row of the scores each value is from. It has the tensor's shape, and stride 0 along
+class _Origin(NamedTuple):
+    logits: cross_entropy.Logits
+    # Which row of the logits each value is from. It has the tensor's shape, and stride 0 along
     # the classes.
     rows: Tensor
     # Leads a gradient to this worker's own rows. None once the graph has been cut.
@@ -34,77 +34,77 @@ class _Trail(NamedTuple):
     version: int
 
 
-_trails = WeakIdKeyDictionary()
+_origins = WeakIdKeyDictionary()
 
 
-class _Followed(Tensor):
+class _Tracked(Tensor):
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Args = (), kwargs: Any = None
     ) -> Any:
-        followed: list[Tensor] = [t for t in pytree.operands(args, kwargs or {}) if type(t) is cls]
+        tracked: list[Tensor] = [t for t in pytree.operands(args, kwargs or {}) if type(t) is cls]
         # Plain for the length of the call, so that no result, copy or pickle has this class.
-        for tensor in followed:
+        for tensor in tracked:
             tensor.__class__ = Tensor
         try:
-            return _run(function, args, kwargs or {}, followed)
+            return _run(function, args, kwargs or {}, tracked)
         finally:
-            for tensor in followed:
-                if tensor in _trails:
+            for tensor in tracked:
+                if tensor in _origins:
                     tensor.__class__ = cls
 
 
-def follow(whole: Tensor, own: Tensor, scores: cross_entropy.Scores) -> None:
-    rows = torch.arange(len(scores.table)).view(*whole.shape[:-1], 1).expand(whole.shape)
-    _follow(whole, scores, rows, cross_entropy.link(own) if whole.requires_grad else None)
+def track(whole: Tensor, own: Tensor, logits: cross_entropy.Logits) -> None:
+    rows = torch.arange(len(logits.table)).view(*whole.shape[:-1], 1).expand(whole.shape)
+    _track(whole, logits, rows, cross_entropy.link(own) if whole.requires_grad else None)
 
 
 def watch(tensors: Any) -> None:
     """A backward is to give the gradients of these."""
     for tensor in tensors:
-        if type(tensor) is _Followed:
-            _trails[tensor].scores.uses.watched = True
+        if type(tensor) is _Tracked:
+            _origins[tensor].logits.uses.watched = True
 
 
 def release_all() -> None:
-    for tensor in list(_trails.keys()):
+    for tensor in list(_origins.keys()):
         tensor.__class__ = Tensor
-    _trails.clear()
+    _origins.clear()
 
 
-def _follow(tensor: Tensor, scores: cross_entropy.Scores, rows: Tensor, own: Tensor | None) -> None:
+def _track(tensor: Tensor, logits: cross_entropy.Logits, rows: Tensor, own: Tensor | None) -> None:
     own = None if tensor.grad_fn is None else own
-    _trails[tensor] = _Trail(scores, rows, own, torch_private.version(tensor))
-    tensor.__class__ = _Followed
+    _origins[tensor] = _Origin(logits, rows, own, torch_private.version(tensor))
+    tensor.__class__ = _Tracked
 
 
-def _run(function: Any, args: Args, kwargs: Kwargs, followed: list[Tensor]) -> Any:
-    trails = [trail for tensor in followed if (trail := _trails.get(tensor))]
+def _run(function: Any, args: Args, kwargs: Kwargs, tracked: list[Tensor]) -> Any:
+    origins = [origin for tensor in tracked if (origin := _origins.get(tensor))]
     if function in _WATCH_GRADIENT:
-        for each in trails:
-            each.scores.uses.watched = True
-    if function in operations.QUESTIONS or not trails:
+        for each in origins:
+            each.logits.uses.watched = True
+    if function in operations.METADATA_OPS or not origins:
         return function(*args, **kwargs)
-    first, trail = followed[0], trails[0]
-    is_intact = bool(args) and args[0] is first and torch_private.version(first) == trail.version
+    first, origin = tracked[0], origins[0]
+    is_intact = bool(args) and args[0] is first and torch_private.version(first) == origin.version
     if is_intact and function in (F.cross_entropy, F.nll_loss):
-        loss = _loss(function, first, trail, args, kwargs)
+        loss = _loss(function, first, origin, args, kwargs)
         if loss is not None:
             return loss
     output = function(*args, **kwargs)
-    rows = _rows_after(function, trail, args, kwargs, output) if is_intact else None
+    rows = _rows_after(function, origin, args, kwargs, output) if is_intact else None
     if rows is not None and output is not first:
-        _follow(output, trail.scores, rows, trail.own)
-    elif rows is None and _may_expose(followed, output):
-        for each in trails:
-            each.scores.uses.exposed = True
+        _track(output, origin.logits, rows, origin.own)
+    elif rows is None and _may_expose(tracked, output):
+        for each in origins:
+            each.logits.uses.exposed = True
     return output
 
 
 def _rows_after(
-    function: Any, trail: _Trail, args: Args, kwargs: Kwargs, output: Any
+    function: Any, origin: _Origin, args: Args, kwargs: Kwargs, output: Any
 ) -> Tensor | None:
-    rows, table = trail.rows, trail.scores.table
+    rows, table = origin.rows, origin.logits.table
     if type(output) is not Tensor or not trial.is_dense(output) or not output.numel():
         return None
     if output.dtype not in (table.dtype, torch.promote_types(table.dtype, torch.float32)):
@@ -128,23 +128,23 @@ def _class_dim(rows: Tensor, classes: int) -> int | None:
     return next(dims, None)
 
 
-def _may_expose(followed: list[Tensor], output: Any) -> bool:
+def _may_expose(tracked: list[Tensor], output: Any) -> bool:
     """Whether the values may from now on change without their version changing, as by `data`."""
     results = pytree.operands((output,), {})
     if (
         not results
-        or any(t.is_inference() for t in followed)
+        or any(t.is_inference() for t in tracked)
         or not all(map(trial.is_dense, results))
     ):
         return True
-    memory = {tensor.untyped_storage().data_ptr() for tensor in followed}
+    memory = {tensor.untyped_storage().data_ptr() for tensor in tracked}
     return any(type(t) is not Tensor or t.untyped_storage().data_ptr() in memory for t in results)
 
 
 def _loss(
-    function: Any, tensor: Tensor, trail: _Trail, args: Args, kwargs: Kwargs
+    function: Any, tensor: Tensor, origin: _Origin, args: Args, kwargs: Kwargs
 ) -> Tensor | None:
-    if tensor.requires_grad and trail.own is None:
+    if tensor.requires_grad and origin.own is None:
         return None
     if (
         may_run_again()
@@ -152,7 +152,7 @@ def _loss(
         or torch_private.in_forward_mode()
     ):
         return None
-    if len(args) != 2 or _class_dim(trail.rows, trail.scores.table.shape[1]) != 1:
+    if len(args) != 2 or _class_dim(origin.rows, origin.logits.table.shape[1]) != 1:
         return None
     call = cross_entropy.Call(function is F.cross_entropy, *args, **kwargs)
-    return cross_entropy.compute(call, trail.scores, trail.rows.select(1, 0), trail.own)
+    return cross_entropy.compute(call, origin.logits, origin.rows.select(1, 0), origin.own)

@@ -25,15 +25,15 @@ _PURPOSE = "matching the gradients"
 def replicas(
     group: Group, known: Sequence[Tensor], leaves: Sequence[Tensor], request: Request
 ) -> list[Tensor]:
-    """The `known` parameters that any worker has reached, and the other leaves that all hold.
+    """The `known` parameters in any worker's graph, and the other leaves that all hold.
 
     Those are known by their values. A leaf that a model makes for its own rows is left out.
     """
-    reached, listed = set(map(id, leaves)), set(map(id, known))
+    in_graph, listed = set(map(id, leaves)), set(map(id, known))
     others = collections.defaultdict(list)
     for leaf in by_first_use([leaf for leaf in leaves if id(leaf) not in listed], request):
         others[fingerprint.of_tensors([leaf])].append(leaf)
-    own = bytes(id(each) in reached for each in known), {k: len(v) for k, v in others.items()}
+    own = bytes(id(each) in in_graph for each in known), {k: len(v) for k, v in others.items()}
     flags, counts = zip(*group.all_gather_object(own, f"{_PURPOSE} of {len(known)}"), strict=True)
     found = [parameter for parameter, *used in zip(known, *flags, strict=True) if any(used)]
     for key in sorted(set(others).intersection(*counts)):
@@ -50,8 +50,8 @@ def by_first_use(leaves: Sequence[Tensor], request: Request) -> list[Tensor]:
     """The user's code makes the same calls on every worker, whichever kernels they end in."""
     first: dict[int, tuple[float, int]] = {id(leaf): (math.inf, 0) for leaf in leaves}
     for node in request.nodes() if len(leaves) > 1 else ():
-        for place, (following, _) in enumerate(node.next_functions):
-            if (key := id(getattr(following, "variable", None))) in first:
+        for place, (next_node, _) in enumerate(node.next_functions):
+            if (key := id(getattr(next_node, "variable", None))) in first:
                 first[key] = min(first[key], (torch_private.sequence_number(node), place))
     return sorted(leaves, key=lambda leaf: (leaf.shape, first[id(leaf)]))
 

@@ -1,4 +1,4 @@
-"""What a torch function does with the rows that it is given."""
+"""Classifies torch functions by what they do with a shard of the batch."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def named(names: str) -> set[Any]:
 
 
 # These read no values.
-QUESTIONS = named(
+METADATA_OPS = named(
     "size dim ndimension numel nelement __len__ stride is_contiguous is_floating_point is_complex "
     "element_size get_device storage_offset result_type is_inference"
 ) | {

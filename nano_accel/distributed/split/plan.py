@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nano_accel.distributed.split.rng_calls import Draw
+from nano_accel.distributed.split.rng_calls import RngCall
 from nano_accel.distributed.split.rows import Layout
 from nano_accel.system import usercode
 
@@ -29,7 +29,7 @@ class Step(NamedTuple):
 
     gives_rows: bool
     spans_batch: bool = False
-    draws: tuple[Draw, ...] = ()
+    rng: tuple[RngCall, ...] = ()
 
 
 class Output(NamedTuple):

@@ -1,4 +1,4 @@
-"""Losses and reductions inside a model, taken over all the workers' rows."""
+"""Losses and reductions inside a model, all-reduced over the workers' shards."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel.distributed.comm.group import Group
-from nano_accel.distributed.split.rows import Layout, Rows, summed
+from nano_accel.distributed.split.rows import Layout, Rows, all_reduced
 from nano_accel.hooks.calls import Args, Kwargs, Proceed
 from nano_accel.system import torch_private
 
@@ -61,7 +61,7 @@ def over_workers(proceed: Proceed, function: Any, args: Args, kwargs: Kwargs, gr
     if isinstance(own, bool):
         return any(group.barrier("a search in the batch", own))
     if kind == "sum":
-        return summed(own, group)
+        return all_reduced(own, group)
     if kind == "mean":
         count = args[0].numel() / own.numel()
         return _ratio(_wide(own) * count, count, group).to(own.dtype)
@@ -72,7 +72,7 @@ def _loss(proceed: Proceed, function: Any, args: Args, kwargs: Kwargs, group: Gr
     each = proceed(function, args, {**kwargs, "reduction": "none"})
     total = _wide(each).sum()
     if kwargs["reduction"] == "sum":
-        return summed(total, group).to(each.dtype)
+        return all_reduced(total, group).to(each.dtype)
     count: Any = len(each) if kwargs["reduction"] == "batchmean" else each.numel()
     if function in _CLASS_LOSSES and not args[1].is_floating_point():
         counted = args[1][args[1] != kwargs["ignore_index"]]
@@ -86,4 +86,4 @@ def _wide(tensor: Tensor) -> Tensor:
 
 
 def _ratio(total: Tensor, count: float, group: Group) -> Tensor:
-    return summed(total, group) / sum(group.barrier("a mean over the batch", count))
+    return all_reduced(total, group) / sum(group.barrier("a mean over the batch", count))

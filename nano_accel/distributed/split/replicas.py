@@ -1,4 +1,4 @@
-"""Keeps what must be equal on all the workers equal: weights and random generators."""
+"""Keeps the replicas in sync: compares their weights, and broadcasts worker 0's RNG state."""
 
 from __future__ import annotations
 
@@ -18,22 +18,22 @@ def generators_mark() -> int:
     return zlib.crc32(pickle.dumps(random_state.get()))
 
 
-def align_generators(group: Group, marks: Sequence[int]) -> None:
+def align_generators(group: Group, checksums: Sequence[int]) -> None:
     """Worker 0's generators are the plain call's, even after it has done something alone."""
-    if len(set(marks)) > 1:
+    if len(set(checksums)) > 1:
         random_state.put(
             group.broadcast_object(random_state.get(), "aligning the random generators")
         )
 
 
-def writes_mark(parameters: Sequence[Tensor]) -> int:
+def version_sum(parameters: Sequence[Tensor]) -> int:
     """Counts the writes to `parameters` without reading them."""
     return sum(torch_private.version(p) for p in parameters if not nn.parameter.is_lazy(p))
 
 
 def compare(group: Group, parameters: Sequence[Tensor]) -> None:
-    marks = group.barrier("comparing the weights", fingerprint.of_tensors(parameters))
-    others = [rank for rank, mark in enumerate(marks) if mark != marks[0]]
+    checksums = group.barrier("comparing the weights", fingerprint.of_tensors(parameters))
+    others = [rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]]
     if others:
         raise DivergenceError(
             f"The weights of worker {others[0]} are no longer those of worker 0.\n"

@@ -1,4 +1,4 @@
-"""Random draws inside a model: each worker makes the whole batch's draw, and keeps its rows."""
+"""RNG calls inside a model: each worker generates for the whole batch, and keeps its shard."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from nano_accel.ops import dropout
 from nano_accel.system import pytree, torch_private
 
 
-class Draw(NamedTuple):
+class RngCall(NamedTuple):
     """One random operator. Without a layout it does not depend on the batch."""
 
     operator: Any
@@ -23,14 +23,14 @@ class Draw(NamedTuple):
     layout: Layout | None = None
 
 
-def _size_place(operator: Any) -> int | None:
+def _size_index(operator: Any) -> int | None:
     names = torch_private.argument_names(operator)
     return names.index("size") if "size" in names else None
 
 
 def _template(operator: Any, args: Args) -> Any:
-    """The size or the tensor that gives the draw its shape."""
-    place = _size_place(operator)
+    """The size or the tensor that gives the result its shape."""
+    place = _size_index(operator)
     if place is not None:
         return args[place]
     return next((value for value in args if isinstance(value, Tensor)), ())
@@ -40,12 +40,12 @@ def _shape(template: Any) -> tuple[int, ...]:
     return tuple(template.shape if isinstance(template, Tensor) else template)
 
 
-class Watching(torch_private.DispatchMode):
-    """Notes the draws that really happen, with their shapes."""
+class Recorder(torch_private.DispatchMode):
+    """Records the RNG calls that really advance a generator, with their shapes."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.seen: list[tuple[Draw, tuple[int, ...]]] = []
+        self.seen: list[tuple[RngCall, tuple[int, ...]]] = []
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -60,14 +60,14 @@ class Watching(torch_private.DispatchMode):
         if not torch.equal(before, generator.get_state()):
             template = _template(operator, args)
             order = stride_order(template) if isinstance(template, Tensor) else ()
-            self.seen.append((Draw(operator, order, bool(given)), _shape(template)))
+            self.seen.append((RngCall(operator, order, bool(given)), _shape(template)))
         return result
 
 
-class Widening(torch_private.DispatchMode):
-    """Makes the planned draws of one torch function."""
+class FullBatchRng(torch_private.DispatchMode):
+    """Makes one torch function's planned RNG calls for the whole batch, and keeps the shard."""
 
-    def __init__(self, rows: Rows, planned: Sequence[Draw]) -> None:
+    def __init__(self, rows: Rows, planned: Sequence[RngCall]) -> None:
         super().__init__()
         self.rows, self.planned = rows, list(planned)
         self._made = 0
@@ -81,25 +81,27 @@ class Widening(torch_private.DispatchMode):
         kwargs = kwargs or {}
         index = self._made
         if index == len(self.planned) or self.planned[index].operator != operator:
-            if any(draw.operator == operator for draw in self.planned):
-                raise RuntimeError("it draws more often than when it was checked")
+            if any(call.operator == operator for call in self.planned):
+                raise RuntimeError("it makes more RNG calls than when it was checked")
             return operator(*args, **kwargs)
         self._made += 1
         shape = _shape(_template(operator, args))
         layout = self.layout(index, shape)
         if layout is None:
             return operator(*args, **kwargs)
-        return self._widened(operator, args, kwargs, shape, layout, self.planned[index].order)
+        return self._for_whole_batch(
+            operator, args, kwargs, shape, layout, self.planned[index].order
+        )
 
-    def _widened(
+    def _for_whole_batch(
         self, operator: Any, args: Args, kwargs: Kwargs, shape: Any, layout: Layout, order: Any
     ) -> Any:
         rows, name = self.rows, operator.__name__.split(".")[0]
-        whole_shape, size_place = rows.whole_shape(shape, layout), _size_place(operator)
+        whole_shape, size_index = rows.whole_shape(shape, layout), _size_index(operator)
         in_place = name.endswith("_")
 
         def widen(place: int, value: Any) -> Any:
-            if place == size_place:
+            if place == size_index:
                 return whole_shape
             if place == 0 and (in_place or name.endswith("_like")):
                 return torch.empty_permuted(whole_shape, order, dtype=value.dtype)
@@ -115,16 +117,16 @@ class Widening(torch_private.DispatchMode):
         return pytree.map_tensors(lambda tensor: rows.take(tensor, layout).clone(), whole)
 
 
-class Learning(Widening):
-    """Finds each draw's layout from its shapes here and in the whole call."""
+class LayoutInference(FullBatchRng):
+    """Finds each RNG call's layout from its shapes here and in the whole call."""
 
     def __init__(
         self,
         rows: Rows,
-        seen: Sequence[tuple[Draw, tuple[int, ...]]],
+        seen: Sequence[tuple[RngCall, tuple[int, ...]]],
         operands: dict[tuple[int, ...], Layout],
     ) -> None:
-        super().__init__(rows, [draw for draw, _ in seen])
+        super().__init__(rows, [call for call, _ in seen])
         self._whole_shapes = [shape for _, shape in seen]
         self._operands = operands
 

@@ -1,4 +1,4 @@
-"""Which rows of a batch each worker computes, and the differentiable ways between them and all.
+"""Shards a batch by rows, with differentiable slice, all-gather and all-reduce.
 
 Outside a model every worker holds the true gradient. A worker's own rows carry N times theirs,
 so that the mean of the parameters' gradients over the workers is the true one.
@@ -28,7 +28,7 @@ class Layout(NamedTuple):
 
 
 def stride_order(tensor: Tensor) -> tuple[int, ...]:
-    """The dimensions from outermost to innermost in memory. Random draws fill in this order."""
+    """The dimensions from outermost to innermost in memory. RNG calls fill in this order."""
     strides = tensor.stride()
     if tensor.is_contiguous() or 0 in strides:
         return tuple(range(tensor.dim()))
@@ -36,6 +36,8 @@ def stride_order(tensor: Tensor) -> tuple[int, ...]:
 
 
 class Rows:
+    """This worker's shard of a batch: `count` samples from `start`."""
+
     def __init__(self, group: Group, batch: int) -> None:
         self.group, self.batch = group, batch
         each, extra = divmod(batch, group.size)
@@ -69,7 +71,7 @@ class Rows:
         return own.movedim(0, layout.dim + layout.interleaved).flatten(layout.dim, layout.dim + 1)
 
     def join(self, own: Tensor, layout: Layout, order: Sequence[int] | None = None) -> Tensor:
-        """Every worker's rows as one tensor."""
+        """All-gathers every worker's rows into one tensor, outside autograd."""
         shape = self.whole_shape(own.shape, layout)
         whole = torch.empty_permuted(shape, [*(order or range(len(shape)))], dtype=own.dtype)
         places = by_sample(whole, layout, self.batch).split(self.counts)
@@ -89,11 +91,11 @@ class Rows:
         return own.clone() if layout.dim else own
 
     def gather(self, own: Tensor, layout: Layout, order: Sequence[int] | None = None) -> Tensor:
-        return _Gather.apply(own, self, layout, lambda: self.join(own, layout, order))
+        return _AllGather.apply(own, self, layout, lambda: self.join(own, layout, order))
 
-    def stand_for(self, own: Tensor, layout: Layout, whole: Tensor) -> Tensor:
+    def attach_gathered(self, own: Tensor, layout: Layout, whole: Tensor) -> Tensor:
         """`gather`, where `whole` already has every worker's rows."""
-        return _Gather.apply(own, self, layout, lambda: whole)
+        return _AllGather.apply(own, self, layout, lambda: whole)
 
 
 def by_sample(tensor: Tensor, layout: Layout, samples: int) -> Tensor:
@@ -103,9 +105,9 @@ def by_sample(tensor: Tensor, layout: Layout, samples: int) -> Tensor:
     return tensor.unflatten(layout.dim, sizes).movedim(layout.dim + layout.interleaved, 0)
 
 
-def summed(tensor: Tensor, group: Group, scale: float = 1.0) -> Tensor:
+def all_reduced(tensor: Tensor, group: Group, scale: float = 1.0) -> Tensor:
     """`scale` times the sum over the workers, as a new tensor."""
-    return _Sum.apply(tensor, group, scale)
+    return _AllReduce.apply(tensor, group, scale)
 
 
 def replicated(tensor: Tensor, group: Group) -> Tensor:
@@ -113,8 +115,8 @@ def replicated(tensor: Tensor, group: Group) -> Tensor:
     return _Replicated.apply(tensor, group)
 
 
-def exchanges(node: Any) -> bool:
-    """Whether this node of a graph is one of those below, whose backward needs every worker."""
+def is_collective(node: Any) -> bool:
+    """Whether this node of a graph is one of those below, whose backward is a collective."""
     return isinstance(getattr(node, "rows", None), Rows) or isinstance(
         getattr(node, "group", None), Group
     )
@@ -131,7 +133,7 @@ class _Slice(torch.autograd.Function):
         return ctx.rows.gather(grad / ctx.rows.group.size, ctx.layout), None, None
 
 
-class _Gather(torch.autograd.Function):
+class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, own: Tensor, rows: Rows, layout: Layout, make: Any) -> Tensor:
         ctx.rows, ctx.layout = rows, layout
@@ -145,11 +147,11 @@ class _Gather(torch.autograd.Function):
         group = ctx.rows.group
         # It differs between workers if a later model read this output through an attribute.
         if len(set(group.barrier("a model's backward", fingerprint.of_tensors([grad])))) > 1:
-            grad = summed(grad, group, 1 / group.size)
+            grad = all_reduced(grad, group, 1 / group.size)
         return ctx.rows.slice(grad, ctx.layout) * group.size, None, None, None
 
 
-class _Sum(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Group, scale: float) -> Tensor:
         ctx.group, ctx.scale = group, scale
@@ -159,7 +161,7 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return summed(grad, ctx.group, ctx.scale), None, None
+        return all_reduced(grad, ctx.group, ctx.scale), None, None
 
 
 class _Replicated(torch.autograd.Function):
@@ -170,4 +172,4 @@ class _Replicated(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return summed(grad, ctx.group, 1 / ctx.group.size), None
+        return all_reduced(grad, ctx.group, 1 / ctx.group.size), None

@@ -17,13 +17,13 @@ from nano_accel.system import pytree
 
 def start_epoch(group: Group, proceed: Proceed, loader: DataLoader[Any]) -> Iterator[Any]:
     part = loader.sampler.rank if isinstance(loader.sampler, DistributedSampler) else None
-    notes = group.barrier("starting a loader", (replicas.generators_mark(), part))
-    if len({part for _, part in notes}) > 1:
+    gathered = group.barrier("starting a loader", (replicas.generators_mark(), part))
+    if len({part for _, part in gathered}) > 1:
         raise ConfigError(
             "A loader with a DistributedSampler gives each worker other batches, but this call "
-            "shares each batch.\nGive the loader to `setup`, or remove the sampler."
+            "splits each batch.\nGive the loader to `setup`, or remove the sampler."
         )
-    replicas.align_generators(group, [mark for mark, _ in notes])
+    replicas.align_generators(group, [checksum for checksum, _ in gathered])
     return Epoch(_same_batches(group, proceed(loader)), loader)
 
 
@@ -46,8 +46,8 @@ def _same_batches(group: Group, batches: Iterator[Any]) -> Iterator[Any]:
             agreed = len(set(group.barrier("reading a batch", fingerprint.of_tree(batch)))) == 1
         if not agreed and not group.alone:
             batch = group.broadcast_object(portable(batch), "reading a batch")
-            marks = group.barrier("reading a batch", replicas.generators_mark())
-            replicas.align_generators(group, marks)
+            checksums = group.barrier("reading a batch", replicas.generators_mark())
+            replicas.align_generators(group, checksums)
         if not batch:
             return
         yield batch.pop()

@@ -1,4 +1,4 @@
-"""Runs a model on this worker's rows, following a plan."""
+"""Runs a model on this worker's shard of the batch, according to a plan."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from nano_accel.distributed.comm.group import Group
 from nano_accel.distributed.split import operations, reductions, rng_calls, sync_batch_norm
 from nano_accel.distributed.split.plan import Output, Plan, Refusal, Site, Step
 from nano_accel.distributed.split.rows import Layout, Rows, replicated
-from nano_accel.distributed.split.shared_outputs import Outputs
+from nano_accel.distributed.split.shared_outputs import SharedOutputs
 from nano_accel.engine.job import Join
 from nano_accel.errors import DivergenceError
 from nano_accel.hooks.calls import Args, Calls, Kwargs, Marks, Proceed, call_site, may_run_again
@@ -27,11 +27,11 @@ _UNCHECKED = "it does something else each time it is called"
 _STEADY = "Make the same operations in every call, or move the varying ones out of the model."
 
 
-def together(group: Group, action: Callable[[], T]) -> tuple[T | None, str | None]:
+def run_on_all_workers(group: Group, action: Callable[[], T]) -> tuple[T | None, str | None]:
     """Runs `action` on every worker. If it fails on any, all get the first one's reason.
 
-    A worker that fails goes straight to the closing round. Those that are still exchanging
-    then see another purpose, raise `DivergenceError`, and follow it.
+    A worker that fails goes straight to the closing barrier. Those that are still in another
+    collective then see another purpose, raise `DivergenceError`, and go there too.
     """
     result, reason = None, None
     try:
@@ -54,8 +54,8 @@ def together(group: Group, action: Callable[[], T]) -> tuple[T | None, str | Non
     return None, next(filter(None, reasons), f"the workers ran other operations.\n{_STEADY}")
 
 
-class Share:
-    """One call. It follows which tensors hold rows, and completes what spans the batch."""
+class ShardedCall:
+    """One call. It tracks which tensors are shards, and all-reduces what spans the batch."""
 
     def __init__(self, calls: Calls, rows: Rows, plan: Plan) -> None:
         self.calls, self.rows, self.plan = calls, rows, plan
@@ -72,14 +72,14 @@ class Share:
         self._generator = torch.get_rng_state()
 
     def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        """The model's output for this worker's rows. `gather` completes it."""
+        """The model's output for this worker's rows. `gather` all-gathers it."""
         dims = iter(self.plan.dims)
         cut: dict[tuple[int, int | None], Tensor] = {}
 
         def own(tensor: Tensor) -> Tensor:
             dim = next(dims)
             if (id(tensor), dim) not in cut:  # attention asks whether `query is key`
-                cut[id(tensor), dim] = self.own_part(tensor, dim)
+                cut[id(tensor), dim] = self.local_shard(tensor, dim)
             return cut[id(tensor), dim]
 
         args, kwargs = pytree.map_tensors(own, (args, kwargs))
@@ -89,11 +89,11 @@ class Share:
             calls.functions.adding(Order.SYNC_BATCH_NORM, self._normalise),
         ):
             output = proceed(module, args, kwargs)
-        self._expect_no_draw()
+        self._expect_no_rng_call()
         self.end(pytree.tensors(output, objects=True))
         return output
 
-    def gather(self, output: Any, outputs: Outputs | None = None) -> Any:
+    def gather(self, output: Any, outputs: SharedOutputs | None = None) -> Any:
         places, whole = iter(self.ending), {}
 
         def complete(tensor: Tensor) -> Tensor:
@@ -107,7 +107,7 @@ class Share:
 
         return pytree.map_tensors(complete, output, objects=True)
 
-    def own_part(self, tensor: Tensor, dim: int | None) -> Tensor:
+    def local_shard(self, tensor: Tensor, dim: int | None) -> Tensor:
         if dim is None:
             has_history = tensor.grad_fn is not None and torch.is_grad_enabled()
             return replicated(tensor, self.rows.group) if has_history else tensor
@@ -116,7 +116,7 @@ class Share:
         return part
 
     def track(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
-        if function in operations.QUESTIONS:
+        if function in operations.METADATA_OPS:
             return proceed(function, args, kwargs)
         marks = self.marks
         given = [t for t in operations.read_operands(function, args, kwargs) if t in marks]
@@ -145,13 +145,13 @@ class Share:
             step = steps[self._visits[site] % len(steps)]
             self._visits[site] += 1
         if step.spans_batch:
-            return step, self.total(proceed, site[1], args, kwargs)
-        if not step.draws:
+            return step, self.reduce_over_workers(proceed, site[1], args, kwargs)
+        if not step.rng:
             return step, proceed(site[1], args, kwargs)
-        own = all(draw.layout is not None and not draw.own_generator for draw in step.draws)
+        own = all(call.layout is not None and not call.own_generator for call in step.rng)
         inexact = own and not self.exact_random
-        with self.drawing(
-            self._own_seed() if inexact else rng_calls.Widening(self.rows, step.draws)
+        with self.rng_context(
+            self._per_rank_seed() if inexact else rng_calls.FullBatchRng(self.rows, step.rng)
         ):
             return step, proceed(site[1], args, kwargs)
 
@@ -171,15 +171,17 @@ class Share:
     def ending_key(self, outputs: list[Tensor]) -> Any:
         return self._last_site, tuple(tensor.dim() for tensor in outputs)
 
-    def total(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    def reduce_over_workers(
+        self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs
+    ) -> Any:
         _refuse_if_recomputed("a reduction over the batch")
         return reductions.over_workers(proceed, function, args, kwargs, self.rows.group)
 
     @contextlib.contextmanager
-    def drawing(self, way: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
-        _refuse_if_recomputed("a random draw")
-        self._expect_no_draw()
-        with way:
+    def rng_context(self, context: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
+        _refuse_if_recomputed("an RNG call")
+        self._expect_no_rng_call()
+        with context:
             yield
         self._generator = torch.get_rng_state()
 
@@ -187,15 +189,15 @@ class Share:
     def is_normalising(self) -> bool:
         return self._normalising is not None
 
-    def _expect_no_draw(self) -> None:
+    def _expect_no_rng_call(self) -> None:
         if not torch.equal(self._generator, torch.get_rng_state()):
             raise Refusal(
-                "it draws random numbers, or sets the seed, where that can't be followed",
-                "Draw with torch's own functions, or pass the draw as an argument.",
+                "it draws random numbers, or sets the seed, where that can't be tracked",
+                "Draw with torch's own functions, or pass the numbers as an argument.",
             )
 
     @contextlib.contextmanager
-    def _own_seed(self) -> Iterator[None]:
+    def _per_rank_seed(self) -> Iterator[None]:
         seeds = torch.randint(2**62, (self.rows.group.size,))
         shared = torch.get_rng_state()
         torch.default_generator.manual_seed(int(seeds[self.rows.group.rank]))

@@ -1,4 +1,4 @@
-"""Leaves a large output in shared memory, where each worker has written its own rows.
+"""Replaces the all-gather of a large output: each worker writes its shard to shared memory.
 
 The loop gets a copy-on-write view of it. So a worker fetches only what it reads, and needs no
 other worker for that.
@@ -20,9 +20,9 @@ from nano_accel.distributed.split import cross_entropy, logits, trial
 from nano_accel.distributed.split.plan import Output
 from nano_accel.distributed.split.rows import Rows, by_sample
 
-_LEAST_BYTES, _LEAST_CLASSES = 4 << 20, 128
+_MIN_BYTES, _MIN_CLASSES = 4 << 20, 128
 # A loop holds its last output while it makes the next. One that keeps them all gets copies.
-_MOST_BUFFERS = 4
+_MAX_BUFFERS = 4
 _PURPOSE = "sharing a model's output"
 
 
@@ -34,14 +34,16 @@ class _Buffer:
     def is_free(self) -> bool:
         return all(user() is None for user in self._users)
 
-    def lend(self) -> tuple[Any, Any]:
+    def acquire(self) -> tuple[Any, Any]:
         """A shared view and a private one. The buffer is in use until both are gone."""
         views = memoryview(self.region.shared), self.region.private()
         self._users = [weakref.ref(view) for view in views]
         return views
 
 
-class Outputs:
+class SharedOutputs:
+    """Gathers a split call's outputs: large ones in shared memory, others by all-gather."""
+
     def __init__(self, group: Group) -> None:
         self._group = group
         self._is_possible = isinstance(group, SharedMemoryGroup)
@@ -56,9 +58,9 @@ class Outputs:
         )
         if published is None:
             return rows.gather(own, *place)
-        scores, private = published
-        whole = rows.stand_for(own, place.layout, private)
-        logits.follow(whole, own, scores)
+        shared_logits, private = published
+        whole = rows.attach_gathered(own, place.layout, private)
+        logits.track(whole, own, shared_logits)
         return whole
 
     def close(self) -> None:
@@ -66,26 +68,26 @@ class Outputs:
         self._buffers.clear()
 
     def _suits(self, own: Tensor, place: Output, shape: list[int]) -> bool:
-        if not self._is_possible or math.prod(shape) * own.element_size() < _LEAST_BYTES:
+        if not self._is_possible or math.prod(shape) * own.element_size() < _MIN_BYTES:
             return False
-        has_rows = place.layout.dim < len(shape) - 1 and shape[-1] >= _LEAST_CLASSES
+        has_rows = place.layout.dim < len(shape) - 1 and shape[-1] >= _MIN_CLASSES
         plain = type(own) is Tensor and trial.is_dense(own) and own.is_floating_point()
         return has_rows and plain and place.order == tuple(range(len(shape)))
 
     @torch.no_grad()
     def _publish(
         self, rows: Rows, own: Tensor, place: Output, shape: list[int]
-    ) -> tuple[cross_entropy.Scores, Tensor] | None:
+    ) -> tuple[cross_entropy.Logits, Tensor] | None:
         count, classes = math.prod(shape[:-1]), shape[-1]
         wide = torch.promote_types(own.dtype, torch.float32)
-        totals_start = -(-count * classes * own.element_size() // 64) * 64
+        terms_start = -(-count * classes * own.element_size() // 64) * 64
         last = self._last_uses.get(classes)
-        note = [buffer.is_free() for buffer in self._buffers], last is None or last.normalised
-        frees, wanted = zip(*self._group.barrier(_PURPOSE, note), strict=True)
-        buffer = self._choose(frees, totals_start + 2 * count * wide.itemsize)
+        status = [buffer.is_free() for buffer in self._buffers], last is None or last.normalised
+        frees, wanted = zip(*self._group.barrier(_PURPOSE, status), strict=True)
+        buffer = self._choose(frees, terms_start + 2 * count * wide.itemsize)
         if buffer is None:
             return None
-        shared, private = buffer.lend()
+        shared, private = buffer.acquire()
 
         def write(part: Tensor, start: int) -> Tensor:
             size = count * part.shape[-1]
@@ -96,19 +98,19 @@ class Outputs:
             )
             return table.view(count, -1)
 
-        table, totals = write(own, 0), None
+        table, terms = write(own, 0), None
         if any(wanted):
-            own_totals = cross_entropy.normalisers(own.reshape(-1, classes))
-            totals = write(own_totals.view(*own.shape[:-1], 2), totals_start)
+            own_terms = cross_entropy.log_sum_exp_terms(own.reshape(-1, classes))
+            terms = write(own_terms.view(*own.shape[:-1], 2), terms_start)
         self._group.barrier(_PURPOSE)
         numbers = torch.arange(count).view(*shape[:-1], 1)
         uses = self._last_uses[classes] = cross_entropy.Uses(self._group)
-        scores = cross_entropy.Scores(
-            table, totals, rows.take(numbers, place.layout).flatten(), uses
+        shared_logits = cross_entropy.Logits(
+            table, terms, rows.take(numbers, place.layout).flatten(), uses
         )
         memory = torch.frombuffer(private, dtype=own.dtype, count=count * classes)
         empty: Any = own.new_empty(0)
-        return scores, empty.set_(memory.untyped_storage(), 0, shape)
+        return shared_logits, empty.set_(memory.untyped_storage(), 0, shape)
 
     def _choose(self, frees: Any, size: int) -> _Buffer | None:
         """A buffer that no worker is using. Every worker chooses the same."""
@@ -117,7 +119,7 @@ class Outputs:
             if len(buffer.region.shared) >= size:
                 return buffer
         self._buffers = [buffer for buffer in self._buffers if buffer not in free]
-        if len(self._buffers) == _MOST_BUFFERS:
+        if len(self._buffers) == _MAX_BUFFERS:
             return None
         # With room to spare if one was too small, since lengths then vary.
         region = Region.create(self._group, size + size // 4 * bool(free))

@@ -1,4 +1,4 @@
-"""The default mode: every worker runs the whole loop, and only the model's calls are shared."""
+"""Split mode, the default: every worker runs the whole loop, and only model calls are split."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from nano_accel.distributed.split.data_parallel import DataParallel
 from nano_accel.distributed.split.gradient_sync import Gradients
 from nano_accel.distributed.split.plan import Plan
 from nano_accel.distributed.split.rows import Rows
-from nano_accel.distributed.split.sharded_call import Share, together
-from nano_accel.distributed.split.shared_outputs import Outputs
+from nano_accel.distributed.split.sharded_call import ShardedCall, run_on_all_workers
+from nano_accel.distributed.split.shared_outputs import SharedOutputs
 from nano_accel.engine.job import Job
 from nano_accel.errors import DivergenceError
 from nano_accel.hooks import backward, loaders
@@ -41,7 +41,7 @@ class Split(DataParallel):
         self._own_statistics: dict[int, Tensor] = {}
         self._names: dict[nn.Module, str] = {}
         self._inside_refused = False
-        self._outputs = Outputs(self.group)
+        self._outputs = SharedOutputs(self.group)
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
@@ -71,9 +71,8 @@ class Split(DataParallel):
         logits.watch(request.inputs)
         rounds = self.group.transport.rounds
         result, leaves = self.gradients.run(proceed, request)
-        if (
-            leaves is None or rounds == self.group.transport.rounds
-        ):  # it passed through no shared call
+        # Without a collective, it has passed through no split call.
+        if leaves is None or rounds == self.group.transport.rounds:
             return result
         losses = [t for t in (*request.roots, *request.seeds) if isinstance(t, Tensor)]
         if len(set(self.group.barrier("backward", fingerprint.of_tensors(losses)))) > 1:
@@ -92,7 +91,7 @@ class Split(DataParallel):
         modules = torch_private.submodules(module)
         parameters = self.replicated(p for m in modules for p in torch_private.own_parameters(m))
         signature = _signature(modules, args, kwargs)
-        obstacle = self._meet(module, modules, parameters, (args, kwargs), signature)
+        obstacle = self._confirm_same_call(module, modules, parameters, (args, kwargs), signature)
         if self._own_statistics and not module.training:
             self.group.broadcast([*self._own_statistics.values()], "BatchNorm's statistics")
             self._own_statistics.clear()
@@ -102,41 +101,41 @@ class Split(DataParallel):
             self._calls_of(module).whole += 1
             return proceed(module, args, kwargs)
         if obstacle is not None:
-            return self._whole(proceed, module, args, kwargs, obstacle)
+            return self._run_replicated(proceed, module, args, kwargs, obstacle)
 
         if not isinstance(plan, str):
             due = self._is_check_due(module, signature)
             if plan and not due and check.batch_size(inputs, plan.dims) in plan.batches:
-                output, reason = self._shared(proceed, module, args, kwargs, plan, False)
+                output, reason = self._run_sharded(proceed, module, args, kwargs, plan, False)
                 if reason is None:
                     return output
             replicas.compare(self.group, parameters)
-            with self.gradients.set_aside():
+            with self.gradients.pending_suspended():
                 plan = check.Check(self.job, module, args, kwargs).run(plan)
         if not isinstance(plan, str):
             self._plans[module, signature] = plan
-            output, reason = self._shared(proceed, module, args, kwargs, plan, True)
+            output, reason = self._run_sharded(proceed, module, args, kwargs, plan, True)
             if reason is None:
                 return output
             plan = reason
-        # If this raises too, the fault was the input's, and the next call may well be shared.
-        output = self._whole(proceed, module, args, kwargs, plan)
+        # If this raises too, the fault was the input's, and the next call may well be split.
+        output = self._run_replicated(proceed, module, args, kwargs, plan)
         self._plans[module, signature] = plan
         return output
 
-    def _meet(
+    def _confirm_same_call(
         self, module: nn.Module, modules: Any, parameters: Any, arguments: Any, signature: Any
     ) -> str | None:
-        """Confirms that all the workers make the same call. Gives any one's obstacle to sharing."""
+        """Confirms that all the workers make the same call. Gives any one's obstacle to a split."""
         name = self._name(module)
-        note = (
+        summary = (
             (fingerprint.of_tree(arguments), zlib.crc32(repr(signature).encode())),
             replicas.generators_mark(),
-            replicas.writes_mark(parameters),
+            replicas.version_sum(parameters),
             self._obstacle(module, modules),
         )
         inputs, states, writes, obstacles = zip(
-            *self.group.barrier(f"calling {name}", note), strict=True
+            *self.group.barrier(f"calling {name}", summary), strict=True
         )
         if len({data for data, _ in inputs}) > 1:
             raise DivergenceError(f"The workers gave {name} different inputs.\n{_SAME_DATA}")
@@ -180,21 +179,23 @@ class Split(DataParallel):
 
     def _is_check_due(self, module: nn.Module, signature: Any) -> bool:
         """At calls 1, 2, 4, 8 and so on, counted across accelerated calls."""
-        notes = self.job.notes_on(self.job.modules[0]).setdefault("calls", {})
+        counts = self.job.notes_on(self.job.modules[0]).setdefault("calls", {})
         key = self._name(module), signature
-        count = notes[key] = notes.get(key, 0) + 1
+        count = counts[key] = counts.get(key, 0) + 1
         return count & (count - 1) == 0
 
-    def _shared(
+    def _run_sharded(
         self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs, plan: Plan, new: bool
     ) -> tuple[Any, str | None]:
         rows = Rows(self.group, check.batch_size(pytree.tensors((args, kwargs)), plan.dims))
-        share = Share(self.job.hooks.calls, rows, plan)
-        share.trusting, share.exact_random = new, self.job.config.exact_random
+        sharded = ShardedCall(self.job.hooks.calls, rows, plan)
+        sharded.trusting, sharded.exact_random = new, self.job.config.exact_random
         if not self.job.config.sync_batchnorm:
-            share.own_statistics = self._own_statistics
+            sharded.own_statistics = self._own_statistics
         undo = trial.undoing(plan)
-        output, reason = together(self.group, lambda: share.call(proceed, module, args, kwargs))
+        output, reason = run_on_all_workers(
+            self.group, lambda: sharded.call(proceed, module, args, kwargs)
+        )
         if reason is not None:
             undo.close()
             return None, reason
@@ -202,12 +203,12 @@ class Split(DataParallel):
         calls.shared += 1
         calls.largest_batch = max(calls.largest_batch, rows.batch)
         calls.largest_share = max(calls.largest_share, *rows.counts)
-        return share.gather(output, self._outputs), None
+        return sharded.gather(output, self._outputs), None
 
-    def _whole(
+    def _run_replicated(
         self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs, reason: str
     ) -> Any:
-        """Runs the module's own code on the whole batch. Its layers may still be shared."""
+        """Runs the module's own code on the whole batch. Its layers may still be split."""
         calls = self._calls_of(module)
         has_layers = any(next(child.parameters(), None) is not None for child in module.children())
         descends = has_layers and not (may_run_again() or isinstance(module, nn.TransformerEncoder))
@@ -224,7 +225,7 @@ class Split(DataParallel):
             why, _, fix = reason.rpartition("\n")
             calls.reason = why
             if not before:
-                rest = " Its layers are still shared one by one." if descends else ""
+                rest = " Its layers are still split one by one." if descends else ""
                 self.job.warn(
                     f"{self._name(module)} runs whole on every worker, because {why}{rest} "
                     f"The result is the same, but slower.\n{fix}"
@@ -239,7 +240,7 @@ class Split(DataParallel):
 
 
 def _signature(modules: list[nn.Module], args: Args, kwargs: Kwargs) -> Any:
-    """What decides how a call is shared. Lengths are left out, since they may change every call."""
+    """What decides how a call is split. Lengths are left out, since they may change every call."""
     leaves = pytree.leaves((args, kwargs))
     first = next((t for t in leaves if isinstance(t, Tensor) and check.can_hold_rows(t)), None)
     leading = () if first is None else first.shape[:2]

@@ -1,4 +1,4 @@
-"""BatchNorm over all the workers' rows, built from our kernels where they fit, else PyTorch's."""
+"""SyncBatchNorm over all the workers' shards, with our kernels where they fit, else PyTorch's."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nano_accel.distributed.comm import tensor_bytes
 from nano_accel.distributed.comm.group import Group
-from nano_accel.distributed.split.rows import summed
+from nano_accel.distributed.split.rows import all_reduced
 from nano_accel.engine.job import Join
 from nano_accel.hooks.calls import Args, Calls, Kwargs
 from nano_accel.ops import layouts, norm
@@ -50,17 +50,17 @@ def over_workers(call: Call, group: Group, calls: Calls, join: Join) -> Tensor:
     ours = ours and native_library.loaded() is not None
     channels, dtype = x.shape[1], torch.promote_types(x.dtype, torch.float32)
     own = norm.statistics(x) if ours else _statistics(x, dtype)
-    note = ours, x.numel() // channels, tensor_bytes.as_bytes(own)
-    notes = group.all_gather_object(note, f"BatchNorm's statistics ({channels} of {dtype})")
-    _, counts, parts = zip(*notes[: join.active(group)], strict=True)
+    summary = ours, x.numel() // channels, tensor_bytes.as_bytes(own)
+    summaries = group.all_gather_object(summary, f"BatchNorm's statistics ({channels} of {dtype})")
+    _, counts, parts = zip(*summaries[: join.active(group)], strict=True)
     # Workers with fewer rows may not use our kernel, and all must round the statistics alike.
-    if all(each for each, _, _ in notes):
-        found = norm.merged(parts, counts, *running, call.momentum)
+    if all(each for each, _, _ in summaries):
+        moments = norm.merged(parts, counts, *running, call.momentum)
     else:
-        found = _merged(parts, counts, dtype, running, call.momentum)
+        moments = _merged(parts, counts, dtype, running, call.momentum)
     weight = x.new_ones(channels, dtype=dtype) if call.weight is None else call.weight.to(dtype)
     bias = None if call.bias is None else call.bias.to(dtype)
-    return _Normalise.apply(x, weight, bias, found, sum(counts), call.eps, group, join, ours)
+    return _Normalise.apply(x, weight, bias, moments, sum(counts), call.eps, group, join, ours)
 
 
 def _statistics(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -75,9 +75,9 @@ def _merged(
 ) -> Tensor:
     table = torch.frombuffer(bytearray().join(parts), dtype=dtype).double()
     (means, variances), count = table.view(len(parts), 2, -1).unbind(1), sum(counts)
-    shares = table.new_tensor([[each / count] for each in counts])
-    mean = (shares * means).sum(0)
-    variance = (shares * (variances + (means - mean).square_())).sum(0)
+    fractions = table.new_tensor([[each / count] for each in counts])
+    mean = (fractions * means).sum(0)
+    variance = (fractions * (variances + (means - mean).square_())).sum(0)
     if running[0] is not None:
         unbiased = variance * (count / max(count - 1, 1))
         # Through `data`: the plain kernel leaves their versions alone too.
@@ -87,7 +87,7 @@ def _merged(
 
 
 class _Normalise(torch.autograd.Function):
-    """`found` is the mean and the variance, as two rows."""
+    """`moments` is the mean and the variance, as two rows."""
 
     @staticmethod
     def forward(
@@ -95,42 +95,42 @@ class _Normalise(torch.autograd.Function):
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        found: Tensor,
+        moments: Tensor,
         count: int,
         eps: float,
         group: Group,
         join: Join,
         ours: bool,
     ) -> Tensor:
-        ctx.save_for_backward(x, weight, found)
+        ctx.save_for_backward(x, weight, moments)
         ctx.count, ctx.eps, ctx.group, ctx.join, ctx.ours = count, eps, group, join, ours
         if ours:
-            return norm.normalised(x, found, weight, bias, eps)
-        return torch.native_batch_norm(x, weight, bias, found[0], found[1], False, 0.0, eps)[0]
+            return norm.normalised(x, moments, weight, bias, eps)
+        return torch.native_batch_norm(x, weight, bias, moments[0], moments[1], False, 0.0, eps)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        way = _differentiable_backward if torch.is_grad_enabled() else _fast_backward
+        implementation = _differentiable_backward if torch.is_grad_enabled() else _fast_backward
         if ctx.ours and layouts.can_take(grad):
-            way = _our_backward
-        grad_x, grad_weight, grad_bias = way(ctx, grad)
+            implementation = _our_backward
+        grad_x, grad_weight, grad_bias = implementation(ctx, grad)
         return grad_x, grad_weight, grad_bias if ctx.needs_input_grad[2] else None, *[None] * 6
 
 
-def _of_all(sums: Tensor, group: Group) -> Tensor:
-    """Every worker's, stacked. The exchange is the same whichever kernel each worker takes."""
+def _all_gather(sums: Tensor, group: Group) -> Tensor:
+    """Every worker's, stacked. The collective is the same whichever kernel each worker takes."""
     parts = group.all_gather_object(tensor_bytes.as_bytes(sums), f"{_BACKWARD} ({sums.shape[1]})")
     return torch.frombuffer(bytearray().join(parts), dtype=sums.dtype).view(-1, *sums.shape)
 
 
 def _our_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    x, weight, found = ctx.saved_tensors
+    x, weight, moments = ctx.saved_tensors
     x, grad = layouts.as_image(x), layouts.as_image(grad)
-    sums = norm.affine_gradients(x, grad, found, ctx.eps)
-    parts, grad_weight, grad_bias = _of_all(sums, ctx.group), sums[0].clone(), sums[1].clone()
+    sums = norm.affine_gradients(x, grad, moments, ctx.eps)
+    parts, grad_weight, grad_bias = _all_gather(sums, ctx.group), sums[0].clone(), sums[1].clone()
     if ctx.join.is_joined:
         return torch.zeros_like(x), grad_weight, grad_bias
-    grad_x = norm.input_gradient(x, grad, found, weight, parts, ctx.count, ctx.eps)
+    grad_x = norm.input_gradient(x, grad, moments, weight, parts, ctx.count, ctx.eps)
     return grad_x, grad_weight, grad_bias
 
 
@@ -141,12 +141,12 @@ def _fast_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     _, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward.default(
         grad, x, weight, mean, variance, None, None, False, ctx.eps, [False, True, True]
     )
-    sums = _of_all(torch.stack([grad_weight, grad_bias]), ctx.group).sum(0) / ctx.count
+    sums = _all_gather(torch.stack([grad_weight, grad_bias]), ctx.group).sum(0) / ctx.count
     if ctx.join.is_joined:
         return torch.zeros_like(x), grad_weight, grad_bias
     scale = weight * (variance + ctx.eps).rsqrt_()
-    slope, shift = sums.mul_(-scale)
-    grad_x = torch.native_batch_norm(x, slope, shift, mean, variance, False, 0.0, ctx.eps)[0]
+    x_scale, shift = sums.mul_(-scale)
+    grad_x = torch.native_batch_norm(x, x_scale, shift, mean, variance, False, 0.0, ctx.eps)[0]
     return grad_x.addcmul_(grad, _by_channel(scale, x).to(x.dtype)), grad_weight, grad_bias
 
 
@@ -156,7 +156,7 @@ def _differentiable_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Te
     counts = not ctx.join.is_joined
 
     def mean(tensor: Tensor) -> Tensor:
-        return _by_channel(summed(tensor.sum(dims) * counts, ctx.group, 1 / ctx.count), x)
+        return _by_channel(all_reduced(tensor.sum(dims) * counts, ctx.group, 1 / ctx.count), x)
 
     wide, grad = x.to(weight.dtype), grad.to(weight.dtype)
     centred = wide - mean(wide)

@@ -1,4 +1,4 @@
-"""What the autograd graph tells about a backward before it runs."""
+"""Finds from the autograd graph which rows of an embedding table a backward will write to."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from torch import Tensor
 from nano_accel.hooks.backward import Request
 from nano_accel.system import torch_private
 
-# A smaller table is exchanged whole in the time that picking its rows takes.
-_LEAST_TABLE_BYTES, _LEAST_ROWS = 1 << 20, 2048
+# A smaller table is all-reduced whole in the time that picking its rows takes.
+_MIN_TABLE_BYTES, _MIN_ROWS = 1 << 20, 2048
 
 
 def touched_rows(request: Request, leaves: Sequence[Tensor]) -> dict[int, list[Tensor]]:
@@ -19,8 +19,8 @@ def touched_rows(request: Request, leaves: Sequence[Tensor]) -> dict[int, list[T
     for root in request.roots:
         rows.pop(id(root), None)
     for node in request.nodes() if rows else ():
-        for following, _ in node.next_functions:
-            key = id(getattr(following, "variable", None))
+        for next_node, _ in node.next_functions:
+            key = id(getattr(next_node, "variable", None))
             if key in rows:
                 try:
                     indices = torch_private.embedded_rows(node)
@@ -34,5 +34,5 @@ def touched_rows(request: Request, leaves: Sequence[Tensor]) -> dict[int, list[T
 
 
 def is_table(leaf: Tensor) -> bool:
-    is_long = leaf.dim() == 2 and leaf.shape[0] >= _LEAST_ROWS
-    return is_long and leaf.numel() * leaf.element_size() >= _LEAST_TABLE_BYTES
+    is_long = leaf.dim() == 2 and leaf.shape[0] >= _MIN_ROWS
+    return is_long and leaf.numel() * leaf.element_size() >= _MIN_TABLE_BYTES

@@ -1,4 +1,4 @@
-"""Steps an optimizer's large parameters a stretch for each worker, and gathers the weights."""
+"""ZeRO-1: each worker updates its shard of the large parameters, then all-gathers the weights."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ from torch.optim import Optimizer
 from nano_accel.distributed.comm.shm_group import SharedMemoryGroup
 from nano_accel.distributed.comm.shm_transport import SLOT_BYTES
 from nano_accel.distributed.split import fingerprint
-from nano_accel.distributed.split.zero_state import Pool
+from nano_accel.distributed.split.zero_state import StatePool
 from nano_accel.ops import adam
 from nano_accel.system import torch_private
 
-# Stretches start at whole vectors, so the kernels round as they do on the whole tensor.
+# Shards start at whole vectors, so the kernels round as they do on the whole tensor.
 _VECTOR = 64
 _SAMPLED_VALUES = 61
-# Pooling the state and taking it back costs about what this many shared steps gain.
-_PAYS_AFTER, _LONGEST_PAUSE = 4, 1024
+# Pooling the state and taking it back costs about what this many sharded steps gain.
+_BREAK_EVEN_STEPS, _MAX_PAUSE = 4, 1024
 _PURPOSE = "the optimizer's step"
 
 Kernels = Callable[[Optimizer], contextlib.AbstractContextManager[None]]
@@ -37,7 +37,7 @@ class Large(NamedTuple):
 
 
 class Stepper:
-    """The shared steps of one optimizer. The workers vote before each."""
+    """The sharded steps of one optimizer. The workers vote before each."""
 
     def __init__(
         self,
@@ -49,9 +49,9 @@ class Stepper:
     ) -> None:
         self._group, self._views_at_first, self._scattered = group, views, scattered
         self._kernels, self._is_ours = kernels, is_ours
-        self.pool = Pool(group)
+        self.pool = StatePool(group)
         self._pooled: set[int] = set()
-        self._pause = self._wait = _PAYS_AFTER
+        self._pause = self._wait = _BREAK_EVEN_STEPS
         self._streak = 0
 
     def step(self, optimizer: Optimizer, large: list[Large], allowed: bool) -> list[Tensor]:
@@ -65,9 +65,9 @@ class Stepper:
                 self._put(optimizer, large, allowed)
             ready = [each for each in ready if id(each.parameter) in self._pooled]
             intact = allowed and all(self._is_pooled(optimizer, each.parameter) for each in ready)
-            # Gathering would hide it if one worker had changed something alone.
+            # The all-gather would hide it if one worker had changed something alone.
             ours = self._for_our_adam(optimizer, ready) if intact else None
-            votes = set(self._group.barrier(_PURPOSE, intact and (_mark(ready), ours is None)))
+            votes = set(self._group.barrier(_PURPOSE, intact and (_checksums(ready), ours is None)))
             if votes == {False} or len(votes) > 1 or not self._pooled:
                 self._fall_back()
                 return []
@@ -86,8 +86,8 @@ class Stepper:
     def _fall_back(self) -> None:
         self.pool.take_back()
         self._pooled.clear()
-        has_paid = self._streak > _PAYS_AFTER
-        self._pause = 1 if has_paid else min(2 * self._pause, _LONGEST_PAUSE)
+        has_paid = self._streak > _BREAK_EVEN_STEPS
+        self._pause = 1 if has_paid else min(2 * self._pause, _MAX_PAUSE)
         self._wait, self._streak = self._pause, 0
 
     def _put(self, optimizer: Optimizer, large: list[Large], allowed: bool) -> None:
@@ -98,17 +98,17 @@ class Stepper:
         before = [self._views_at_first.get(id(tensor), 0) for tensor in tensors]
         fine = allowed and len({tensor.data_ptr() for tensor in tensors}) == len(tensors) > 0
         fine = fine and all(now <= then for now, then in zip(views, before, strict=True))
-        note = fine and fingerprint.of_tensors(tensors), not any(views)
-        marks, unseen = zip(*self._group.barrier(_PURPOSE, note), strict=True)
-        if len(set(marks)) == 1 and fine and any(unseen) and self.pool.put(tensors):
+        summary = fine and fingerprint.of_tensors(tensors), not any(views)
+        checksums, unseen = zip(*self._group.barrier(_PURPOSE, summary), strict=True)
+        if len(set(checksums)) == 1 and fine and any(unseen) and self.pool.put(tensors):
             self._pooled = set(found)
 
     def _is_pooled(self, optimizer: Optimizer, parameter: Tensor) -> bool:
         values = optimizer.state.get(parameter, {}).values()
-        places = [self.pool.place_of(value) for value in values]
-        return any(place is not None for place in places) and all(
+        pooled_views = [self.pool.view_of(value) for value in values]
+        return any(place is not None for place in pooled_views) and all(
             _is_scalar(value) if place is None else _is_flat(parameter.grad, parameter, place)
-            for value, place in zip(values, places, strict=True)
+            for value, place in zip(values, pooled_views, strict=True)
         )
 
     def _for_our_adam(self, optimizer: Optimizer, ready: list[Large]) -> list[Any] | None:
@@ -118,8 +118,8 @@ class Stepper:
             if id(settings) not in groups and not self._is_ours(optimizer, settings):
                 return None
             state = optimizer.state[parameter]
-            averages = (self.pool.place_of(state.get(name)) for name in ("exp_avg", "exp_avg_sq"))
-            row = parameter, parameter.grad, *averages, state.get("step")
+            moments = (self.pool.view_of(state.get(name)) for name in ("exp_avg", "exp_avg_sq"))
+            row = parameter, parameter.grad, *moments, state.get("step")
             if not _is_scalar(row[-1]) or any(t is None or t.dtype != torch.float32 for t in row):
                 return None
             groups.setdefault(id(settings), (settings, []))[1].append(row)
@@ -141,25 +141,25 @@ class Stepper:
         grads = [parameter.grad.detach().view(-1) for parameter, _ in ready]  # type: ignore[union-attr]
         states = [optimizer.state[parameter] for parameter, _ in ready]
         lengths, slot = tuple(map(Tensor.numel, weights)), SLOT_BYTES // weights[0].element_size()
-        twin = object.__new__(type(optimizer))
-        vars(twin).update(vars(optimizer))
+        clone = object.__new__(type(optimizer))
+        vars(clone).update(vars(optimizer))
         scalars: dict[int, dict[str, Any]] = {}
-        for stretches in _rounds(lengths, slot, self._group.size):
-            own = list(stretches[self._group.rank])
-            # An empty piece advances the step count of a parameter that others are stepping.
-            absent = {i for stretch in stretches for i, _ in stretch} - {i for i, _ in own}
+        for shards in _shards_by_round(lengths, slot, self._group.size):
+            own = list(shards[self._group.rank])
+            # An empty piece advances the step count of a parameter that others update.
+            absent = {i for shard in shards for i, _ in shard} - {i for i, _ in own}
             own += [(index, slice(0, 0)) for index in absent if index not in scalars]
-            twin.state = collections.defaultdict(dict)
+            clone.state = collections.defaultdict(dict)
             groups: dict[int, dict[str, Any]] = {}
             for index, cut in own:
                 piece, settings = weights[index][cut], ready[index].settings
                 piece.grad = grads[index][cut]
-                twin.state[piece], scalars[index] = self._cut(states[index], cut)
+                clone.state[piece], scalars[index] = self._cut(states[index], cut)
                 groups.setdefault(id(settings), settings | {"params": []})["params"].append(piece)
-            twin.param_groups = list(groups.values())
-            with self._kernels(twin):
-                type(twin).step.__wrapped__(twin)  # type: ignore[attr-defined]
-            pieces = [[weights[index][cut] for index, cut in stretch] for stretch in stretches]
+            clone.param_groups = list(groups.values())
+            with self._kernels(clone):
+                type(clone).step.__wrapped__(clone)  # type: ignore[attr-defined]
+            pieces = [[weights[index][cut] for index, cut in shard] for shard in shards]
             self._group.all_gather_pieces(pieces, _PURPOSE)
         for index, new in scalars.items():
             for name, value in new.items():
@@ -167,9 +167,13 @@ class Stepper:
 
     def _cut(self, state: dict[str, Any], cut: slice) -> tuple[dict[str, Any], dict[str, Any]]:
         """A piece's state, and the scalars in it. Each piece advances its own copy of those."""
-        places = {name: self.pool.place_of(value) for name, value in state.items()}
-        scalars = {name: state[name].clone() for name, place in places.items() if place is None}
-        return {name: scalars[name] if p is None else p[cut] for name, p in places.items()}, scalars
+        pooled_views = {name: self.pool.view_of(value) for name, value in state.items()}
+        scalars = {
+            name: state[name].clone() for name, place in pooled_views.items() if place is None
+        }
+        return {
+            name: scalars[name] if p is None else p[cut] for name, p in pooled_views.items()
+        }, scalars
 
 
 def views_of_state(optimizers: list[Optimizer]) -> dict[int, int]:
@@ -200,7 +204,7 @@ def _is_flat(tensor: Any, parameter: Tensor, place: Tensor | None = None) -> boo
     return alike and tensor.is_contiguous() and parameter.is_contiguous()
 
 
-def _mark(ready: list[Large]) -> tuple[int, int]:
+def _checksums(ready: list[Large]) -> tuple[int, int]:
     groups = {id(settings): settings | {"params": None} for _, settings in ready}
     tensors: list[Any] = [t for parameter, _ in ready for t in (parameter, parameter.grad)]
     samples = [t.detach().view(-1)[:: t.numel() // _SAMPLED_VALUES | 1] for t in tensors]
@@ -209,18 +213,18 @@ def _mark(ready: list[Large]) -> tuple[int, int]:
 
 
 @functools.lru_cache(maxsize=16)
-def _rounds(lengths: tuple[int, ...], slot: int, workers: int) -> list[Any]:
-    """For each round and worker, which slices of which tensors it steps."""
+def _shards_by_round(lengths: tuple[int, ...], slot: int, workers: int) -> list[Any]:
+    """For each round and worker, its shard: which slices of which tensors it steps."""
     total = sum(-(-length // _VECTOR) for length in lengths)
     count = -(-total // (slot // _VECTOR * workers)) * workers
     each = -(-total // count)
-    stretches: list[list[tuple[int, slice]]] = [[] for _ in range(count)]
+    shards: list[list[tuple[int, slice]]] = [[] for _ in range(count)]
     place = 0
     for index, length in enumerate(lengths):
         start = 0
         while start < length:
             vectors = min(each - place % each, -(-(length - start) // _VECTOR))
-            stretches[place // each].append((index, slice(start, start + vectors * _VECTOR)))
+            shards[place // each].append((index, slice(start, start + vectors * _VECTOR)))
             start, place = start + vectors * _VECTOR, place + vectors
-    rounds = (stretches[start : start + workers] for start in range(0, count, workers))
+    rounds = (shards[start : start + workers] for start in range(0, count, workers))
     return [each for each in rounds if each[0]]

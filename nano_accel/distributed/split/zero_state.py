@@ -1,6 +1,6 @@
-"""Keeps an optimizer's large state in memory that all the workers map, until the loop uses it.
+"""ZeRO-1's optimizer state, pooled in shared memory until the loop uses it.
 
-Whichever worker steps a stretch, the state is whole there. So one worker can take its own copy
+Whichever worker steps a shard, the state is whole there. So one worker can take its own copy
 back without the others, as a save under `if is_main():` needs.
 """
 
@@ -18,7 +18,7 @@ from nano_accel.distributed.comm.shared_region import Region
 from nano_accel.system import pytree
 
 _ALIGNMENT = 4096
-_pools: dict[int, Pool] = {}
+_pools: dict[int, StatePool] = {}
 
 
 class _Pooled(Tensor):
@@ -34,21 +34,23 @@ class _Pooled(Tensor):
         return function(*args, **(kwargs or {}))
 
 
-class Pool:
+class StatePool:
+    """The shared memory that holds one optimizer's large state tensors."""
+
     def __init__(self, group: Group) -> None:
         self._group = group
         self._region: Region | None = None
-        # Each tensor, its own memory, and its flat place in the pool.
+        # Each tensor, its own memory, and its flat view in the pool.
         self._held: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         # Held during a step, since another thread may be saving the state.
         self.lock = threading.RLock()
 
-    def place_of(self, tensor: Any) -> Tensor | None:
+    def view_of(self, tensor: Any) -> Tensor | None:
         held = self._held.get(id(tensor))
         return held and held[2]
 
     def put(self, tensors: list[Tensor]) -> bool:
-        """All the workers do this together. False if there is no shared memory to be had."""
+        """A collective. False if there is no shared memory to be had."""
         group = self._group
         sizes = (-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors)
         *starts, size = itertools.accumulate(sizes, initial=0)
@@ -56,27 +58,27 @@ class Pool:
             self._region = Region.create(group, size)
         if self._region is None:
             return False
-        places = [
+        pooled_views = [
             torch.frombuffer(self._region.shared, dtype=t.dtype, count=t.numel(), offset=start)
             for t, start in zip(tensors, starts, strict=True)
         ]
         group.barrier("pooling the optimizer's state")  # the others may still be taking theirs back
-        for tensor, place in zip(tensors, places, strict=True):
+        for tensor, pooled_view in zip(tensors, pooled_views, strict=True):
             own = tensor.view(-1).tensor_split(group.size)[group.rank]
-            place.tensor_split(group.size)[group.rank].copy_(own)
+            pooled_view.tensor_split(group.size)[group.rank].copy_(own)
         group.barrier("pooling the optimizer's state")
-        for tensor, place in zip(tensors, places, strict=True):
-            self._held[id(tensor)], _pools[id(tensor)] = (tensor, tensor.data, place), self
+        for tensor, pooled_view in zip(tensors, pooled_views, strict=True):
+            self._held[id(tensor)], _pools[id(tensor)] = (tensor, tensor.data, pooled_view), self
             # Native code that ignores the class still reads the true values.
-            tensor.data = place.view(tensor.shape)
+            tensor.data = pooled_view.view(tensor.shape)
             tensor.__class__ = _Pooled
         return True
 
     def take_back(self) -> None:
         """Makes each tensor an ordinary one again, in its own memory."""
         with self.lock:
-            for key, (tensor, own, place) in list(self._held.items()):
-                own.view(-1).copy_(place)
+            for key, (tensor, own, pooled_view) in list(self._held.items()):
+                own.view(-1).copy_(pooled_view)
                 tensor.__class__ = Tensor
                 tensor.data = own
                 del self._held[key], _pools[key]

@@ -1,4 +1,4 @@
-"""Models that can't be shared exactly still give plain's result, with one warning."""
+"""Models that can't be split exactly still give plain's result, with one warning."""
 
 import random
 import warnings
@@ -88,7 +88,7 @@ ROW_WISE = {
     "the batch's mean": lambda self, h: h - h.mean(0, keepdim=True).detach() + h.sum(0) / 9,
     "one entry of each row": lambda self, h: h * h[torch.arange(len(h)), h.argmax(1)][:, None],
     "two views in one tensor": lambda self, h: sum(F.dropout(torch.cat([h, -h])).split(len(h))),
-    "draws of many kinds": lambda self, h: (
+    "RNG calls of many kinds": lambda self, h: (
         torch.normal(h.detach(), 0.1) * torch.bernoulli(h.detach().sigmoid())
         + h * torch.multinomial(h.softmax(1), 1) * torch.rand(len(h), 1) * torch.rand(4)
     ),
@@ -114,7 +114,7 @@ def test_a_call_that_needs_the_whole_batch_runs_whole(name, workers):
 
 
 @pytest.mark.parametrize("name", ROW_WISE)
-def test_a_call_that_only_looks_like_it_is_shared(name, workers):
+def test_a_call_that_only_looks_like_it_is_split(name, workers):
     report = oracle.check(lambda: classify(Around(ROW_WISE[name])), workers)
     assert report.models["Around"].shared == 8
 
@@ -216,7 +216,7 @@ class ResidualInPlace(nn.Module):
         return x
 
 
-def test_a_share_of_one_row_does_not_save_what_the_whole_batch_would_copy(workers):
+def test_a_shard_of_one_row_does_not_save_what_the_whole_batch_would_copy(workers):
     def make():
         x = torch.randn(workers + 1, 2, 3)
         return lambda model: model(x).sum().backward(), ResidualInPlace()

@@ -37,7 +37,7 @@ class Lookup(nn.Module):
 
 @contextlib.contextmanager
 def counting_sums():
-    """Gives a list of how many values each sum moved."""
+    """Gives a list of how many values each all-reduce moved."""
     group, counts = execute.current() and execute.current().job.group, [0]
 
     def counted(tensors, *args, plain=group and group.all_reduce):
@@ -49,7 +49,7 @@ def counting_sums():
 
 
 @pytest.mark.parametrize("use", ["once", "twice", "tied", "checkpointed", "reentrant", "penalty"])
-def test_only_touched_rows_are_exchanged_where_they_are_known(use, workers):
+def test_only_touched_rows_are_all_reduced_where_they_are_known(use, workers):
     def train(model):
         with counting_sums() as counts:
             for deferred in (False, True, True, False):
@@ -124,7 +124,7 @@ def test_buckets_start_during_backward_and_give_the_plain_gradients(again):
         with overlapping() as events:
             for _ in range(2):
                 model(torch.randn(5, 400)).square().mean().backward()
-            if nano_accel.is_main():  # no shared call is behind it, so it needs no other worker
+            if nano_accel.is_main():  # no split call is behind it, so it needs no other worker
                 torch.ones(2, requires_grad=True).sum().backward()
         if nano_accel.world_size() > 1 and not again:
             assert events == (["start"] * 3 + ["finish"] * 3) * 2

@@ -67,8 +67,8 @@ def watched_by_one(x, y):
 
 
 def second_order(x, y):
-    (slope,) = torch.autograd.grad(usual(x, y), x, create_graph=True)
-    return slope.square().sum()
+    (gradient,) = torch.autograd.grad(usual(x, y), x, create_graph=True)
+    return gradient.square().sum()
 
 
 def changed_afterwards(x, y):
@@ -96,11 +96,11 @@ def training(loss_of, shared):
     def train(model, optimizer):
         rows, losses = [], []
 
-        def counted(ctx, values, *args, plain=cross_entropy._slopes):
+        def counted(ctx, values, *args, plain=cross_entropy._logit_gradients):
             rows.append(len(values))
             return plain(ctx, values, *args)
 
-        with patched(cross_entropy, "_slopes", counted):
+        with patched(cross_entropy, "_logit_gradients", counted):
             for x, y in (batch(), batch(), batch()):
                 output = model(x)
                 losses.append(descend(optimizer, loss_of(output, y)))

@@ -1,4 +1,4 @@
-"""Shared calls through our own kernels, which float64 and small tensors never reach."""
+"""Split calls through our own kernels, which float64 and small tensors never reach."""
 
 import copy
 
@@ -57,9 +57,9 @@ def test_large_dropout_masks_are_plains(workers):
     assert fast.report.models["Sequential"].shared == 3
 
 
-def test_a_large_lstm_with_dropout_is_shared(workers):
+def test_a_large_lstm_with_dropout_is_split(workers):
     def function(model, x):
-        def choose(self, question, options, measure):
+        def choose(self, tuning_key, options, measure):
             return options[-1]
 
         with patched(Tuner, "choose", choose):

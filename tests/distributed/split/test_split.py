@@ -55,7 +55,7 @@ class Unseeded(Dataset):
         return torch.tensor(np.random.default_rng().random(6), dtype=torch.float32), index % 3
 
 
-def test_an_unseeded_loader_gives_every_worker_the_same_draw(workers):
+def test_an_unseeded_loader_gives_every_worker_the_same_batch(workers):
     @accelerate(num_processes=workers)
     def train(model, optimizer, loader):
         return nano_accel.all_gather(fit(model, optimizer, loader))
@@ -119,7 +119,7 @@ def test_a_distributed_sampler_made_inside_is_refused(workers):
         train(model, sgd(model), samples())
 
 
-def test_a_function_without_a_model_says_that_nothing_was_shared(workers):
+def test_a_function_without_a_model_says_that_nothing_was_split(workers):
     def train():
         return fit(*classify(mlp())[1:])
 
@@ -133,7 +133,7 @@ def test_a_run_repeats_bit_for_bit(workers):
     oracle.assert_same(first, second, tolerance=0)
 
 
-def test_inexact_draws_differ_between_samples_and_repeat_for_a_seed(workers):
+def test_inexact_rng_calls_differ_between_samples_and_repeat_for_a_seed(workers):
     @accelerate(num_processes=workers, exact_random=False)
     def masks(model):
         torch.manual_seed(1)
@@ -159,7 +159,7 @@ def test_without_sync_batchnorm_each_worker_has_its_own_statistics(workers):
 
 
 @pytest.mark.filterwarnings("ignore:This CPU has no native")
-def test_bf16_in_workers_follows_bf16_in_one_process(workers):
+def test_bf16_in_workers_matches_bf16_in_one_process(workers):
     def make():
         return classify(ConvNet(), batches(32, shape=(2, 6, 6)))
 

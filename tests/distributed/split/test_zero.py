@@ -111,7 +111,7 @@ def test_a_hook_and_a_closure_see_every_gradient():
     check(train, 2)
 
 
-def test_state_is_whole_after_an_exception_and_shared_again_in_the_next_call():
+def test_state_is_whole_after_an_exception_and_sharded_again_in_the_next_call():
     def train(model, optimizer):
         steps(model, optimizer, 6)
         expect_shared(optimizer)
@@ -132,7 +132,7 @@ def test_state_is_whole_after_an_exception_and_shared_again_in_the_next_call():
     oracle.assert_same(twice(accelerate(num_processes=2)), twice(lambda function: function))
 
 
-def test_an_optimizer_made_after_setup_is_shared_and_whole_when_dropped():
+def test_an_optimizer_made_after_setup_is_sharded_and_whole_when_dropped():
     def train():
         model = wide()
         optimizer = torch.optim.Adam(model.parameters(), 1e-4, eps=1e-4)
@@ -220,10 +220,10 @@ def test_weights_that_one_worker_changes_alone_are_still_an_error():
 
 
 @given(st.lists(st.integers(1, 3000), min_size=1, max_size=5), st.integers(2, 5))
-def test_the_stretches_fit_a_slot_and_cover_each_weight_once(lengths, count):
+def test_the_shards_fit_a_slot_and_cover_each_weight_once(lengths, count):
     seen = [torch.zeros(length) for length in lengths]
-    for stretches in zero._rounds(tuple(lengths), 256, count):
-        assert len(stretches) == count
-        for stretch in stretches:
-            assert sum(len(seen[index][cut].add_(1)) for index, cut in stretch) <= 256
+    for shards in zero._shards_by_round(tuple(lengths), 256, count):
+        assert len(shards) == count
+        for shard in shards:
+            assert sum(len(seen[index][cut].add_(1)) for index, cut in shard) <= 256
     assert all(each.eq(1).all() for each in seen)

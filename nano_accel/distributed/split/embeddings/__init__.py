@@ -1,1 +1,1 @@
-"""Embedding tables that are split by rows across the workers: the `shard_embeddings` pass."""
+"""Embedding tables that are sharded by rows across the workers: the `shard_embeddings` pass."""

@@ -1,6 +1,6 @@
-"""Stands between the user's code and a split tensor, so that it only ever sees the whole table.
+"""Tensor subclasses that make a sharded tensor look like the whole table to the user's code.
 
-For the length of the call, each tensor that shows such memory has one of these classes.
+For the length of the call, each view of sharded memory has one of these classes.
 """
 
 from __future__ import annotations
@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from nano_accel.distributed.split import operations
 from nano_accel.distributed.split.embeddings import lookup
-from nano_accel.distributed.split.embeddings.dispatch import Operators
+from nano_accel.distributed.split.embeddings.dispatch import ShardedDispatch
 from nano_accel.distributed.split.embeddings.owners import Owners
-from nano_accel.distributed.split.embeddings.shards import Spread
+from nano_accel.distributed.split.embeddings.shards import ShardedStorage
 from nano_accel.hooks import patches
 from nano_accel.hooks.calls import Args, Kwargs
 from nano_accel.system import pytree, torch_private
@@ -30,7 +30,7 @@ _NEED_IT_WHOLE = _ADDRESSES | {
     *("grad", "register_hook", "register_post_accumulate_grad_hook"),
 }
 # These only compare addresses.
-_BOOKKEEPERS = (
+_ADDRESS_COMPARERS = (
     "nano_accel.system.snapshot",
     "nano_accel.distributed.split.trial",
     "nano_accel.distributed.launch.",
@@ -45,7 +45,7 @@ class SplitTensor(Tensor):
         cls, function: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         with torch_private.without_subclasses():
-            if _owners is None or function in operations.QUESTIONS:
+            if _owners is None or function in operations.METADATA_OPS:
                 return function(*args, **(kwargs or {}))
             return _run(_owners, function, args, kwargs or {})
 
@@ -70,18 +70,18 @@ _GUARDED: dict[type, type] = {Tensor: SplitTensor, nn.Parameter: SplitParameter}
 _PLAIN = {guarded: plain for plain, guarded in _GUARDED.items()}
 
 
-def mark(tensor: Tensor, spread: Spread) -> Tensor:
+def mark(tensor: Tensor, storage: ShardedStorage) -> Tensor:
     if type(tensor) in _GUARDED:
         tensor.__class__ = _GUARDED[type(tensor)]
-    spread.aliases[id(tensor)] = tensor
+    storage.aliases[id(tensor)] = tensor
     return tensor
 
 
-def unmark(spreads: Iterable[Spread]) -> None:
-    for spread in spreads:
-        for tensor in list(spread.aliases.values()):
+def unmark(storages: Iterable[ShardedStorage]) -> None:
+    for storage in storages:
+        for tensor in list(storage.aliases.values()):
             tensor.__class__ = _PLAIN.get(type(tensor), type(tensor))
-        spread.aliases.clear()
+        storage.aliases.clear()
 
 
 def every_tensor() -> list[Tensor]:
@@ -98,7 +98,7 @@ def guarding(owners: Owners) -> Iterator[None]:
     def set_data(tensor: Tensor, value: Any) -> None:
         if isinstance(value, SplitTensor) and not isinstance(tensor, SplitTensor):
             with torch_private.without_subclasses():
-                _join(owners, [value], "it became another tensor's `.data`")
+                _unshard(owners, [value], "it became another tensor's `.data`")
         data.__set__(tensor, value)
 
     def converting(plain: Any) -> Any:
@@ -119,43 +119,43 @@ def guarding(owners: Owners) -> Iterator[None]:
             yield
         finally:
             _owners = None
-            unmark(owners.spreads.values())
+            unmark(owners.storages.values())
 
 
 def _run(owners: Owners, function: Any, args: Args, kwargs: Kwargs) -> Any:
     name = getattr(function, "__name__", "")
     if function in lookup.FUNCTIONS:
-        spread = owners.find(args[1])
-        if spread is not None and lookup.is_ordinary(spread.table, args[0], args[1], kwargs):
-            return lookup.run(owners, spread, function, args[0], kwargs)
+        storage = owners.find(args[1])
+        if storage is not None and lookup.is_ordinary(storage.table, args[0], args[1], kwargs):
+            return lookup.run(owners, storage, function, args[0], kwargs)
     if name == "__set__":
         if function.__self__ is Tensor.data and not args[0].is_set_to(args[1]):
-            _join(owners, args, "its `.data` was replaced")
+            _unshard(owners, args, "its `.data` was replaced")
         return function(*args)
     if name in _NEED_IT_WHOLE:
-        if not (name in _ADDRESSES and _is_bookkeeping()):
-            _join(owners, pytree.operands(args, kwargs), f"it was given to `{name}`")
+        if not (name in _ADDRESSES and _only_compares_addresses()):
+            _unshard(owners, pytree.operands(args, kwargs), f"it was given to `{name}`")
         return function(*args, **kwargs)
     if name == "__get__":
         output = function(*args)
     else:
-        with Operators(owners):
+        with ShardedDispatch(owners):
             output = function(*args, **kwargs)
     for tensor in pytree.operands((output,), {}):
-        if type(tensor) is Tensor and (spread := owners.find(tensor)):
-            mark(tensor, spread)
+        if type(tensor) is Tensor and (storage := owners.find(tensor)):
+            mark(tensor, storage)
     return output
 
 
-def _join(owners: Owners, tensors: Iterable[Tensor], why: str) -> None:
-    owners.join((spread.table for t in tensors if (spread := owners.find(t))), why)
+def _unshard(owners: Owners, tensors: Iterable[Tensor], why: str) -> None:
+    owners.unshard((storage.table for t in tensors if (storage := owners.find(t))), why)
 
 
-def _is_bookkeeping() -> bool:
+def _only_compares_addresses() -> bool:
     frame: Any = sys._getframe()
     while frame.f_globals is globals() or frame.f_code.co_name == "__torch_function__":
         frame = frame.f_back
-    return frame.f_globals.get("__name__", "").startswith(_BOOKKEEPERS)
+    return frame.f_globals.get("__name__", "").startswith(_ADDRESS_COMPARERS)
 
 
 def _whole_copy(tensor: Tensor) -> Tensor:

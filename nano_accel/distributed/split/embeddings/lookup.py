@@ -1,4 +1,4 @@
-"""`embedding` and `embedding_bag` on a split table.
+"""`embedding` and `embedding_bag` on a sharded table.
 
 The distinct rows of a batch are fetched into a small table, and PyTorch's own function runs on
 that. So every mode and option of it behaves as in the plain call.
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nano_accel.distributed.split.embeddings.owners import Owners
-from nano_accel.distributed.split.embeddings.shards import Spread, Table
+from nano_accel.distributed.split.embeddings.shards import ShardedStorage, Table
 from nano_accel.errors import NanoAccelError
 from nano_accel.system import torch_private
 
@@ -32,9 +32,9 @@ def is_ordinary(table: Table, ids: Tensor, weight: Tensor, options: dict[str, An
 
 
 def run(
-    owners: Owners, spread: Spread, function: Any, ids: Tensor, options: dict[str, Any]
+    owners: Owners, storage: ShardedStorage, function: Any, ids: Tensor, options: dict[str, Any]
 ) -> Tensor:
-    table, count = spread.table, len(spread.tensor)
+    table, count = storage.table, len(storage.tensor)
     distinct, places = torch.unique(ids, return_inverse=True)
     for end in distinct[[0, -1]].tolist() if len(distinct) else ():
         if not 0 <= end < count:
@@ -44,15 +44,17 @@ def run(
     if padding is not None:
         found = (distinct == padding % count).nonzero()
         options = {**options, "padding_idx": int(found) if len(found) else None}
-    rows = _Rows.apply(table.weight, owners, spread, distinct.long())
+    rows = _Rows.apply(table.weight, owners, storage, distinct.long())
     return function(places.to(ids.dtype), rows, **options)
 
 
 class _Rows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, owners: Owners, spread: Spread, ids: Tensor) -> Tensor:
-        ctx.table, ctx.ids = spread.table, ids
-        return owners.rows(spread, ids)
+    def forward(
+        ctx: Any, weight: Tensor, owners: Owners, storage: ShardedStorage, ids: Tensor
+    ) -> Tensor:
+        ctx.table, ctx.ids = storage.table, ids
+        return owners.rows(storage, ids)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -60,8 +62,8 @@ class _Rows(torch.autograd.Function):
         if sparse:  # it names exactly the rows that the optimizer is to touch
             grad = grad.coalesce()
             ids, grad = ids[grad.indices()[0]], grad.values()
-        if table.owed is not None:
-            table.owed.append((ids, grad, sparse))
+        if table.pending is not None:
+            table.pending.append((ids, grad, sparse))
             return None, None, None, None
         if table.is_split:
             raise NanoAccelError(

@@ -1,4 +1,4 @@
-"""Which tables were asked for, and which of them can't be split exactly."""
+"""Which tables were asked for, and which of them can't be sharded exactly."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Splits tables for the length of a `with` block."""
+"""Shards embedding tables for the length of a `with` block."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nano_accel.distributed.split.embeddings import guard, shard_step
 from nano_accel.distributed.split.embeddings.owners import Owners
-from nano_accel.distributed.split.embeddings.row_gradients import Delivery
+from nano_accel.distributed.split.embeddings.row_gradients import RowGradientSync
 from nano_accel.distributed.split.embeddings.shards import Table, fills_its_storage
 from nano_accel.engine.job import Job
 from nano_accel.hooks.chain import Order
@@ -25,21 +25,21 @@ _SCATTERED = "a split table"
 def split(job: Job, tables: list[Table]) -> Iterator[None]:
     owners = Owners(job, tables)
     group = owners.group
-    job.hooks.backward.add(Order.EMBEDDINGS, Delivery(owners).backward)
-    job.hooks.steps.add(Order.EMBEDDINGS, functools.partial(shard_step.stepping, owners))
+    job.hooks.backward.add(Order.EMBEDDINGS, RowGradientSync(owners).backward)
+    job.hooks.steps.add(Order.EMBEDDINGS, functools.partial(shard_step.sharded_step, owners))
     job.scattered.add(_SCATTERED)
     try:
-        with patched(group, "answer", owners.answer), guard.guarding(owners):
+        with patched(group, "answer", owners.serve), guard.guarding(owners):
             _scatter(owners)
             yield
     finally:
         job.sharded.difference_update(id(table.weight) for table in tables)
-        spreads = [spread for spread in owners.spreads.values() if spread.table.is_split]
-        for spread in spreads:
+        storages = [storage for storage in owners.storages.values() if storage.table.is_split]
+        for storage in storages:
             if job.parts is not None and not job.recast:  # casting back makes other tensors
-                job.parts[spread.number] = spread.by_rank()
+                job.parts[storage.number] = storage.by_rank()
             else:
-                group.all_gather(spread.by_rank(), f"making {spread.table.name} whole")
+                group.all_gather(storage.by_rank(), f"making {storage.table.name} whole")
         job.scattered.discard(_SCATTERED)
 
 
@@ -56,5 +56,5 @@ def _scatter(owners: Owners) -> None:
                 if fits and fills_its_storage(tensor) and not owners.find(tensor):
                     guard.mark(tensor, owners.add(table, tensor))
         for tensor in tensors:
-            if spread := owners.find(tensor):
-                guard.mark(tensor, spread)
+            if storage := owners.find(tensor):
+                guard.mark(tensor, storage)

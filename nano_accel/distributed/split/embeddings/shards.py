@@ -1,4 +1,4 @@
-"""A table, and the tensors of its shape of which a worker holds only its own rows."""
+"""A sharded embedding table, and the storage of its weight, gradient and optimizer state."""
 
 from __future__ import annotations
 
@@ -15,23 +15,25 @@ from nano_accel.ops.adam import IdleRows
 
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-_SPOILED_VALUES = 1 << 14
+_NAN_VALUES = 1 << 14
 _PIECE_BYTES = 16 << 20
 
 
 class Table:
+    """Worker r owns the rows from `bounds[r]` up to `bounds[r + 1]`."""
+
     def __init__(self, name: str, weight: nn.Parameter, rank: int, workers: int) -> None:
         self.name, self.weight = name, weight
         self.shape = weight.shape
         each, extra = divmod(len(weight), workers)
         self.bounds = [each * worker + min(worker, extra) for worker in range(workers + 1)]
         self.start, self.stop = self.bounds[rank : rank + 2]
-        # Once it has been made whole again, on every worker: why.
+        # Once it has been unsharded, on every worker: why.
         self.whole_because: str | None = None
         self.whole_reads = 0
         self.idle = IdleRows(self.stop - self.start, weight.shape[1])
         # During backward: row numbers with their gradients, and whether the lookup was sparse.
-        self.owed: list[tuple[Tensor, Tensor, bool]] | None = None
+        self.pending: list[tuple[Tensor, Tensor, bool]] | None = None
 
     @property
     def is_split(self) -> bool:
@@ -41,22 +43,22 @@ class Table:
         return (ids >= self.start) & (ids < self.stop)
 
 
-class Spread:
+class ShardedStorage:
     """A weight, a gradient or a piece of optimizer state.
 
     It keeps the whole table's shape and addresses, so views, autograd and write-back need no
-    translation. But no memory stands behind the other workers' rows, unless they are borrowed.
+    translation. But no memory stands behind the other workers' rows, unless they are gathered.
     """
 
     def __init__(self, number: int, table: Table, tensor: Tensor) -> None:
         self.number, self.table, self.tensor = number, table, tensor.data
-        self.own = self.tensor[table.start : table.stop]
-        # The tensors through which the user's code can reach this memory.
+        self.shard = self.tensor[table.start : table.stop]
+        # The views of this memory that the user's code holds.
         self.aliases: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        # For a gradient: the only rows of `own` that are not zero, if that is known.
+        # For a gradient: the only rows of `shard` that are not zero, if that is known.
         self.touched: list[Tensor] | None = None
 
-    def note_write(self) -> None:
+    def record_write(self) -> None:
         """Any of its rows may have changed."""
         self.touched = None
         self.table.idle.forget()
@@ -83,12 +85,12 @@ class Spread:
             values = self.tensor[rows].view(-1)
             _free(values)
             # Native code can read a tensor unseen. It then gets NaN, not a plausible table.
-            values[:_SPOILED_VALUES] = math.nan
+            values[:_NAN_VALUES] = math.nan
 
     def take_over(self, rows: Tensor) -> None:
-        """Moves `rows` into `own`, without ever holding both."""
+        """Moves `rows` into `shard`, without ever holding both."""
         count = max(1, _PIECE_BYTES // self.tensor[0].nbytes)
-        for source, target in zip(rows.split(count), self.own.split(count), strict=True):
+        for source, target in zip(rows.split(count), self.shard.split(count), strict=True):
             target.copy_(source)
             _free(source)
 

@@ -1,4 +1,4 @@
-"""Adam skips the idle rows of a split table, and must notice whatever wakes one."""
+"""Adam skips the idle rows of a sharded table, and must notice whatever wakes one."""
 
 import contextlib
 import copy

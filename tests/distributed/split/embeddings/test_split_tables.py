@@ -1,4 +1,4 @@
-"""Split tables against the plain call, in float64."""
+"""Sharded tables against the plain call, in float64."""
 
 import copy
 import functools

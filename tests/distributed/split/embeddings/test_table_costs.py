@@ -1,4 +1,4 @@
-"""What split tables save, in the measures that don't depend on the machine's load."""
+"""What sharded tables save, in the measures that don't depend on the machine's load."""
 
 import psutil
 import torch
