@@ -34,6 +34,7 @@ _ADDRESS_COMPARERS = (
     "nano_accel.system.snapshot",
     "nano_accel.distributed.split.trial",
     "nano_accel.distributed.launch.",
+    "nano_accel.distributed.ddp.transfer.",
 )
 
 _owners: Owners | None = None
