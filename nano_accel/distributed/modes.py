@@ -5,11 +5,11 @@ from __future__ import annotations
 from nano_accel import report
 from nano_accel.distributed.ddp.whole_batches import WholeBatches
 from nano_accel.distributed.split.data_parallel import DataParallel
-from nano_accel.distributed.split.split_batches import Split
+from nano_accel.distributed.split.split_batches import SplitBatches
 from nano_accel.engine.job import Job
 
 
 def for_job(job: Job) -> DataParallel | None:
     if job.group is None:
         return None
-    return WholeBatches(job) if job.mode == report.WHOLE_BATCHES else Split(job)
+    return WholeBatches(job) if job.mode == report.WHOLE_BATCHES else SplitBatches(job)

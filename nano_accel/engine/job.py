@@ -96,7 +96,7 @@ class Job:
             warnings.warn(message, NanoAccelWarning, stacklevel=level)
 
 
-def note_failure(job: Job, operator: str, error: str) -> None:
+def record_failure(job: Job, operator: str, error: str) -> None:
     """One of our kernels has raised where PyTorch's did not."""
     job.report.failed.setdefault(operator, error)
     job.warn(

@@ -35,7 +35,7 @@ def can_replace() -> bool:
     return not (transformed or may_run_again() or torch_private.is_observed())
 
 
-class Marks:
+class WeakTensorSet:
     """A set of tensors that neither keeps them alive nor leaves anything on them."""
 
     def __init__(self) -> None:

@@ -16,7 +16,7 @@ from torch.utils.hooks import unserializable_hook
 from nano_accel.autotune import Tuner, magnitude, timer, with_mode
 from nano_accel.config.flags import Config
 from nano_accel.engine.job import Job
-from nano_accel.hooks.calls import Args, Calls, Kwargs, Marks, Proceed, can_replace
+from nano_accel.hooks.calls import Args, Calls, Kwargs, Proceed, WeakTensorSet, can_replace
 from nano_accel.hooks.chain import Order
 from nano_accel.ops import norm
 from nano_accel.passes.interface import Pass
@@ -101,8 +101,8 @@ class _Layout:
     def __init__(self, calls: Calls, tuner: Tuner | None) -> None:
         self._kernels, self._tuner, self.was_used = calls.kernels, tuner, False
         # What was read in NHWC, and so will get its gradient in NHWC.
-        self._read = Marks()
-        self._converted, self._ever_nhwc = Marks(), Marks()
+        self._read = WeakTensorSet()
+        self._converted, self._ever_nhwc = WeakTensorSet(), WeakTensorSet()
         self._addresses: dict[int, int] = {}
 
     def run(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -202,14 +202,14 @@ class _Layout:
             _give_nchw_gradient(tensor)
 
 
-def _holders(marks: Marks) -> list[tuple[Tensor, int]]:
+def _holders(marks: WeakTensorSet) -> list[tuple[Tensor, int]]:
     return [(tensor, sys.getrefcount(tensor)) for tensor in marks]
 
 
 @functools.cache
 def _holders_of_a_kept_tensor() -> int:
     """The count for a tensor with one holder in Python and one in C++. Versions differ on it."""
-    marks = Marks()
+    marks = WeakTensorSet()
     with torch.inference_mode(False):
         owner, kept = torch.empty(0), [torch.empty(0)]
         owner.grad = kept[0]

@@ -61,6 +61,6 @@ def _describe(tables: list[Table], reasons: dict[str, str | None]) -> str:
 
 def _state(table: Table) -> str:
     if not table.is_split:
-        return f"{table.name} was made whole, because {table.whole_because}"
+        return f"{table.name} was made whole, because {table.unsharded_because}"
     text = f"{table.name} is split, at most {table.bounds[1]} of {table.shape[0]} rows in a worker"
     return text + (f" (whole copies made: {table.whole_reads})" if table.whole_reads else "")

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nano_accel.autotune import timer, with_mode
-from nano_accel.engine.job import Job, note_failure
+from nano_accel.engine.job import Job, record_failure
 from nano_accel.hooks import patches
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, can_replace
 from nano_accel.hooks.chain import Order
@@ -103,7 +103,7 @@ class _Dispatcher:
             return proceed(function, args, kwargs) if output is None else output
         # If the arguments are at fault, this raises PyTorch's own error. Otherwise we are.
         output = proceed(function, args, kwargs)
-        note_failure(self._job, function.__name__, failure)
+        record_failure(self._job, function.__name__, failure)
         return output
 
     def _ours(self, function: Any, args: Args, kwargs: Kwargs) -> Any:

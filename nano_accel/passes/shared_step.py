@@ -58,7 +58,7 @@ class _Steps:
         self._job, self._undo = job, undo
         self._known = {id(parameter): parameter for parameter in job.parameters()}
         self._views = zero.views_of_state([o for o in job.optimizers if type(o) in _ELEMENTWISE])
-        self._steppers: weakref.WeakKeyDictionary[optim.Optimizer, zero.Stepper]
+        self._steppers: weakref.WeakKeyDictionary[optim.Optimizer, zero.ShardedOptimizer]
         self._steppers = weakref.WeakKeyDictionary()
 
     @contextlib.contextmanager
@@ -80,14 +80,14 @@ class _Steps:
         large = [] if group.alone else _large(optimizer, self._known.keys() - self._job.sharded)
         if not large:
             if stepper is not None:
-                stepper.pool.take_back()
+                stepper.pool.unpool()
             return []
         if stepper is None:
-            stepper = zero.Stepper(
+            stepper = zero.ShardedOptimizer(
                 group, self._kernels, fused.is_our_adam, self._views, self._job.scattered
             )
             self._steppers[optimizer] = stepper
-            self._undo.callback(weakref.finalize(optimizer, stepper.pool.take_back))
+            self._undo.callback(weakref.finalize(optimizer, stepper.pool.unpool))
         # A closure or a hook would read or replace the gradients in the middle of the step.
         hooked = torch_private.has_own_step_hooks(optimizer) or torch_private.has_global_step_hooks(
             1
@@ -99,10 +99,10 @@ class _Steps:
         return fused.fusing(twin, False) if is_on else contextlib.nullcontext()
 
 
-def _large(optimizer: optim.Optimizer, known: set[int]) -> list[zero.Large]:
+def _large(optimizer: optim.Optimizer, known: set[int]) -> list[zero.LargeParameter]:
     """The parameters worth sharing. Every worker finds the same, whatever its gradients."""
     found = [
-        zero.Large(parameter, settings)
+        zero.LargeParameter(parameter, settings)
         for settings in (optimizer.param_groups if type(optimizer) in _ELEMENTWISE else ())
         if not settings.get("differentiable")
         and (type(optimizer) is not optim.SGD or settings["momentum"])

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from nano_accel.hooks import Hooks
-from nano_accel.hooks.calls import Marks
+from nano_accel.hooks.calls import WeakTensorSet
 from nano_accel.hooks.chain import Order
 
 X = torch.ones(2, 2)
@@ -107,7 +107,7 @@ def test_an_encoders_inference_path_is_kept_while_functions_are_intercepted():
 
 
 def test_marks_go_by_identity_and_keep_nothing_alive():
-    marks, tensor = Marks(), torch.ones(1)
+    marks, tensor = WeakTensorSet(), torch.ones(1)
     marks.add(tensor)
     assert tensor in marks
     assert tensor.detach() not in marks

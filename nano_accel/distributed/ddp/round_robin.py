@@ -20,9 +20,9 @@ Rounds = Iterator[tuple[int, Any]]
 
 
 def start_epoch(
-    group: Group, join: Join, proceed: Proceed, loader: DataLoader[Any], settle: Callable[[], None]
+    group: Group, join: Join, proceed: Proceed, loader: DataLoader[Any], flush: Callable[[], None]
 ) -> Iterator[Any]:
-    """`settle` averages deferred gradients, which must not mix rounds of different sizes."""
+    """`flush` averages deferred gradients, which must not mix rounds of different sizes."""
     field = "sampler" if loader.batch_sampler is None else "batch_sampler"
     sampler = getattr(loader, field)
     if isinstance(loader.dataset, IterableDataset) or not hasattr(sampler, "__len__"):
@@ -36,7 +36,7 @@ def start_epoch(
         twin = copy.copy(loader)
         vars(twin).update({field: own, "persistent_workers": False})
         rounds = _from_indices(group, len(order), proceed(twin))
-    return Epoch(_own_batches(group, join, rounds, settle), loader)
+    return Epoch(_own_batches(group, join, rounds, flush), loader)
 
 
 def _from_indices(group: Group, count: int, batches: Iterator[Any]) -> Rounds:
@@ -55,18 +55,18 @@ def _from_stream(group: Group, batches: Iterator[Any]) -> Rounds:
 
 
 def _own_batches(
-    group: Group, join: Join, rounds: Rounds, settle: Callable[[], None]
+    group: Group, join: Join, rounds: Rounds, flush: Callable[[], None]
 ) -> Iterator[Any]:
     for active, load in rounds:
         if active == group.size:
             yield load()
         else:
-            settle()
-            yield from _uneven_end(group, join, active, load, settle)
+            flush()
+            yield from _uneven_end(group, join, active, load, flush)
 
 
 def _uneven_end(
-    group: Group, join: Join, active: int, load: Any, settle: Callable[[], None]
+    group: Group, join: Join, active: int, load: Any, flush: Callable[[], None]
 ) -> Iterator[Any]:
     """Uneven inputs, as under DDP's `join`: a rank without a batch waits.
 
@@ -82,7 +82,7 @@ def _uneven_end(
         if join.is_joined:
             if any_rank_needs(False):
                 yield load()
-                settle()
+                flush()
             return
         wake = group.before_next = functools.partial(any_rank_needs, True)
         try:
@@ -91,7 +91,7 @@ def _uneven_end(
             if group.before_next is wake:
                 group.before_next = functools.partial(any_rank_needs, False)
             raise
-        settle()
+        flush()
         if group.before_next is wake:
             group.before_next = None
             any_rank_needs(False)

@@ -15,7 +15,7 @@ from nano_accel import report
 from nano_accel.distributed.ddp import round_robin
 from nano_accel.distributed.split import matching, replicas, sync_batch_norm
 from nano_accel.distributed.split.data_parallel import DataParallel
-from nano_accel.distributed.split.gradient_sync import Gradients
+from nano_accel.distributed.split.gradient_sync import GradientSync
 from nano_accel.engine.job import Job
 from nano_accel.errors import ConfigError
 from nano_accel.hooks import backward, loaders, patches
@@ -25,7 +25,7 @@ from nano_accel.system import random_state, torch_private
 from nano_accel.system.patching import patched
 
 
-class _ParameterGradients(Gradients):
+class _ParameterGradients(GradientSync):
     def __init__(self, job: Job, adopt: Callable[[Sequence[Tensor]], None]) -> None:
         super().__init__(job)
         self._adopt = adopt
@@ -99,12 +99,12 @@ class WholeBatches(DataParallel):
         if isinstance(loader.sampler, DistributedSampler):
             return proceed(loader)
         return round_robin.start_epoch(
-            self.group, self.job.join, proceed, loader, self.gradients.settle
+            self.group, self.job.join, proceed, loader, self.gradients.flush
         )
 
     def _decorrelate_rngs(self) -> None:
         """Ranks with the same RNG state would have the same dropout masks and augmentations."""
-        fingerprints = self.group.barrier("starting a loader", replicas.generators_mark())
+        fingerprints = self.group.barrier("starting a loader", replicas.rng_checksum())
         if self.group.rank and fingerprints[self.group.rank] == fingerprints[0]:
             random_state.seed(int(torch.randint(2**62, (self.group.size,))[self.group.rank]))
 
@@ -156,7 +156,7 @@ class WholeBatches(DataParallel):
             proceed, request.scaled(0.0) if self.job.join.is_joined else request
         )
         if leaves is not None and request.accumulates:
-            self.gradients.owe(self.gradients.matched(leaves, request))
+            self.gradients.queue_average(self.gradients.matched(leaves, request))
         return result
 
     def finish(self) -> None:

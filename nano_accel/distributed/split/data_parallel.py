@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from nano_accel.distributed.split import replicas
-from nano_accel.distributed.split.gradient_sync import Gradients
-from nano_accel.engine.job import Job, note_failure
+from nano_accel.distributed.split.gradient_sync import GradientSync
+from nano_accel.engine.job import Job, record_failure
 from nano_accel.hooks import backward, calls, loaders
 from nano_accel.hooks.chain import Order
 
 
 class DataParallel(abc.ABC):
     mode: str
-    gradients: Gradients
+    gradients: GradientSync
 
     def __init__(self, job: Job) -> None:
         assert job.group is not None
@@ -36,7 +36,7 @@ class DataParallel(abc.ABC):
         except BaseException:
             self.gradients.forget()
             raise
-        self.gradients.settle()
+        self.gradients.flush()
 
     def replicated(self, parameters: Iterable[Tensor]) -> list[Tensor]:
         """Those that are not sharded."""
@@ -49,13 +49,13 @@ class DataParallel(abc.ABC):
             self.group.broadcast(made, "setup()")
 
     def finish(self) -> None:
-        self.gradients.settle()
+        self.gradients.flush()
         parameters = self.replicated(self.job.parameters())
         own = replicas.version_sum(parameters), self.job.report.failed
         gathered = self.group.all_gather_object(own, "the end of the function")
         versions, failures = zip(*gathered, strict=True)
         for operator, error in (each for failed in failures for each in failed.items()):
-            note_failure(self.job, operator, error)
+            record_failure(self.job, operator, error)
         # Otherwise one worker has made a last change alone, such as loading the best weights.
         if len(set(versions)) == 1:
             replicas.compare(self.group, parameters)

@@ -23,7 +23,7 @@ from nano_accel.system.patching import patched
 _NONE, _DENSE, _SPARSE = range(3)
 
 
-class Gradients:
+class GradientSync:
     """What the two data modes have in common. Earlier gradients are equal on all the workers,
     so averaging a leaf's whole `grad` is right while accumulating too."""
 
@@ -75,7 +75,7 @@ class Gradients:
         """What is to be averaged for this worker's `leaves`, alike on all the workers."""
         return matching.replicas(self.group, self.known(), leaves, request)
 
-    def owe(self, leaves: Sequence[Tensor]) -> None:
+    def queue_average(self, leaves: Sequence[Tensor]) -> None:
         """Averages the gradients of `leaves`: now, or inside `no_sync` when one is first read."""
         for leaf in leaves:
             key = id(leaf)
@@ -87,7 +87,7 @@ class Gradients:
         if self._deferring:
             self._average_on_read()
         else:
-            self.settle()
+            self.flush()
 
     @contextlib.contextmanager
     def pending_suspended(self) -> Iterator[None]:
@@ -107,13 +107,13 @@ class Gradients:
 
         def read(tensor: Tensor) -> Any:
             if id(tensor) in self._pending:
-                self.settle()
+                self.flush()
             return plain.__get__(tensor)
 
         grad = property(read, plain.__set__, plain.__delete__)
         self._grad_patch.enter_context(patches.wrap("Tensor.grad", lambda _: grad))
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         rows, leaves = self._rows, self.forget()
         if not leaves:
             return
@@ -203,7 +203,7 @@ class Gradients:
         nodes = request.nodes()
         if group.alone or self.job.join.joined or not self.is_joint(nodes):
             return None
-        self.settle()
+        self.flush()
         if not matching.have_one_graph(group, request, self.known()):
             return None
         indices = {

@@ -18,7 +18,7 @@ from nano_accel.distributed.split.plan import Plan, Refusal, Site, Step
 from nano_accel.distributed.split.rows import Layout, Rows, by_sample
 from nano_accel.distributed.split.sharded_call import ShardedCall
 from nano_accel.distributed.split.trial import Surroundings, is_dense
-from nano_accel.hooks.calls import Args, Calls, Kwargs, Marks, Proceed
+from nano_accel.hooks.calls import Args, Calls, Kwargs, Proceed, WeakTensorSet
 from nano_accel.system import pytree, torch_private
 
 _SAMPLED_VALUES = 1024
@@ -89,7 +89,7 @@ class Lockstep(ShardedCall):
         self._seen = iter(recording.seen)
         self._layouts: dict[int, tuple[weakref.ref[Tensor], Layout]] = {}
         # Row numbers, as in `x[torch.arange(len(x)), picked]`. They start at 0 on each worker.
-        self._row_numbers = Marks()
+        self._row_numbers = WeakTensorSet()
 
     def layout_of(self, tensor: Tensor) -> Layout | None:
         reference, layout = self._layouts.get(id(tensor), (lambda: None, None))

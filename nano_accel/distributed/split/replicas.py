@@ -14,7 +14,7 @@ from nano_accel.errors import DivergenceError
 from nano_accel.system import random_state, torch_private
 
 
-def generators_mark() -> int:
+def rng_checksum() -> int:
     return zlib.crc32(pickle.dumps(random_state.get()))
 
 

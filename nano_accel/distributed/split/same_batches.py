@@ -17,7 +17,7 @@ from nano_accel.system import pytree
 
 def start_epoch(group: Group, proceed: Proceed, loader: DataLoader[Any]) -> Iterator[Any]:
     part = loader.sampler.rank if isinstance(loader.sampler, DistributedSampler) else None
-    gathered = group.barrier("starting a loader", (replicas.generators_mark(), part))
+    gathered = group.barrier("starting a loader", (replicas.rng_checksum(), part))
     if len({part for _, part in gathered}) > 1:
         raise ConfigError(
             "A loader with a DistributedSampler gives each worker other batches, but this call "
@@ -46,7 +46,7 @@ def _same_batches(group: Group, batches: Iterator[Any]) -> Iterator[Any]:
             agreed = len(set(group.barrier("reading a batch", fingerprint.of_tree(batch)))) == 1
         if not agreed and not group.alone:
             batch = group.broadcast_object(portable(batch), "reading a batch")
-            checksums = group.barrier("reading a batch", replicas.generators_mark())
+            checksums = group.barrier("reading a batch", replicas.rng_checksum())
             replicas.align_generators(group, checksums)
         if not batch:
             return

@@ -17,7 +17,15 @@ from nano_accel.distributed.split.rows import Layout, Rows, replicated
 from nano_accel.distributed.split.shared_outputs import SharedOutputs
 from nano_accel.engine.job import Join
 from nano_accel.errors import DivergenceError
-from nano_accel.hooks.calls import Args, Calls, Kwargs, Marks, Proceed, call_site, may_run_again
+from nano_accel.hooks.calls import (
+    Args,
+    Calls,
+    Kwargs,
+    Proceed,
+    WeakTensorSet,
+    call_site,
+    may_run_again,
+)
 from nano_accel.hooks.chain import Order
 from nano_accel.system import pytree
 
@@ -64,7 +72,7 @@ class ShardedCall:
         self.exact_random = True
         # With sync_batchnorm=False, collects the running statistics that now differ by worker.
         self.own_statistics: dict[int, Tensor] | None = None
-        self.marks = Marks()
+        self.marks = WeakTensorSet()
         self.ending: tuple[Output | None, ...] = ()
         self._visits: collections.Counter[Site] = collections.Counter()
         self._last_site: Site | None = None

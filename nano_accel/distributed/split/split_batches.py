@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from nano_accel import report
 from nano_accel.distributed.split import check, fingerprint, logits, replicas, same_batches, trial
 from nano_accel.distributed.split.data_parallel import DataParallel
-from nano_accel.distributed.split.gradient_sync import Gradients
+from nano_accel.distributed.split.gradient_sync import GradientSync
 from nano_accel.distributed.split.plan import Plan
 from nano_accel.distributed.split.rows import Rows
 from nano_accel.distributed.split.sharded_call import ShardedCall, run_on_all_workers
@@ -31,12 +31,12 @@ _SAME_DATA = (
 )
 
 
-class Split(DataParallel):
+class SplitBatches(DataParallel):
     mode = report.SPLIT
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.gradients = Gradients(job)
+        self.gradients = GradientSync(job)
         self._plans: dict[tuple[nn.Module, Any], Plan | str] = {}
         self._own_statistics: dict[int, Tensor] = {}
         self._names: dict[nn.Module, str] = {}
@@ -82,7 +82,7 @@ class Split(DataParallel):
             common = [None if kept else grad for grad, kept in zip(result, own, strict=True)]
             averaged = zip(result, self.gradients.average(common, common), own, strict=True)
             return tuple(grad if kept else mean for grad, mean, kept in averaged)
-        self.gradients.owe(self.gradients.matched(leaves, request))
+        self.gradients.queue_average(self.gradients.matched(leaves, request))
         return result
 
     def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
@@ -130,7 +130,7 @@ class Split(DataParallel):
         name = self._name(module)
         summary = (
             (fingerprint.of_tree(arguments), zlib.crc32(repr(signature).encode())),
-            replicas.generators_mark(),
+            replicas.rng_checksum(),
             replicas.version_sum(parameters),
             self._obstacle(module, modules),
         )

@@ -31,12 +31,12 @@ Kernels = Callable[[Optimizer], contextlib.AbstractContextManager[None]]
 IsOurs = Callable[[Optimizer, dict[str, Any]], bool]
 
 
-class Large(NamedTuple):
+class LargeParameter(NamedTuple):
     parameter: Tensor
     settings: dict[str, Any]
 
 
-class Stepper:
+class ShardedOptimizer:
     """The sharded steps of one optimizer. The workers vote before each."""
 
     def __init__(
@@ -54,7 +54,9 @@ class Stepper:
         self._pause = self._wait = _BREAK_EVEN_STEPS
         self._streak = 0
 
-    def step(self, optimizer: Optimizer, large: list[Large], allowed: bool) -> list[Tensor]:
+    def step(
+        self, optimizer: Optimizer, large: list[LargeParameter], allowed: bool
+    ) -> list[Tensor]:
         """Gives the parameters that it has stepped. The plain step is to do the others."""
         if self._wait:
             self._wait -= 1
@@ -84,13 +86,13 @@ class Stepper:
         return [each.parameter for each in ready]
 
     def _fall_back(self) -> None:
-        self.pool.take_back()
+        self.pool.unpool()
         self._pooled.clear()
         has_paid = self._streak > _BREAK_EVEN_STEPS
         self._pause = 1 if has_paid else min(2 * self._pause, _MAX_PAUSE)
         self._wait, self._streak = self._pause, 0
 
-    def _put(self, optimizer: Optimizer, large: list[Large], allowed: bool) -> None:
+    def _put(self, optimizer: Optimizer, large: list[LargeParameter], allowed: bool) -> None:
         found = {id(p): state for p, _ in large if (state := _large_state(optimizer, p))}
         tensors = [tensor for state in found.values() for tensor in state]
         # A view of the state would go stale. Worker 0 has had some from the start, to write back.
@@ -111,7 +113,7 @@ class Stepper:
             for value, place in zip(values, pooled_views, strict=True)
         )
 
-    def _for_our_adam(self, optimizer: Optimizer, ready: list[Large]) -> list[Any] | None:
+    def _for_our_adam(self, optimizer: Optimizer, ready: list[LargeParameter]) -> list[Any] | None:
         """Each group's settings and tensors. None unless that kernel takes them all."""
         groups: dict[int, tuple[dict[str, Any], list[Any]]] = {}
         for parameter, settings in ready:
@@ -135,7 +137,7 @@ class Stepper:
             for slot in (*slots[group.rank + 1 :], *slots[: group.rank]):
                 shard.receive(slot)
 
-    def _step(self, optimizer: Optimizer, ready: list[Large]) -> None:
+    def _step(self, optimizer: Optimizer, ready: list[LargeParameter]) -> None:
         """A round at a time, so that the new weights are still in cache when they are sent."""
         weights = [parameter.data.view(-1) for parameter, _ in ready]
         grads = [parameter.grad.detach().view(-1) for parameter, _ in ready]  # type: ignore[union-attr]
@@ -204,7 +206,7 @@ def _is_flat(tensor: Any, parameter: Tensor, place: Tensor | None = None) -> boo
     return alike and tensor.is_contiguous() and parameter.is_contiguous()
 
 
-def _checksums(ready: list[Large]) -> tuple[int, int]:
+def _checksums(ready: list[LargeParameter]) -> tuple[int, int]:
     groups = {id(settings): settings | {"params": None} for _, settings in ready}
     tensors: list[Any] = [t for parameter, _ in ready for t in (parameter, parameter.grad)]
     samples = [t.detach().view(-1)[:: t.numel() // _SAMPLED_VALUES | 1] for t in tensors]

@@ -30,7 +30,7 @@ class _Pooled(Tensor):
     ) -> Any:
         for tensor in pytree.operands(args, kwargs or {}):
             if pool := _pools.get(id(tensor)):
-                pool.take_back()
+                pool.unpool()
         return function(*args, **(kwargs or {}))
 
 
@@ -74,7 +74,7 @@ class StatePool:
             tensor.__class__ = _Pooled
         return True
 
-    def take_back(self) -> None:
+    def unpool(self) -> None:
         """Makes each tensor an ordinary one again, in its own memory."""
         with self.lock:
             for key, (tensor, own, pooled_view) in list(self._held.items()):

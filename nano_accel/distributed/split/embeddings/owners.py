@@ -101,7 +101,7 @@ class Owners:
             for storage in self.storages.values():
                 if storage.table is table:
                     self.group.all_gather(storage.by_rank(), f"making {table.name} whole")
-            table.whole_because = why
+            table.unsharded_because = why
 
     def all_gather(self, own: Tensor, lengths: Sequence[int], purpose: str) -> list[Tensor]:
         """Every worker's tensor, given their lengths."""

@@ -29,7 +29,7 @@ class Table:
         self.bounds = [each * worker + min(worker, extra) for worker in range(workers + 1)]
         self.start, self.stop = self.bounds[rank : rank + 2]
         # Once it has been unsharded, on every worker: why.
-        self.whole_because: str | None = None
+        self.unsharded_because: str | None = None
         self.whole_reads = 0
         self.idle = IdleRows(self.stop - self.start, weight.shape[1])
         # During backward: row numbers with their gradients, and whether the lookup was sparse.
@@ -37,7 +37,7 @@ class Table:
 
     @property
     def is_split(self) -> bool:
-        return self.whole_because is None
+        return self.unsharded_because is None
 
     def owns(self, ids: Tensor) -> Tensor:
         return (ids >= self.start) & (ids < self.stop)
