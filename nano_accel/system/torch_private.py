@@ -102,6 +102,18 @@ def enable_step_hooks(optimizer: Optimizer) -> None:
     optimizer._patch_step_function()
 
 
+def runs_step_hooks(step: Callable[..., Any]) -> bool:
+    return getattr(step, "hooked", False)
+
+
+def step_function(kind: type[Optimizer], with_hooks: bool) -> Callable[..., Any]:
+    """The class's `step`, with or without PyTorch's wrapper that runs the step hooks."""
+    if with_hooks:
+        enable_step_hooks(object.__new__(kind))
+    step: Any = kind.step
+    return step.__wrapped__ if runs_step_hooks(step) and not with_hooks else step
+
+
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 

@@ -96,3 +96,33 @@ def test_a_forked_child_gets_its_own_workers_and_shutdown_ends_them(start_script
         assert psutil.Process().children() == []
     """)
     assert script.communicate(timeout=120) == ("", "") and script.returncode == 0
+
+
+def test_step_hooks_run_once_whichever_process_has_made_which_optimizer(start_script):
+    """AdamW inherits Adam's `step`, which PyTorch wraps when the first Adam is made."""
+    script = start_script("""
+        import torch, nano_accel
+
+        def count(optimizer, scheduler):
+            calls = []
+            optimizer.register_step_post_hook(lambda *_: calls.append(1))
+            optimizer.step()
+            return len(calls)
+
+        def counted():
+            optimizer = torch.optim.AdamW([torch.ones(1, requires_grad=True)])
+            return in_workers(count)(optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1))
+
+        def make_adam():
+            torch.optim.Adam([torch.ones(1, requires_grad=True)])
+
+        in_workers = nano_accel.accelerate(num_processes=2)
+        in_workers(make_adam)()
+        print(counted())
+        nano_accel.shutdown()
+        make_adam()
+        del torch.optim.AdamW.step  # as if the Adam had come first
+        print(counted())
+    """)
+    output, errors = script.communicate()
+    assert output.split() == ["1", "1"], errors

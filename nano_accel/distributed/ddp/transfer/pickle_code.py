@@ -19,7 +19,9 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from nano_accel.system import object_graph, snapshot, usercode
+from torch.optim import Optimizer
+
+from nano_accel.system import object_graph, snapshot, torch_private, usercode
 from nano_accel.system.snapshot import Absent, Names
 from nano_accel.system.usercode import Namespace
 
@@ -54,7 +56,7 @@ class CodeReducer:
     def function(self, function: types.FunctionType) -> Any:
         home = _home_of(function)
         if home is not None and not usercode.is_user_namespace(vars(home)):
-            return NotImplemented
+            return _by_name(home, function)
         fields = {name: getattr(function, name) for name in (*_FUNCTION_FIELDS, "__kwdefaults__")}
         fields["__annotations__"] = dict(function.__annotations__)
         bound = [self._binding(*each) for each in self._named_globals(function)]
@@ -176,6 +178,16 @@ def cached_property(value: functools.cached_property[Any]) -> Any:
 def _module_of(namespace: Namespace) -> types.ModuleType | None:
     found = sys.modules.get(namespace.get("__name__", ""))
     return found if getattr(found, "__dict__", None) is namespace else None
+
+
+def _by_name(home: types.ModuleType, function: types.FunctionType) -> Any:
+    """An optimizer's `step` runs the step hooks only once its class has had an instance, which may
+    be so in one process and not in the other. A scheduler keeps the function that it found."""
+    owner, _, name = function.__qualname__.rpartition(".")
+    kind = _find(home, owner) if owner and name == "step" else object
+    if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
+        return NotImplemented
+    return torch_private.step_function, (kind, torch_private.runs_step_hooks(function))
 
 
 def _home_of(value: Any) -> types.ModuleType | None:
