@@ -170,7 +170,7 @@ def test_a_bug_in_a_kernel_shows_in_the_report_and_fails_the_tests(where, proces
     def make():
         def step(model, x):
             place = {"selection": (forcing.linear, "gemm_dtype")}
-            with broken(*place.get(where, (forcing.native, "call")), processes - 1):
+            with broken(*place.get(where, (forcing.native_library, "call")), processes - 1):
                 model(x).sum().backward()
 
         return step, nn.Linear(8, 8), torch.randn(8, 8)

@@ -10,6 +10,11 @@ from torch.utils.data import TensorDataset
 from benchmarks import workloads
 from nano_accel import accelerate
 
+# In float64 these two take a minute each.
+NAMES = [
+    pytest.param(n, marks=[pytest.mark.slow] * (n in ("resnet", "gpt"))) for n in workloads.NAMES
+]
+
 
 def build(name):
     model, optimizer, loader = workloads.build(name, steps=5)
@@ -40,15 +45,12 @@ def needs_images():
         pytest.skip("Install Debian's dataset-fashion-mnist, or set FASHION_MNIST_DIR.")
 
 
-@pytest.mark.parametrize("name", workloads.NAMES)
+@pytest.mark.parametrize("name", NAMES)
 def test_one_process(name):
     oracle.assert_same(outcome(name, accelerate(workloads.train)), plain(name))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=[pytest.mark.slow] * (n in ("resnet", "gpt"))) for n in workloads.NAMES],
-)
+@pytest.mark.parametrize("name", NAMES)
 def test_several_processes(name, workers):
     train = accelerate(workloads.train, num_processes=workers)
     oracle.assert_same(outcome(name, train), plain(name))

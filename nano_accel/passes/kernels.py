@@ -37,7 +37,7 @@ class Kernel(Automatic):
         if not job.modules:
             return "no model was found"
         missing = None if self._operator.does_without_ours else native_library.why_missing()
-        return self._operator.skip_reason(job.modules, job.parameters()) or missing
+        return missing or self._operator.skip_reason(job.modules, job.parameters())
 
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str | None]:

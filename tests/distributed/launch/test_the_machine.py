@@ -153,12 +153,12 @@ def test_jobs_that_start_together_claim_different_cores_until_they_end():
 def test_a_pool_moves_off_the_cores_of_another_job(start_script):
     # This machine may have two cores, so the script is told of eight, and of a quota of two.
     script = start_script("""
-        import nano_accel
-        from nano_accel import cpus
+        from nano_accel.config.flags import Config
         from nano_accel.distributed.launch import claims, pool
+        from nano_accel.system import cpus
 
         cpus.allowed, cpus.quota, cpus.busy = lambda: list(range(2000, 2008)), lambda: 2, list
-        kind = pool.Kind.of(nano_accel.config.flags.Config(num_processes=2))
+        kind = pool.PoolSpec.of(Config(num_processes=2))
         with claims.claimed(kind.choose) as cores:
             print([list(own) for own in cores])
     """)
