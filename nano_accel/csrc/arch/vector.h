@@ -117,7 +117,7 @@ INLINE void store(void *data, long index, vfloat value, bool bf16) {
 
 // For the end of a row: only `count` values are read, and the other lanes are 0.
 INLINE vfloat load_partial(const void *data, long index, long count, bool bf16) {
-  if (count >= LANES) {
+  if (__builtin_expect(count >= LANES, 1)) {
     return load(data, index, bf16);
   }
   vfloat part = {0};
@@ -128,7 +128,7 @@ INLINE vfloat load_partial(const void *data, long index, long count, bool bf16) 
 }
 
 INLINE void store_partial(void *data, long index, vfloat value, long count, bool bf16) {
-  if (count >= LANES) {
+  if (__builtin_expect(count >= LANES, 1)) {
     store(data, index, value, bf16);
   } else if (count > 0) {
     vfloat part;

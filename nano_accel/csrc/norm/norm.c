@@ -138,19 +138,19 @@ static void reduce(Norm n, const void *input, const void *grad_output) {
 INLINE void apply_part(Sweep s, long part, bool backward, bool bf16) {
   Norm n = s.norm;
   long channels = n.shape.channels;
-  long image = part / n.parts;
+  const float *mean = coefficient(n, part / n.parts, MEAN);
+  const float *scale = coefficient(n, part / n.parts, SCALE);
+  const float *shift = coefficient(n, part / n.parts, SHIFT);
+  const float *grad_scale = coefficient(n, part / n.parts, GRAD_SCALE);
   Range pixels = pixels_of(n, part);
   long end = pixels.end * channels;
   for (long pixel = pixels.begin * channels; pixel < end; pixel += channels) {
     for (long c = 0; c < channels; c += LANES) {
       long i = pixel + c;
-      vfloat centred =
-          load_partial(s.input, i, end - i, bf16) - load_f32(coefficient(n, image, MEAN) + c);
-      vfloat y = centred * load_f32(coefficient(n, image, SCALE) + c) +
-                 load_f32(coefficient(n, image, SHIFT) + c);
+      vfloat centred = load_partial(s.input, i, end - i, bf16) - load_f32(mean + c);
+      vfloat y = centred * load_f32(scale + c) + load_f32(shift + c);
       if (backward) {
-        y += load_partial(s.grad_output, i, end - i, bf16) *
-             load_f32(coefficient(n, image, GRAD_SCALE) + c);
+        y += load_partial(s.grad_output, i, end - i, bf16) * load_f32(grad_scale + c);
       }
       store_partial(s.result, i, y, end - i, bf16);
     }
