@@ -31,6 +31,8 @@ def candidates(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Can
         return None
     if bias is not None and bias.shape != (out,):
         return None
+    if not weight.requires_grad and input.stride(-1) != 1 and 1 in input.shape[:-1]:
+        return None  # the strides of its gradient differ among PyTorch's versions
     implementations: dict[str, Implementation] = {"PyTorch": F.linear}
     if dtype is torch.float32 and torch_private.has_onednn_linear():
         implementations["oneDNN"] = functools.partial(_linear, _onednn, dtype)
