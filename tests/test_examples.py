@@ -131,7 +131,6 @@ def test_fashion_mnist_on_an_odd_batch_has_plains_gradients_at_every_step(
     fast(model, batches, [data[:71]], 1)
     assert fast.report.models["Sequential"].shared == len(batches) + 1
     errors = torch.tensor(batches.errors)
-    print(errors.median(), errors.topk(8), len(errors))
     assert len(errors) == len(batches)
     assert errors.median() < 1e-4
     # A ReLU's input that rounds to the other side of 0 changes one sample's part.
