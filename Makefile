@@ -36,7 +36,7 @@ test-all: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror nano_accel/csrc/*.h nano_accel/csrc/*/*.[ch]
+	$(BIN)/clang-format --dry-run --Werror nano_accel/csrc/*/*.[ch]
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 

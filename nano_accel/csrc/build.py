@@ -106,7 +106,7 @@ def build(
         **declarations(),
     }
     text = json.dumps(json.dumps(manifest))
-    source = f'#include "api.h"\nconst char *nano_manifest(void) {{ return {text}; }}\n'
+    source = f'#include "api/arch.h"\nconst char *nano_manifest(void) {{ return {text}; }}\n'
     # Without -lm: `pow` would get a symbol version that is newer than PyTorch's oldest glibc.
     link = [*command, f"-I{SOURCES}", "-shared", *map(str, compiled), "-x", "c", "-"]
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -118,8 +118,8 @@ def sources_digest() -> str:
 
 
 def declarations() -> dict[str, Any]:
-    """The structs and functions of api.h, with each field or parameter as [type, name]."""
-    text = re.sub(r"//.*|#.*", "", (SOURCES / "api.h").read_text())
+    """The structs and functions of api/, with each field or parameter as [type, name]."""
+    text = re.sub(r"//.*|#.*", "", "".join(f.read_text() for f in sorted(SOURCES.glob("api/*.h"))))
 
     def variables(listing: str, separator: str) -> list[tuple[str, str]]:
         pairs = (re.fullmatch(r"(.+[ *])(\w+)", each.strip()) for each in listing.split(separator))

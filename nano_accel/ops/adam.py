@@ -74,7 +74,7 @@ class Shard:
 
 
 def _table(rows: Iterable[Row], idle: Iterable[IdleRows | None]) -> array.array[int]:
-    """An array of csrc/api.h's `AdamTensors`."""
+    """An array of csrc/api/optim.h's `AdamTensors`."""
     table = array.array("q")
     for row, known in zip(rows, idle, strict=False):
         flags = known.flags.data_ptr() if known else 0

@@ -96,7 +96,7 @@ def _run(algorithm: Algorithm, steps: Any, dtype: torch.dtype, x: Tensor, *weigh
 
 
 class ConvShape(NamedTuple):
-    """As in csrc/api.h. `rows` and `columns` are the output's."""
+    """As in csrc/api/conv.h. `rows` and `columns` are the output's."""
 
     images: int
     height: int

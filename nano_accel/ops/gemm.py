@@ -30,7 +30,7 @@ def multiply(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtyp
 
 
 def matrix(tensor: Tensor) -> tuple[Tensor | int, ...]:
-    """As `Matrix` in csrc/api.h."""
+    """As `Matrix` in csrc/api/gemm.h."""
     return tensor, *tensor.stride(), layouts.is_bf16(tensor)
 
 

@@ -1,4 +1,4 @@
-"""Loads the native library, and calls its functions with the types that csrc/api.h declares."""
+"""Loads the native library, and calls its functions with the types that csrc/api declares."""
 
 from __future__ import annotations
 

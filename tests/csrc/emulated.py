@@ -19,7 +19,7 @@ SERVER = """
 #include <omp.h>
 #include <stdio.h>
 #include <string.h>
-#include "api.h"
+HEADERS
 
 void GOMP_parallel(void);
 static _Alignas(64) char arena[1 << 27];
@@ -62,8 +62,11 @@ class Emulated(Library):
         self._symbols.append("nano_cpu_supports")
         program = self.path.with_name("server")
         command = [COMPILER, "-fopenmp", f"-I{build.SOURCES}", "-o", program, "-x", "c", "-"]
-        source = SERVER.replace("CASES", "\n".join(cases)).encode()
-        subprocess.run([*command, "-x", "none", self.path, "-lm"], input=source, check=True)
+        headers = (f'#include "api/{file.name}"' for file in build.SOURCES.glob("api/*.h"))
+        source = SERVER.replace("CASES", "\n".join(cases)).replace("HEADERS", "\n".join(headers))
+        subprocess.run(
+            [*command, "-x", "none", self.path, "-lm"], input=source.encode(), check=True
+        )
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._server = subprocess.Popen(
             [EMULATOR, "-L", "/usr/aarch64-linux-gnu", program], **pipes

@@ -13,6 +13,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "api/arch.h"
 #include "arch/base.h"
 
 enum {

@@ -5,7 +5,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#include "api.h"
+#include "api/export.h"
 
 // A call with a constant argument, such as `bf16`, gets code of its own without the branch.
 #define INLINE static inline __attribute__((always_inline))

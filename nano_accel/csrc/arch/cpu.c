@@ -1,5 +1,6 @@
 // Which variants this CPU can run. It asks the CPU itself: under an emulator or Valgrind,
 // /proc/cpuinfo describes another one.
+#include "api/arch.h"
 #include "arch/base.h"
 
 #ifdef __x86_64__

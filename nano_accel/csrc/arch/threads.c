@@ -3,6 +3,8 @@
 // lacks. It is handed libgomp's entry points, which LLVM's and Intel's runtimes have too.
 #include "arch/threads.h"
 
+#include "api/arch.h"
+
 enum {
   NEIGHBOURS = 3,  // whom a thread may steal from: looking at every queue would take too long
 };

@@ -3,6 +3,8 @@
 //
 // Sequences are padded with zeros to whole blocks, and a causal head skips the blocks that are
 // masked. The softmax's probabilities are saved for the backward pass.
+#include "api/attention.h"
+
 #include "arch/threads.h"
 #include "arch/vector_math.h"
 #include "gemm/microkernel.h"

@@ -1,4 +1,5 @@
 // Depthwise convolution: each channel has a filter of its own. It computes in float32.
+#include "api/conv.h"
 #include "arch/threads.h"
 #include "arch/vector.h"
 #include "conv/window.h"

@@ -1,6 +1,7 @@
 // Direct convolution, for images with a few channels, as a network's first layer has. Each thread
 // copies an image into a buffer with zero padding, in which a tap is one offset. It computes in
 // float32.
+#include "api/conv.h"
 #include "arch/threads.h"
 #include "arch/vector.h"
 #include "conv/window.h"

@@ -1,5 +1,6 @@
 // Convolution of any size and stride as a GEMM. Each thread expands a chunk of windows at a time
 // into rows that stay in its cache. Windows are numbered through the whole batch.
+#include "api/conv.h"
 #include "arch/threads.h"
 #include "conv/window.h"
 #include "gemm/gemm.h"

@@ -1,5 +1,6 @@
 // Max pooling of NHWC images. The argmax is one byte, its place in the window, where PyTorch's is
 // eight.
+#include "api/conv.h"
 #include "arch/threads.h"
 #include "arch/vector.h"
 

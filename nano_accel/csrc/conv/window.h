@@ -1,6 +1,7 @@
 // The windows that a convolution slides over NHWC images.
 #pragma once
 
+#include "api/conv.h"
 #include "arch/base.h"
 
 // The index of a window's top left pixel, which may be in the padding, and which of its taps are

@@ -6,6 +6,7 @@
 // and Adam tell 0 from noise, so an output within the noise is summed again directly, and such a
 // weight gradient is set to 0 unless a term of it is found. The kernels give up on a NaN or an
 // infinity, which would spread likewise, and where too many outputs are within the noise.
+#include "api/conv.h"
 #include "arch/threads.h"
 #include "conv/winograd_transforms.h"
 #include "gemm/microkernel.h"

@@ -1,4 +1,5 @@
 // The gradient of a bias: the sums of a matrix's columns.
+#include "api/gemm.h"
 #include "arch/threads.h"
 #include "arch/vector.h"
 

@@ -4,6 +4,7 @@
 // No sum is split between threads, so their number does not change the result.
 #include "gemm/gemm.h"
 
+#include "api/gemm.h"
 #include "arch/threads.h"
 #include "gemm/microkernel.h"
 

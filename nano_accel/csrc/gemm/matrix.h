@@ -1,6 +1,7 @@
 // Views of a `Matrix`.
 #pragma once
 
+#include "api/gemm.h"
 #include "arch/prefetch.h"
 
 INLINE Matrix row_major(const void *data, long columns, bool bf16) {

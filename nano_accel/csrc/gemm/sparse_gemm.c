@@ -3,6 +3,7 @@
 // Each block of A is compressed once, to CSR form. A panel of B is packed for the L1 cache, and
 // each row of A adds up the rows of it that its nonzeros name. No sum is split between threads, so
 // their number does not change the result.
+#include "api/gemm.h"
 #include "arch/threads.h"
 #include "arch/vector.h"
 #include "gemm/matrix.h"

@@ -2,6 +2,8 @@
 // and round up to 40 times as much as its NCHW ones. These add up in float64.
 //
 // Vectors may reach past the last channel, into the next pixel: those lanes are never used.
+#include "api/norm.h"
+
 #include "arch/threads.h"
 #include "arch/vector.h"
 

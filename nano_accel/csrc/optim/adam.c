@@ -3,6 +3,7 @@
 // A block is idle if its gradient, exp_avg and exp_avg_sq are all zero, as in the rows of an
 // embedding that no batch has used. The step changes nothing there but for weight decay, so such a
 // block is only read. With flags that are kept between steps, it is not even read.
+#include "api/optim.h"
 #include "arch/threads.h"
 #include "arch/vector_math.h"
 

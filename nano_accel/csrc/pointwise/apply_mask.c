@@ -1,4 +1,5 @@
 // Zeroes the pruned values of a tensor. A block in which they are zero already is only read.
+#include "api/pointwise.h"
 #include "arch/threads.h"
 
 enum {

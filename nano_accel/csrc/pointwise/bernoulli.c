@@ -1,4 +1,5 @@
 // A Bernoulli mask from ATen's MT19937 stream, bit-exact, and vectorised over the whole state.
+#include "api/pointwise.h"
 #include "arch/base.h"
 
 // The parameters n and m of MT19937.

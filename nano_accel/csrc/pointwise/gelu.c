@@ -1,4 +1,5 @@
 // GELU and its gradient. One exponential gives both the normal density and its integral.
+#include "api/pointwise.h"
 #include "arch/threads.h"
 #include "arch/vector_math.h"
 

@@ -1,6 +1,7 @@
 // The LSTM cell, over all the time steps of one layer. Sequences don't depend on each other, so a
 // thread takes a group of them through all the steps, with the weight in its cache and without
 // waiting for another thread.
+#include "api/rnn.h"
 #include "arch/threads.h"
 #include "arch/vector_math.h"
 #include "gemm/microkernel.h"

@@ -1,0 +1,47 @@
+// What optim/ exports.
+#pragma once
+
+#include "api/export.h"
+
+#pragma GCC visibility push(default)
+
+// Seven 64-bit words. `step` has been advanced already.
+typedef struct {
+  float *param;
+  const float *grad;
+  float *exp_avg;
+  float *exp_avg_sq;
+  const float *step;
+  long count;
+  uint8_t *idle_flags;  // one for each block, or null
+} AdamTensors;
+
+typedef struct {
+  double lr;
+  double beta1;
+  double beta2;
+  double eps;
+  double weight_decay;
+  bool decoupled;
+} AdamOptions;
+
+typedef struct {
+  int32_t tensor;
+  uint32_t block;
+} BlockIndex;
+
+long KERNEL(adam_block_size)(void);
+
+void KERNEL(adam_step)(const AdamTensors *tensors, long count, AdamOptions options, long threads);
+
+// Steps one rank's shard, and copies the blocks that change into `message`, until that is full.
+// Each thread goes on from its entry in `progress`, whose tensor is `count` once it is done.
+void KERNEL(adam_step_shard)(const AdamTensors *tensors, long count, AdamOptions options, long rank,
+                             long world_size, BlockIndex *progress, void *message,
+                             long message_bytes, long threads);
+
+// Writes another rank's message to the parameters.
+void KERNEL(adam_receive_shard)(const AdamTensors *tensors, const void *message, long message_bytes,
+                                long threads);
+
+#pragma GCC visibility pop
