@@ -10,6 +10,7 @@ _HOMES = (
     "report",
     "api",
     "collectives",
+    "comparison",
     "distributed.launch",
     "runner",
 )  # the lightest first
@@ -27,6 +28,7 @@ if _typing.TYPE_CHECKING:
         rank,
         world_size,
     )
+    from nano_accel.comparison import compare
     from nano_accel.distributed.launch import shutdown
     from nano_accel.errors import (
         ConfigError,
@@ -75,6 +77,7 @@ __all__ = [
     "all_reduce",
     "barrier",
     "checkpoint",
+    "compare",
     "is_main",
     "local",
     "no_sync",

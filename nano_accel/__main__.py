@@ -1,38 +1,24 @@
-"""`python -m nano_accel` describes this machine, and recommends flags for it."""
+"""Alone, it describes this machine and recommends flags. `run` accelerates an untouched script."""
 
 from __future__ import annotations
 
 import argparse
 
-import torch
-
-from nano_accel.autotune import cache
-from nano_accel.system import cpus, native_library
-
-# From here on, threads alone no longer keep the cores busy on a usual batch.
-_MANY_CORES = 4
+from nano_accel.command import run
 
 
-def description() -> str:
-    threads, cores = cpus.allowed(), cpus.assign(1, None)[0]
-    nodes = {core.node for core in cpus.physical_cores(threads)}
-    has_bf16 = cpus.has_native(torch.bfloat16)
-    flags = ['num_processes="auto"'] * (len(cores) >= _MANY_CORES or len(nodes) > 1)
-    flags += ['precision="auto"'] * has_bf16
-    quota = f"; the CPU quota is {cpus.quota()}" if cpus.quota() else ""
-    library = native_library.loaded()
-    rows = {
-        "CPU": cpus.name(),
-        "usable cores": f"{len(cores)} ({len(threads)} threads; NUMA nodes: {len(nodes)}{quota})",
-        "native bf16": "yes" if has_bf16 else "no",
-        "torch": torch.__version__,
-        "kernels": library.variant if library else f"PyTorch's; {native_library.why_missing()}",
-        "tuning cache": cache.folder() or "none; set XDG_CACHE_HOME to a folder of your own",
-        "recommended": f"@accelerate({', '.join(flags)})" if flags else "@accelerate",
-    }
-    return "\n".join(f"{key:<13} {value}" for key, value in rows.items())
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m nano_accel", description=__doc__)
+    commands = parser.add_subparsers(dest="command")
+    running = commands.add_parser("run", help="run a script or a module", allow_abbrev=False)
+    run.add_arguments(running)
+    given = parser.parse_args()
+    if given.command:
+        return run.main(running, given)
+    from nano_accel.command import machine  # not above: a script must come before torch's import
+
+    return print(machine.description())
 
 
 if __name__ == "__main__":
-    argparse.ArgumentParser("python -m nano_accel", description=__doc__).parse_args()
-    print(description())
+    main()

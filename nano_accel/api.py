@@ -6,9 +6,10 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import sys
 import threading
 import time
-import warnings
+import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, Unpack, cast, overload
@@ -17,9 +18,9 @@ import torch
 
 from nano_accel.config.flags import Config, Flags, parse
 from nano_accel.distributed import launch
-from nano_accel.engine import discover, execute, process_count
+from nano_accel.engine import advice, discover, execute, process_count
 from nano_accel.engine.job import Job
-from nano_accel.errors import ConfigError, NanoAccelWarning
+from nano_accel.errors import ConfigError
 from nano_accel.passes import registry
 from nano_accel.report import Report
 from nano_accel.system import cpus, interrupts, native_library, usercode
@@ -31,7 +32,9 @@ R_co = TypeVar("R_co", covariant=True)
 
 # What passes keep about a module or an optimizer between calls, without touching the object.
 _pass_state: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
-_in_process = threading.Lock()
+_decorated: weakref.WeakKeyDictionary[Any, Flags] = weakref.WeakKeyDictionary()
+# `num_processes="auto"` changes the process's threads while it measures.
+_measuring = threading.Lock()
 
 
 class Accelerated(Protocol[P, R_co]):
@@ -55,25 +58,53 @@ def accelerate(function: Callable[P, R], /, **flags: Unpack[Flags]) -> Accelerat
 
 
 @overload
-def accelerate(**flags: Unpack[Flags]) -> Callable[[Callable[P, R]], Accelerated[P, R]]: ...
+def accelerate(**flags: Unpack[Flags]) -> Acceleration: ...
 
 
 def accelerate(function: Any = None, /, **flags: Unpack[Flags]) -> Any:
-    """Makes a training function faster, and leaves its result as it was.
+    """Makes a training function, or a block, faster, and leaves its result as it was.
 
     >>> @accelerate(num_processes=4, precision="bf16")
     ... def train(model, optimizer, loader): ...
 
+    >>> with accelerate() as report:
+    ...     trainer.train()
+
     docs/flags.md explains each flag.
     """
-    settings = _checked(flags)
-    if function is None:
-        return functools.partial(_decorate, settings)
-    return _decorate(settings, function)
+    acceleration = Acceleration(flags)
+    return acceleration if function is None else acceleration(function)
+
+
+class Acceleration:
+    """Decorates a function, or accelerates a `with` block and gives its report."""
+
+    def __init__(self, flags: Flags) -> None:
+        self._flags, self._settings = flags, _checked(flags)
+        # The open blocks of each thread.
+        self._blocks: dict[int, list[contextlib.ExitStack]] = {}
+
+    def __call__(self, function: Callable[P, R], /) -> Accelerated[P, R]:
+        decorated = _decorate(self._settings, function)
+        _decorated[decorated] = self._flags
+        return decorated
+
+    def __enter__(self) -> Report:
+        report, block = Report(), contextlib.ExitStack()
+        try:
+            interrupts.held(block.enter_context, _block(self._settings, report))
+            self._blocks.setdefault(threading.get_ident(), []).append(block)
+            return report
+        except BaseException:  # also a Ctrl-C that has waited
+            interrupts.held(block.__exit__, *sys.exc_info())
+            raise
+
+    def __exit__(self, *error: Any) -> None:
+        interrupts.held(self._blocks[threading.get_ident()].pop().__exit__, *error)
 
 
 def setup(model: Any, optimizer: Any = None, *loaders: Any) -> Any:
-    """Takes in objects that an accelerated function makes itself, and gives the same ones back.
+    """Takes in objects now, and not at their first use. It gives the same ones back.
 
     >>> model, optimizer, loader = setup(model, optimizer, loader)
     >>> model, first, second = setup(model, [first, second])
@@ -87,9 +118,8 @@ def setup(model: Any, optimizer: Any = None, *loaders: Any) -> Any:
             f"setup got a {type(model).__name__} where the model belongs.\n"
             "Call it as setup(model, optimizer, *loaders)."
         )
-    running = execute.current()
-    if running is not None and running.thread == threading.get_ident():
-        running.add_objects(("setup", each) for each in objects)
+    if running := execute.here():
+        running.add_objects(discover.objects(("setup", each) for each in objects))
     return objects if len(objects) > 1 else model
 
 
@@ -124,18 +154,30 @@ def notes_on(owner: Any) -> dict[Any, Any]:
     return running.job.notes_on(owner) if running else _pass_state.setdefault(owner, {})
 
 
+def undecorated(function: Callable[..., Any]) -> tuple[Callable[..., Any], Flags]:
+    """The plain function or method, and the flags that it was decorated with."""
+    _check_function(function)
+    if isinstance(function, types.MethodType):
+        plain, flags = undecorated(function.__func__)
+        return types.MethodType(plain, function.__self__), flags
+    if isinstance(function, types.FunctionType) and function in _decorated:
+        return vars(function)["__wrapped__"], _decorated[function]
+    return function, {}
+
+
 def _checked(flags: Flags) -> Config:
     return registry.checked(parse(flags))
 
 
 def _accelerated_method(method: Callable[..., Any]) -> Callable[..., Any]:
     _check_function(method)
+    said: set[str] = set()
 
     @functools.wraps(method)
     def train(self: NanoTrainer, /, *args: Any, **kwargs: Any) -> Any:
         report = Report()
         try:
-            return _call(self._settings, method, (self, *args), kwargs, report)
+            return _call(self._settings, method, (self, *args), kwargs, report, said)
         finally:
             self.report = report
 
@@ -144,12 +186,13 @@ def _accelerated_method(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def _decorate(settings: Config, function: Callable[..., Any]) -> Any:
     _check_function(function)
+    said: set[str] = set()
 
     @functools.wraps(function)
     def accelerated(*args: Any, **kwargs: Any) -> Any:
         report = Report()
         try:
-            return _call(settings, function, args, kwargs, report)
+            return _call(settings, function, args, kwargs, report, said)
         finally:
             cast(Any, accelerated).report = report
 
@@ -172,46 +215,90 @@ def _check_function(function: Any) -> None:
 
 
 def _call(
-    settings: Config, function: Callable[..., Any], args: Any, kwargs: Any, report: Report
+    settings: Config,
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    report: Report,
+    said: set[str],
 ) -> Any:
-    started = time.perf_counter()
+    """`said` has the warnings that this function gives once, and not in each call."""
     roots = discover.roots(function, args, kwargs)
-    running = execute.current()
-    if running is not None and running.thread == threading.get_ident():
-        report.mode = "part of the accelerated call around it, with that call's flags"
-        running.add_objects(roots)
+    if outer := _outer_call(report):
+        outer.add_objects(discover.objects(roots))
         return function(*args, **kwargs)
-    job = Job(launch.settled(settings), report=report)
-    discover.extend(job, roots)
+    job = _job(settings, discover.objects(roots), report)
     if elsewhere := discover.other_device(job, roots):
         report.mode = f"plain: {elsewhere}, not on the CPU"
-        if settings.sparsity is not None or settings.precision or launch.is_needed(job.config):
-            job.warn(f"This call runs without its flags, because {elsewhere}.\nMove it to the CPU.")
+        job.warn(f"This call runs without its flags, because {elsewhere}.\nMove it to the CPU.")
         return function(*args, **kwargs)
     _check_job(job, function)
-    native_library.warn_once_if_missing(job.warn)
-    job.notes = {o: _pass_state[o] for o in (*job.modules, *job.optimizers) if o in _pass_state}
-    counted = None
-    if (
-        job.config.counted_by == "measuring"
-        and running is None
-        and not launch.is_needed(job.config)
-    ):
-        with _in_process:
-            count, how = interrupts.held(process_count.measured, job)
-        job.config, counted = (
-            dataclasses.replace(job.config, num_processes=count),
-            f"{count}; {how}",
-        )
-    try:
-        if running is None and launch.is_needed(job.config):
+    with _reported(job, said):
+        if job.config.counted_by == "measuring" and not launch.is_needed(job.config):
+            with _measuring:
+                count, how = interrupts.held(process_count.measured, job)
+            job.config = dataclasses.replace(job.config, num_processes=count)
+            job.counted = f"{count}; {how}"
+        if launch.is_needed(job.config):
             return launch.run(job, function, args, kwargs)
         return interrupts.held(_call_here, job, function, args, kwargs)
+
+
+@contextlib.contextmanager
+def _block(settings: Config, report: Report) -> Iterator[None]:
+    if _outer_call(report):
+        yield
+        return
+    job = _job(settings, [], report)
+    if job.config.whole_batches:
+        raise ConfigError(
+            "Whole-batch mode (auto_lr=True or split_batches=False) runs a function in every "
+            "worker, and a block or a script can't be run again.\nPut the loop in a function "
+            "under @accelerate, or leave these flags out."
+        )
+    if launch.is_needed(job.config):
+        raise ConfigError(
+            f"{job.config.num_processes} processes need a function to run, and a block or a "
+            "script is none.\nPut the loop in a function under @accelerate, or use one process."
+        )
+    with _reported(job, set()), _cores(job), execute.in_force(job):
+        yield
+
+
+def _outer_call(report: Report) -> execute.Running | None:
+    """A thread that only follows another's call makes its own calls with their own flags."""
+    running = execute.here()
+    if running is None or running.job.hooks.follows:
+        return None
+    report.mode = "part of the accelerated call around it, with that call's flags"
+    return running
+
+
+def _job(settings: Config, objects: list[Any], report: Report) -> Job:
+    if execute.current() and not execute.here():  # another thread of a worker
+        settings = dataclasses.replace(settings, num_processes=1, counted_by="user")
+    job = Job(launch.settled(settings), objects)
+    job.notes.update(
+        {o: _pass_state[o] for o in (*job.modules, *job.optimizers) if o in _pass_state}
+    )
+    job.report = report
+    return job
+
+
+@contextlib.contextmanager
+def _reported(job: Job, said: set[str]) -> Iterator[None]:
+    started, report = time.perf_counter(), job.report
+    native_library.warn_once_if_missing(job.warn)
+    try:
+        yield
     finally:
         _pass_state.update(job.notes)
-        if counted is not None:
-            report.tuned = {"num_processes": counted, **report.tuned}
-        report.seconds = time.perf_counter() - started
+        if job.counted is not None:
+            report.tuned = {"num_processes": job.counted, **report.tuned}
+        report.seconds, report.advice = time.perf_counter() - started, advice.for_job(job)
+    if (reason := advice.why_nothing_gained(job)) and reason not in said:
+        said.add(reason)
+        job.warn(f"Nothing in this call could be accelerated: {reason}")
 
 
 def _check_job(job: Job, function: Callable[..., Any]) -> None:
@@ -226,21 +313,8 @@ def _check_job(job: Job, function: Callable[..., Any]) -> None:
 
 
 def _call_here(job: Job, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    # Waiting could deadlock: the running call may itself be waiting for this thread.
-    if execute.current() is not None or not _in_process.acquire(blocking=False):
-        job.report.mode = "plain: another thread's accelerated call was running"
-        warnings.warn(
-            "Another thread is inside an accelerated call, so this one runs without its flags. "
-            "Make the calls one after the other.",
-            NanoAccelWarning,
-            stacklevel=6,
-        )
-        return interrupts.released(function, *args, **kwargs)
-    try:
-        with _cores(job):
-            return execute.run(job, function, args, kwargs)
-    finally:
-        _in_process.release()
+    with _cores(job):
+        return execute.run(job, function, args, kwargs)
 
 
 @contextlib.contextmanager

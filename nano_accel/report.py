@@ -4,9 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import html
+from collections.abc import Iterable
 from typing import Any
 
-_PARTS = ("data", "forward", "backward", "exchange", "optimizer", "other")
+# With its colour in a notebook.
+_PARTS = {
+    "data": "#e69f00",
+    "forward": "#56b4e9",
+    "backward": "#0072b2",
+    "exchange": "#d55e00",
+    "optimizer": "#009e73",
+    "tuning": "#cc79a7",
+    "other": "#999999",
+}
+# Passes that only serve the others.
+_BACKGROUND = "allocator", "tuning", "timing", "loss_scale"
+_MOST_LINES, _WIDEST = 15, 160
 
 SINGLE, SPLIT, WHOLE_BATCHES = "one process", "split", "whole batches"
 
@@ -30,7 +43,7 @@ class ModelCalls:
 
 @dataclasses.dataclass
 class Report:
-    """What the last call of an accelerated function did.
+    """What the last call of an accelerated function did. Printing it gives a summary.
 
     >>> print(train.report)
     >>> train.report.to_dict()["applied"]
@@ -52,36 +65,115 @@ class Report:
     spent: dict[str, float] = dataclasses.field(default_factory=lambda: dict.fromkeys(_PARTS, 0.0))
     # For each operator in which one of our kernels raised, and PyTorch's ran instead: the error.
     failed: dict[str, str] = dataclasses.field(default_factory=dict)
+    # How often each operator ran in a kernel that we chose, and how often each other pass acted.
+    operators: dict[str, int] = dataclasses.field(default_factory=dict)
+    uses: dict[str, int] = dataclasses.field(default_factory=dict)
+    # The seconds of forward and backward that those kernels took.
+    in_kernels: float = 0.0
+    # What would help most, best first.
+    advice: list[str] = dataclasses.field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain values, ready for JSON."""
         return dataclasses.asdict(self)
 
+    def count(self, name: str, *, is_operator: bool = False) -> None:
+        counts = self.operators if is_operator else self.uses
+        counts[name] = counts.get(name, 0) + 1
+
+    def include(self, other: Report) -> None:
+        """Adds what another thread of the call did. This one is taken to have waited for it."""
+        for own, more in ((self.operators, other.operators), (self.uses, other.uses)):
+            own.update({name: own.get(name, 0) + count for name, count in more.items()})
+        for name in other.applied.keys() - self.applied.keys():
+            self.applied[name] = other.applied[name]
+            self.skipped.pop(name, None)
+        for part in _PARTS.keys() - {"other"}:
+            self.spent[part] += other.spent[part]
+            self.spent["other"] = max(0.0, self.spent["other"] - other.spent[part])
+        self.steps += other.steps
+        self.in_kernels += other.in_kernels
+        self.models, self.tuned = other.models | self.models, other.tuned | self.tuned
+        self.failed = other.failed | self.failed
+
+    def acting_passes(self) -> list[str]:
+        """Those that changed how the loop ran, less the operators."""
+        return [name for name in self.applied if name not in (*_BACKGROUND, *self.operators)]
+
+    def shares(self) -> dict[str, float]:
+        """Each part's share of the time, where it has any. Tuning is no part of a step."""
+        parts = {part: spent for part, spent in self.spent.items() if spent and part != "tuning"}
+        return {part: spent / sum(parts.values()) for part, spent in parts.items()}
+
     def _rows(self) -> list[tuple[str, str]]:
         if not self.num_processes:
             return [("mode", self.mode)]
-        several = f", {self.num_processes} processes over {self.exchange}" if self.exchange else ""
-        state = "pinned to" if self.pinned else "not pinned, on"
-        return [
-            ("mode", self.mode + several),
-            *((f"worker {rank}", f"{state} cores {c}") for rank, c in enumerate(self.cores)),
-            ("threads", f"{self.threads} in worker 0"),
-            *(("applied", f"{name}: {what}") for name, what in self.applied.items()),
-            *(("skipped", f"{name}: {why}") for name, why in self.skipped.items()),
+        rows = [("mode", self._mode()), *self._work()]
+        last = [*self._times(), *(("try", each) for each in self.advice[:2])]
+        notes = [
             *(("failed", f"our {name}: {error}") for name, error in self.failed.items()),
             *(("model", f"{name}: {calls}") for name, calls in self.models.items()),
-            *(("tuned", f"{key}: {choice}") for key, choice in self.tuned.items()),
-            ("time", f"{self.seconds:.2f} s"),
-            *([("step", self._step())] if self.steps else []),
         ]
+        room = _MOST_LINES - 1 - len(rows) - len(last)
+        if len(notes) > room:
+            notes[room - 1 :] = [("", f"and {len(notes) - room + 1} more, in the report's fields")]
+        return [(key, _one_line(text)) for key, text in (*rows, *notes, *last)]
 
-    def _step(self) -> str:
-        parts = (f"{part} {spent / self.steps * 1e3:.2f}" for part, spent in self.spent.items())
-        return f"ms, mean of {self.steps}: {', '.join(parts)}"
+    def _mode(self) -> str:
+        threads = _counted(self.threads, "thread")
+        if not self.exchange:
+            pinned = f", pinned to cores {_span(self.cores[0])}" if self.pinned else ""
+            return f"{self.mode}, {threads}{pinned}"
+        cores = " | ".join(map(_span, self.cores))
+        state = "pinned to" if self.pinned else "not pinned, on"
+        processes = f"{self.num_processes} processes over {self.exchange}"
+        return f"{self.mode}, {processes}, {threads} each, {state} cores {cores}"
+
+    def _work(self) -> Iterable[tuple[str, str]]:
+        in_models = self.spent["forward"] + self.spent["backward"]
+        if self.operators:
+            share = f": {self.in_kernels / in_models:.0%} of the model's time" if in_models else ""
+            yield "operators", ", ".join(self.operators) + share
+        if passes := self.acting_passes():
+            yield "applied", ", ".join(passes)
+
+    def _times(self) -> Iterable[tuple[str, str]]:
+        tuning = self.spent["tuning"]
+        yield "time", f"{self.seconds:.2f} s" + f", {tuning:.2f} of them tuning" * (tuning >= 0.005)
+        if shares := self.shares():
+            parts = ", ".join(f"{part} {share:.0%}" for part, share in shares.items())
+            total = sum(self.spent[part] for part in shares) / max(self.steps, 1) * 1e3
+            mean = f"{total:.2f} ms, mean of {self.steps}: " if self.steps else ""
+            yield "step" if self.steps else "spent", mean + parts
 
     def __str__(self) -> str:
         return "\n".join(["nano_accel", *(f"  {key:<9} {text}" for key, text in self._rows())])
 
     def _repr_html_(self) -> str:
         row = '<tr><th>{}</th><td style="text-align:left">{}</td></tr>'
-        return f"<table>{''.join(row.format(k, html.escape(t)) for k, t in self._rows())}</table>"
+        rows = [row.format(key, html.escape(text) + self._bar(key)) for key, text in self._rows()]
+        return f"<table>{''.join(rows)}</table>"
+
+    def _bar(self, key: str) -> str:
+        if key not in ("step", "spent"):
+            return ""
+        piece = (
+            '<div title="{0} {1:.0%}" style="width:{1:.1%};background:{2};color:#fff;'
+            'overflow:hidden;white-space:nowrap;text-indent:4px">{0}</div>'
+        )
+        pieces = (piece.format(part, share, _PARTS[part]) for part, share in self.shares().items())
+        return f'<div style="display:flex;width:36em">{"".join(pieces)}</div>'
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _span(cores: list[int]) -> str:
+    is_run = len(cores) > 1 and cores == [*range(cores[0], cores[-1] + 1)]
+    return f"{cores[0]}-{cores[-1]}" if is_run else ",".join(map(str, cores))
+
+
+def _one_line(text: str) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= _WIDEST else text[: _WIDEST - 3] + "..."

@@ -82,6 +82,6 @@ def every_pass_applies(monkeypatch):
 
     monkeypatch.setattr(cpus, "has_native", lambda dtype: True)
     for setting in forcing.THRESHOLDS:
-        if setting[1] not in ("_FEWEST_TO_SKIP", "_FEWEST_FOR_OURS"):
+        if setting[1] != "_FEWEST_TO_SKIP":
             monkeypatch.setattr(*setting)
     monkeypatch.setattr(Tuner, "choose", lambda _, key, names, measure: names["PyTorch" in names])

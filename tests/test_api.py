@@ -1,5 +1,4 @@
 import inspect
-import threading
 
 import oracle
 import pytest
@@ -7,7 +6,7 @@ import torch
 from zoo.parts import batches, classify, fit, mlp, sgd
 
 import nano_accel
-from nano_accel import ConfigError, NanoAccelWarning, NanoTrainer, accelerate
+from nano_accel import ConfigError, NanoTrainer, accelerate
 
 
 def test_the_decorator_keeps_the_name_and_the_signature():
@@ -121,17 +120,3 @@ def test_a_nested_call_is_part_of_the_outer_one(workers):
         expected = fit(*classify(mlp())[1:])
     oracle.assert_same(run(accelerate(num_processes=workers)), expected)
     oracle.assert_same(run(accelerate), expected)
-
-
-def test_a_call_from_a_thread_that_a_call_waits_for_runs_plain_and_says_so():
-    results = []
-
-    @accelerate
-    def outer():
-        thread = threading.Thread(target=lambda: results.append(accelerate(lambda: 7)()))
-        thread.start()
-        thread.join()
-
-    with pytest.warns(NanoAccelWarning, match="Another thread"):
-        outer()
-    assert results == [7]

@@ -36,7 +36,13 @@ def test_the_language_model_learns_the_same_plain_and_accelerated():
     plain, fast = ([*map(float, pair)] for pair in re.findall(r"loss (\S+) -> (\S+) in", output))
     assert plain[1] < plain[0] - 0.5
     assert fast == pytest.approx(plain, abs=1e-3)
-    assert "fused steps for Adam" in output
+    assert re.search("applied.*fused", output)
+
+
+@pytest.mark.slow
+def test_the_sweep_finds_the_same_in_each_way():
+    found = re.findall(r"test accuracy ([\d.]+)%", run("sweep.py", "--epochs 1").stdout)
+    assert [*map(float, found)] == pytest.approx([float(found[0])] * 3, abs=1)
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import nano_accel
-from nano_accel.config.flags import Flags
+from nano_accel.config.flags import Config, Flags
 
 ROOT = Path(__file__).parent.parent
 JOB = ("config", "modules", "optimizers", "loaders")
@@ -34,10 +34,19 @@ def described(name, value):
     if isinstance(value, type) and issubclass(value, BaseException):
         yield f"{name}: {', '.join(base.__name__ for base in value.__bases__)}"
         return
-    if dataclasses.is_dataclass(value):  # we make these, and a program only reads them
-        fields = JOB if name == "passes.Job" else [f.name for f in dataclasses.fields(value)]
-        assert all(field in value.__dataclass_fields__ for field in fields)
-        yield from (f"{name}.{field}" for field in fields if field[0] != "_")
+    if name == "passes.Job":  # we make these, and a program only reads them
+        yield from (
+            f"{name}.{field}"
+            for field in (*JOB, "rank", "world_size", "mode")
+            if hasattr(value(Config()), field)
+        )
+        ours = []
+        yield from (
+            f"{name}.{each}{inspect.signature(getattr(value, each))}".replace("'", "")
+            for each in ("parameters", "notes_on", "warn")
+        )
+    elif dataclasses.is_dataclass(value):
+        yield from (f"{name}.{f.name}" for f in dataclasses.fields(value) if f.name[0] != "_")
     else:
         yield f"{name}{inspect.signature(value)}".replace("'", "")
     for kind in ours[:1]:

@@ -35,7 +35,7 @@ def machine() -> str:
     """A name for all that decides which candidate is fastest, but the call itself."""
     library = native_library.loaded()
     kernels = library and (library.version, library.variant)
-    # Virtual machines with one CPU name may candidates different instructions.
+    # Virtual machines with one CPU name may offer different instructions.
     described = f"{cpus.name()} {[*filter(cpus.has, _FEATURES)]} {torch.__version__} {kernels}"
     return hashlib.sha256(described.encode()).hexdigest()[:16]
 
@@ -102,12 +102,12 @@ def adopt(stored: Mapping[str, str]) -> None:
                 with contextlib.suppress(OSError, ValueError):
                     (each / key).unlink()
             _store(place, key, choice, can_lock and key in provisional)
-    for each in listeners:
+    for each in [*listeners.values()]:
         each.clear()
 
 
 # The choices that running calls keep at hand, which `adopt` outdates.
-listeners: list[dict[str, str]] = []
+listeners: dict[int, dict[str, str]] = {}
 
 
 def _find(place: Path | None, key: str, can_lock: bool) -> str | None:

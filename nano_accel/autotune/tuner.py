@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,6 +36,8 @@ class Tuner:
         self._measures = False
         self.fixed: Mapping[str, str] | None = None
         self._prepares = False
+        # Calls a function, and counts its time for a part of the step.
+        self.timed: Callable[..., Any] = lambda part, function, *args: function(*args)
 
     def share(self, workers: list[int], fixed: Mapping[str, str] | None, prepares: bool) -> None:
         """`workers` are the call's processes on this host, which don't make the machine busy.
@@ -47,12 +50,12 @@ class Tuner:
     @contextlib.contextmanager
     def measuring(self) -> Iterator[None]:
         self._measures = True
-        cache.listeners.append(self._chosen)
+        cache.listeners[id(self)] = self._chosen
         try:
             yield
         finally:
             self._measures = False
-            cache.listeners[:] = [each for each in cache.listeners if each is not self._chosen]
+            cache.listeners.pop(id(self), None)
 
     def choose(self, key: str, candidates: Sequence[str], measure: Callable[[], str]) -> str:
         if not self._measures:
@@ -62,7 +65,7 @@ class Tuner:
         choice = self._chosen.get(key)
         if choice is None:
             if self.fixed is None or self._prepares:
-                choice = cache.look_up(key) or self._measure(key, measure)
+                choice = cache.look_up(key) or self.timed("tuning", self._measure, key, measure)
             if self.fixed is not None:
                 choice = self.fixed.get(key)
             if choice is None or choice not in candidates:

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from nano_accel.engine.job import Job
 from nano_accel.system import object_graph
 
-# A longer container is data. A model that is missed in one runs as it would in the plain call.
+# A longer container is data. A model in one is taken in when it is first used.
 _LONGEST_CONTAINER = 1000
 
 
@@ -29,19 +29,10 @@ def roots(
     return [*((f"argument {name!r}", v) for name, v in named.items()), ("the function", function)]
 
 
-def extend(job: Job, starts: Iterable[tuple[str, Any]]) -> None:
-    """Adds to `job` what the object graph of `starts` holds. Of modules it keeps the outermost."""
-    modules = list(job.modules)
-    for _, node in object_graph.walk(starts, _may_hold_more):
-        for kind, known in (
-            (nn.Module, modules),
-            (Optimizer, job.optimizers),
-            (DataLoader, job.loaders),
-        ):
-            if isinstance(node, kind) and not any(node is other for other in known):
-                known.append(node)  # type: ignore[arg-type]
-    inner = {id(m) for module in modules for m in module.modules() if m is not module}
-    job.modules = [m for m in modules if id(m) not in inner and any(True for _ in m.parameters())]
+def objects(starts: Iterable[tuple[str, Any]]) -> list[Any]:
+    """The modules, optimizers and loaders in the object graph of `starts`."""
+    nodes = (node for _, node in object_graph.walk(starts, _may_hold_more))
+    return [node for node in nodes if isinstance(node, (nn.Module, Optimizer, DataLoader))]
 
 
 def other_device(job: Job, starts: Iterable[tuple[str, Any]]) -> str | None:

@@ -4,32 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch import nn
 
 from nano_accel.distributed import modes
 from nano_accel.distributed.comm.group import Group
 from nano_accel.distributed.comm.transport import Cancelled
-from nano_accel.engine import discover
+from nano_accel.engine.followers import Followers
 from nano_accel.engine.job import Job
 from nano_accel.engine.step_tracker import StepTracker
-from nano_accel.hooks import Hooks
+from nano_accel.hooks import Hooks, seats
 from nano_accel.passes import registry
+from nano_accel.passes.interface import Pass
 from nano_accel.report import ModelCalls, Report
 from nano_accel.system import interrupts
 
 
 class Running:
-    """The call that is running in this process. The hooks are process-wide, so there is one."""
+    """A call, in one thread."""
 
-    def __init__(self, job: Job, tracker: StepTracker) -> None:
-        self.job, self.tracker = job, tracker
-        self.thread = threading.get_ident()
+    def __init__(self, job: Job, tracker: StepTracker | None = None) -> None:
+        self.job, self.tracker = job, tracker or StepTracker()
         self.data_parallel = modes.for_job(job)
-        self.applied = contextlib.ExitStack()
+        # The user's own passes are applied again for each new object, and ours only by `setup`.
+        self.applied, self._added = contextlib.ExitStack(), contextlib.ExitStack()
 
     def shielded(self) -> contextlib.AbstractContextManager[None]:
         group = self.job.group
@@ -37,48 +39,89 @@ class Running:
 
     def apply(self) -> None:
         job = self.job
-        job.hooks = Hooks()
-        job.hooks.calls.on_other_device = functools.partial(_report_device, job.report)
+        job.hooks, job.on_model, job.on_thread = Hooks(), [], []
+        job.hooks.owner, job.hooks.on_use = self, self._take_in
+        job.hooks.calls.on_plain = functools.partial(_report_plain, job.report)
+        job.hooks.steps.hoists_closures = job.group is None
         job.report.mode, job.report.applied, job.report.skipped = job.mode, {}, {}
         if self.data_parallel is not None:
             self.tracker.attach(job.hooks)
             self.applied.enter_context(self.data_parallel.attached())
-        for each in registry.in_order(job.config):
-            reason = registry.skip_reason(each, job)
-            if reason is None:
-                job.report.applied[each.name] = self.applied.enter_context(each.apply(job)) or "on"
-            else:
-                job.report.skipped[each.name] = reason
-        self.applied.enter_context(job.hooks.installed(job.modules))
+        passes = registry.in_order(job.config)
+        self._apply([each for each in passes if each not in job.config.passes], self.applied)
+        self.applied.push(self._added)
+        self._apply_added()
 
-    def add_objects(self, roots: Iterable[tuple[str, Any]]) -> None:
-        """Adds objects that the function made, and applies the passes to the larger job."""
+    def _apply(self, passes: Iterable[Pass], stack: contextlib.ExitStack) -> None:
+        report = self.job.report
+        for each in passes:
+            reason = registry.skip_reason(each, self.job)
+            report.applied.pop(each.name, None)
+            report.skipped.pop(each.name, None)
+            if reason is None:
+                report.applied[each.name] = stack.enter_context(each.apply(self.job)) or "on"
+            else:
+                report.skipped[each.name] = reason
+
+    def _apply_added(self) -> None:
+        config = self.job.config
+        self._added.close()
+        if config.passes:
+            self._apply([p for p in registry.in_order(config) if p in config.passes], self._added)
+
+    def _take_in(self, new: Any) -> None:
         job = self.job
-        known = [*job.modules, *job.optimizers, *job.loaders]
-        parameters = {id(parameter) for parameter in job.parameters()}
-        discover.extend(job, roots)
-        now = [*job.modules, *job.optimizers, *job.loaders]
-        if list(map(id, known)) == list(map(id, now)):
+        if isinstance(new, nn.Module):
+            job.dtypes.update(each.dtype for each in itertools.islice(new.parameters(), 1))
+        if job.has(new):
             return
-        if job.group is not None and job.scattered and not job.group.alone:
+        if job.group is None:
+            interrupts.held(self._add_here, [new], False)
+        elif isinstance(new, nn.Module):
+            # The workers' job is what they all have, and only `setup` says that they all have it.
+            interrupts.held(self._announce, [new], False)
+
+    def _add_here(self, objects: list[Any], is_early: bool) -> None:
+        if [each for each in objects if self.job.add(each)]:
+            self._announce(objects, is_early)
+            self._apply_added()
+
+    def _announce(self, objects: list[Any], is_early: bool) -> None:
+        for model in (each for each in objects if isinstance(each, nn.Module)):
+            for listener in self.job.on_model:
+                listener(model, is_early)
+
+    def add_objects(self, objects: list[Any]) -> None:
+        """Adds objects that the function made, before their first use."""
+        job = self.job
+        if job.group is None:
+            return interrupts.held(self._add_here, objects, True)
+        parameters = {id(parameter) for parameter in job.parameters()}
+        if not [each for each in objects if job.add(each)]:
+            return None
+        if job.scattered and not job.group.alone:
             # A worker that has failed would miss the passes' collectives.
             job.group.barrier("setup()")
-        interrupts.held(self._apply_again, parameters)
+        return interrupts.held(self._apply_again, parameters)
 
     def _apply_again(self, parameters: set[int]) -> None:
         job = self.job
+        assert self.data_parallel is not None
         with self.shielded():
             self.applied.close()
-            if self.data_parallel is not None:
-                if self.data_parallel.mode != job.mode:
-                    self.data_parallel = modes.for_job(job)
-                assert self.data_parallel is not None
-                self.data_parallel.adopt([p for p in job.parameters() if id(p) not in parameters])
-            self.apply()
+            if self.data_parallel.mode != job.mode:
+                self.data_parallel = modes.for_job(job)
+            assert self.data_parallel is not None
+            self.data_parallel.adopt([p for p in job.parameters() if id(p) not in parameters])
+            self.start()
+
+    def start(self) -> None:
+        self.apply()
+        self.applied.enter_context(self.job.hooks.installed())
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         with self.shielded():
-            self.apply()
+            self.start()
         result = interrupts.released(function, *args, **kwargs)
         # A closed transport: the function has caught a Ctrl-C that hit each worker somewhere else.
         if self.data_parallel is not None and not self.data_parallel.group.transport.closed:
@@ -101,17 +144,47 @@ class Running:
             self.job.scattered.add("a step that was cut short")
 
 
-def _report_device(report: Report, module: torch.nn.Module, device: torch.device) -> None:
+def _report_plain(report: Report, module: nn.Module, reason: str) -> None:
     calls = report.models.setdefault(type(module).__name__, ModelCalls())
     calls.whole += 1
-    calls.reason = f"it ran as in the plain call, since it or its input is on {device}, not the CPU"
+    calls.reason = f"it ran as in the plain call, since {reason}"
 
 
-_running: Running | None = None
+# A worker has one call at a time.
+_in_worker: Running | None = None
+
+
+def here() -> Running | None:
+    """The call that this thread has made, or follows."""
+    hooks = seats.local.seat.hooks
+    return hooks and hooks.owner
 
 
 def current() -> Running | None:
-    return _running
+    """The same, but a worker's other threads get the worker's call."""
+    return here() or _in_worker
+
+
+@contextlib.contextmanager
+def in_force(job: Job) -> Iterator[None]:
+    """The passes of a call with one process, in this thread and in those that follow it."""
+    job.report.num_processes, job.report.threads = 1, torch.get_num_threads()
+    running = Running(job)
+    followers = Followers(job, _following)
+    with contextlib.ExitStack() as stack:
+        stack.callback(followers.report)
+        stack.push(running.applied)
+        running.start()
+        stack.enter_context(followers.admitted())
+        yield
+
+
+def _following(job: Job) -> contextlib.ExitStack:
+    running = Running(job)
+    with running.applied:
+        running.apply()
+        running.applied.push(job.hooks.steps.close)
+        return running.applied.pop_all()
 
 
 def run(
@@ -122,12 +195,15 @@ def run(
     tracker: StepTracker | None = None,
 ) -> Any:
     """The whole of one call, in the caller or in a worker. Fills `job.report` as it goes."""
-    global _running
+    global _in_worker
+    if job.group is None:
+        with in_force(job):
+            return interrupts.released(function, *args, **kwargs)
     job.report.num_processes, job.report.threads = job.world_size, torch.get_num_threads()
-    running = Running(job, tracker or StepTracker())
+    running = Running(job, tracker)
     failure: BaseException | None = None
     try:
-        _running = running
+        _in_worker = running
         with running.applied:
             try:
                 return running.call(function, args, kwargs)
@@ -135,11 +211,10 @@ def run(
                 failure = error
                 raise
             finally:
-                if job.group is not None:
-                    running.regroup(job.group, failure)
+                running.regroup(job.group, failure)
     except Cancelled:
         if failure is None:
             raise
         raise failure from failure.__cause__  # an undo that found a worker dead is not the cause
     finally:
-        _running = failure = None
+        _in_worker = failure = None

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import sys
 import traceback
 import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
@@ -34,32 +38,79 @@ class Join:
         return group.size - self.joined
 
 
-@dataclasses.dataclass
 class Job:
-    """The modules, optimizers and loaders of a call, with its settings and its workers."""
+    """The modules, optimizers and loaders of a call, with its settings and its workers.
 
-    config: Config
-    modules: list[nn.Module] = dataclasses.field(default_factory=list)
-    optimizers: list[Optimizer] = dataclasses.field(default_factory=list)
-    loaders: list[DataLoader[Any]] = dataclasses.field(default_factory=list)
-    # For each module and optimizer, what passes keep from one call to the next.
-    notes: dict[Any, dict[Any, Any]] = dataclasses.field(default_factory=dict)
-    group: Group | None = None
-    hooks: Hooks = dataclasses.field(default_factory=Hooks)
-    report: report.Report = dataclasses.field(default_factory=report.Report)
-    # The ids of the parameters of which each worker holds, and trains, only its own shard.
-    sharded: set[int] = dataclasses.field(default_factory=set)
-    # Set by a launcher that can collect a tensor from all the workers. Undoing a pass may then
-    # leave a tensor in parts: its shards by rank, of which each worker has only its own.
-    parts: dict[int, list[Tensor]] | None = None
-    # The names of the passes under which no worker holds the objects whole. While there is one,
-    # worker 0's objects are not written back.
-    scattered: set[str] = dataclasses.field(default_factory=set)
-    join: Join = dataclasses.field(default_factory=Join)
-    # Whether the weights are copies in another dtype for the length of the call.
-    recast: bool = False
-    tuner: Tuner = dataclasses.field(default_factory=Tuner)
-    _warned: set[str] = dataclasses.field(default_factory=set)
+    It keeps none of them alive, so a model that the function drops is freed.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        objects: Iterable[Any] = (),
+        notes: Mapping[Any, dict[Any, Any]] = {},
+        group: Group | None = None,
+    ) -> None:
+        self.config, self.group = config, group
+        self._objects: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        # For each module and optimizer, what passes keep from one call to the next.
+        self.notes = weakref.WeakKeyDictionary(notes)
+        self.hooks, self.report, self.tuner = Hooks(), report.Report(), Tuner()
+        # Each is told of a further model, and whether by `setup`, or else by its first call.
+        self.on_model: list[Callable[[nn.Module, bool], None]] = []
+        # Each is called in a further thread that goes on with this job.
+        self.on_thread: list[Callable[[], None]] = []
+        # The ids of the parameters of which each worker holds, and trains, only its own shard.
+        self.sharded: set[int] = set()
+        # Set by a launcher that can collect a tensor from all the workers. Undoing a pass may then
+        # leave a tensor in parts: its shards by rank, of which each worker has only its own.
+        self.parts: dict[int, list[Tensor]] | None = None
+        # The names of the passes under which no worker holds the objects whole. While there is one,
+        # worker 0's objects are not written back.
+        self.scattered: set[str] = set()
+        self.join = Join()
+        # Whether the weights are copies in another dtype for the length of the call.
+        self.recast = False
+        # Of the first parameter of each model that has been called.
+        self.dtypes: set[torch.dtype] = set()
+        # How `num_processes="auto"` came out, for the report.
+        self.counted: str | None = None
+        self._warned: set[str] = set()
+        for each in objects:
+            self.add(each)
+
+    def add(self, new: Any) -> bool:
+        """Of modules it keeps the outermost that have parameters. False if nothing has changed."""
+        if self.has(new):
+            return False
+        if isinstance(new, nn.Module):
+            if next(new.parameters(), None) is None:
+                return False
+            for layer in new.modules():
+                self._layers.add(layer)
+                self._objects.pop(id(layer), None)
+        self._objects[id(new)] = new
+        return True
+
+    def has(self, each: Any) -> bool:
+        return id(each) in self._objects or (isinstance(each, nn.Module) and each in self._layers)
+
+    @property
+    def objects(self) -> list[Any]:
+        return [*self.modules, *self.optimizers, *self.loaders]
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [each for each in self._objects.values() if isinstance(each, nn.Module)]
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [each for each in self._objects.values() if isinstance(each, Optimizer)]
+
+    @property
+    def loaders(self) -> list[DataLoader[Any]]:
+        return [each for each in self._objects.values() if isinstance(each, DataLoader)]
 
     @property
     def rank(self) -> int:
@@ -86,6 +137,16 @@ class Job:
 
     def notes_on(self, owner: nn.Module | Optimizer) -> dict[Any, Any]:
         return self.notes.setdefault(owner, {})
+
+    @contextlib.contextmanager
+    def reporting_use(self, name: str, reason: str | Callable[[], str]) -> Iterator[None]:
+        """Around a pass that is ready for any model. If it did nothing, it counts as skipped."""
+        try:
+            yield
+        finally:
+            if name not in self.report.uses and name not in self.report.operators:
+                self.report.applied.pop(name, None)
+                self.report.skipped[name] = reason if isinstance(reason, str) else reason()
 
     def warn(self, message: str) -> None:
         """Warns once in a call, at the user's own line."""

@@ -3,32 +3,37 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from torch import nn
-
-from nano_accel.hooks import backward, loaders, steps
-from nano_accel.hooks.calls import Calls
+from nano_accel.hooks import backward, calls, loaders, seats, steps
 from nano_accel.hooks.chain import Chain, Order
 
 
 class Hooks:
-    """Passes add wrappers to these chains before `installed` is entered."""
+    """One thread's chains. Passes add their wrappers before the thread takes its seat."""
 
     def __init__(self) -> None:
-        self.calls = Calls()
+        self.calls = calls.Calls(self)
         self.backward: Chain[backward.Wrapper] = Chain()
-        self.steps: Chain[steps.Wrapper] = Chain()
+        self.steps = steps.Steps()
         self.loaders: Chain[loaders.Wrapper] = Chain()
+        self.backward.add(Order.RECOMPUTED_CALLS, self.calls.in_backward)
+        # Is told of a model before its first call, and of each optimizer's step and loader's epoch.
+        self.on_use: Callable[[Any], None] = lambda _: None
+        # The call that threads started from this one follow, and whether this one follows it too.
+        self.leader: seats.Leader | None = None
+        self.follows = False
+        # Calls a function, and counts its time for a part of the step: timed(part, function, ...).
+        self.timed: Callable[..., Any] | None = None
+        # The running call that made these.
+        self.owner: Any = None
 
     @contextlib.contextmanager
-    def installed(self, modules: Sequence[nn.Module]) -> Iterator[None]:
-        if self.calls.models:
-            self.backward.add(Order.RECOMPUTED_CALLS, self.calls.in_backward)
-        with (
-            self.calls.installed(modules),
-            backward.wrapped(self.backward),
-            steps.wrapped(self.steps),
-            loaders.wrapped(self.loaders),
-        ):
+    def installed(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for place in (calls, backward, steps, loaders):
+                stack.enter_context(place.patch.held())
+            stack.push(self.steps.close)
+            stack.enter_context(seats.taken(self))
             yield

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from nano_accel.hooks import patches
-from nano_accel.hooks.chain import Chain
+from nano_accel.hooks import patches, seats
 from nano_accel.system import torch_private
 
 
@@ -57,18 +54,17 @@ Proceed = Callable[[Request], Any]
 Wrapper = Callable[[Proceed, Request], Any]
 
 
-def wrapped(wrappers: Chain[Wrapper]) -> contextlib.AbstractContextManager[None]:
-    thread = threading.get_ident()
+def _wrap(engine: Callable[..., Any]) -> Callable[..., Any]:
+    def plain(request: Request) -> Any:
+        return engine(*request[:-2], accumulate_grad=request.accumulates, **request.others)
 
-    def wrap(engine: Callable[..., Any]) -> Callable[..., Any]:
-        def plain(request: Request) -> Any:
-            return engine(*request[:-2], accumulate_grad=request.accumulates, **request.others)
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        hooks = seats.hooks()
+        if hooks is None:
+            return engine(*args, **kwargs)
+        return hooks.backward.around(plain)(Request.of(*args, **kwargs))
 
-        def entry(*args: Any, **kwargs: Any) -> Any:
-            request = Request.of(*args, **kwargs)
-            return (run if threading.get_ident() == thread else plain)(request)
+    return entry
 
-        run = wrappers.around(plain)
-        return entry if wrappers else engine
 
-    return patches.wrap(torch_private.ENGINE_ENTRY, wrap)
+patch = patches.shared(torch_private.ENGINE_ENTRY, _wrap)

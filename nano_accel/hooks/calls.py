@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import itertools
 import sys
-import threading
+import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function
 
-from nano_accel.hooks.chain import Chain
+from nano_accel.hooks import patches, seats
+from nano_accel.hooks.chain import Chain, Order
 from nano_accel.system import interrupts, pytree, torch_private
 
 Args = tuple[Any, ...]
@@ -22,6 +23,10 @@ Kwargs = dict[str, Any]
 # A wrapper gets the next in line first: wrapper(proceed, module or function, args, kwargs).
 Proceed = Callable[[Any, Args, Kwargs], Any]
 Wrapper = Callable[[Proceed, Any, Args, Kwargs], Any]
+
+# These only make a call faster, so a call in which they find nothing to do may go past them.
+_OPTIONAL = {Order.TIMING, Order.CHANNELS_LAST, Order.KERNELS}
+_MOST_KINDS = 1000
 
 
 def may_run_again() -> bool:
@@ -57,8 +62,8 @@ class WeakTensorSet:
 
 
 class _Functions(torch_private.FunctionMode):
-    def __init__(self, wrappers: Chain[Wrapper]) -> None:
-        self._run = wrappers.around(lambda function, args, kwargs: function(*args, **kwargs))
+    def __init__(self, run: Proceed) -> None:
+        self._run = run
 
     def __torch_function__(
         self, function: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -66,95 +71,151 @@ class _Functions(torch_private.FunctionMode):
         return self._run(function, args, kwargs or {})
 
 
+class _Parts(_Functions):
+    """With code of its own, since `call_site` must not stop at it."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        return self._run(function, args, kwargs or {})
+
+
+def by_parts(run: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Calls one of torch's Python functions, which a mode sees whole, so that `run` sees inside."""
+    return _under(_Parts(run), torch_private.opened(function), args, kwargs)
+
+
+def _under(mode: _Functions, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    try:
+        try:
+            mode.__enter__()
+            return function(*args, **kwargs)
+        finally:
+            torch_private.remove_function_mode(mode)
+    except BaseException as error:
+        interrupts.close_cut_contexts(error)  # one of PyTorch's would put the mode back
+        torch_private.remove_function_mode(mode)  # the first try may have been cut short
+        raise
+
+
+def _plain(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    return function(*args, **kwargs)
+
+
+class _Known:
+    """What has been found out about a module. It does not keep the module alive."""
+
+    def __init__(self, module: nn.Module, forget: Callable[[Any], Any]) -> None:
+        self.reference = weakref.ref(module, forget)
+        self.has_parameters = next(module.parameters(), None) is not None
+        self.is_compiled = torch_private.is_compiled(module)
+        self.holds_compiled = any(map(torch_private.is_compiled, torch_private.submodules(module)))
+        self.was_used = False
+        # The kinds of call in which there was nothing to do.
+        self.idle: set[Any] = set()
+
+
 class Calls:
-    """The wrappers in `models` see each outermost call of a model, or of one of its layers.
+    """The wrappers in `models` see each outermost call of a module that has parameters.
 
     While one runs it may add to `functions`, which then see every torch function in that call.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, hooks: Any) -> None:
         self.models: Chain[Wrapper] = Chain()
         self.functions: Chain[Wrapper] = Chain()
-        # For a torch function, what gives its candidate implementations.
-        self.kernels: dict[Any, Callable[..., Any]] = {}
+        # For a torch function, the operator that has other implementations of it.
+        self.kernels: dict[Any, Any] = {}
         # Runs a model or a layer at any depth, also in checks, which go past `models`.
         self.layer: Proceed = _own_call
-        # Is told of a model call that runs as in plain, because of a tensor on this device.
-        self.on_other_device: Callable[[nn.Module, torch.device], None] = lambda *_: None
-        self.inside = False
-        self._compiled: set[nn.Module] = set()
-        self._thread = threading.get_ident()
+        # Is told of a model call that runs as in plain, and why.
+        self.on_plain: Callable[[nn.Module, str], None] = lambda *_: None
+        self.inside = self.is_in_backward = False
+        # An optional wrapper sets this if it has done anything, or may do in a call of that kind.
+        self.worked = False
+        # Set while nothing needs to see the layers of a call.
+        self.passing = False
+        # The time in calls that went past the wrappers.
+        self.idle_seconds = 0.0
+        self._hooks = hooks
+        self._known: dict[int, _Known] = {}
 
     def run(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """Calls `module` past the wrappers, with the current `functions` in force."""
         before, self.inside = self.inside, True
         try:
-            if module in self._compiled:
+            if self.is_compiled(module):
                 return _own_call(module, args, kwargs)
             if not self.functions:
                 return self.layer(module, args, kwargs)
-            mode = _Functions(self.functions)
-            try:
-                try:
-                    mode.__enter__()
-                    return self._inner(module, args, kwargs)
-                finally:
-                    torch_private.remove_function_mode(mode)
-            except BaseException as error:
-                interrupts.close_cut_contexts(error)  # one of PyTorch's would put the mode back
-                torch_private.remove_function_mode(mode)  # the first try may have been cut short
-                raise
+            mode = _Functions(self.functions.around(_plain))
+            return _under(mode, self._inner, (module, args, kwargs), {})
         finally:
             self.inside = before
-
-    def is_own_thread(self) -> bool:
-        return threading.get_ident() == self._thread
 
     def is_compiled(self, module: nn.Module) -> bool:
         """Whether it holds compiled or scripted code, whose functions can't be intercepted."""
-        return module in self._compiled
+        return self._about(module).holds_compiled
 
     def in_backward(self, proceed: Callable[[Any], Any], request: Any) -> Any:
-        """Layers that checkpointing runs again during backward are not model calls."""
-        before, self.inside = self.inside, True
+        before, self.is_in_backward = self.is_in_backward, True
         try:
             return proceed(request)
         finally:
-            self.inside = before
-
-    @contextlib.contextmanager
-    def installed(self, roots: Sequence[nn.Module]) -> Iterator[None]:
-        modules = dict.fromkeys(m for root in roots for m in root.modules() if self.models)
-        slot = torch_private.CALL_SLOT
-        compiled = {m for m in modules if vars(m).get(slot) or torch_private.is_compiled(m)}
-        if compiled:
-            self._compiled = {m for m in modules if not compiled.isdisjoint(m.modules())}
-        untouched = {inner for module in compiled for inner in module.modules()}
-        hooked = [module for module in modules if module not in untouched]
-        self._outermost = self.models.around(self.run)
-        for module in hooked:
-            if next(module.parameters(), None) is not None:
-                vars(module)[slot] = _Slot(self, module)
-        try:
-            yield
-        finally:
-            for module in hooked:
-                if isinstance(vars(module).get(slot), _Slot):
-                    del vars(module)[slot]
+            self.is_in_backward = before
 
     def enter(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        is_idle = self.inside and not self.functions and self.layer is _own_call
-        is_ours = not is_idle and threading.get_ident() == self._thread
-        if not is_ours or torch_private.in_functional_transform():
-            return torch_private.own_call(module)(*args, **kwargs)
         if self.inside:
             return self._inner(module, args, kwargs)
+        known = self._known.get(id(module))
+        if known is None or not known.idle or kind_of(module, args, kwargs) not in known.idle:
+            return self._outermost(module, args, kwargs)
+        started = time.perf_counter()
+        try:
+            self.passing = True
+            return getattr(module, torch_private.OWN_CALL)(*args, **kwargs)
+        finally:
+            self.passing = False
+            self.idle_seconds += time.perf_counter() - started
+
+    def _outermost(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        if torch_private.is_bare(module) or torch_private.in_functional_transform():
+            return _own_call(module, args, kwargs)
+        known = self._about(module)
+        if not known.has_parameters:
+            return _own_call(module, args, kwargs)
+        if self.is_in_backward and (may_run_again() or torch_private.in_custom_backward()):
+            return self._passed(module, args, kwargs)  # checkpointing runs its layers again
+        if known.is_compiled:
+            self.on_plain(module, "it is compiled or scripted")
+            return self._passed(module, args, kwargs)
         given = pytree.operands(args, kwargs) or pytree.tensors((args, kwargs))
         for tensor in (*given, *itertools.islice(module.parameters(), 1)):
             if not tensor.is_cpu:
-                self.on_other_device(module, tensor.device)
-                return _own_call(module, args, kwargs)
-        return self._outermost(module, args, kwargs)
+                self.on_plain(module, f"it or its input is on {tensor.device}, not the CPU")
+                return self._passed(module, args, kwargs)
+        if not known.was_used:
+            known.was_used = True
+            self._hooks.on_use(module)
+        kind, self.worked = kind_of(module, args, kwargs), False
+        output = self.models.around(self.run)(module, args, kwargs)
+        if not self.worked and self.models.has_only(_OPTIONAL) and len(known.idle) < _MOST_KINDS:
+            known.idle.add(kind)
+        return output
+
+    def _passed(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        try:
+            self.passing = True
+            return _own_call(module, args, kwargs)
+        finally:
+            self.passing = False
+
+    def _about(self, module: nn.Module) -> _Known:
+        known = self._known.get(id(module))
+        if known is None:
+            forget = functools.partial(self._known.pop, id(module))
+            known = self._known[id(module)] = _Known(module, forget)
+        return known
 
     def _inner(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         encoder = isinstance(module, nn.TransformerEncoder)
@@ -162,7 +223,19 @@ class Calls:
             # Its inference path zeroes padded positions, and is off while functions are
             # intercepted. So it runs as one function.
             return handle_torch_function(transformer_encoder, (), module, *args, **kwargs)
-        return self.layer(module, args, kwargs)
+        if self.layer is _own_call or torch_private.in_functional_transform():
+            return getattr(module, torch_private.OWN_CALL)(*args, **kwargs)
+        known = self._about(module)
+        is_ours = known.has_parameters and not known.is_compiled
+        return (self.layer if is_ours else _own_call)(module, args, kwargs)
+
+
+def kind_of(module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    """What decides whether a call is large enough to gain anything."""
+    if len(args) == 1 and not kwargs and type(args[0]) is Tensor:
+        return module.training, torch.is_grad_enabled(), args[0].numel()
+    tensors = pytree.operands(args, kwargs) or pytree.tensors((args, kwargs), objects=True)
+    return module.training, torch.is_grad_enabled(), *(tensor.numel() for tensor in tensors)
 
 
 def _own_call(module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
@@ -189,15 +262,27 @@ def transformer_encoder(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return torch_private.own_call(module)(*args, **kwargs)
 
 
-class _Slot:
-    def __init__(self, calls: Calls, module: nn.Module) -> None:
-        self._calls, self._module = calls, module
+def _wrap(plain: Callable[..., Any]) -> Callable[..., Any]:
+    local, slot, own = seats.local, torch_private.CALL_SLOT, torch_private.OWN_CALL
+    is_pytorchs, dynamo = torch_private.is_module_call(plain), torch_private.dynamo_callback
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return torch_private.own_call(self._module)(*args, **kwargs)
-        return self._calls.enter(self._module, args, kwargs)
+    # It runs for every layer, in place of PyTorch's own frame, and is as short.
+    @functools.wraps(plain)
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return plain(module, *args, **kwargs)
+        hooks = local.seat.hooks
+        if hooks is not None and hooks.calls.passing:
+            if is_pytorchs and getattr(module, slot) is None:
+                return getattr(module, own)(*args, **kwargs)
+        elif not dynamo() and getattr(module, slot) is None:
+            hooks = hooks or seats.hooks(module)
+            if hooks is not None:
+                return hooks.calls.enter(module, args, kwargs)
+        return plain(module, *args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Recurrent layers copy and pickle this slot. It turns into None there.
-        return type(None), ()
+    torch_private.hide_from_dynamo(call)
+    return call
+
+
+patch = patches.shared("nn.Module.__call__", _wrap)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from typing import Any, Generic, TypeVar
 
 W = TypeVar("W", bound=Callable[..., Any])
@@ -51,25 +51,33 @@ class Chain(Generic[W]):
 
     def __init__(self) -> None:
         self._wrappers: dict[Order, W] = {}
+        self._last: tuple[Any, Any] = None, None  # what `around` was given, and gave
 
     def add(self, order: Order, wrapper: W) -> None:
         assert order not in self._wrappers, f"{order.name} is taken"
-        self._wrappers[order] = wrapper
+        self._wrappers[order], self._last = wrapper, (None, None)
 
     @contextlib.contextmanager
     def adding(self, order: Order, wrapper: W) -> Iterator[None]:
         """For the length of a block."""
-        self._wrappers[order] = wrapper
+        self._wrappers[order], self._last = wrapper, (None, None)
         try:
             yield
         finally:
+            self._last = None, None
             self._wrappers.pop(order, None)
 
     def around(self, innermost: Callable[..., Any]) -> Callable[..., Any]:
         """Each wrapper gets the next in line first: `wrapper(proceed, *arguments)`."""
-        for wrapper in reversed([*self]):
-            innermost = functools.partial(wrapper, innermost)
-        return innermost
+        if self._last[0] != innermost:
+            run = innermost
+            for wrapper in reversed([*self]):
+                run = functools.partial(wrapper, run)
+            self._last = innermost, run
+        return self._last[1]
+
+    def has_only(self, orders: Set[Order]) -> bool:
+        return self._wrappers.keys() <= orders
 
     def __iter__(self) -> Iterator[W]:
         return (self._wrappers[order] for order in sorted(self._wrappers))

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from nano_accel.hooks import patches
-from nano_accel.hooks.chain import Chain
+from nano_accel.hooks import patches, seats
 
 Proceed = Callable[[DataLoader[Any]], Iterator[Any]]
 Wrapper = Callable[[Proceed, DataLoader[Any]], Iterator[Any]]
@@ -33,14 +29,15 @@ class Epoch:
         return len(self._loader)
 
 
-def wrapped(wrappers: Chain[Wrapper]) -> contextlib.AbstractContextManager[None]:
-    owner = os.getpid(), threading.get_ident()
+def _wrap(plain: Proceed) -> Proceed:
+    def start(loader: DataLoader[Any]) -> Iterator[Any]:
+        hooks = seats.hooks()
+        if hooks is None:
+            return plain(loader)
+        hooks.on_use(loader)
+        return hooks.loaders.around(plain)(loader)
 
-    def wrap(plain: Proceed) -> Proceed:
-        def start(loader: DataLoader[Any]) -> Iterator[Any]:
-            return (run if (os.getpid(), threading.get_ident()) == owner else plain)(loader)
+    return start
 
-        run = wrappers.around(plain)
-        return start if wrappers else plain
 
-    return patches.wrap("utils.data.DataLoader.__iter__", wrap)
+patch = patches.shared("utils.data.DataLoader.__iter__", _wrap)

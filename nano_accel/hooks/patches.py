@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from nano_accel.system import torch_private
-from nano_accel.system.patching import patched
+from nano_accel.system.patching import Shared, patched
 
 # By their paths under `torch`.
 PATCHES = (
+    "nn.Module.__call__",
     torch_private.ENGINE_ENTRY,
     "utils.data.DataLoader.__iter__",
     "utils.data.DataLoader.__len__",
     torch_private.NEXT_BATCH,
-    "nn.functional.linear",
-    "nn.functional.scaled_dot_product_attention",
+    *torch_private.ADAM_GATHERS,
     *torch_private.FUSED_STEPS,
     torch_private.DISTRIBUTION_CHECKS,
     "Tensor.grad",
@@ -38,6 +38,11 @@ def wrap(path: str, wrapper: Callable[[Any], Any]) -> contextlib.AbstractContext
     *parents, name = path.split(".")
     owner = functools.reduce(getattr, parents, torch)
     return patched(owner, name, wrapper(getattr(owner, name)))
+
+
+def shared(path: str, wrapper: Callable[[Any], Any]) -> Shared:
+    """As `wrap`, for calls in several threads. The wrapper must ask which thread it is in."""
+    return Shared(functools.partial(wrap, path, wrapper))
 
 
 def keep(path: str) -> contextlib.AbstractContextManager[None]:

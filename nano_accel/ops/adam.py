@@ -1,4 +1,4 @@
-"""Our own float32 step for Adam and AdamW, behind the signature of PyTorch's fused one."""
+"""Our own float32 step for Adam and AdamW."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import array
 import contextlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from nano_accel.system import aliases, native_library, torch_private
 
-_SETTINGS = "lr", "beta1", "beta2", "eps", "weight_decay"
-_OPTIONS = "amsgrad", "maximize"
+_OPTIONS = "amsgrad", "maximize", "differentiable", "capturable"
 
 # A parameter, its gradient, `exp_avg`, `exp_avg_sq` and its step count.
 Row = tuple[Tensor, ...]
@@ -24,29 +24,66 @@ Row = tuple[Tensor, ...]
 _declared: dict[int, IdleRows] = {}
 
 
-def step(decoupled: bool, *lists: list[Tensor], **given: Any) -> bool:
-    """Takes tensors of one dtype and layout, as PyTorch's does. False if it leaves them to that."""
-    weights, gradients, exp_avgs, exp_avg_sqs, _, steps = lists
-    is_usual = has_usual_options(given) and all(
-        value is None for name, value in given.items() if name not in (*_SETTINGS, *_OPTIONS)
-    )
-    if not is_usual or any(each.dtype is not torch.float32 for each in (weights[0], *steps)):
+def step_group(optimizer: Optimizer, group: dict[str, Any], gather: Callable[..., Any]) -> bool:
+    """False if it leaves the group to PyTorch. `gather` is what makes the optimizer's state."""
+    weights = [parameter for parameter in group["params"] if parameter.grad is not None]
+    state = optimizer.state
+    if not has_usual_options(group) or getattr(optimizer, "found_inf", None) is not None:
         return False
-    if aliases.overlap(weights):  # threads would step one value at once
+    if not all(map(state.get, weights)):
+        gather(optimizer, {**group}, *([] for _ in range(6)))
+    rows: list[Row] = []
+    for weight in weights:
+        own = state[weight]
+        rows.append(row := (weight, weight.grad, own["exp_avg"], own["exp_avg_sq"], own["step"]))
+        if not _fits(*row):
+            return False
+    # With shared memory, as for a parameter that is listed twice, threads would step it at once.
+    if aliases.overlap(weights):
         return False
-    idle = [*map(_take, gradients, exp_avgs, exp_avg_sqs)]
-    table = _table(zip(weights, gradients, exp_avgs, exp_avg_sqs, steps, strict=True), idle)
-    settings = (float(given[name]) for name in _SETTINGS)
-    native_library.call("adam_step", table, len(weights), (*settings, decoupled))
-    torch.autograd.graph.increment_version([*weights, *exp_avgs, *exp_avg_sqs])
-    for known, exp_avg, exp_avg_sq in zip(idle, exp_avgs, exp_avg_sqs, strict=True):
+    idle = [_take(*row[1:4]) for row in rows] if _declared else []
+    step(rows, group, idle)
+    if not group.get("fused"):  # PyTorch's fused step bumps no version
+        torch.autograd.graph.increment_version([t for row in rows for t in (row[0], *row[2:4])])
+    for known, row in zip(idle, rows, strict=False):
         if known:
-            known.stepped(exp_avg, exp_avg_sq)
+            known.stepped(*row[2:4])
     return True
 
 
+def step(rows: list[Row], settings: dict[str, Any], idle: Sequence[IdleRows | None] = ()) -> None:
+    """It advances the step counts too."""
+    table = _table(rows, idle or itertools.repeat(None))
+    native_library.call("adam_step", table, len(rows), _options(settings))
+
+
 def has_usual_options(settings: dict[str, Any]) -> bool:
-    return not any(map(settings.get, _OPTIONS))
+    numbers = settings["lr"], *settings["betas"], settings["eps"], settings["weight_decay"]
+    return not any(map(settings.get, _OPTIONS)) and not any(isinstance(n, Tensor) for n in numbers)
+
+
+def _options(settings: dict[str, Any]) -> tuple[Any, ...]:
+    """As `AdamOptions` in csrc/api/optim.h."""
+    numbers = settings["lr"], *settings["betas"], settings["eps"], settings["weight_decay"]
+    return *map(float, numbers), bool(settings["decoupled_weight_decay"])
+
+
+def _fits(weight: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, count: Any) -> bool:
+    is_count = type(count) is Tensor and count.dtype is torch.float32 and count.is_cpu
+    if not is_count or weight.dtype is not torch.float32:
+        return False
+    return all(is_like(tensor, weight) for tensor in (weight, grad, exp_avg, exp_avg_sq))
+
+
+def is_like(tensor: Any, parameter: Tensor) -> bool:
+    """Fused kernels walk raw memory, and are silently wrong if the layouts differ."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+        return False
+    if tensor.dtype != parameter.dtype or tensor.shape != parameter.shape or not tensor.is_cpu:
+        return False
+    if parameter.is_contiguous():
+        return tensor.is_contiguous()
+    return tensor.is_contiguous(memory_format=torch.channels_last)
 
 
 class Shard:
@@ -58,8 +95,7 @@ class Shard:
     def __init__(self, settings: dict[str, Any], rows: list[Row], index: int, count: int) -> None:
         self._table, self._rows = _table(rows, itertools.repeat(None)), len(rows)
         self._progress = array.array("i", [0, 0] * torch.get_num_threads())
-        numbers = settings["lr"], *settings["betas"], settings["eps"], settings["weight_decay"]
-        self._given = (*map(float, numbers), bool(settings["decoupled_weight_decay"])), index, count
+        self._given = _options(settings), index, count
         torch_private.foreach.add_([row[-1] for row in rows], 1)
 
     def step(self, buffer: Tensor) -> bool:

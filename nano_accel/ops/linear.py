@@ -12,7 +12,7 @@ from torch import Tensor
 from nano_accel.autotune import magnitude
 from nano_accel.ops import gemm, layouts
 from nano_accel.ops.candidates import Candidates, Implementation, Operator, gemm_dtype
-from nano_accel.system import torch_private
+from nano_accel.system import native_library, torch_private
 
 # Below these multiply-accumulates and sizes, the cost of a call outweighs a faster kernel.
 _FEWEST_MACS = 1 << 23
@@ -62,6 +62,7 @@ def _pytorch(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtyp
         return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
 
 
+@native_library.metered
 def _onednn(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     # oneDNN copies a transposed left operand, so the narrower one goes there.
     if bias is None and left.stride(1) != 1 and min(left.shape) > right.shape[1]:

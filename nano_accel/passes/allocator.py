@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from nano_accel.engine.job import Job
 from nano_accel.passes.interface import Automatic
 from nano_accel.system import native_library
+from nano_accel.system.patching import Shared
 
 # From glibc's malloc.h.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
@@ -35,18 +36,27 @@ class Allocator(Automatic):
 
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_MMAP_MAX, 0)
-        libc.mallopt(_TRIM_THRESHOLD, -1)
-        # csrc/arch/allocator.c says why glibc needs this help.
-        is_hooked = native_library.loaded() and native_library.call("allocator_install")
-        try:
+        with _keeping.held():
             yield "freed memory is reused, not returned to the system"
-        finally:
-            if is_hooked:
-                native_library.call("allocator_uninstall")
-            # glibc can't resume adjusting its thresholds. These are the values it would end at.
-            libc.mallopt(_MMAP_MAX, _DEFAULT_MMAP_MAX)
-            libc.mallopt(_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
-            libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_MMAP_THRESHOLD)
-            libc.malloc_trim(0)
+
+
+@contextlib.contextmanager
+def _keep_memory() -> Iterator[None]:
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MMAP_MAX, 0)
+    libc.mallopt(_TRIM_THRESHOLD, -1)
+    # csrc/arch/allocator.c says why glibc needs this help.
+    is_hooked = native_library.loaded() and native_library.call("allocator_install")
+    try:
+        yield
+    finally:
+        if is_hooked:
+            native_library.call("allocator_uninstall")
+        # glibc can't resume adjusting its thresholds. These are the values it would end at.
+        libc.mallopt(_MMAP_MAX, _DEFAULT_MMAP_MAX)
+        libc.mallopt(_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
+        libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_MMAP_THRESHOLD)
+        libc.malloc_trim(0)
+
+
+_keeping = Shared(_keep_memory)

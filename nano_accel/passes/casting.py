@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from nano_accel.engine.job import Job
 from nano_accel.hooks import backward
@@ -21,7 +22,7 @@ from nano_accel.system import pytree, torch_private
 
 @contextlib.contextmanager
 def cast(job: Job, dtype: torch.dtype) -> Iterator[None]:
-    optimizers = weakref.WeakSet(job.optimizers)
+    casts, mixed = _Casts(dtype, job.optimizers), _MixedOperands(dtype)
 
     def call(proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         if may_run_again():  # the second run would get the inputs as they are
@@ -33,37 +34,70 @@ def cast(job: Job, dtype: torch.dtype) -> Iterator[None]:
             return proceed(request)
 
     def step(optimizer: Optimizer, has_closure: bool) -> contextlib.nullcontext[None]:
-        optimizers.add(optimizer)  # one that the function made may outlive the call
+        casts.meet(optimizer)
         return contextlib.nullcontext()
+
+    def take_in(models: Sequence[nn.Module], others: Sequence[Tensor] = ()) -> None:
+        job.recast |= casts.add(models, others)
 
     job.hooks.calls.models.add(Order.CAST, call)
     job.hooks.backward.add(Order.RECOMPUTED_CAST, in_backward)
     job.hooks.steps.add(Order.CAST, step)
-    dtypes = {place: tensor.dtype for place, tensor in _places(job.modules)}
-    found = (*job.parameters(), *(tensor for _, tensor in _places(job.modules)))
-    tensors = {id(t): t for t in found if t.is_floating_point() and t.dtype is not dtype}
-    job.recast = bool(tensors)
-    originals = [(tensor, tensor.data) for tensor in tensors.values()]
+    job.on_model.append(lambda model, _: take_in([model]))
+    job.on_thread.append(mixed.start)
     try:
-        copies = _copies([data for _, data in originals], dtype)
-        for tensor, copy in zip(tensors.values(), copies, strict=True):
-            _rebind(tensor, copy, optimizers)
-        with _MixedOperands(dtype):
-            yield
+        take_in(job.modules, job.parameters())
+        mixed.start()
+        yield
     finally:
-        for tensor, old in originals:
+        mixed.end()
+        casts.undo()
+
+
+class _Casts:
+    """The tensors that have been cast, with their old memory. It keeps no model alive."""
+
+    def __init__(self, dtype: torch.dtype, optimizers: Iterable[Optimizer]) -> None:
+        self._dtype, self._optimizers = dtype, weakref.WeakSet(optimizers)
+        self._originals: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._dtypes: weakref.WeakKeyDictionary[nn.Module, dict[str, torch.dtype]]
+        self._dtypes = weakref.WeakKeyDictionary()
+
+    def add(self, models: Sequence[nn.Module], others: Sequence[Tensor]) -> bool:
+        found = [*others]
+        for layer in (layer for model in models for layer in model.modules()):
+            own = _floats_of(layer)
+            self._dtypes.setdefault(layer, {name: tensor.dtype for name, tensor in own.items()})
+            found += own.values()
+        tensors = {id(t): t for t in found if t.is_floating_point() and t.dtype is not self._dtype}
+        copies = _copies([tensor.data for tensor in tensors.values()], self._dtype)
+        for tensor, copy in zip(tensors.values(), copies, strict=True):
+            self._originals[tensor] = tensor.data
+            _rebind(tensor, copy, self._optimizers)
+        return bool(tensors)
+
+    def meet(self, optimizer: Optimizer) -> None:
+        """One that the function made may come with a loaded state, and may outlive the call."""
+        if optimizer not in self._optimizers:
+            self._optimizers.add(optimizer)
+            for tensor, old in self._originals.items():
+                _cast_state(optimizer, tensor, old.dtype)
+
+    def undo(self) -> None:
+        for tensor, old in [*self._originals.items()]:
             # Into the old memory, which other tensors may share. An expanded tensor refuses that.
             fits = old.shape == tensor.data.shape and 0 not in old.stride()
-            _rebind(tensor, old.copy_(tensor.data) if fits else tensor.data.to(old), optimizers)
-        for place, tensor in _places(job.modules):  # those that the function replaced
-            if tensor.dtype is dtype and dtypes.get(place, dtype) is not dtype:
-                _rebind(tensor, tensor.data.to(dtypes[place]), optimizers)
+            data = old.copy_(tensor.data) if fits else tensor.data.to(old)
+            _rebind(tensor, data, self._optimizers)
+        for layer, dtypes in [*self._dtypes.items()]:  # those that the function replaced
+            for name, tensor in _floats_of(layer).items():
+                if tensor.dtype is self._dtype and dtypes.get(name, self._dtype) is not self._dtype:
+                    _rebind(tensor, tensor.data.to(dtypes[name]), self._optimizers)
 
 
-def _places(roots: Sequence[nn.Module]) -> Iterator[tuple[tuple[nn.Module, str], Tensor]]:
-    for module in (module for root in roots for module in root.modules()):
-        own = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
-        yield from (((module, name), t) for name, t in own if t.is_floating_point())
+def _floats_of(layer: nn.Module) -> dict[str, Tensor]:
+    own = (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
+    return {name: tensor for name, tensor in own if tensor.is_floating_point()}
 
 
 def _copies(tensors: Sequence[Tensor], dtype: torch.dtype) -> Iterator[Tensor]:
@@ -92,12 +126,16 @@ def _rebind(tensor: Tensor, data: Tensor, optimizers: Iterable[Optimizer]) -> No
     if grad is not None:
         tensor.grad = grad.to(data.dtype)
     for optimizer in optimizers:
-        state = optimizer.state.get(tensor, {})
-        for key, value in state.items():
-            if key != "step":
-                state[key] = pytree.map_tensors(
-                    lambda t: t.to(data.dtype) if t.dtype is old else t, value
-                )
+        _cast_state(optimizer, tensor, old)
+
+
+def _cast_state(optimizer: Optimizer, tensor: Tensor, old: torch.dtype) -> None:
+    state = optimizer.state.get(tensor, {})
+    for key, value in state.items():
+        if key != "step":
+            state[key] = pytree.map_tensors(
+                lambda t: t.to(tensor.dtype) if t.dtype is old else t, value
+            )
 
 
 def _to(dtype: torch.dtype, tree: Any) -> Any:
@@ -108,14 +146,22 @@ class _MixedOperands(torch_private.FunctionMode):
     """The loop's own tensors, such as targets, keep their dtype. Casts them where torch won't."""
 
     def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+        self._dtype: torch.dtype | None = dtype
+
+    def start(self) -> None:
+        self.__enter__()
+
+    def end(self) -> None:
+        """In another thread it can't be removed, and so stays without doing anything."""
+        self._dtype = None
+        torch_private.remove_function_mode(self)
 
     def __torch_function__(
         self, function: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
         dtypes = {t.dtype for t in pytree.operands(args, kwargs) if t.is_floating_point()}
-        if len(dtypes) < 2 or self._dtype not in dtypes:
+        if len(dtypes) < 2 or self._dtype is None or self._dtype not in dtypes:
             return function(*args, **kwargs)
         name = getattr(function, "__name__", "")
         if not name.endswith("_loss"):  # some losses take mixed operands, then fail in backward

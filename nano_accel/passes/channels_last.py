@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -66,33 +67,44 @@ class ChannelsLast(Pass):
     def skip_reason(self, job: Job) -> str | None:
         if job.config.channels_last is False:
             return "channels_last=False"
-        weights = [p for p in job.parameters() if nn.parameter.is_lazy(p) or p.dim() == 4]
-        if not weights:
-            return "the model has no 2-D convolution"
-        wide = job.config.precision in (None, torch.float64)
-        if job.config.channels_last == "auto" and wide and weights[0].dtype is torch.float64:
+        if job.config.channels_last == "auto" and job.config.precision is torch.float64:
             return "oneDNN has no float64 kernels"
         return None
 
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
-        calls, no_ops = job.hooks.calls, NoOpCache()
+        calls, no_ops = job.hooks.calls, NoOpCache(job.hooks.calls)
         tuner = job.tuner if job.config.channels_last == "auto" else None
+        convolving: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
         def call(proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-            kind = no_ops.kind(module, args, kwargs)
-            if kind is None or not (torch.backends.mkldnn.enabled and can_replace()):
+            if module not in convolving:
+                convolving[module] = _has_filters(module, any_dtype=tuner is None)
+            kind = no_ops.kind(module, args, kwargs) if convolving[module] else None
+            if kind is None:
+                return proceed(module, args, kwargs)
+            if not (torch.backends.mkldnn.enabled and can_replace()):
+                calls.worked = True  # the next call may be free to
                 return proceed(module, args, kwargs)
             layout = _Layout(calls, tuner)
             with calls.functions.adding(Order.CHANNELS_LAST, layout.run):
                 output = proceed(module, args, kwargs)
             layout.release(output)
             no_ops.worked = layout.was_used
-            no_ops.ended(kind)
+            no_ops.ended(module, kind)
+            if layout.was_used:
+                job.report.count(self.name)
             return output
 
         calls.models.add(Order.CHANNELS_LAST, call)
-        yield "convolutions and the layers between them run in NHWC"
+        with job.reporting_use(self.name, "no 2-D convolution was large enough to gain from it"):
+            yield "convolutions and the layers between them run in NHWC"
+
+
+def _has_filters(module: nn.Module, any_dtype: bool) -> bool:
+    """oneDNN has no float64 kernels."""
+    filters = (p for p in module.parameters() if nn.parameter.is_lazy(p) or p.dim() == 4)
+    return any(any_dtype or each.dtype is not torch.float64 for each in filters)
 
 
 class _Layout:
@@ -151,8 +163,8 @@ class _Layout:
     def _is_exact_norm(self, function: Any, args: Args, kwargs: Kwargs) -> bool:
         if function is F.batch_norm and not norm.sums_pixels(*args, **kwargs):
             return True
-        candidates = self._kernels.get(function) if function in _NORMS else None
-        return bool(candidates and candidates(*args, **kwargs) and native_library.loaded())
+        ours = self._kernels.get(function) if function in _NORMS else None
+        return bool(ours and ours.candidates(*args, **kwargs) and native_library.loaded())
 
     def _shielded(self, tensor: Any) -> Any:
         """An NCHW operand of a function that runs in NHWC must still get an NCHW gradient."""

@@ -34,12 +34,13 @@ class Compile(Pass):
                 "runs uncompiled.\nInstall one, name it in CXX, or leave `compile` out."
             )
             return "there is no C++ compiler"
-        return None if job.modules else "no model was found"
+        return None
 
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
         blocks = Blocks(job)
         job.hooks.calls.models.add(Order.COMPILE, blocks.model_call)
+        job.on_model.append(lambda model, _: blocks.name(model))
         job.hooks.calls.layer = blocks.layer_call
         job.hooks.backward.add(Order.COMPILED_BACKWARD, blocks.backward)
         try:

@@ -6,8 +6,6 @@ import abc
 import contextlib
 from collections.abc import Sequence
 
-from torch import nn
-
 from nano_accel.config.flags import Config
 from nano_accel.engine.job import Job
 
@@ -48,7 +46,3 @@ class Automatic(Pass):
 
     def is_requested(self, config: Config) -> bool:
         return False
-
-
-def weight_count(job: Job) -> int:
-    return sum(p.numel() for p in job.parameters() if not nn.parameter.is_lazy(p))

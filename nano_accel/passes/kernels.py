@@ -13,16 +13,12 @@ from torch import Tensor, nn
 
 from nano_accel.autotune import timer, with_mode
 from nano_accel.engine.job import Job, record_failure
-from nano_accel.hooks import patches
-from nano_accel.hooks.calls import Args, Kwargs, Proceed, can_replace
+from nano_accel.hooks.calls import Args, Kwargs, Proceed, by_parts, can_replace
 from nano_accel.hooks.chain import Order
 from nano_accel.ops.candidates import Candidates, Operator
 from nano_accel.passes.interface import Automatic
 from nano_accel.passes.no_op_cache import NoOpCache
 from nano_accel.system import native_library, pytree
-from nano_accel.system.patching import patched
-
-_INSIDE_ATTENTION = "linear", "scaled_dot_product_attention"
 
 
 class Kernel(Automatic):
@@ -34,65 +30,43 @@ class Kernel(Automatic):
     def skip_reason(self, job: Job) -> str | None:
         if job.config.precision in (torch.float64, torch.float16):
             return "it is for float32 and bf16"
-        if not job.modules:
-            return "no model was found"
-        missing = None if self._operator.does_without_ours else native_library.why_missing()
-        return missing or self._operator.skip_reason(job.modules, job.parameters())
+        return None if self._operator.does_without_ours else native_library.why_missing()
 
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str | None]:
         calls, operator = job.hooks.calls, self._operator
-        undo = contextlib.ExitStack()
         if not calls.kernels:
             calls.models.add(Order.KERNELS, _Dispatcher(job).call)
-            for name in _INSIDE_ATTENTION:  # Ctrl-C may cut `_inside_attention` short
-                undo.enter_context(patches.keep(f"nn.functional.{name}"))
-        calls.kernels[operator.function] = operator.candidates
-        with undo:
+        calls.kernels[operator.function] = operator
+        with job.reporting_use(self.name, "no model ran one that is faster in another kernel"):
             yield operator.does if native_library.loaded() else operator.does_without_ours
 
 
 class _Dispatcher:
     def __init__(self, job: Job) -> None:
         self._job, self._calls, self._tuner = job, job.hooks.calls, job.tuner
-        self._no_ops, self._in_part = NoOpCache(), False
+        self._no_ops = NoOpCache(self._calls)
         self._casts = job.config.precision in (torch.bfloat16, "auto")
 
     def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         kind = self._no_ops.kind(module, args, kwargs)
         # The layout pass counts on our norms.
-        is_idle = kind is None and Order.CHANNELS_LAST not in self._calls.functions
-        if is_idle or not torch.backends.mkldnn.enabled:
+        if kind is None and Order.CHANNELS_LAST not in self._calls.functions:
+            return proceed(module, args, kwargs)
+        if not torch.backends.mkldnn.enabled:
+            self._calls.worked = True  # the next call may be free to
             return proceed(module, args, kwargs)
         with self._calls.functions.adding(Order.KERNELS, self._function):
             output = proceed(module, args, kwargs)
-        self._no_ops.ended(kind)
+        self._no_ops.ended(module, kind)
         return output
 
     def _function(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
         if function in self._calls.kernels:
             return self._fastest(proceed, function, args, kwargs)
         if function is F.multi_head_attention_forward:
-            with self._inside_attention():
-                return proceed(function, args, kwargs)
+            return by_parts(functools.partial(self._function, proceed), function, args, kwargs)
         return proceed(function, args, kwargs)
-
-    @contextlib.contextmanager
-    def _inside_attention(self) -> Iterator[None]:
-        """That function is intercepted as a whole, and finds its parts by their global names."""
-
-        def part(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if self._in_part or not self._calls.is_own_thread():
-                return function(*args, **kwargs)
-            with patched(self, "_in_part", True):
-                return self._fastest(lambda f, a, k: f(*a, **k), function, args, kwargs)
-
-        with contextlib.ExitStack() as stack:
-            for name in _INSIDE_ATTENTION:
-                if getattr(F, name) in self._calls.kernels:
-                    wrapper = functools.partial(functools.partial, part)
-                    stack.enter_context(patches.wrap(f"nn.functional.{name}", wrapper))
-            yield
 
     def _fastest(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
         try:
@@ -111,7 +85,8 @@ class _Dispatcher:
         if not can_replace():
             self._no_ops.worked = True  # the next call may be free to
             return None
-        candidates = self._calls.kernels[function](*args, **kwargs)
+        operator = self._calls.kernels[function]
+        candidates = operator.candidates(*args, **kwargs)
         if candidates is None:
             return None
         chosen = self._choose(candidates)
@@ -124,6 +99,7 @@ class _Dispatcher:
         if candidates.lowers and not self._casts and torch.is_autocast_enabled("cpu"):
             # The user's own autocast keeps copies, so the originals may change before backward.
             operands = pytree.map_tensors(Tensor.bfloat16, operands)
+        self._job.report.count(operator.name, is_operator=True)
         generator = torch.get_rng_state()
         try:
             return candidates.implementations[chosen](*operands)

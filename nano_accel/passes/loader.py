@@ -24,24 +24,24 @@ class BatchedLoader(Automatic):
 
     name = "loader"
 
-    def skip_reason(self, job: Job) -> str | None:
-        reasons = [_obstacle(loader) for loader in job.loaders]
-        return reasons[0] if reasons and all(reasons) else None
-
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
-        job.hooks.loaders.add(Order.BATCHED_LOADER, _start_epoch)
-        yield "tensor datasets are indexed once a batch"
+        reasons = ["no DataLoader was read"]
 
+        def start_epoch(proceed: Proceed, loader: DataLoader[Any]) -> Iterator[Any]:
+            iterator = proceed(loader)
+            if obstacle := _obstacle(loader):
+                reasons[0] = obstacle
+            elif (dataset := torch_private.batched_dataset(iterator)) is not None:
+                job.report.count(self.name)
+                torch_private.replace_fetch(
+                    iterator, lambda old: functools.partial(_fetch, old, dataset)
+                )
+            return iterator
 
-def _start_epoch(proceed: Proceed, loader: DataLoader[Any]) -> Iterator[Any]:
-    iterator = proceed(loader)
-    if (
-        _obstacle(loader) is None
-        and (dataset := torch_private.batched_dataset(iterator)) is not None
-    ):
-        torch_private.replace_fetch(iterator, lambda old: functools.partial(_fetch, old, dataset))
-    return iterator
+        job.hooks.loaders.add(Order.BATCHED_LOADER, start_epoch)
+        with job.reporting_use(self.name, lambda: reasons[0]):
+            yield "tensor datasets are indexed once a batch"
 
 
 def _obstacle(loader: DataLoader[Any]) -> str | None:

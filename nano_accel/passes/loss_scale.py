@@ -28,7 +28,7 @@ class LossScaling(Automatic):
 
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
-        hooks = _ScalingHooks(LossScaler(job.notes_on(job.modules[0])))
+        hooks = _ScalingHooks(LossScaler(job.notes_on(job.modules[0]) if job.modules else {}))
         job.hooks.backward.add(Order.LOSS_SCALE, hooks.backward)
         job.hooks.steps.add(Order.SKIPPED_STEP, hooks.step)
         yield "the loss is scaled inside backward, and an overflow skips the step"

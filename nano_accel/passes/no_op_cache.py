@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
-import torch
 from torch import nn
 
-from nano_accel.hooks.calls import Args, Kwargs
-from nano_accel.system import pytree
+from nano_accel.hooks.calls import Args, Calls, Kwargs, kind_of
 
 
 class NoOpCache:
-    """Remembers the kinds of model call in which a pass found nothing to do."""
+    """Remembers the kinds of model call in which one pass found nothing to do."""
 
-    def __init__(self) -> None:
-        self.worked = False
-        self._idle: set[Any] = set()
+    def __init__(self, calls: Calls) -> None:
+        self.worked, self._calls = False, calls
+        self._idle: weakref.WeakKeyDictionary[nn.Module, set[Any]] = weakref.WeakKeyDictionary()
 
     def kind(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """Starts a call. None if the pass may leave it alone."""
-        tensors = pytree.operands(args, kwargs) or pytree.tensors((args, kwargs), objects=True)
-        sizes = [tensor.numel() for tensor in tensors]
-        kind = (module, module.training, torch.is_grad_enabled(), *sizes)
-        self.worked = False
-        return None if kind in self._idle else kind
+        kind, self.worked = kind_of(module, args, kwargs), False
+        return None if kind in self._idle.get(module, ()) else kind
 
-    def ended(self, kind: Any) -> None:
-        if not self.worked:
-            self._idle.add(kind)
+    def ended(self, module: nn.Module, kind: Any) -> None:
+        if self.worked:
+            self._calls.worked = True
+        else:
+            self._idle.setdefault(module, set()).add(kind)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -37,9 +38,9 @@ class Precision(Pass):
         if job.config.precision == "auto":
             if not cpus.has_native(torch.bfloat16):
                 return "this CPU has no native bf16"
-            if any(p.is_floating_point() and p.dtype != torch.float32 for p in job.parameters()):
+            if _has_own_precision(job.parameters()):
                 return "the model has a precision of its own"
-        return None if job.modules else "no model was found"
+        return None
 
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
@@ -65,6 +66,10 @@ class Precision(Pass):
             yield f"{name} autocast in each model call, with float32 weights and outputs"
 
 
+def _has_own_precision(parameters: Iterable[torch.Tensor]) -> bool:
+    return any(p.is_floating_point() and p.dtype != torch.float32 for p in parameters)
+
+
 def _lowered(
     job: Job, dtype: torch.dtype, proceed: Proceed, module: Any, args: Args, kwargs: Kwargs
 ) -> Any:
@@ -83,19 +88,22 @@ def _lowered(
 class _Faster:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._keys: dict[Any, str] = {}
+        self._keys: weakref.WeakKeyDictionary[nn.Module, dict[Any, str]]
+        self._keys = weakref.WeakKeyDictionary()
 
     def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         job, inputs = self._job, pytree.tensors((args, kwargs))
         learns = torch.is_grad_enabled()
-        kind = (module, learns, *(magnitude(tensor.numel()) for tensor in inputs))
+        kind = (learns, *(magnitude(tensor.numel()) for tensor in inputs))
+        keys = self._keys.setdefault(module, {})
         if may_run_again() or torch.is_autocast_enabled("cpu") or torch_private.is_observed():
             return proceed(module, args, kwargs)
-        if kind not in self._keys:
-            if any(map(nn.parameter.is_lazy, module.parameters())):
+        if kind not in keys:
+            is_lazy = any(map(nn.parameter.is_lazy, module.parameters()))
+            if is_lazy or _has_own_precision(module.parameters()):
                 return proceed(module, args, kwargs)
             mode = "training" if learns else "inference"
-            self._keys[kind] = f"precision for {dry_run.described(module, inputs)}, {mode}"
+            keys[kind] = f"precision for {dry_run.described(module, inputs)}, {mode}"
         implementations: dict[str, dry_run.Implementation] = {
             "bf16": functools.partial(_lowered, job, torch.bfloat16, proceed, module),
             "float32": functools.partial(proceed, module),
@@ -103,9 +111,7 @@ class _Faster:
         # A split table's lookups need all the workers, so such a model gets no dry run.
         measure = functools.partial(self._measure, module, args, kwargs, implementations)
         chosen = (
-            "bf16"
-            if job.sharded
-            else job.tuner.choose(self._keys[kind], [*implementations], measure)
+            "bf16" if job.sharded else job.tuner.choose(keys[kind], [*implementations], measure)
         )
         return implementations[chosen](args, kwargs)
 

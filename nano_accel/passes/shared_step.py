@@ -89,9 +89,7 @@ class _Steps:
             self._steppers[optimizer] = stepper
             self._undo.callback(weakref.finalize(optimizer, stepper.pool.unpool))
         # A closure or a hook would read or replace the gradients in the middle of the step.
-        hooked = torch_private.has_own_step_hooks(optimizer) or torch_private.has_global_step_hooks(
-            1
-        )
+        hooked = torch_private.has_step_hooks(optimizer)
         return stepper.step(optimizer, large, not (has_closure or hooked))
 
     def _kernels(self, twin: optim.Optimizer) -> contextlib.AbstractContextManager[None]:

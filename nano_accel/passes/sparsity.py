@@ -34,33 +34,68 @@ class Sparsity(Pass):
     def check(self, config: Config) -> None:
         configure(config.sparsity)
 
-    def skip_reason(self, job: Job) -> str | None:
-        wanted = self.is_requested(job.config) or any(map(attachment.within, job.modules))
-        return None if wanted else "not asked for"
-
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
-        with contextlib.ExitStack() as stack:
-            driver = _Driver(job, stack)
-            job.hooks.backward.add(Order.SPARSITY, driver.backward)
-            job.hooks.steps.add(Order.SPARSITY, driver.step)
-            yield ", ".join(map(_describe, driver.algorithms)) or "masks from the first step on"
+        driver = _Driver(job)
+        try:
+            driver.start()
+            job.on_model.append(driver.take_in)
+            with job.reporting_use(
+                self.name, "no model was masked" if driver.asked else "not asked for"
+            ):
+                yield driver.description()
+        finally:
+            driver.stop()
+            if self.name in job.report.applied:
+                job.report.applied[self.name] = driver.description()
 
 
 class _Driver:
-    def __init__(self, job: Job, stack: contextlib.ExitStack) -> None:
-        self._job, self._stack = job, stack
-        self._asked = job.config.sparsity is not None
+    """It keeps no model alive: the model holds its algorithm."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self.asked = job, job.config.sparsity is not None
         self._in_backward = False
         self._met: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         # Passes may be applied again within a call, and must not undo its `finalize` or `attach`.
-        self._settled: set[nn.Module] = vars(job).setdefault("_sparsity_settled", set())
-        self.algorithms: list[SparsityAlgorithm] = []
+        self._settled: weakref.WeakSet[nn.Module]
+        self._settled = vars(job).setdefault("_sparsity_settled", weakref.WeakSet())
+        # With whether this driver has taken its hooks off. Another thread's may have.
+        self._algorithms: weakref.WeakKeyDictionary[SparsityAlgorithm, bool]
+        self._algorithms = weakref.WeakKeyDictionary()
+        self._described: dict[str, None] = {}
+
+    @property
+    def algorithms(self) -> list[SparsityAlgorithm]:
+        return [*self._algorithms]
+
+    def description(self) -> str:
+        return ", ".join(self._described) or "masks from the first step on"
+
+    def start(self, is_early: bool = True) -> None:
+        job = self._job
+        if self.asked:
+            self._hook()
         learning = [m for m in job.modules if any(p.requires_grad for p in m.parameters())]
         # Among several models, only an optimizer tells the pupil from a teacher or an average.
-        self._take(learning if len(learning) == 1 and not job.optimizers else [])
+        self._take(learning if is_early and len(learning) == 1 and not job.optimizers else [])
         for optimizer in job.optimizers:
             self._meet(optimizer)
+
+    def take_in(self, model: nn.Module, is_early: bool) -> None:
+        if self._job.group is None and (self.asked or attachment.within(model)):
+            self.start(is_early)
+
+    def stop(self) -> None:
+        for algorithm, is_ours in [*self._algorithms.items()]:
+            if is_ours:
+                _release(algorithm)
+
+    def _hook(self) -> None:
+        hooks = self._job.hooks
+        if Order.SPARSITY not in hooks.steps:
+            hooks.backward.add(Order.SPARSITY, self.backward)
+            hooks.steps.add(Order.SPARSITY, self.step)
 
     def backward(self, proceed: Proceed, request: Request) -> Any:
         if self._in_backward or not request.accumulates:
@@ -82,10 +117,10 @@ class _Driver:
         if optimizer not in self._met:
             self._meet(optimizer)
             self._met.add(optimizer)
-            if self._asked and not (self.algorithms or self._settled):
+            if self.asked and not (self.algorithms or self._settled):
                 self._job.warn(
                     "sparsity found no model to mask, so training is dense. Pass the model as an "
-                    "argument, or give one that the function makes to `nano_accel.setup`."
+                    "argument, or give it to `nano_accel.setup`."
                 )
         own = [link.algorithm for link in links.of(optimizer) if link.algorithm in self.algorithms]
         for algorithm in own:
@@ -98,12 +133,12 @@ class _Driver:
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         trained = [m for m in self._job.modules if not held.isdisjoint(map(id, m.parameters()))]
         self._take(trained)
-        for algorithm in self.algorithms if self._asked else ():
+        for algorithm in self.algorithms if self.asked else ():
             if algorithm.masked(optimizer) and not links.exists(algorithm, optimizer):
                 attachment.attach(algorithm, optimizer)
 
     def _take(self, trained: list[nn.Module]) -> None:
-        for model in trained if self._asked else ():
+        for model in trained if self.asked else ():
             if model not in self._settled and not any(
                 map(nn.parameter.is_lazy, model.parameters())
             ):
@@ -111,9 +146,12 @@ class _Driver:
                 self._settled.add(model)
         for model in self._job.modules:
             for algorithm in attachment.within(model):
-                if algorithm not in self.algorithms:
-                    self.algorithms.append(algorithm)
-                    self._stack.enter_context(_driven(algorithm))
+                if algorithm not in self._algorithms:
+                    self._hook()
+                    self._algorithms[algorithm] = algorithm not in links.driven
+                    self._described[_describe(algorithm)] = None
+                    self._job.report.count(Sparsity.name)
+                    _drive(algorithm)
 
     def _mask(self, model: nn.Module) -> None:
         job, algorithm = self._job, configure(self._job.config.sparsity)
@@ -130,21 +168,20 @@ class _Driver:
                 job.warn(note)
 
 
-@contextlib.contextmanager
-def _driven(algorithm: SparsityAlgorithm) -> Iterator[None]:
+def _drive(algorithm: SparsityAlgorithm) -> None:
     links.driven.add(algorithm)
     for masked in algorithm._all():
         unhook(masked.parameter)
     for link in links.to(algorithm):
         link.unhook()
-    try:
-        yield
-    finally:
-        links.driven.discard(algorithm)
-        for masked in algorithm._all():
-            masked.hook(masked.parameter)
-        for link in links.to(algorithm):
-            link.hook()
+
+
+def _release(algorithm: SparsityAlgorithm) -> None:
+    links.driven.discard(algorithm)
+    for masked in algorithm._all():
+        masked.hook(masked.parameter)
+    for link in links.to(algorithm):
+        link.hook()
 
 
 def _same_settings(first: SparsityAlgorithm, second: SparsityAlgorithm) -> bool:

@@ -13,11 +13,12 @@ from typing import Any
 from torch.optim import Optimizer
 
 from nano_accel.engine.job import Job
-from nano_accel.hooks import patches
+from nano_accel.hooks import patches, seats
+from nano_accel.hooks.calls import Calls
 from nano_accel.hooks.chain import Order
 from nano_accel.passes.interface import Automatic
 from nano_accel.report import Report
-from nano_accel.system import torch_private
+from nano_accel.system import native_library, torch_private
 from nano_accel.system.patching import patched
 
 
@@ -26,19 +27,31 @@ class Timing(Automatic):
 
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
-        clock, hooks = _Clock(job.report), job.hooks
+        clock, hooks = _Clock(job.report, job.hooks.calls), job.hooks
         hooks.calls.models.add(Order.TIMING, functools.partial(clock.run, "forward"))
         hooks.backward.add(Order.TIMING, functools.partial(clock.run, "backward"))
         hooks.steps.add(Order.TIMING, clock.step)
+        hooks.timed = job.tuner.timed = clock.run
+        job.on_thread.append(clock.resume)
         kind: Any = type(job.group)
         with contextlib.ExitStack() as stack:
-            loading = functools.partial(clock.timed, "data")
-            stack.enter_context(patches.wrap(torch_private.NEXT_BATCH, loading))
+            stack.enter_context(_timing_loaders.held())
             for name in _operations(kind):
                 timed = clock.timed("exchange", getattr(job.group, name))
                 stack.enter_context(patched(job.group, name, timed))
             stack.callback(clock.switch, "other")
             yield "the report says where a step's time goes"
+
+
+def _time_loading(plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def next_batch(iterator: Any) -> Any:
+        hooks = seats.local.seat.hooks
+        return hooks.timed("data", plain, iterator) if hooks and hooks.timed else plain(iterator)
+
+    return next_batch
+
+
+_timing_loaders = patches.shared(torch_private.NEXT_BATCH, _time_loading)
 
 
 @functools.cache
@@ -51,15 +64,24 @@ def _operations(kind: Any) -> list[str]:
 class _Clock:
     """Each moment counts for the innermost part that is running."""
 
-    def __init__(self, report: Report) -> None:
-        self._report, self._thread = report, threading.get_ident()
-        self._part, self._since = "other", time.perf_counter()
-        self._outside_step = "other"
+    def __init__(self, report: Report, calls: Calls) -> None:
+        self._report, self._calls = report, calls
+        self._part = self._outside_step = "other"
+        self.resume()
+
+    def resume(self) -> None:
+        self._thread, self._since = threading.get_ident(), time.perf_counter()
+        self._meter = native_library.meter()
+        self._meter.seconds = 0.0
 
     def switch(self, part: str) -> str:
-        now, before = time.perf_counter(), self._part
-        self._report.spent[before] += now - self._since
+        now, before, report = time.perf_counter(), self._part, self._report
+        report.spent[before] += now - self._since - self._calls.idle_seconds
+        report.spent["forward"] += self._calls.idle_seconds
+        if before in ("forward", "backward"):
+            report.in_kernels += self._meter.seconds
         self._part, self._since = part, now
+        self._calls.idle_seconds = self._meter.seconds = 0.0
         return before
 
     def run(self, part: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

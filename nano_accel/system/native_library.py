@@ -9,9 +9,11 @@ import importlib.resources
 import json
 import os
 import struct
+import threading
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -32,6 +34,7 @@ _OPENMP = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
 # The magic number of an ELF64 file, and its e_shoff, e_shentsize and e_shnum.
 _ELF_HEADER = struct.Struct("=4s36xQ10xHH")
 
+T = TypeVar("T")
 Convert = Callable[[Any], Any]
 
 _has_warned = False
@@ -194,6 +197,37 @@ def loaded() -> Library | None:
     return library if isinstance(library, Library) else None
 
 
+class Meter:
+    """One thread's time in our kernels, since its reader last reset it."""
+
+    seconds = 0.0
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.meter = Meter()
+
+
+_local = _Local()
+
+
+def metered(function: Callable[..., T]) -> Callable[..., T]:
+    """For our kernels, and for another library's that we choose in place of PyTorch's."""
+
+    def timed(*arguments: Any) -> T:
+        started = time.perf_counter()
+        result = function(*arguments)
+        _local.meter.seconds += time.perf_counter() - started
+        return result
+
+    return timed
+
+
+def meter() -> Meter:
+    return _local.meter
+
+
+@metered
 def call(name: str, *arguments: Any) -> Any:
     library = _load()
     if isinstance(library, str):

@@ -1,10 +1,12 @@
-"""Replaces an attribute, or pauses garbage collection, for the length of a `with` block."""
+"""Changes that last for a `with` block: an attribute, a paused collector, a shared patch."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Iterator
+import os
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _ABSENT = object()
@@ -33,3 +35,32 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+class Shared:
+    """A process-wide change that several threads may need. The first makes it, the last undoes it.
+
+    >>> with Shared(lambda: patched(owner, "name", value)).held(): ...
+    """
+
+    def __init__(self, change: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+        self._change, self._undo, self._holders = change, contextlib.ExitStack(), 0
+        self._new_lock()
+        os.register_at_fork(after_in_child=self._new_lock)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        with self._lock:
+            if not self._holders:
+                self._undo.enter_context(self._change())
+            self._holders += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._holders -= 1
+                if not self._holders:
+                    self._undo.close()
+
+    def _new_lock(self) -> None:
+        self._lock = threading.RLock()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import inspect
 import sys
 import types
@@ -28,12 +29,15 @@ class FunctionMode(TorchFunctionMode):
 
 # `Module.__call__` runs what is in this slot, if anything. Most modules leave it out of pickles.
 CALL_SLOT = "_compiled_call_impl"
+# Otherwise it runs this method: the module's hooks and `forward`.
+OWN_CALL = "_call_impl"
 # The one function behind `backward` and `autograd.grad`, by its path under `torch`.
 ENGINE_ENTRY = "autograd._engine_run_backward"
-# The operators in `torch` that a fused Adam calls, and whether their weight decay is decoupled.
-FUSED_ADAMS = {"_fused_adam_": False, "_fused_adamw_": True}
 # Every fused step. Each takes lists of parameters, gradients and state, and bumps no version.
-FUSED_STEPS = (*FUSED_ADAMS, "_fused_sgd_", "_fused_adagrad_")
+FUSED_STEPS = "_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"
+# Adam's and AdamW's step calls it for each group, with six lists to fill. It makes missing state.
+# `torch.compile` gives AdamW a copy of its own.
+ADAM_GATHERS = "optim.AdamW._init_group", "optim.Adam._init_group"
 
 
 def own_call(module: nn.Module) -> Callable[..., Any]:
@@ -42,7 +46,47 @@ def own_call(module: nn.Module) -> Callable[..., Any]:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules or isinstance(module, torch.jit.ScriptModule)
+    is_wrapper = "_orig_mod" in module._modules or isinstance(module, torch.jit.ScriptModule)
+    return is_wrapper or vars(module).get(CALL_SLOT) is not None
+
+
+def is_module_call(function: Any) -> bool:
+    """Whether it is PyTorch's own `Module.__call__`, which chooses between those two."""
+    return function is nn.Module._wrapped_call_impl
+
+
+def is_bare(module: nn.Module) -> bool:
+    """Whether it has neither parameters nor layers, as a loss or an activation."""
+    return not (module._parameters or module._modules)
+
+
+_eval_frame: Any = torch._C._dynamo.eval_frame
+# Gives something while `torch.compile` is watching this thread's frames.
+dynamo_callback = _eval_frame.get_eval_frame_callback
+
+
+def hide_from_dynamo(function: Any) -> None:
+    """`torch.compile` then passes over its frame, and still compiles what it calls."""
+    action = _eval_frame._FrameAction
+    strategy = _eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
+    _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+@functools.cache
+def opened(function: Any) -> Callable[..., Any]:
+    """A copy of one of `torch.nn.functional`'s Python functions that is not sent to a mode."""
+    namespace = function.__globals__ | {"has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, namespace, None, function.__defaults__)
+
+
+def in_custom_backward() -> bool:
+    """Whether the innermost backward pass is in the `backward` of an `autograd.Function`."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        if frame.f_code.co_qualname.startswith("BackwardCFunction."):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def submodules(module: nn.Module) -> list[nn.Module]:
@@ -281,11 +325,17 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def has_global_step_hooks(ours: int) -> bool:
-    """Whether there are more than `ours` hooks before, or after, every optimizer's step."""
+def global_step_hooks() -> list[Callable[..., Any]]:
+    """Those before, and those after, every optimizer's step."""
     module = sys.modules[Optimizer.__module__]
     tables = module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks
-    return max(map(len, tables)) > ours
+    return [hook for table in tables for hook in table.values()]
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Whether any hook that is not ours sees its steps."""
+    homes = (str(getattr(hook, "__module__", "")) for hook in global_step_hooks())
+    return has_own_step_hooks(optimizer) or not all(h.startswith("nano_accel.") for h in homes)
 
 
 def other_views(tensor: Tensor) -> int:

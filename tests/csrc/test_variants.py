@@ -98,7 +98,7 @@ def test_winograd_does_not_give_up_on_usual_images(library, monkeypatch):
 def test_adams_shards_add_up_to_its_whole_step(library):
     torch.manual_seed(0)
     start, options = torch.rand(4, 1003), (0.1, 0.9, 0.999, 1e-8, 0.01, True)
-    states, step = [start.clone() for _ in range(3)], torch.ones(())
+    states, step = [start.clone() for _ in range(3)], torch.zeros(())
     *ranks, whole = (adam._table([(*state, step)], [None]) for state in states)
     with using(2):
         library.call("adam_step", whole, 1, options)

@@ -16,9 +16,7 @@ NAMED, NOT_NAMED = nn.Linear(1, 1), nn.Linear(1, 1)
 
 
 def found(function, *args, **kwargs):
-    job = Job(Config())
-    discover.extend(job, discover.roots(function, args, kwargs))
-    return [*job.modules, *job.optimizers, *job.loaders]
+    return Job(Config(), discover.objects(discover.roots(function, args, kwargs))).objects
 
 
 def anything(*args, **kwargs):

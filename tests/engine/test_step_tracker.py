@@ -8,7 +8,7 @@ def test_a_new_optimizer_does_not_inherit_the_count_of_one_that_was_freed():
     tracker, hooks = StepTracker(), Hooks()
     tracker.attach(hooks)
     weights = [torch.zeros(1, requires_grad=True)]
-    with hooks.installed([]):
+    with hooks.installed():
         for _ in range(20):
             optimizer = torch.optim.SGD(weights)
             optimizer.step(), optimizer.step()

@@ -1,9 +1,10 @@
-from nano_accel.hooks.chain import Chain, Order
+from nano_accel.hooks import Hooks
+from nano_accel.hooks.chain import Order
 
 
-def chain_of(*wrappers):
+def installed(chain, *wrappers):
     """Outermost first. They are added in reverse, since only their order must count."""
-    chain = Chain()
+    hooks = Hooks()
     for order, wrapper in reversed([*zip(Order, wrappers, strict=False)]):
-        chain.add(order, wrapper)
-    return chain
+        getattr(hooks, chain).add(order, wrapper)
+    return hooks.installed()

@@ -1,9 +1,7 @@
 import threading
 
 import torch
-from chains import chain_of
-
-from nano_accel.hooks import backward
+from chains import installed
 
 
 def leaf():
@@ -16,7 +14,7 @@ def doubling(proceed, request):
 
 def test_wrappers_reach_backward_and_grad_until_the_block_ends():
     x = leaf()
-    with backward.wrapped(chain_of(doubling, doubling)):
+    with installed("backward", doubling, doubling):
         (x * 3).backward()
         assert x.grad == torch.autograd.grad(x * 3, x)[0] == 12
     assert torch.autograd.grad(x * 3, x)[0] == 3
@@ -29,14 +27,14 @@ def test_leaves_are_those_that_the_roots_depend_on_once_each():
         found.extend(request.leaves())
         return proceed(request)
 
-    with backward.wrapped(chain_of(wrapper)):
+    with installed("backward", wrapper):
         torch.autograd.backward([used * used.exp() * detached.detach(), root])
     assert sorted(map(id, found)) == sorted([id(used), id(root)])
 
 
 def test_another_threads_backward_is_left_alone():
     x = leaf()
-    with backward.wrapped(chain_of(doubling)):
+    with installed("backward", doubling):
         thread = threading.Thread(target=(x * 3).backward)
         thread.start()
         thread.join()

@@ -34,7 +34,7 @@ def watching(calls, functions=None):
         with hooks.calls.functions.adding(Order.KERNELS, recording(functions)):
             return proceed(module, args, kwargs)
 
-    hooks.calls.models.add(Order.TIMING, recording(calls))
+    hooks.calls.models.add(Order.CAST, recording(calls))
     if functions is not None:
         hooks.calls.models.add(Order.KERNELS, intercept)
     return hooks
@@ -42,7 +42,7 @@ def watching(calls, functions=None):
 
 def test_only_outermost_calls_of_modules_with_parameters_are_seen(model):
     seen = []
-    with watching(seen).installed([model]):
+    with watching(seen).installed():
         model(X)
         model[1](model[0](X))
     model(X)
@@ -51,7 +51,7 @@ def test_only_outermost_calls_of_modules_with_parameters_are_seen(model):
 
 def test_a_call_after_an_exception_is_outermost_again(model):
     seen = []
-    with watching(seen).installed([model]):
+    with watching(seen).installed():
         with pytest.raises(RuntimeError):
             model(torch.ones(3))
         model(input=X)
@@ -60,14 +60,14 @@ def test_a_call_after_an_exception_is_outermost_again(model):
 
 def test_functions_are_seen_only_inside_a_call(model):
     functions = []
-    with watching([], functions).installed([model]):
+    with watching([], functions).installed():
         model(X).sum()
     assert functions == [F.linear, F.relu, F.linear]
 
 
 def test_another_threads_call_is_left_alone(model):
     seen, outputs = [], []
-    with watching(seen).installed([model]):
+    with watching(seen).installed():
         thread = threading.Thread(target=lambda: outputs.append(model(X)))
         thread.start()
         thread.join()
@@ -82,7 +82,7 @@ def test_layers_that_backward_runs_again_are_not_calls(model, reentrant):
             return checkpoint(super().forward, x, use_reentrant=reentrant)
 
     seen, outer = [], Saving(model)
-    with watching(seen).installed([outer]):
+    with watching(seen).installed():
         outer(X.clone().requires_grad_()).sum().backward()
     assert seen == [outer]
 
@@ -90,7 +90,7 @@ def test_layers_that_backward_runs_again_are_not_calls(model, reentrant):
 def test_a_module_compiled_in_place_keeps_its_compiled_call(model):
     model[0].compile(backend="eager")
     before = dict(vars(model[0]))
-    with watching([], []).installed([model]):
+    with watching([], []).installed():
         output = model(X)
     assert vars(model[0]) == before
     assert_close(output, model(X))
@@ -101,7 +101,7 @@ def test_an_encoders_inference_path_is_kept_while_functions_are_intercepted():
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1).eval()
     x, padding = torch.randn(2, 2, 4), torch.tensor([[False, False], [False, True]])
     with torch.no_grad():
-        with watching([], []).installed([encoder]):
+        with watching([], []).installed():
             output = encoder(x, src_key_padding_mask=padding)
         assert_close(output, encoder(x, src_key_padding_mask=padding))
 

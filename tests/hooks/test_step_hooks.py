@@ -2,9 +2,7 @@ import contextlib
 
 import pytest
 import torch
-from chains import chain_of
-
-from nano_accel.hooks import steps
+from chains import installed
 
 
 @pytest.fixture
@@ -19,7 +17,7 @@ def events():
         finally:
             found.append("end")
 
-    with steps.wrapped(chain_of(wrapper)):
+    with installed("steps", wrapper):
         yield found
 
 

@@ -4,7 +4,6 @@ from torch import nn
 from torch.testing import assert_close
 
 from nano_accel.ops import adam
-from nano_accel.passes import fused
 from nano_accel.system import native_library
 
 
@@ -26,7 +25,6 @@ def test_our_adam_is_adam_on_used_and_unused_rows(both, monkeypatch, kind, optio
 
     seen, call = set(), native_library.call
     monkeypatch.setattr(native_library, "call", lambda *a: seen.add(a[0]) or call(*a))
-    monkeypatch.setattr(fused, "_FEWEST_FOR_OURS", 0)
     found = both(function, nn.Embedding(101, 70))
     assert_close(*found, atol=1e-6, rtol=1e-5, equal_nan=True)
     assert ("adam_step" in seen) == {"amsgrad", "maximize"}.isdisjoint(options)
@@ -35,10 +33,10 @@ def test_our_adam_is_adam_on_used_and_unused_rows(both, monkeypatch, kind, optio
 @pytest.mark.skipif(not native_library.loaded(), reason="no native library")
 @pytest.mark.parametrize("decoupled", [False, True])
 def test_our_adam_rounds_alike_whole_and_in_pieces(decoupled):
-    settings = {"lr": 0.01, "beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.1}
+    settings = {"lr": 0.01, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1}
+    settings["decoupled_weight_decay"] = decoupled
     whole = torch.rand(4, 1000)
     pieces = whole.clone()
-    adam.step(decoupled, *([row] for row in whole), [], [torch.tensor(3.0)], **settings)
-    lists = (row.split(40) for row in pieces)
-    adam.step(decoupled, *lists, [], [torch.tensor(3.0)] * 25, **settings)
+    adam.step([(*whole, torch.tensor(2.0))], settings)
+    adam.step([(*piece, torch.tensor(2.0)) for piece in pieces.split(40, 1)], settings)
     assert torch.equal(whole, pieces)

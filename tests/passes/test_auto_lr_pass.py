@@ -21,7 +21,7 @@ def test_the_rate_rises_across_calls_and_the_loop_never_sees_it(monkeypatch):
     for _ in range(2):
         job = job_of_three(auto_lr=True)
         job.notes = notes
-        with lr.AutoLR().apply(job), job.hooks.installed([]):
+        with lr.AutoLR().apply(job), job.hooks.installed():
             for _ in range(3):
                 weight.data, weight.grad = torch.zeros(()), -torch.ones(())
                 optimizer.step()

@@ -1,3 +1,4 @@
+import forcing
 import pytest
 import torch
 from hypothesis import given, settings
@@ -78,9 +79,11 @@ def fused_kernels(kind, prepare=lambda optimizer: None, **options):
             model(torch.ones(2)).sum().backward()
             optimizer.step()
 
-    with torch.autograd.profiler.profile() as profile:
+    with torch.autograd.profiler.profile() as profile, forcing.native_calls() as ours:
         train()
-    return sum(event.name.startswith("aten::_fused") for event in profile.function_events)
+    return 3 * ("adam_step" in ours) + sum(
+        event.name.startswith("aten::_fused") for event in profile.function_events
+    )
 
 
 @pytest.mark.parametrize("kind", [optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad])
@@ -121,7 +124,7 @@ def test_sparse_gradients_give_the_plain_step(both, kind):
 
 
 def test_the_report_names_an_optimizer_with_no_fused_kernel():
-    fast = accelerate(lambda optimizer: None)
+    fast = accelerate(lambda optimizer: optimizer.step())
     fast(optim.RMSprop(nn.Linear(1, 1).parameters()))
     assert "RMSprop" in fast.report.skipped["fused"]
 
@@ -167,3 +170,22 @@ def test_a_tied_parameter_is_stepped_twice(both, kind, options, tie, width):
         return layer.weight
 
     torch.testing.assert_close(*both(function, nn.Linear(width, width)), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", [optim.AdamW, optim.SGD])
+def test_a_step_with_a_closure_is_fused_and_gives_its_loss(both, kind):
+    def function(layer):
+        def closure():
+            optimizer.zero_grad()
+            calls.append(loss := layer(torch.randn(4, 8)).square().sum())
+            loss.backward()
+            return loss
+
+        optimizer, calls = kind(layer.parameters(), lr=0.01), []
+        assert [optimizer.step(closure=closure) for _ in range(3)] == calls
+        return layer.weight, calls
+
+    assert_close(*both(function, nn.Linear(8, 8)))
+    fast = accelerate(function)
+    fast(nn.Linear(8, 8))
+    assert fast.report.uses["fused"] == 3

@@ -4,6 +4,7 @@ import gc
 import itertools
 import signal
 import sys
+import threading
 
 import forcing
 import pytest
@@ -19,11 +20,12 @@ from nano_accel.system import interrupts, torch_private
 
 def everything_patched(model, optimizer):
     owners = torch, F, torch.autograd, torch.Tensor, DataLoader, type(iter(DataLoader([]))).__base__
+    owners += nn.Module, torch.optim.Adam, threading.Thread
     return (
         [dict(vars(owner)) for owner in owners],
         [sorted(vars(module)) for module in model.modules()],
         [group["fused"] for group in optimizer.param_groups],
-        torch_private.has_global_step_hooks(0),
+        torch_private.global_step_hooks(),
         torch_private.function_modes(),
         [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
     )
@@ -76,21 +78,6 @@ def test_a_signal_at_any_moment_leaves_nothing_behind(number, request):
     layer = nn.Linear(8, 8)
     accelerate(lambda layer: None, sparsity=0.5)(layer)
     assert (layer.weight == 0).sum() == 32
-
-
-def test_ctrl_c_just_after_the_lock_is_taken_releases_it():
-    def profile(frame, event, function):
-        if event == "c_return" and function.__name__ == "acquire":
-            sys.setprofile(None)
-            signal.raise_signal(signal.SIGINT)
-
-    fast, layer, ran = accelerate(lambda layer: ran.append(1)), nn.Linear(8, 8), []
-    with pytest.raises(KeyboardInterrupt):
-        sys.setprofile(profile)
-        fast(layer)
-    assert not ran
-    fast(layer)
-    assert fast.report.mode == "one process"
 
 
 def test_the_function_sees_its_own_handlers_and_may_change_them(request):

@@ -284,11 +284,52 @@ def test_subclasses_and_modes_can_be_switched_off():
     assert seen == []
 
 
-def test_global_step_hooks_are_counted():
-    assert not torch_private.has_global_step_hooks(0)
+def test_global_step_hooks_are_seen():
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    assert not torch_private.has_step_hooks(optimizer)
     with register_optimizer_step_post_hook(print):
-        assert torch_private.has_global_step_hooks(0)
-        assert not torch_private.has_global_step_hooks(1)
+        assert torch_private.global_step_hooks() == [print]
+        assert torch_private.has_step_hooks(optimizer)
+
+
+def test_a_function_can_be_opened_to_a_mode():
+    class Seeing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    seen, layer, x = [], torch.nn.MultiheadAttention(2, 1), torch.ones(1, 1, 2)
+    weights = layer.in_proj_weight, None, None, None, False, 0.0, layer.out_proj.weight, None
+    with Seeing():
+        torch_private.opened(torch.nn.functional.multi_head_attention_forward)(
+            x, x, x, 2, 1, *weights
+        )
+    assert torch.nn.functional.linear in seen
+
+
+def test_a_custom_backward_is_told_from_a_hook():
+    class Asking(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x + 1)
+        backward = staticmethod(lambda ctx, grad: seen.append(torch_private.in_custom_backward()))
+
+    seen, y = [], Asking.apply(torch.ones((), requires_grad=True))
+    y.register_hook(lambda _: seen.append(torch_private.in_custom_backward()))
+    y.backward()
+    assert seen == [False, True]
+
+
+def test_a_hidden_frame_is_not_compiled_and_sees_dynamo():
+    def outer(x):
+        seen.append(bool(torch_private.dynamo_callback()))
+        return x + 1
+
+    seen, graphs = [], []
+    torch_private.hide_from_dynamo(outer)
+    torch.compile(outer, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(1))
+    outer(torch.ones(1))
+    assert (seen, graphs) == ([True, False], [])
+    assert torch_private.is_module_call(torch.nn.Module.__call__)
+    assert torch_private.is_bare(torch.nn.ReLU()) and not torch_private.is_bare(torch.nn.PReLU())
 
 
 def test_other_views_of_a_tensor_are_counted():
@@ -356,15 +397,17 @@ def test_a_dispatch_mode_is_noticed():
         assert torch_private.in_dispatch_mode()
 
 
-@pytest.mark.parametrize(("name", "decoupled"), torch_private.FUSED_ADAMS.items())
-def test_a_fused_adam_finds_its_operator_by_name(monkeypatch, name, decoupled):
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_adam_steps_only_what_it_has_gathered(monkeypatch, kind):
     seen, weight = [], torch.nn.Parameter(torch.ones(2))
-    monkeypatch.setattr(torch, name, lambda *lists, **given: seen.append((lists, given)))
+    for name in torch_private.ADAM_GATHERS:
+        monkeypatch.setattr(f"torch.{name}", lambda *given: seen.append(given))
     weight.grad = torch.ones(2)
-    (torch.optim.AdamW if decoupled else torch.optim.Adam)([weight], fused=True).step()
-    ((lists, given),) = seen
-    assert len(lists) == 6 and lists[0][0] is weight and lists[5] == [1]
-    assert {"lr", "beta1", "beta2", "eps", "weight_decay"} <= given.keys()
+    (optimizer := kind([weight])).step()
+    ((_, group, *lists),) = seen
+    assert group is optimizer.param_groups[0] and lists == [[]] * 6
+    assert group["decoupled_weight_decay"] == (kind is torch.optim.AdamW)
+    assert weight.tolist() == [1, 1]
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant")

@@ -32,11 +32,9 @@ _NAMES_SHOWN = 4
 class Blocks:
     def __init__(self, job: Job) -> None:
         self._job, self._calls = job, job.hooks.calls
-        self._names = {
-            module: path
-            for root in reversed(job.modules)
-            for path, module in root.named_modules(prefix=type(root).__name__)
-        }
+        self._names: dict[nn.Module, str] = {}
+        for model in job.modules:
+            self.name(model)
         self._model: nn.Module | None = None  # unset in a trial, which must see every function
         self._use: Use | None = None
         self._only_watching = self._warned = self._stopped = False
@@ -48,6 +46,10 @@ class Blocks:
         self._reasons: dict[nn.Module, str] = {}
         # Call sites then differ by module, so those of a compiled one can drop out of a plan.
         self._entries: Any = collections.defaultdict(lambda: compile_graphs.copy_of(_own_code))
+
+    def name(self, model: nn.Module) -> None:
+        for path, module in model.named_modules(prefix=type(model).__name__):
+            self._names.setdefault(module, path)
 
     def __str__(self) -> str:
         by_reason = collections.defaultdict(list)

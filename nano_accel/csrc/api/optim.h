@@ -5,13 +5,13 @@
 
 #pragma GCC visibility push(default)
 
-// Seven 64-bit words. `step` has been advanced already.
+// Seven 64-bit words.
 typedef struct {
   float *param;
   const float *grad;
   float *exp_avg;
   float *exp_avg_sq;
-  const float *step;
+  float *step;
   long count;
   uint8_t *idle_flags;  // one for each block, or null
 } AdamTensors;
@@ -32,10 +32,12 @@ typedef struct {
 
 long KERNEL(adam_block_size)(void);
 
+// Advances each `step` first.
 void KERNEL(adam_step)(const AdamTensors *tensors, long count, AdamOptions options, long threads);
 
-// Steps one rank's shard, and copies the blocks that change into `message`, until that is full.
-// Each thread goes on from its entry in `progress`, whose tensor is `count` once it is done.
+// Leaves `step` alone. Steps one rank's shard, and copies the blocks that change into `message`,
+// until that is full. Each thread goes on from its entry in `progress`, whose tensor is `count`
+// once it is done.
 void KERNEL(adam_step_shard)(const AdamTensors *tensors, long count, AdamOptions options, long rank,
                              long world_size, BlockIndex *progress, void *message,
                              long message_bytes, long threads);

@@ -11,6 +11,7 @@ enum {
   BLOCK = 64,  // values that are skipped together, or sent together
   PREFETCH_DISTANCE = 512,
   TASKS_PER_THREAD = 12,
+  TASK_SIZE = 1 << 15,  // at least
 };
 
 long KERNEL(adam_block_size)(void) {
@@ -142,14 +143,14 @@ typedef struct {
   const AdamTensors *tensors;
   long count;
   AdamOptions options;
-  long threads;
+  long parts;  // of each tensor
 } Step;
 
 static void step_task(const void *args, long task, long thread) {
   const Step *step = args;
   for (long n = 0; n < step->count; n++) {
     AdamTensors t = step->tensors[n];
-    Range own = split_aligned(t.count, BLOCK, task, TASKS_PER_THREAD * step->threads);
+    Range own = split_aligned(t.count, BLOCK, task, step->parts);
     if (length(own) == 0) {
       continue;
     }
@@ -165,8 +166,13 @@ static void step_task(const void *args, long task, long thread) {
 }
 
 void KERNEL(adam_step)(const AdamTensors *tensors, long count, AdamOptions options, long threads) {
-  parallel_tasks(step_task, &(Step){tensors, count, options, threads}, TASKS_PER_THREAD * threads,
-                 threads);
+  long values = 0;
+  for (long n = 0; n < count; n++) {
+    *tensors[n].step += 1;
+    values += tensors[n].count;
+  }
+  long tasks = min(TASKS_PER_THREAD * threads, values / TASK_SIZE + 1);
+  parallel_tasks(step_task, &(Step){tensors, count, options, tasks}, tasks, min(tasks, threads));
 }
 
 // A message holds blocks of new values, and then their indices. An unused one's tensor is -1.
@@ -192,7 +198,7 @@ typedef struct {
 
 static void step_shard_thread(const void *args, long thread) {
   ShardedStep s = *(const ShardedStep *)args;
-  long threads = s.step.threads;
+  long threads = s.step.parts;
   Range unused = split(s.message.capacity, thread, threads);
   BlockIndex next = s.progress[thread];
   for (; next.tensor < s.step.count; next = (BlockIndex){next.tensor + 1, 0}) {

@@ -92,10 +92,11 @@ def _pickle(
     job: Job, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], outgoing: Outgoing
 ) -> tuple[bytes, Table]:
     ambient = context.settings(), random_state.get(), relay.Setup.here()
-    found = job.modules, job.optimizers, job.loaders, job.notes
     pickler = Pickler(outgoing)
     try:
-        pickler.dump(Work(function, args, kwargs, job.config, *found, *ambient))
+        pickler.dump(
+            Work(function, args, kwargs, job.config, job.objects, dict(job.notes), *ambient)
+        )
     except Exception as error:
         roots = discover.roots(function, args, kwargs)
         raise TransferError(unsendable.explain(error, pickler.latest, roots)) from None

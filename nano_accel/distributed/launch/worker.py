@@ -158,9 +158,7 @@ class Worker:
         except BaseException as error:
             self._group.transport.leave()
             return _transfer_failure("A worker could not rebuild the call", error), None, 0
-        # Copies, or whatever `setup` adds to them would be sent back.
-        found = list(work.modules), list(work.optimizers), list(work.loaders), dict(work.notes)
-        job = Job(work.config, *found, self._group)
+        job = Job(work.config, work.objects, work.notes, self._group)
         function = functools.partial(Stopper.stoppable, work.function)
         if torch.get_num_threads() != call.threads:
             torch.set_num_threads(call.threads)

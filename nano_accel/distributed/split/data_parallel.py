@@ -15,6 +15,7 @@ from nano_accel.distributed.split.gradient_sync import GradientSync
 from nano_accel.engine.job import Job, record_failure
 from nano_accel.hooks import backward, calls, loaders
 from nano_accel.hooks.chain import Order
+from nano_accel.system import torch_private
 
 
 class DataParallel(abc.ABC):
@@ -28,7 +29,7 @@ class DataParallel(abc.ABC):
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
         hooks = self.job.hooks
-        hooks.calls.models.add(Order.DATA_PARALLEL, self.call)
+        hooks.calls.models.add(Order.DATA_PARALLEL, self._call_if_common)
         hooks.backward.add(Order.DATA_PARALLEL, self.backward)
         hooks.loaders.add(Order.DATA_PARALLEL, self.start_epoch)
         try:
@@ -37,6 +38,18 @@ class DataParallel(abc.ABC):
             self.gradients.forget()
             raise
         self.gradients.flush()
+
+    def _call_if_common(
+        self, proceed: calls.Proceed, module: nn.Module, args: Any, kwargs: Any
+    ) -> Any:
+        """Other workers may lack a model that the function has made, and run no such hook."""
+        if self.job.hooks.calls.is_in_backward:
+            return proceed(module, args, kwargs)
+        if self.job.has(module):
+            return self.call(proceed, module, args, kwargs)
+        if any(map(self.job.has, module.modules())):
+            return torch_private.own_call(module)(*args, **kwargs)
+        return proceed(module, args, kwargs)
 
     def replicated(self, parameters: Iterable[Tensor]) -> list[Tensor]:
         """Those that are not sharded."""

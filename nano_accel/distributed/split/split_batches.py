@@ -63,7 +63,8 @@ class SplitBatches(DataParallel):
             )
 
     def start_epoch(self, proceed: loaders.Proceed, loader: DataLoader[Any]) -> Iterator[Any]:
-        if self.group.alone or self.job.hooks.calls.inside:
+        calls = self.job.hooks.calls
+        if self.group.alone or calls.inside or calls.is_in_backward:
             return proceed(loader)
         return same_batches.start_epoch(self.group, proceed, loader)
 
@@ -98,7 +99,9 @@ class SplitBatches(DataParallel):
         inputs = pytree.tensors((args, kwargs))
         plan = self._plans.get((module, signature))
         if self._is_too_small(module, inputs, plan) or any(map(nn.parameter.is_lazy, parameters)):
-            self._calls_of(module).whole += 1
+            calls = self._calls_of(module)
+            calls.whole += 1
+            calls.reason = calls.reason or _why_no_rows(inputs, (args, kwargs))
             return proceed(module, args, kwargs)
         if obstacle is not None:
             return self._run_replicated(proceed, module, args, kwargs, obstacle)
@@ -237,6 +240,17 @@ class SplitBatches(DataParallel):
 
     def _calls_of(self, module: nn.Module) -> report.ModelCalls:
         return self.job.report.models.setdefault(self._name(module), report.ModelCalls())
+
+
+def _why_no_rows(inputs: list[Tensor], arguments: Any) -> str | None:
+    if any(map(check.can_hold_rows, inputs)):
+        return None
+    if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in inputs):
+        return "its input is a sparse or nested tensor, which can't be split by rows."
+    holders = (leaf for leaf in pytree.leaves(arguments) if not isinstance(leaf, Tensor))
+    if kinds := [type(x).__name__ for x in holders if pytree.tensors(x, objects=True)]:
+        return f"its tensors are inside a {kinds[0]}, which can't be split by rows."
+    return None
 
 
 def _signature(modules: list[nn.Module], args: Args, kwargs: Kwargs) -> Any:

@@ -10,12 +10,11 @@ def adam_step(dtype):
         optimizer = (torch.optim.AdamW if decoupled else torch.optim.Adam)(
             [theirs], 0.1, weight_decay=decay
         )
-        settings = {"lr": 0.1, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": decay}
-        for step in (1.0, 2.0):
+        step = torch.zeros(())
+        for _ in range(2):
             theirs.grad = torch.randn(5003) * (torch.arange(5003) > 1000)
             optimizer.step()
-            lists = [ours], [theirs.grad], [state[0]], [state[1]], [], [torch.tensor(step)]
-            assert adam.step(decoupled, *lists, **settings)
+            adam.step([(ours, theirs.grad, *state, step)], optimizer.param_groups[0])
         yield ours, theirs
 
 

@@ -113,6 +113,35 @@ def test_an_interrupt_keeps_the_training_so_far(notebook):
     assert notebook.text("print(len(steps) >= 5)") == "True\n"
 
 
+def test_a_cell_is_accelerated_and_its_report_draws_a_bar(notebook):
+    (shown,) = notebook.run("""
+        with accelerate(precision=64) as report:
+            layer = torch.nn.Linear(4, 4)
+            optimizer = torch.optim.Adam(layer.parameters())
+            (output := layer(torch.ones(4))).sum().backward()
+            optimizer.step()
+        report
+    """)
+    assert 'title="forward' in shown.data["text/html"]
+    assert notebook.text("print(output.dtype, report.steps)") == "torch.float64 1\n"
+
+
+def test_compare_and_a_model_made_inside_work_in_a_cell(notebook):
+    printed = notebook.text("""
+        from nano_accel import compare
+
+        def main():
+            layer = torch.nn.Linear(4, 4)
+            optimizer = torch.optim.Adam(layer.parameters())
+            while True:
+                layer(torch.ones(4)).sum().backward()
+                optimizer.step()
+
+        print(compare(main).report.uses)
+    """)
+    assert "times as fast" in printed and "'fused': 10" in printed
+
+
 def test_no_worker_is_left_after_a_restart(notebook, survivors):
     pids = json.loads(notebook.text("print(in_workers(lambda: all_gather(os.getpid()))())"))
     run_sync(notebook.client.km.restart_kernel)(now=True)

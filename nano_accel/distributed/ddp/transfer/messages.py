@@ -38,9 +38,7 @@ class Work(NamedTuple):
     args: Any
     kwargs: dict[str, Any]
     config: Config
-    modules: list[Any]
-    optimizers: list[Any]
-    loaders: list[Any]
+    objects: list[Any]
     notes: dict[Any, dict[Any, Any]]
     settings: Settings
     generators: random_state.States

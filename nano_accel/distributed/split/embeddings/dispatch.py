@@ -65,7 +65,8 @@ class ShardedDispatch(torch_private.DispatchMode):
 
     def _why_unshard(self, operator: Any, operands: list[Tensor], written: Operands) -> str | None:
         """Gathering rows won't do where autograd keeps them, or each step would want them."""
-        if self._owners.job.hooks.calls.inside:
+        calls = self._owners.job.hooks.calls
+        if calls.inside or calls.is_in_backward:
             return "the model reads its weight directly"
         learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
         if learns or self._in_custom_function:

@@ -82,8 +82,7 @@ def in_optimizer(optimizer: Optimizer, group: dict[str, Any], sparse: bool) -> s
 
 
 def _in_module(name: str, module: nn.Module, weight: nn.Parameter) -> str | None:
-    compiled = torch_private.is_compiled(module) or vars(module).get(torch_private.CALL_SLOT)
-    if compiled and any(parameter is weight for parameter in module.parameters()):
+    if torch_private.is_compiled(module) and any(p is weight for p in module.parameters()):
         return "it is inside compiled or scripted code"
     for parameter in torch_private.own_parameters(module):
         if parameter is weight and isinstance(module, Embedding):

@@ -29,7 +29,7 @@ def sharded_step(owners: Owners, optimizer: Optimizer, has_closure: bool) -> Ite
     for table, group, _ in places:
         grad = table.weight.grad
         why = obstacles.in_optimizer(optimizer, group, grad is not None and grad.is_sparse)
-        if why or has_closure or torch_private.has_global_step_hooks(1):
+        if why or has_closure or torch_private.has_step_hooks(optimizer):
             owners.unshard([table], why or "the optimizer's step has a closure or a global hook")
     places = [place for place in places if place[0].weight.grad is not None]
     owners.agree_to_write((table for table, *_ in places), f"{type(optimizer).__name__}.step")

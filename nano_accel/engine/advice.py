@@ -1,0 +1,54 @@
+"""Reads a finished call's report for what would help most, and for why nothing was gained."""
+
+from __future__ import annotations
+
+import torch
+
+from nano_accel.engine.job import Job
+from nano_accel.system import cpus, native_library
+
+# A part of the step that is smaller than this is not worth a change to the program.
+_LARGE_SHARE = 0.25
+
+
+def for_job(job: Job) -> list[str]:
+    """Ordered by the share of the step that each could save."""
+    report, found = job.report, []
+    shares = dict.fromkeys(report.spent, 0.0) | report.shares()
+    in_models = shares["forward"] + shares["backward"]
+    if shares["data"] > _LARGE_SHARE:
+        advice = f"more num_workers for the DataLoader: loading is {shares['data']:.0%} of a step"
+        found.append((shares["data"], advice))
+    if report.num_processes > 1 and shares["exchange"] > _LARGE_SHARE:
+        advice = f"fewer processes: exchange and waiting are {shares['exchange']:.0%} of a step"
+        found.append((shares["exchange"], advice))
+    multiplies = not {"matmul", "convolution"}.isdisjoint(report.operators)
+    if job.config.precision is None and cpus.has_native(torch.bfloat16) and multiplies:
+        advice = f'precision="auto": this CPU has bf16, and the model is {in_models:.0%} of a step'
+        found += [(in_models / 2, advice)] * (in_models > 2 * _LARGE_SHARE)
+    if report.steps and shares["other"] > 2 * _LARGE_SHARE:
+        advice = f"a profiler: {shares['other']:.0%} of the time is in code that is not training"
+        found.append((shares["other"] / 2, advice))
+    return [advice for _, advice in sorted(found, reverse=True)]
+
+
+def why_nothing_gained(job: Job) -> str | None:
+    report = job.report
+    if report.operators or report.acting_passes() or report.num_processes > 1:
+        return None
+    if reason := next((calls.reason for calls in report.models.values() if calls.reason), None):
+        return f"{next(iter(report.models))}: {reason}."
+    if not job.dtypes:
+        return (
+            "it called no torch.nn.Module that has parameters.\n"
+            "Accelerate the code that runs the model, and call `model(x)`, not `model.forward(x)`."
+        )
+    if job.dtypes.isdisjoint((torch.float32, torch.bfloat16)):
+        names = ", ".join(sorted(str(dtype).removeprefix("torch.") for dtype in job.dtypes))
+        return f"our kernels are for float32 and bf16, and the model is {names}.\nTry precision=32."
+    if missing := native_library.why_missing():
+        return f"{missing}."
+    return (
+        "the model's layers are too small, or of other kinds than we have kernels for.\n"
+        "A larger batch may gain. To train many small models, run one on each core."
+    )
