@@ -34,7 +34,7 @@ def for_job(job: Job) -> list[str]:
 
 def why_nothing_gained(job: Job) -> str | None:
     report = job.report
-    if report.operators or report.acting_passes() or report.num_processes > 1:
+    if report.operators or report.acting_passes() or report.num_processes > 1 or job.warned:
         return None
     if reason := next((calls.reason for calls in report.models.values() if calls.reason), None):
         return f"{next(iter(report.models))}: {reason}."

@@ -76,7 +76,7 @@ class Job:
         self.dtypes: set[torch.dtype] = set()
         # How `num_processes="auto"` came out, for the report.
         self.counted: str | None = None
-        self._warned: set[str] = set()
+        self.warned: set[str] = set()
         for each in objects:
             self.add(each)
 
@@ -150,8 +150,8 @@ class Job:
 
     def warn(self, message: str) -> None:
         """Warns once in a call, at the user's own line."""
-        if message not in self._warned:
-            self._warned.add(message)
+        if message not in self.warned:
+            self.warned.add(message)
             files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
             level = next((n for n, file in enumerate(files, 1) if usercode.is_user_file(file)), 2)
             warnings.warn(message, NanoAccelWarning, stacklevel=level)

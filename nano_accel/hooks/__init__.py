@@ -26,6 +26,10 @@ class Hooks:
         self.follows = False
         # Calls a function, and counts its time for a part of the step: timed(part, function, ...).
         self.timed: Callable[..., Any] | None = None
+        # Set where gradients are clipped by our kernels, and told each time.
+        self.on_clip: Callable[[], None] | None = None
+        # Computes every deferred tensor of this thread.
+        self.settle: Callable[[], None] = lambda: None
         # The running call that made these.
         self.owner: Any = None
 

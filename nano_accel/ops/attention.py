@@ -19,6 +19,7 @@ from nano_accel.ops import layouts
 from nano_accel.ops.candidates import Candidates, Implementation, Operator, are_plain, gemm_dtype
 from nano_accel.ops.dropout import dropped
 from nano_accel.ops.fallback import recomputed
+from nano_accel.ops.fused_attention import Attention, Scores
 from nano_accel.system import native_library, torch_private
 
 _FEWEST_MACS = 1 << 22
@@ -65,8 +66,7 @@ def candidates(
     ours: dict[str, Implementation] = {"bmm": _as_math}
     if is_flash:
         ours["bmm"] = functools.partial(_as_flash, _Bmm)
-        if attn_mask is None and _Fused.fits(query, key, value):
-            ours["fused"] = functools.partial(_as_flash, _Fused)
+        ours["fused"] = functools.partial(_as_flash, _Fused)
     implementations: dict[str, Implementation] = {"PyTorch": options.plain}
     if dropout_p:  # the math path does the same with more copies, and timing would use the RNG
         implementations.clear()
@@ -129,61 +129,49 @@ def _as_flash(method: Any, options: _Options, *operands: Any) -> Tensor:
 
 
 class _Bmm:
-    """PyTorch's `bmm` and softmax, behind the interface of `_Fused`."""
+    """PyTorch's `bmm` and softmax. Forward gives a value and some tensors, for backward."""
 
     @staticmethod
-    def forward(operands: Any, output: Tensor, options: _Options) -> Tensor:
+    def forward(operands: Any, output: Tensor, options: _Options) -> tuple[Any, ...]:
         query, key, value, mask = operands
         weights = _weights(options, query, key, mask)
         output.copy_(weights @ value)
-        return weights
+        return None, weights
 
     @staticmethod
-    def backward(operands: Any, weights: Tensor, grad: Tensor, found: Any, options: Any) -> None:
-        query, key, value, _ = operands
-        grad = grad.contiguous()
+    def backward(operands: Any, kept: Any, grad: Tensor, options: _Options) -> Any:
+        (query, key, value, _), weights, grad = operands, kept[1], grad.contiguous()
         to_scores = torch_private.softmax_backward(grad @ value.mT, weights).mul_(options.scale)
-        found[0].copy_(to_scores @ key)
-        found[1].copy_(to_scores.mT @ query)
-        found[2].copy_(weights.mT @ grad)
+        found = to_scores @ key, to_scores.mT @ query, weights.mT @ grad
+        return [each.transpose(1, 2).contiguous().transpose(1, 2) for each in found]
 
 
 class _Fused:
-    """Without a mask or dropout, one head at a time. csrc/attention has the method."""
+    """Our own kernel. It computes in float32, also for operands in bf16."""
 
     @staticmethod
-    def fits(*operands: Tensor) -> bool:
-        return all(
-            each.shape[3] % layouts.CHANNELS == 0 and each.stride(3) == 1 for each in operands
-        )
+    def kernel(operands: Any, options: _Options) -> Attention:
+        query, key, _, mask = operands
+        scores = Scores(None if mask is None else 3, scale=options.scale, causal=options.is_causal)
+        return Attention(scores, query.shape, key.shape, layouts.is_bf16(query))
 
     @staticmethod
-    def forward(operands: Any, output: Tensor, options: Any) -> Tensor:
-        """Gives the attention weights. It computes in float32, also for operands in bf16."""
-        query, key, value, _ = operands
-        shape, tensors = _shape(query, key, options), map(_by_head, (query, key, value, output))
-        weights = layouts.floats(native_library.call("attention_probabilities_size", shape))
-        native_library.call("attention_forward", *tensors, weights, options.scale, shape)
-        return weights
+    def forward(operands: Any, output: Tensor, options: _Options) -> tuple[Any, ...]:
+        kernel, own = _Fused.kernel(operands, options), _with_float_mask(operands)
+        is_direct = output.stride(3) == 1
+        forward = kernel.into(output, own, None, True) if is_direct else kernel.forward(own, None, True)
+        if not is_direct:
+            output.copy_(forward.output)
+        return kernel, *forward.kept
 
     @staticmethod
-    def backward(operands: Any, weights: Tensor, grad: Tensor, found: Any, options: Any) -> None:
-        """Fills `found` with the gradients of the query, the key and the value."""
-        grad = grad.resolve_neg() if _Fused.fits(grad) else grad.resolve_neg().contiguous()
-        query, key, value, _ = operands
-        shape, tensors = (
-            _shape(query, key, options),
-            map(_by_head, (query, key, value, grad, *found)),
-        )
-        native_library.call("attention_backward", *tensors, weights, options.scale, shape)
+    def backward(operands: Any, kept: Any, grad: Tensor, options: _Options) -> Any:
+        given = kept[1:], None, grad.resolve_neg(), (True, True, True, False), None
+        return kept[0].backward(_with_float_mask(operands), *given)[:3]
 
 
-def _by_head(tensor: Tensor) -> tuple[Tensor | int, ...]:
-    return tensor, *tensor.stride()[:3]
-
-
-def _shape(query: Tensor, key: Tensor, options: Any) -> tuple[int, ...]:
-    return *query.shape[:3], *key.shape[2:], options.is_causal, layouts.is_bf16(query)
+def _with_float_mask(operands: Any) -> Any:
+    return *operands[:3], None if operands[3] is None else operands[3].float()
 
 
 class _Flash(torch.autograd.Function):
@@ -192,19 +180,19 @@ class _Flash(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, method: Any, options: _Options, *operands: Any) -> Tensor:
         output = torch.empty_like(operands[0])
-        ctx.save_for_backward(*operands, output, method.forward(operands, output, options))
+        ctx.value, *kept = method.forward(operands, output, options)
+        ctx.save_for_backward(*operands, output, *kept)
         ctx.method, ctx.options = method, options
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *operands, _, weights = ctx.saved_tensors
+        saved = ctx.saved_tensors
+        operands, kept = saved[:4], (ctx.value, *saved[5:])
         if not (layouts.can_take(grad) and _is_finite(grad)):
             wanted = ctx.needs_input_grad[2:]
             return None, None, *recomputed(ctx.options.plain, operands, wanted, grad)
-        found = [x.new_empty(x.transpose(1, 2).shape).transpose(1, 2) for x in operands[:3]]
-        ctx.method.backward(operands, weights, grad, found, ctx.options)
-        return None, None, *found, None
+        return None, None, *ctx.method.backward(operands, kept, grad, ctx.options), None
 
 
 OPERATORS = [

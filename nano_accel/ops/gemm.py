@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -15,23 +17,45 @@ _FEWEST_VALUES = 1 << 17
 MOST_SPARSE_VALUES = 1 << 23
 # With more nonzeros than this, a dense GEMM is faster.
 _MOST_PERCENT = 60
+# With more rows than this that are not zero, skipping the others gains less than the tuned GEMM.
+_MOST_PERCENT_OF_ROWS = 90
 
 
-def multiply(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def multiply(
+    left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype, rows: Tensor | None = None
+) -> Tensor:
     """`left @ right + bias` as `dtype`. It runs in bf16 if that or `left` is bf16.
 
-    The matrices are not empty, and have one stride of 1.
+    The matrices are not empty, and have one stride of 1. If `rows` lists some rows of a row-major
+    `left`, in rising order, the others become zeros.
     """
-    (rows, depth), width = left.shape, right.shape[1]
-    out, bias = left.new_empty(rows, width, dtype=dtype), layouts.as_floats(bias)
-    shape = rows, depth, width
-    native_library.call("gemm", matrix(left), matrix(right), bias, out, layouts.is_bf16(out), shape)
+    (count, depth), width = left.shape, right.shape[1]
+    out, bias = left.new_empty(count, width, dtype=dtype), layouts.as_floats(bias)
+    given = matrix(left, rows), matrix(right), bias, out, dtype is torch.bfloat16, count
+    native_library.call("gemm", *given, (count if rows is None else len(rows), depth, width))
     return out
 
 
-def matrix(tensor: Tensor) -> tuple[Tensor | int, ...]:
+def multiply_transposed(left: Tensor, right: Tensor, rows: Tensor) -> Tensor:
+    """`left[rows].T @ right[rows]`, of row-major float32 matrices."""
+    out = layouts.floats(left.shape[1], right.shape[1])
+    factors = (left, 1, left.stride(0), False, None, rows), matrix(right, rows)
+    native_library.call("gemm", *factors, None, out, False, len(out), (len(out), len(rows), out.shape[1]))
+    return out
+
+
+def nonzero_rows(grad: Tensor, x: Tensor | None) -> Tensor | None:
+    """The rows that matter to a product's gradients. None if there are few others, or none at all."""
+    (count, width), index = grad.shape, torch.empty(len(grad), dtype=torch.int64, device="cpu")
+    of_x = (None, 0, 0, False, None, None) if x is None else matrix(x)
+    shape = count, 0 if x is None else x.shape[1], width
+    found = native_library.call("nonzero_rows", matrix(grad), of_x, shape, index)
+    return index[:found] if 0 < found <= _MOST_PERCENT_OF_ROWS * count // 100 else None
+
+
+def matrix(tensor: Tensor, rows: Tensor | None = None) -> tuple[Any, ...]:
     """As `Matrix` in csrc/api/gemm.h."""
-    return tensor, *tensor.stride(), layouts.is_bf16(tensor)
+    return tensor, *tensor.stride(), tensor.dtype is torch.bfloat16, rows, None
 
 
 def rows_of(tensor: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from nano_accel.autotune import magnitude
 from nano_accel.ops import gemm, layouts
 from nano_accel.ops.candidates import Candidates, Implementation, Operator, gemm_dtype
+from nano_accel.ops.rows import LiveRows
 from nano_accel.system import native_library, torch_private
 
 # Below these multiply-accumulates and sizes, the cost of a call outweighs a faster kernel.
@@ -87,6 +88,11 @@ def _linear(
     return torch_private.unsafe_view(output, (*x.shape[:-1], len(weight)))
 
 
+def of_rows(x: Tensor, weight: Tensor, bias: Tensor | None, rows: LiveRows) -> Tensor:
+    """A float32 layer on some rows of a contiguous matrix. The others become zeros."""
+    return _Linear.apply(gemm.multiply, x.dtype, x, weight, bias, rows.index)
+
+
 def _is_column_major(matrix: Tensor) -> bool:
     return matrix.stride() == (1, len(matrix))
 
@@ -102,6 +108,7 @@ class _Linear(torch.autograd.Function):
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        *rows: Tensor,
     ) -> Tensor:
         # As in plain, each is kept only if the other's gradient needs it.
         needs_x, needs_weight = ctx.needs_input_grad[2:4]
@@ -110,21 +117,34 @@ class _Linear(torch.autograd.Function):
         ctx.transposed = _is_column_major(x), not _is_column_major(weight.t())
         bias = None if bias is None else bias.contiguous()
         # Detached, because autograd forbids in-place changes to a view made in here.
-        return multiply(gemm.rows_of(x), weight.contiguous().t(), bias, dtype).detach()
+        return multiply(gemm.rows_of(x), _dense(weight).t(), bias, dtype, *rows).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), rows = ctx.saved_tensors, gemm.rows_of(grad)
+        (x, weight), grad, dtypes = ctx.saved_tensors, gemm.rows_of(grad), ctx.dtypes
         multiply = ctx.multiply if layouts.can_take(grad) else _differentiable
+        x = None if x is None else gemm.rows_of(x)
+        grad_x = grad_weight = rows = None
+        is_float32 = grad.dtype is dtypes[0] is dtypes[1] is torch.float32
+        if is_float32 and multiply is not _differentiable and native_library.loaded():
+            rows = gemm.nonzero_rows(grad, x)
+        if weight is not None:
+            factors = grad, _dense(weight), None, dtypes[0]
+            grad_x = multiply(*factors) if rows is None else gemm.multiply(*factors, rows)
+            grad_x = grad_x.t().contiguous().t() if ctx.transposed[0] else grad_x
+        if x is not None:
+            left, right = (x.to(grad.dtype), grad) if ctx.transposed[1] else (grad, x)
+            if rows is None:
+                grad_weight = multiply(left.t(), right, None, dtypes[1])
+            else:
+                grad_weight = gemm.multiply_transposed(left, right, rows)
+            grad_weight = grad_weight.t() if ctx.transposed[1] else grad_weight
+        grad_bias = gemm.bias_gradient(grad) if ctx.needs_input_grad[4] else None
+        return None, None, grad_x, grad_weight, grad_bias, None
 
-        def gradient(place: int, left: Tensor, right: Tensor) -> Tensor:
-            found = multiply(left, gemm.rows_of(right), None, ctx.dtypes[place])
-            return found.t().contiguous().t() if ctx.transposed[place] else found
 
-        grad_x = None if weight is None else gradient(0, rows, weight)
-        grad_weight = None if x is None else gradient(1, rows.t(), x)
-        grad_bias = gemm.bias_gradient(rows) if ctx.needs_input_grad[4] else None
-        return None, None, grad_x, grad_weight, grad_bias
+def _dense(matrix: Tensor) -> Tensor:
+    return matrix if _is_column_major(matrix) else matrix.contiguous()
 
 
 def _half_zeros(shape: torch.Size) -> Tensor:

@@ -6,6 +6,8 @@ from nano_accel.passes.channels_last import ChannelsLast
 from nano_accel.passes.compile import Compile
 from nano_accel.passes.embedding import ShardEmbeddings
 from nano_accel.passes.fused import Fused
+from nano_accel.passes.gradients import Gradients
+from nano_accel.passes.graph import Graph
 from nano_accel.passes.interface import Pass
 from nano_accel.passes.ipex import Ipex
 from nano_accel.passes.kernels import Kernel
@@ -29,9 +31,11 @@ BUILT_IN: tuple[Pass, ...] = (
     Compile(),
     ChannelsLast(),
     *map(Kernel, catalog.operators()),
+    Graph(),
     AutoLR(),
     SharedStep(),
     Fused(),
+    Gradients(),
     BatchedLoader(),
     Timing(),
 )

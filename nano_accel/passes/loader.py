@@ -26,7 +26,7 @@ class BatchedLoader(Automatic):
 
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
-        reasons = ["no DataLoader was read"]
+        reasons = [next(filter(None, map(_obstacle, job.loaders)), "no DataLoader was read")]
 
         def start_epoch(proceed: Proceed, loader: DataLoader[Any]) -> Iterator[Any]:
             iterator = proceed(loader)

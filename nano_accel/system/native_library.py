@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from nano_accel.errors import ConfigError
+from nano_accel.system import torch_private
 
 PATH = Path(str(importlib.resources.files("nano_accel") / "csrc" / "libnano_accel.so"))
 VARIANT_VARIABLE = "NANO_ACCEL_VARIANT"
@@ -93,9 +94,11 @@ class Library:
         parameters = self.manifest["functions"][name]["parameters"]
         convert = self._converter_of_all(parameters[: len(given)], name)
 
+        has_threads = "threads" in names
+
         def bound(*arguments: Any) -> Any:
             values = convert(arguments)
-            if "threads" in names:
+            if has_threads:
                 values.append(torch.get_num_threads())
             if size_of is not None:
                 workspace = self._workspace(size_of(*[values[place] for place in places]))
@@ -148,15 +151,16 @@ class Library:
             structure = self._ctype(kind)
             fields = self._converter_of_all(self.manifest["structs"][kind], kind)
             return lambda given: structure(*fields(given))
-        if not kind.endswith("float *"):
-            return self._address
+        is_read, is_float = kind.startswith("const "), kind.endswith("float *")
 
-        def floats(given: Any) -> Any:
-            if isinstance(given, Tensor) and given.dtype is not torch.float32:
+        def pointer(given: Any) -> Any:
+            if not isinstance(given, Tensor):
+                return given and self._address(given)
+            if is_float and given.dtype is not torch.float32:
                 raise TypeError(f"{label} must be float32, not {given.dtype}")
-            return self._address(given)
+            return torch_private.address_to_read(given) if is_read else given.data_ptr()
 
-        return floats
+        return pointer
 
     def _address(self, given: Any) -> Any:
         if isinstance(given, Tensor):

@@ -412,3 +412,79 @@ def make_state(optimizer: Optimizer, group: dict[str, Any]) -> bool:
 foreach = types.SimpleNamespace(
     **{n.removeprefix("_foreach_"): f for n, f in vars(torch).items() if n.startswith("_foreach_")}
 )
+
+
+# Copy-on-write: a clone that shares the memory until either side asks for it to write to.
+lazy_clone = torch._lazy_clone
+is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+# Where a tensor's storage begins. It does not count as a write.
+storage_address = torch._C._data_address  # type: ignore[attr-defined]
+
+
+def address_to_read(tensor: Tensor) -> int:
+    """`data_ptr` counts as a write, and would copy memory that is shared copy-on-write."""
+    if not is_copy_on_write(tensor):
+        return tensor.data_ptr()
+    return storage_address(tensor) + tensor.storage_offset() * tensor.element_size()
+
+
+def tensor_without_memory(kind: Any, shape: Any, strides: Any, dtype: Any, learns: bool) -> Any:
+    """Asking for its memory is an error."""
+    tensor = Tensor._make_wrapper_subclass(
+        kind, shape, strides, dtype=dtype, device="cpu", requires_grad=learns
+    )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+    return tensor
+
+
+def swap(first: Tensor, second: Tensor) -> None:
+    """Each Python object gets the other's tensor, with its place in autograd's graph."""
+    torch._C._swap_tensor_impl(first, second)  # type: ignore[attr-defined]
+
+
+def forget_hook_table(tensor: Tensor) -> None:
+    tensor._backward_hooks = None
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    autograd: Any = torch._C._autograd
+    popped = []
+    try:
+        while (top := autograd._top_saved_tensors_default_hooks(False)) is not None:
+            autograd._pop_saved_tensors_default_hooks()
+            popped.append(top)
+        yield
+    finally:
+        for pair in reversed(popped):
+            autograd._push_saved_tensors_default_hooks(*pair)
+
+
+# Each hands tensors on past `__torch_function__`. The first is how `autograd.Function.apply` does,
+# the next take them as arguments too, and the last start code that may find them anywhere.
+APPLY_ARGUMENTS = "_functorch.utils.unwrap_dead_wrappers"
+HIDDEN_CALLS = (
+    "_C.ScriptFunction.__call__",
+    "_C.ScriptMethod.__call__",
+    "utils.dlpack.to_dlpack",
+    "to_dlpack",
+)
+TRANSFORM_STARTS = (
+    "_functorch.vmap.vmap_increment_nesting",
+    "_functorch.eager_transforms.grad_increment_nesting",
+    "_functorch.eager_transforms.jvp_increment_nesting",
+)
+COMPILED_START = "_dynamo.eval_frame._callback_from_stance"
+
+
+def has_dynamo() -> bool:
+    return "torch._dynamo.eval_frame" in sys.modules
+
+
+# The two halves of `clip_grad_norm_`, which finds them by their names.
+TOTAL_NORM = "nn.utils.clip_grad._get_total_norm"
+CLIP_WITH_NORM = "nn.utils.clip_grad._clip_grads_with_norm_"
+
+
+def is_profiled() -> bool:
+    return torch._C._autograd._profiler_enabled()

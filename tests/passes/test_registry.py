@@ -143,7 +143,7 @@ def test_a_conflict_between_requested_passes_names_both(flags, names):
 def test_a_pass_that_nobody_asked_for_gives_way():
     report = report_of(passes=[Noting(conflicts=["fused", "precision"])])
     assert report.skipped["fused"] == "it conflicts with noting" and "noting" in report.applied
-    assert "fused" in report_of(passes=[Noting(conflicts=["fused"], skip="not now")]).applied
+    assert "timing" in report_of(passes=[Noting(conflicts=["timing"], skip="not now")]).applied
 
 
 def test_a_pass_can_refuse_flags_when_the_decorator_is_applied():
@@ -232,4 +232,4 @@ def test_the_example_is_short_and_clips():
     example = ROOT / "examples/custom_pass.py"
     assert len(example.read_text().splitlines()) < 40
     done = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
-    assert "moved by 0.50" in done.stdout and "clip: the gradients' norm" in done.stdout
+    assert "moved by 0.50" in done.stdout and "applied   clip" in done.stdout

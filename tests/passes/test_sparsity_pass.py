@@ -246,6 +246,6 @@ def test_finalize_inside_the_call_holds_when_passes_are_applied_again():
     assert sparse.attached(parts[0]) is None and not list(parts[0].buffers())
 
 
-def test_a_model_that_is_not_found_is_warned_of():
+def test_weights_without_a_model_are_warned_of():
     with pytest.warns(NanoAccelWarning, match="found no model"):
-        accelerate(lambda: train(*job()), sparsity=0.5)()
+        accelerate(lambda: torch.optim.SGD([torch.ones(4, 4)]).step(), sparsity=0.5)()

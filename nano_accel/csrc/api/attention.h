@@ -5,35 +5,67 @@
 
 #pragma GCC visibility push(default)
 
-// (batch, heads, rows, head_dim), with contiguous rows.
+// (batch, heads, rows, columns), with contiguous rows of any length. Its data may be null.
 typedef struct {
-  void *data;
+  const void *data;
   long batch_stride;
   long head_stride;
   long row_stride;
 } HeadTensor;
 
+// `key_heads` divides `heads`. `block` is from `attention_block`, and the same in both passes.
 typedef struct {
   long batch;
   long heads;
+  long key_heads;
   long queries;
   long keys;
   long head_dim;
-  bool causal;
+  long block;
   bool bf16;
 } AttentionShape;
 
-// The floats in `probabilities`, which the forward pass saves for the backward.
+// A score is scale * q k + bias + addend. Both are float32, and the masks are bytes.
+typedef struct {
+  HeadTensor bias;
+  HeadTensor addend;
+  HeadTensor mask;
+  HeadTensor dropout;
+  const uint8_t *live;  // [batch][heads][queries]: the output may be zeros where it is 0. Or null
+  double scale;
+  double dropout_scale;
+  double fill;
+  bool fills_where;  // the value of `mask` at which `fill` takes the bias's place
+  bool fills_score;  // or the whole score's
+  bool causal;
+  bool safe;  // whether a row of minus infinities gives zeros, and not NaNs
+} Scores;
+
+typedef struct {
+  HeadTensor query;
+  HeadTensor key;
+  HeadTensor value;
+  HeadTensor output;
+} AttentionTensors;
+
+// How many queries are taken together.
+long KERNEL(attention_block)(AttentionShape shape, long threads);
+
+// The floats in `probabilities`. Without them the backward pass computes them again.
 long KERNEL(attention_probabilities_size)(AttentionShape shape);
 
-void KERNEL(attention_forward)(HeadTensor query, HeadTensor key, HeadTensor value,
-                               HeadTensor output, float *probabilities, double scale,
+// Sets [batch][key_heads][keys] to whether a live query can give that key any weight.
+void KERNEL(attention_needed_keys)(Scores scores, AttentionShape shape, uint8_t *needed);
+
+// Both give false if an operand is not finite, and their results are then not to be used.
+bool KERNEL(attention_forward)(AttentionTensors tensors, Scores scores, float *probabilities,
                                AttentionShape shape, void *workspace, long threads);
 long KERNEL(attention_forward_workspace)(AttentionShape shape, long threads);
-void KERNEL(attention_backward)(HeadTensor query, HeadTensor key, HeadTensor value,
-                                HeadTensor grad_output, HeadTensor grad_query, HeadTensor grad_key,
-                                HeadTensor grad_value, const float *probabilities, double scale,
-                                AttentionShape shape, void *workspace, long threads);
+
+// `grads.output` is given. `grad_bias` is [batch][heads][queries][keys], or null.
+bool KERNEL(attention_backward)(AttentionTensors tensors, AttentionTensors grads, float *grad_bias,
+                                Scores scores, const float *probabilities, AttentionShape shape,
+                                void *workspace, long threads);
 long KERNEL(attention_backward_workspace)(AttentionShape shape, long threads);
 
 #pragma GCC visibility pop

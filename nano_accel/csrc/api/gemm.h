@@ -5,12 +5,14 @@
 
 #pragma GCC visibility push(default)
 
-// One of the strides is 1.
+// One of the strides is 1. The other dimension may have an index, which picks its rows or columns.
 typedef struct {
-  void *data;
+  const void *data;
   long row_stride;
   long column_stride;
   bool bf16;
+  const long *row_index;
+  const long *column_index;
 } Matrix;
 
 // Of any size but 0.
@@ -20,9 +22,10 @@ typedef struct {
   long columns;
 } GemmShape;
 
-// out = a b + bias. It multiplies in bf16 if `a` or `out` is bf16.
-void KERNEL(gemm)(Matrix a, Matrix b, const float *bias, void *out, bool out_bf16, GemmShape shape,
-                  void *workspace, long threads);
+// out = a b + bias. It multiplies in bf16 if `a` or `out` is bf16. If `a` has a row index, which must
+// rise, the results go to the same rows of `out`, and the rest of its `out_rows` are zeroed.
+void KERNEL(gemm)(Matrix a, Matrix b, const float *bias, void *out, bool out_bf16, long out_rows,
+                  GemmShape shape, void *workspace, long threads);
 long KERNEL(gemm_workspace)(bool out_bf16, GemmShape shape, long threads);
 
 // The same in float32, skipping the zeros of `a`. False if `b` holds an infinity or a NaN: zero
@@ -37,5 +40,11 @@ long KERNEL(percent_nonzero)(const float *values, long count);
 void KERNEL(bias_gradient)(const void *grad_output, float *grad_bias, long rows, long columns,
                            bool bf16, void *workspace, long threads);
 long KERNEL(bias_gradient_workspace)(long columns, long threads);
+
+// Lists the rows that matter to a product's gradients, and gives their number: those in which
+// `grad_output` is not all zeros, or `input` is not all finite. Both have contiguous float32 rows,
+// and `input` may have no data.
+long KERNEL(nonzero_rows)(Matrix grad_output, Matrix input, GemmShape shape, long *index,
+                          long threads);
 
 #pragma GCC visibility pop

@@ -46,4 +46,15 @@ void KERNEL(adam_step_shard)(const AdamTensors *tensors, long count, AdamOptions
 void KERNEL(adam_receive_shard)(const AdamTensors *tensors, const void *message, long message_bytes,
                                 long threads);
 
+// Two 64-bit words.
+typedef struct {
+  float *data;
+  long count;
+} Span;
+
+// It adds up in float64.
+double KERNEL(sum_of_squares)(const Span *spans, long count, long threads);
+
+void KERNEL(scale_spans)(const Span *spans, long count, double factor, long threads);
+
 #pragma GCC visibility pop

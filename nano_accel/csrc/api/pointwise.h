@@ -16,4 +16,48 @@ void KERNEL(bernoulli)(void *generator_state, uint8_t *mask, long count, long th
 bool KERNEL(apply_mask)(void *values, const uint8_t *mask, long count, long item_size,
                         long threads);
 
+// A program runs over four dimensions of rows and one of columns. program.c lists the operations.
+
+// Registers are numbered from 0. `memory` is the operand that is loaded or summed into, or else
+// the one that the result is stored in, or -1.
+typedef struct {
+  int32_t operation;
+  int32_t result;
+  int32_t a;
+  int32_t b;
+  int32_t c;
+  int32_t d;
+  int32_t memory;
+  float low;
+  float high;
+} Instruction;
+
+// Eight 64-bit words. Strides are 0 where it is broadcast.
+typedef struct {
+  long strides[4];
+  long column_stride;
+  long is_bytes;
+  long sums;      // its size, if it is summed into; otherwise 0
+  long sums_start;  // among all the operands' sums
+} Operand;
+
+// Ten 64-bit words.
+typedef struct {
+  long sizes[4];
+  long columns;
+  long whole_rows;  // whether some operation needs a whole row at once
+  long registers;
+  long operands;
+  long sums;
+  long live;  // the operand with a byte for each row, of which 0 skips it and stores zeros; or -1
+} Space;
+
+// -1 if there is no such operation.
+long KERNEL(program_operation)(const char *name);
+
+void KERNEL(run_program)(const Instruction *code, long length, const Space *space,
+                         const Operand *operands, void *const *addresses, void *workspace,
+                         long threads);
+long KERNEL(run_program_workspace)(const Space *space, long threads);
+
 #pragma GCC visibility pop

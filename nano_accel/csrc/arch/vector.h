@@ -3,8 +3,8 @@
 
 #include "arch/base.h"
 
-#ifdef __AVX512F__
-#include <immintrin.h>  // GCC 12 converts a portable vector of this width in two halves
+#ifdef __AVX2__
+#include <immintrin.h>  // GCC 12 widens a portable vector in halves, or lane by lane
 #endif
 
 // The tests set LANES, to run AVX-512's tile shapes on any CPU.
@@ -135,6 +135,35 @@ INLINE void store_partial(void *data, long index, vfloat value, long count, bool
     store(&part, 0, value, bf16);
     memcpy(element(data, index, bf16), &part, count * element_size(bf16));
   }
+}
+
+// Only `count` bytes are read, and the other lanes are 0.
+INLINE vint load_bytes(const uint8_t *data, long count) {
+  uint8_t part[16] = {0};
+  if (__builtin_expect(count < LANES, 0)) {
+    data = memcpy(part, data, max(count, 0));
+  }
+#if defined(__AVX512F__)
+  return (vint)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)data));
+#elif defined(__AVX2__) && LANES == 8
+  return (vint)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)data));
+#else
+  return CONVERT(*(const vbyte *)data, vint);
+#endif
+}
+
+INLINE vfloat splat(float value) {
+  return value - (vfloat){0};  // a sum would turn -0 into 0
+}
+
+// A mask of the first `count` lanes.
+INLINE vint first_lanes(long count) {
+  vint lanes;
+  UNROLL
+  for (int i = 0; i < LANES; i++) {
+    lanes[i] = i;
+  }
+  return lanes < (int32_t)min(max(count, 0), LANES);
 }
 
 // Interleaves the halves of `a` and `b` that begin at lane `n`.

@@ -21,7 +21,7 @@ INLINE vfloat vsqrt(vfloat x) {
 #endif
 }
 
-// exp(x) for x <= 0, to 1 ulp: 2^n times a Taylor series in x - n ln 2.
+// exp(x) for x <= 0, or up to 80, to 1 ulp: 2^n times a Taylor series in x - n ln 2.
 INLINE vfloat vexp_nonpositive(vfloat x) {
   static const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
   vfloat shifted = x * 1.44269504f + 12582912.0f;  // adding 1.5 * 2^23 rounds to an integer
@@ -33,6 +33,14 @@ INLINE vfloat vexp_nonpositive(vfloat x) {
     series = series * r + terms[i];
   }
   return select_float(x < -87.0f, (vfloat){0}, series * (vfloat)(((vuint)shifted + 127) << 23));
+}
+
+INLINE vfloat vexp(vfloat x) {
+  // Halved twice, so that the whole range is reached and it overflows where it should.
+  vint is_extreme = vabs(x) > 80;
+  vfloat reduced = select_float(is_extreme, select_float(x > 320, splat(320), x) * 0.25f, x);
+  vfloat result = vexp_nonpositive(reduced);
+  return select_float(is_extreme, (result * result) * (result * result), result);
 }
 
 INLINE vfloat vsigmoid(vfloat x) {
@@ -47,4 +55,44 @@ INLINE vfloat vtanh(vfloat x) {
   vfloat s = x * x;
   vfloat series = x + x * s * (((62.0f / 2835 * s - 17.0f / 315) * s + 2.0f / 15) * s - 1.0f / 3);
   return select_float(s < 0.0625f, series, (vfloat)((vuint)quotient | ((vuint)x & 0x80000000)));
+}
+
+// Within 1e-7, by formula 7.1.26 of Abramowitz and Stegun's handbook. `gaussian` is exp(-x^2).
+INLINE vfloat verfc_of_abs(vfloat x, vfloat gaussian) {
+  vfloat t = 1 / (1 + 0.3275911f * vabs(x));
+  vfloat series = ((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f;
+  return (series * t + 0.254829592f) * t * gaussian;
+}
+
+// Near 0 by its series, since the difference would lose digits there.
+INLINE vfloat verf(vfloat x) {
+  static const float terms[] = {-1.0f / 75600, 1.0f / 9360, -1.0f / 1320, 1.0f / 216,
+                                -1.0f / 42,    1.0f / 10,   -1.0f / 3,    1};
+  vfloat s = x * x;
+  vfloat series = splat(1.0f / 685440);
+  UNROLL
+  for (int i = 0; i < 8; i++) {
+    series = series * s + terms[i];
+  }
+  vfloat far = 1 - verfc_of_abs(x, vexp_nonpositive(-s));
+  far = (vfloat)((vuint)far | ((vuint)x & 0x80000000));
+  return select_float(s < 0.81f, 1.12837917f * x * series, far);
+}
+
+// `gaussian` is exp(-x^2 / 2).
+INLINE vfloat normal_cdf(vfloat x, vfloat gaussian) {
+  vfloat tail = 0.5f * verfc_of_abs(0.70710678f * x, gaussian);
+  // PyTorch's 1 + erf rounds such a tail to 0, which keeps a dead unit's gradients exactly 0.
+  tail = select_float(tail < 0x1p-25f, (vfloat){0}, tail);
+  return select_float(x > 0, 1 - tail, tail);
+}
+
+INLINE vfloat vgelu(vfloat x) {
+  return x * normal_cdf(x, vexp_nonpositive(-0.5f * x * x));
+}
+
+// One exponential gives both the normal density and its integral.
+INLINE vfloat vgelu_derivative(vfloat x) {
+  vfloat gaussian = vexp_nonpositive(-0.5f * x * x);
+  return normal_cdf(x, gaussian) + 0.39894228f * x * gaussian;
 }

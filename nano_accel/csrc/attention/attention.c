@@ -1,278 +1,474 @@
-// Attention on short sequences, in float32. A thread takes one head through every stage while it
-// is in cache.
-//
-// Sequences are padded with zeros to whole blocks, and a causal head skips the blocks that are
-// masked. The softmax's probabilities are saved for the backward pass.
+// Attention in float32, with masks, biases, dropout and grouped heads. A task takes blocks of queries
+// through every stage while their keys are in cache. It skips the keys that are masked for a whole
+// block, the queries that are not live, and in the backward pass those whose gradient is zero.
 #include "api/attention.h"
 
 #include "arch/threads.h"
-#include "arch/vector_math.h"
+#include "attention/scores.h"
 #include "gemm/microkernel.h"
 
 enum {
-  BLOCK = 16,
+  LARGEST_BLOCK = 48,
+  SMALLEST_BLOCK = 6,
+  TASKS_PER_THREAD = 4,
 };
 
 INLINE long padded(long count) {
-  return round_up(count, BLOCK);
+  return round_up(count, PANEL_WIDTH);
 }
 
-// One head's rows in a tensor, and how far on the next head's are.
+// Those of all the heads that share one key head.
+INLINE long blocks_of(AttentionShape s) {
+  return s.heads / s.key_heads * ceil_div(s.queries, s.block);
+}
+
+// The tasks that share one key head's blocks.
+INLINE long parts_of(AttentionShape s, long threads) {
+  long wanted = threads == 1 ? 1 : ceil_div(TASKS_PER_THREAD * threads, s.batch * s.key_heads);
+  return min(wanted, blocks_of(s));
+}
+
+long KERNEL(attention_block)(AttentionShape s, long threads) {
+  s.block = LARGEST_BLOCK;
+  while (s.block > SMALLEST_BLOCK && s.batch * s.key_heads * blocks_of(s) < TASKS_PER_THREAD * threads) {
+    s.block /= 2;
+  }
+  return s.block;
+}
+
+long KERNEL(attention_probabilities_size)(AttentionShape s) {
+  return s.batch * s.heads * round_up(s.queries, 2) * padded(s.keys);
+}
+
+void KERNEL(attention_needed_keys)(Scores scores, AttentionShape s, uint8_t *needed) {
+  vint flags[ceil_div(s.keys, LANES)];
+  bool is_by_head = scores.bias.head_stride || scores.addend.head_stride || scores.mask.head_stride;
+  for (long owner = 0; owner < s.batch * s.key_heads; owner++, needed += s.keys) {
+    long group = s.heads / s.key_heads;
+    const uint8_t *live = scores.live ? scores.live + owner * group * s.queries : NULL;
+    if (owner % s.key_heads && !is_by_head &&
+        (!live || memcmp(live, live - group * s.queries, group * s.queries) == 0)) {
+      memcpy(needed, needed - s.keys, s.keys);
+      continue;
+    }
+    memset(flags, 0, sizeof flags);
+    for (long i = 0; i < group * s.queries; i++) {
+      if (live && !live[i]) {
+        continue;
+      }
+      long head = owner % s.key_heads * group + i / s.queries;
+      Row row = row_of(&scores, s, owner / s.key_heads, head, i % s.queries);
+      vint any = {0};
+      for (long j = 0; j < s.keys; j += LANES) {
+        vint matters = can_matter(&scores, row, j, s.keys);
+        flags[j / LANES] |= matters;
+        any |= matters;
+      }
+      if (!any_bit((vuint)any)) {
+        memset(flags, 255, sizeof flags);
+      }
+    }
+    for (long j = 0; j < s.keys; j++) {
+      needed[j] = flags[j / LANES][j % LANES] != 0;
+    }
+  }
+}
+
+// Neighbouring queries of one head, and the keys that they need.
 typedef struct {
-  void *data;
-  long start;
-  long stride;
-  long to_next;
-} Head;
+  long batch;
+  long head;
+  Range queries;  // the whole block
+  Range live;     // from an even query on
+  Range keys;     // whole panels
+} Block;
 
-INLINE long head_start(HeadTensor t, AttentionShape s, long head) {
-  return head / s.heads * t.batch_stride + head % s.heads * t.head_stride;
+static Block block_at(const Scores *scores, AttentionShape s, long owner, long index) {
+  long per_head = ceil_div(s.queries, s.block);
+  long first = index % per_head * s.block;
+  Block b = {.batch = owner / s.key_heads,
+             .head = owner % s.key_heads * (s.heads / s.key_heads) + index / per_head,
+             .queries = {first, min(s.queries, first + s.block)},
+             .keys = {s.keys, 0}};
+  b.live = b.queries;
+  if (scores->live) {
+    const uint8_t *live = scores->live + (b.batch * s.heads + b.head) * s.queries;
+    while (length(b.live) && !live[b.live.end - 1]) {
+      b.live.end--;
+    }
+    while (length(b.live) > 2 && !live[b.live.begin] && !live[b.live.begin + 1]) {
+      b.live.begin += 2;
+    }
+  }
+  for (long i = b.live.end - 1; i >= b.live.begin; i--) {
+    b.keys = with_keys_of(b.keys, scores, row_of(scores, s, b.batch, b.head, i), s.keys);
+  }
+  b.keys = (Range){b.keys.begin / PANEL_WIDTH * PANEL_WIDTH, padded(b.keys.end)};
+  return b;
 }
 
-INLINE Head head_of(HeadTensor t, AttentionShape s, long head) {
-  long start = head_start(t, s, head);
-  return (Head){t.data, start, t.row_stride, head_start(t, s, head + 1) - start};
+// What the rows that were copied hold.
+typedef struct {
+  vuint not_finite;
+  vuint nonzero;
+} Found;
+
+// Into `to_rows` rows of the padded width, filled up with zeros.
+static void load_rows(HeadTensor t, long batch, long head, Range rows, AttentionShape s,
+                      float scale, float *to, long to_rows, Found *found) {
+  long width = padded(s.head_dim);
+  Found own = *found;
+  for (long i = rows.begin; i < rows.end; i++, to += width) {
+    long start = row_start(t, batch, head, i);
+    for (long c = 0; c < width; c += LANES) {
+      __builtin_prefetch(element(t.data, start + 8 * t.row_stride + c, s.bf16));
+      vfloat values = load_partial(t.data, start + c, s.head_dim - c, s.bf16);
+      own.not_finite |= (vuint)is_not_finite(values);
+      own.nonzero |= (vuint)vabs(values);
+      store_f32(to + c, values * scale);
+    }
+  }
+  memset(to, 0, (to_rows - length(rows)) * width * sizeof(float));
+  *found = own;
 }
 
-static void load_head(Head from, long rows, AttentionShape s, float scale, float *to) {
-  for (long i = 0; i < rows; i++) {
-    long row = from.start + i * from.stride;
+// `from` holds the rows of `given`. The others among `rows` become zeros.
+static void store_rows(const float *from, Range given, Range rows, float scale, HeadTensor t,
+                       long batch, long head, AttentionShape s) {
+  for (long i = rows.begin; i < rows.end; i++) {
+    long start = row_start(t, batch, head, i);
+    bool is_given = i >= given.begin && i < given.end;
+    const float *row = is_given ? from + (i - given.begin) * padded(s.head_dim) : NULL;
     for (long c = 0; c < s.head_dim; c += LANES) {
-      __builtin_prefetch(element(from.data, row + from.to_next + c, s.bf16), 0, 2);
-      store_f32(to + i * s.head_dim + c, load(from.data, row + c, s.bf16) * scale);
-    }
-  }
-  memset(to + rows * s.head_dim, 0, (padded(rows) - rows) * s.head_dim * sizeof(float));
-}
-
-static void store_head(const float *from, long rows, AttentionShape s, float scale, Head to) {
-  for (long i = 0; i < rows; i++) {
-    long row = to.start + i * to.stride;
-    for (long c = 0; c < s.head_dim; c += LANES) {
-      __builtin_prefetch(element(to.data, row + to.to_next + c, s.bf16), 1, 2);
-      store(to.data, row + c, load_f32(from + i * s.head_dim + c) * scale, s.bf16);
+      __builtin_prefetch(element(t.data, start + 8 * t.row_stride + c, s.bf16), 1);
+      vfloat values = {0};
+      if (row) {
+        values = load_f32(row + c) * scale;
+      }
+      store_partial((void *)t.data, start + c, values, s.head_dim - c, s.bf16);
     }
   }
 }
 
-static void transpose(const float *from, long rows, long columns, float *to) {
-  for (long i = 0; i < rows; i += LANES) {
-    for (long j = 0; j < columns; j += LANES) {
-      transpose_square(from + i * columns + j, columns, to + j * rows + i, rows);
+// From [keys][width] to [keys / PANEL_WIDTH][width][PANEL_WIDTH].
+static void transpose_to_panels(const float *from, AttentionShape s, float *to) {
+  long width = padded(s.head_dim);
+  for (long i = 0; i < padded(s.keys); i += LANES) {
+    float *panel = to + i / PANEL_WIDTH * PANEL_WIDTH * width + i % PANEL_WIDTH;
+    for (long c = 0; c < width; c += LANES) {
+      transpose_square(from + i * width + c, width, panel + c * PANEL_WIDTH, PANEL_WIDTH);
     }
   }
 }
 
-// BLOCK rows of a b, into `out`, whose rows are `columns` long.
-static void block_gemm(const float *a, long a_row_stride, long a_depth_stride, const float *b,
-                       long b_stride, long depth, float *out, long columns) {
-  Operands in = {.a = a,
-                 .a_row_stride = a_row_stride,
-                 .a_depth_stride = a_depth_stride,
-                 .b = {b},
-                 .b_stride = b_stride,
-                 .depth = depth};
-  small_gemm(in, PANEL_WIDTH, BLOCK, columns, out, false);
+INLINE long even_rows(Block b) {
+  return round_up(length(b.live), 2);
 }
 
-// Row r of a block sees its first `first_row + r * per_row` scores, but no more than `keys`.
-typedef struct {
-  long first_row;
-  long per_row;
-  long keys;
-} Mask;
-
-// Of a block of rows, a stage at a time so that their latencies overlap.
-static void softmax(float *scores, long columns, Mask mask, float *probabilities, long stride) {
-  const vfloat minus_infinity = (vfloat){0} - __builtin_inff();
-  vfloat maxima[BLOCK];
-  vfloat inverse_sums[BLOCK];
-  vint lanes;
-  UNROLL
-  for (int i = 0; i < LANES; i++) {
-    lanes[i] = i;
-  }
-  for (long r = 0; r < BLOCK; r++) {
-    long visible = min(mask.keys, mask.first_row + r * mask.per_row);
-    vfloat maximum = minus_infinity;
-    for (long j = 0; j < columns; j += LANES) {
-      vfloat score = select_float(lanes < (int)(visible - j), load_f32(scores + r * columns + j),
-                                  minus_infinity);
-      store_f32(scores + r * columns + j, score);
-      maximum = select_float(score > maximum, score, maximum);
-      __builtin_prefetch(probabilities + r * stride + j, 1);
-    }
-    maxima[r] = reduce_max(maximum);
-  }
-  for (long r = 0; r < BLOCK; r++) {
-    vfloat sum = {0};
-    for (long index = r * columns; index < (r + 1) * columns; index += LANES) {
-      vfloat weight = vexp_nonpositive(load_f32(scores + index) - maxima[r]);
-      store_f32(scores + index, weight);
-      sum += weight;
-    }
-    inverse_sums[r] = 1 / reduce_sum(sum);
-  }
-  for (long r = 0; r < BLOCK; r++) {
-    for (long j = 0; j < columns; j += LANES) {
-      store_f32(probabilities + r * stride + j,
-                load_f32(scores + r * columns + j) * inverse_sums[r]);
-    }
-  }
+// out[queries][keys] = rows[queries][width] times the transposed keys or values.
+NOINLINE void times_transposed(const float *rows, const float *panels, Block b, AttentionShape s,
+                               float *out) {
+  long width = padded(s.head_dim);
+  Operands in = {.a = rows,
+                 .a_row_stride = width,
+                 .a_depth_stride = 1,
+                 .b = {panels + b.keys.begin * width},
+                 .b_stride = PANEL_WIDTH,
+                 .depth = s.head_dim};
+  small_gemm(in, PANEL_WIDTH * width, even_rows(b), length(b.keys), out, false);
 }
 
-// The rows of `grad` are `columns` apart, and the others' `stride`.
-static void softmax_backward(const float *probabilities, const float *grad, long columns,
-                             float *grad_scores, long stride) {
-  vfloat means[BLOCK];
-  for (long r = 0; r < BLOCK; r++) {
-    vfloat sum = {0};
-    for (long j = 0; j < columns; j += LANES) {
-      __builtin_prefetch(probabilities + (r + 2 * BLOCK) * stride + j, 0, 2);
-      sum += load_f32(probabilities + r * stride + j) * load_f32(grad + r * columns + j);
-    }
-    means[r] = reduce_sum(sum);
+// out[queries][width] = weights[queries][keys] times the keys or values.
+NOINLINE void weighted_sums(const float *weights, const float *rows, Block b, AttentionShape s,
+                            float *out) {
+  long width = padded(s.head_dim);
+  Operands in = {.a = weights,
+                 .a_row_stride = length(b.keys),
+                 .a_depth_stride = 1,
+                 .b = {rows + b.keys.begin * width},
+                 .b_stride = width,
+                 .depth = length(b.keys)};
+  small_gemm(in, PANEL_WIDTH, even_rows(b), width, out, false);
+}
+
+// sums[keys][width] += the transposed weights times rows[queries][width].
+NOINLINE void add_to_keys(const float *weights, const float *rows, Block b, AttentionShape s,
+                          float *sums) {
+  long width = padded(s.head_dim);
+  Operands in = {.a = weights,
+                 .a_row_stride = 1,
+                 .a_depth_stride = length(b.keys),
+                 .b = {rows},
+                 .b_stride = width,
+                 .depth = length(b.live)};
+  small_gemm(in, PANEL_WIDTH, length(b.keys), width, sums + b.keys.begin * width, true);
+}
+
+// Turns a block's products into probabilities, a stage at a time so that their latencies overlap.
+// If there is `weights`, which may be `products`, it gets them after dropout.
+static void softmax(const Scores *scores, Block b, AttentionShape s, float *products,
+                    float *probabilities, float *weights) {
+  long count = length(b.keys);
+  vfloat factors[LARGEST_BLOCK];
+  for (long i = 0; i < length(b.live); i++) {
+    Row row = row_of(scores, s, b.batch, b.head, b.live.begin + i);
+    factors[i] = complete_row(scores, row, products + i * count, b.keys, s.keys);
   }
-  for (long r = 0; r < BLOCK; r++) {
-    for (long j = 0; j < columns; j += LANES) {
-      vfloat centred = load_f32(grad + r * columns + j) - means[r];
-      store_f32(grad_scores + r * stride + j, load_f32(probabilities + r * stride + j) * centred);
+  for (long i = 0; i < length(b.live); i++) {
+    factors[i] = exponentiate_row(products + i * count, count, factors[i], scores->safe);
+  }
+  for (long i = 0; i < length(b.live); i++) {
+    Row row = row_of(scores, s, b.batch, b.head, b.live.begin + i);
+    for (long j = 0; j < count; j += LANES) {
+      vfloat probability = load_f32(products + i * count + j) * factors[i];
+      if (probabilities) {
+        store_f32(probabilities + i * count + j, probability);
+      }
+      if (weights) {
+        store_f32(weights + i * count + j,
+                  dropped(scores, row, probability, b.keys.begin + j, s.keys));
+      }
     }
   }
 }
 
-// A thread's part of the workspace is four buffers for a head's rows, and then rows of scores.
-INLINE long head_floats(AttentionShape s) {
-  return padded(max(s.queries, s.keys)) * s.head_dim;
-}
-
-INLINE long forward_floats(AttentionShape s) {
-  return 4 * head_floats(s) + BLOCK * padded(s.keys);
-}
-
-INLINE long backward_floats(AttentionShape s) {
-  return forward_floats(s) + padded(s.queries) * padded(s.keys);
-}
-
-long KERNEL(attention_probabilities_size)(AttentionShape shape) {
-  return shape.batch * shape.heads * padded(shape.queries) * padded(shape.keys);
+INLINE float *saved_for(Block b, AttentionShape s, const float *probabilities) {
+  long row = (b.batch * s.heads + b.head) * round_up(s.queries, 2) + b.queries.begin;
+  return probabilities ? (float *)probabilities + row * padded(s.keys) : NULL;
 }
 
 typedef struct {
-  HeadTensor query;
-  HeadTensor key;
-  HeadTensor value;
-  HeadTensor output;
-  float *probabilities;
-  float scale;
+  AttentionTensors tensors;
+  AttentionTensors grads;
+  float *grad_bias;
+  Scores scores;
+  const float *probabilities;
   AttentionShape shape;
+  long parts;
   float *workspace;
-} Forward;
+  float *partial_sums;  // [tasks][2][keys][width], if there are several parts
+  bool *is_finite;
+} Attention;
 
-static void forward_head(const void *args, long head, long thread) {
-  const Forward *f = args;
-  AttentionShape s = f->shape;
-  long queries = padded(s.queries);
-  long keys = padded(s.keys);
-  long d = s.head_dim;
-  float *query = f->workspace + thread * forward_floats(s);
-  float *value = query + head_floats(s);
-  float *key_transposed = value + head_floats(s);
-  float *output = key_transposed + head_floats(s);
-  float *scores = output + head_floats(s);
-  float *probabilities = f->probabilities + head * queries * keys;
-  float *key = value;  // until it is transposed
-  load_head(head_of(f->key, s, head), s.keys, s, 1, key);
-  transpose(key, keys, d, key_transposed);
-  load_head(head_of(f->query, s, head), s.queries, s, f->scale, query);
-  load_head(head_of(f->value, s, head), s.keys, s, 1, value);
-  for (long i = 0; i < queries; i += BLOCK) {
-    long visible = s.causal ? min(keys, i + BLOCK) : keys;
-    Mask mask = {.first_row = s.causal ? i + 1 : keys, .per_row = s.causal, .keys = s.keys};
-    block_gemm(query + i * d, d, 1, key_transposed, keys, d, scores, visible);
-    softmax(scores, visible, mask, probabilities + i * keys, keys);
-    block_gemm(probabilities + i * keys, keys, 1, value, d, visible, output + i * d, d);
+// The floats in the three shapes of buffer that a thread has.
+typedef struct {
+  long of_keys;
+  long of_queries;
+  long of_scores;
+} Sizes;
+
+INLINE Sizes sizes_of(AttentionShape s) {
+  long width = padded(s.head_dim);
+  return (Sizes){padded(s.keys) * width, s.block * width, s.block * padded(s.keys)};
+}
+
+INLINE long thread_floats(AttentionShape s, bool backward) {
+  Sizes z = sizes_of(s);
+  return backward ? 5 * z.of_keys + 3 * z.of_queries + 3 * z.of_scores
+                  : 2 * z.of_keys + z.of_queries + z.of_scores;
+}
+
+INLINE void load_keys(HeadTensor t, long owner, AttentionShape s, float *to, Found *found) {
+  load_rows(t, owner / s.key_heads, owner % s.key_heads, (Range){0, s.keys}, s, 1, to,
+            padded(s.keys), found);
+}
+
+INLINE void report(const Attention *a, Found found) {
+  if (any_bit(found.not_finite)) {
+    __atomic_store_n(a->is_finite, false, __ATOMIC_RELAXED);
   }
-  store_head(output, s.queries, s, 1, head_of(f->output, s, head));
+}
+
+static void forward_task(const void *args, long task, long thread) {
+  const Attention *a = args;
+  AttentionShape s = a->shape;
+  Sizes z = sizes_of(s);
+  long owner = task / a->parts;
+  float *key_panels = a->workspace + thread * thread_floats(s, false);
+  float *values = key_panels + z.of_keys;
+  float *rows = values + z.of_keys;
+  float *weights = rows + z.of_queries;
+  Found found = {0};
+  load_keys(a->tensors.key, owner, s, values, &found);
+  transpose_to_panels(values, s, key_panels);
+  load_keys(a->tensors.value, owner, s, values, &found);
+  for (long index = task % a->parts; index < blocks_of(s); index += a->parts) {
+    Block b = block_at(&a->scores, s, owner, index);
+    if (length(b.live)) {
+      load_rows(a->tensors.query, b.batch, b.head, b.live, s, a->scores.scale, rows, even_rows(b),
+                &found);
+      times_transposed(rows, key_panels, b, s, weights);
+      softmax(&a->scores, b, s, weights, saved_for(b, s, a->probabilities), weights);
+      weighted_sums(weights, values, b, s, rows);
+    }
+    store_rows(rows, b.live, b.queries, 1, a->tensors.output, b.batch, b.head, s);
+  }
+  report(a, found);
 }
 
 long KERNEL(attention_forward_workspace)(AttentionShape shape, long threads) {
-  return threads * forward_floats(shape) * sizeof(float);
+  return threads * thread_floats(shape, false) * sizeof(float);
 }
 
-void KERNEL(attention_forward)(HeadTensor query, HeadTensor key, HeadTensor value,
-                               HeadTensor output, float *probabilities, double scale,
+bool KERNEL(attention_forward)(AttentionTensors tensors, Scores scores, float *probabilities,
                                AttentionShape shape, void *workspace, long threads) {
-  Forward f = {query, key, value, output, probabilities, scale, shape, workspace};
-  parallel_tasks(forward_head, &f, shape.batch * shape.heads, threads);
+  bool is_finite = true;
+  Attention a = {.tensors = tensors,
+                 .scores = scores,
+                 .probabilities = probabilities,
+                 .shape = shape,
+                 .parts = parts_of(shape, threads),
+                 .workspace = workspace,
+                 .is_finite = &is_finite};
+  parallel_tasks(forward_task, &a, shape.batch * shape.key_heads * a.parts, threads);
+  return is_finite;
 }
 
-typedef struct {
-  HeadTensor query;
-  HeadTensor key;
-  HeadTensor value;
-  HeadTensor grad_output;
-  HeadTensor grad_query;
-  HeadTensor grad_key;
-  HeadTensor grad_value;
-  const float *probabilities;
-  float scale;
-  AttentionShape shape;
-  float *workspace;
-} Backward;
+INLINE float *grad_bias_of(const Attention *a, Block b, long query) {
+  AttentionShape s = a->shape;
+  return a->grad_bias + ((b.batch * s.heads + b.head) * s.queries + query) * s.keys;
+}
 
-static void backward_head(const void *args, long head, long thread) {
-  const Backward *b = args;
-  AttentionShape s = b->shape;
-  long queries = padded(s.queries);
-  long keys = padded(s.keys);
-  long d = s.head_dim;
-  float *grad_output = b->workspace + thread * backward_floats(s);
-  float *operand = grad_output + head_floats(s);  // the value, then the key, then the query
-  float *value_transposed = operand + head_floats(s);
-  float *grad_query = value_transposed + head_floats(s);
-  float *grad_probabilities = grad_query + head_floats(s);
-  float *grad_scores = grad_probabilities + BLOCK * keys;
-  const float *probabilities = b->probabilities + head * queries * keys;
-
-  load_head(head_of(b->value, s, head), s.keys, s, 1, operand);
-  transpose(operand, keys, d, value_transposed);
-  load_head(head_of(b->grad_output, s, head), s.queries, s, 1, grad_output);
-  load_head(head_of(b->key, s, head), s.keys, s, 1, operand);
-  for (long i = 0; i < queries; i += BLOCK) {
-    long visible = s.causal ? min(keys, i + BLOCK) : keys;
-    block_gemm(grad_output + i * d, d, 1, value_transposed, keys, d, grad_probabilities, visible);
-    softmax_backward(probabilities + i * keys, grad_probabilities, visible, grad_scores + i * keys,
-                     keys);
-    block_gemm(grad_scores + i * keys, keys, 1, operand, d, visible, grad_query + i * d, d);
+// `grad` comes as that of the weights, and leaves as that of the scores. `weights` is filled in.
+static void softmax_backward(const Attention *a, Block b, const float *probabilities, float *grad,
+                             float *weights) {
+  AttentionShape s = a->shape;
+  const Scores *scores = &a->scores;
+  long count = length(b.keys);
+  vfloat means[LARGEST_BLOCK];
+  for (long i = 0; i < length(b.live); i++) {
+    Row row = row_of(scores, s, b.batch, b.head, b.live.begin + i);
+    vfloat sum = {0};
+    for (long j = 0, index = i * count; j < count; j += LANES, index += LANES) {
+      __builtin_prefetch(probabilities + index + 4 * count);
+      vfloat weight = dropped(scores, row, load_f32(probabilities + index), b.keys.begin + j, s.keys);
+      vfloat product = weight * load_f32(grad + index);
+      store_f32(weights + index, weight);
+      store_f32(grad + index, product);
+      sum += product;
+    }
+    means[i] = reduce_sum(sum);
   }
-  store_head(grad_query, s.queries, s, b->scale, head_of(b->grad_query, s, head));
-
-  // Those two buffers are free now.
-  float *grad_key = grad_query;
-  float *grad_value = value_transposed;
-  load_head(head_of(b->query, s, head), s.queries, s, b->scale, operand);
-  for (long j = 0; j < keys; j += BLOCK) {
-    long first = s.causal ? min(j, queries) : 0;
-    long corner = first * keys + j;
-    long depth = queries - first;
-    block_gemm(grad_scores + corner, 1, keys, operand + first * d, d, depth, grad_key + j * d, d);
-    block_gemm(probabilities + corner, 1, keys, grad_output + first * d, d, depth,
-               grad_value + j * d, d);
+  for (long i = 0; i < length(b.live); i++) {
+    Row row = row_of(scores, s, b.batch, b.head, b.live.begin + i);
+    row.mask = scores->fills_score || a->grad_bias ? row.mask : NULL;
+    for (long j = b.keys.begin, index = i * count; j < b.keys.end; j += LANES, index += LANES) {
+      vfloat of_score = load_f32(grad + index) - load_f32(probabilities + index) * means[i];
+      vint filled = is_filled(scores, row, j, s.keys);
+      vfloat of_bias = (vfloat)((vint)of_score & ~filled);
+      store_f32(grad + index, select_float((vint){0} - (int)scores->fills_score, of_bias, of_score));
+      if (a->grad_bias) {
+        store_partial(grad_bias_of(a, b, b.live.begin + i), j, of_bias, s.keys - j, false);
+      }
+    }
   }
-  store_head(grad_key, s.keys, s, 1, head_of(b->grad_key, s, head));
-  store_head(grad_value, s.keys, s, 1, head_of(b->grad_value, s, head));
 }
 
-long KERNEL(attention_backward_workspace)(AttentionShape shape, long threads) {
-  return threads * backward_floats(shape) * sizeof(float);
+static void store_key_gradients(const Attention *a, long owner, Range keys, const float *sums) {
+  AttentionShape s = a->shape;
+  long batch = owner / s.key_heads;
+  long head = owner % s.key_heads;
+  Range all = {0, s.keys};
+  store_rows(sums, all, keys, 1, a->grads.key, batch, head, s);
+  store_rows(sums + sizes_of(s).of_keys, all, keys, 1, a->grads.value, batch, head, s);
 }
 
-void KERNEL(attention_backward)(HeadTensor query, HeadTensor key, HeadTensor value,
-                                HeadTensor grad_output, HeadTensor grad_query, HeadTensor grad_key,
-                                HeadTensor grad_value, const float *probabilities, double scale,
-                                AttentionShape shape, void *workspace, long threads) {
-  Backward b = {query,      key,           value, grad_output, grad_query, grad_key,
-                grad_value, probabilities, scale, shape,       workspace};
-  parallel_tasks(backward_head, &b, shape.batch * shape.heads, threads);
+static void backward_task(const void *args, long task, long thread) {
+  const Attention *a = args;
+  AttentionShape s = a->shape;
+  Sizes z = sizes_of(s);
+  long owner = task / a->parts;
+  float *keys = a->workspace + thread * thread_floats(s, true);
+  float *key_panels = keys + z.of_keys;
+  float *value_panels = key_panels + z.of_keys;
+  float *own_sums = value_panels + z.of_keys;
+  float *queries = own_sums + 2 * z.of_keys;
+  float *grad_output = queries + z.of_queries;
+  float *grad_query = grad_output + z.of_queries;
+  float *recomputed = grad_query + z.of_queries;
+  float *weights = recomputed + z.of_scores;
+  float *grad = weights + z.of_scores;
+  float *sums = a->parts > 1 ? a->partial_sums + task * 2 * z.of_keys : own_sums;
+  Found found = {0};
+  memset(sums, 0, 2 * z.of_keys * sizeof(float));
+  load_keys(a->tensors.value, owner, s, keys, &found);
+  transpose_to_panels(keys, s, value_panels);
+  load_keys(a->tensors.key, owner, s, keys, &found);
+  if (!a->probabilities) {
+    transpose_to_panels(keys, s, key_panels);
+  }
+  for (long index = task % a->parts; index < blocks_of(s); index += a->parts) {
+    Block b = block_at(&a->scores, s, owner, index);
+    if (a->grad_bias) {
+      memset(grad_bias_of(a, b, b.queries.begin), 0, length(b.queries) * s.keys * sizeof(float));
+    }
+    found.nonzero = (vuint){0};
+    load_rows(a->grads.output, b.batch, b.head, b.live, s, 1, grad_output, even_rows(b), &found);
+    if (any_bit(found.nonzero)) {
+      float *probabilities = saved_for(b, s, a->probabilities);
+      load_rows(a->tensors.query, b.batch, b.head, b.live, s, a->scores.scale, queries,
+                even_rows(b), &found);
+      if (!probabilities) {
+        probabilities = recomputed;
+        times_transposed(queries, key_panels, b, s, recomputed);
+        softmax(&a->scores, b, s, recomputed, recomputed, NULL);
+      }
+      times_transposed(grad_output, value_panels, b, s, grad);
+      softmax_backward(a, b, probabilities, grad, weights);
+      add_to_keys(weights, grad_output, b, s, sums + z.of_keys);
+      add_to_keys(grad, queries, b, s, sums);
+      weighted_sums(grad, keys, b, s, grad_query);
+    } else {
+      b.live.end = b.live.begin;
+    }
+    store_rows(grad_query, b.live, b.queries, a->scores.scale, a->grads.query, b.batch, b.head, s);
+  }
+  if (a->parts == 1) {
+    store_key_gradients(a, owner, (Range){0, s.keys}, sums);
+  }
+  report(a, found);
+}
+
+// Adds up some keys' partial sums.
+static void total_task(const void *args, long task, long thread) {
+  const Attention *a = args;
+  long width = padded(a->shape.head_dim);
+  long size = sizes_of(a->shape).of_keys;
+  long owner = task / a->parts;
+  Range keys = split(a->shape.keys, task % a->parts, a->parts);
+  float *sums = a->partial_sums + owner * a->parts * 2 * size;
+  for (long n = 2; n < 2 * a->parts; n++) {
+    for (long j = keys.begin * width; j < keys.end * width; j += LANES) {
+      *(vfloat *)(sums + n % 2 * size + j) += load_f32(sums + n * size + j);
+    }
+  }
+  store_key_gradients(a, owner, keys, sums);
+}
+
+long KERNEL(attention_backward_workspace)(AttentionShape s, long threads) {
+  long parts = parts_of(s, threads);
+  long partial_sums = parts > 1 ? s.batch * s.key_heads * parts * 2 * sizes_of(s).of_keys : 0;
+  return (threads * thread_floats(s, true) + partial_sums) * sizeof(float);
+}
+
+bool KERNEL(attention_backward)(AttentionTensors tensors, AttentionTensors grads, float *grad_bias,
+                                Scores scores, const float *probabilities, AttentionShape shape,
+                                void *workspace, long threads) {
+  bool is_finite = true;
+  Attention a = {.tensors = tensors,
+                 .grads = grads,
+                 .grad_bias = grad_bias,
+                 .scores = scores,
+                 .probabilities = probabilities,
+                 .shape = shape,
+                 .parts = parts_of(shape, threads),
+                 .workspace = workspace,
+                 .partial_sums = (float *)workspace + threads * thread_floats(shape, true),
+                 .is_finite = &is_finite};
+  long tasks = shape.batch * shape.key_heads * a.parts;
+  parallel_tasks(backward_task, &a, tasks, threads);
+  if (a.parts > 1) {
+    parallel_tasks(total_task, &a, tasks, threads);
+  }
+  return is_finite;
 }

@@ -36,7 +36,7 @@ INLINE long words_in(long depth, bool pairs) {
 // Packs contiguous rows into [padded_rows][PACKED_ROW], filled up with zeros.
 INLINE void pack_rows(Matrix m, Conversion c, long rows, long padded_rows, long depth, float *to) {
   for (long i = 0; i < rows; i++, to += PACKED_ROW) {
-    long row = i * m.row_stride;
+    long row = row_offset(m, i);
     long k = 0;
     for (; k + LANES <= depth; k += LANES) {
       __builtin_prefetch(element(m.data, row + 2 * m.row_stride + k, c.from_bf16));
@@ -55,12 +55,12 @@ INLINE void pack_rows(Matrix m, Conversion c, long rows, long padded_rows, long 
 
 // From contiguous columns: the words at depth `k` of the rows from `i`, of which `count` exist.
 INLINE vfloat load_column(Matrix m, Conversion c, long i, long count, long k, long depth) {
-  long first = k * m.column_stride + i;
-  long second = first + m.column_stride;
+  long first = column_offset(m, k) + i;
   __builtin_prefetch(element(m.data, first + 8 * m.column_stride, c.from_bf16));
   if (!c.to_pairs) {
     return load_partial(m.data, first, count, false);
   }
+  long second = column_offset(m, min(k + 1, depth - 1)) + i;
   __builtin_prefetch(element(m.data, second + 8 * m.column_stride, c.from_bf16));
   if (count >= LANES && k + 1 < depth) {
     vuint low = zero_extend(load_as_bf16(m.data, first, c.from_bf16));
@@ -127,7 +127,7 @@ typedef struct {
 
 INLINE void tile_as(const Tile *t, const Matrix *addend, const Matrix *out, Prefetch *prefetch,
                     bool pairs, bool out_bf16) {
-  Epilogue to = {addend->data, addend->row_stride, out->data, out->row_stride, out_bf16};
+  Epilogue to = {addend->data, addend->row_stride, (void *)out->data, out->row_stride, out_bf16};
   Operands in = {.a = t->a,
                  .b = {t->b, t->b + LANES},
                  .b_stride = NR,
@@ -158,7 +158,7 @@ NOINLINE void full_tile(const Tile *t, const Matrix *addend, const Matrix *out,
   *prefetch = own;
 }
 
-// Only `rows` x `columns` of this tile exist.
+// Only `rows` x `columns` of this tile exist, or its rows have gaps between them.
 INLINE void edge_tile(const Tile *t, Matrix addend, Matrix out, long rows, long columns,
                       Prefetch *prefetch) {
   float sums[MR * NR];
@@ -168,9 +168,9 @@ INLINE void edge_tile(const Tile *t, Matrix addend, Matrix out, long rows, long 
     for (long j = 0; j < NR; j += LANES) {
       vfloat sum = load_f32(sums + i * NR + j);
       if (addend.data) {
-        sum += load_partial(addend.data, i * addend.row_stride + j, columns - j, false);
+        sum += load_partial(addend.data, row_offset(addend, i) + j, columns - j, false);
       }
-      store_partial(out.data, i * out.row_stride + j, sum, columns - j, out.bf16);
+      store_partial((void *)out.data, row_offset(out, i) + j, sum, columns - j, out.bf16);
     }
   }
 }
@@ -199,12 +199,21 @@ static void macrokernel(const Block *shared, long index, float *packed_a, Prefet
                .a_is_row_major = a.column_stride == 1,
                .bf16_pairs = block.bf16_pairs};
   for (long i = top; i < bottom; i += MR, tile.a += MR * PACKED_ROW) {
+    Matrix addend_rows = submatrix(block.addend, i, 0);
+    Matrix out_rows = submatrix(block.out, i, 0);
+    bool is_whole = i + MR <= s.rows &&
+                    row_offset(out_rows, MR - 1) - row_offset(out_rows, 0) ==
+                        (MR - 1) * out_rows.row_stride;
+    if (is_whole) {
+      addend_rows = without_index(addend_rows);
+      out_rows = without_index(out_rows);
+    }
     for (long j = 0; j < s.columns; j += NR) {
-      Matrix addend = submatrix(block.addend, i, j);
-      Matrix out = submatrix(block.out, i, j);
+      Matrix addend = submatrix(addend_rows, 0, j);
+      Matrix out = submatrix(out_rows, 0, j);
       Prefetch *prefetch = next_a.rows || s.rows - i > PREFETCH_ROWS ? &next_a : next_b;
       tile.b = block.packed_b + j * KC;
-      if (i + MR <= s.rows && j + NR <= s.columns) {
+      if (is_whole && j + NR <= s.columns) {
         full_tile(&tile, &addend, &out, prefetch);
       } else {
         edge_tile(&tile, addend, out, min(MR, s.rows - i), s.columns - j, prefetch);
@@ -293,7 +302,22 @@ typedef struct {
   TaskQueue *queues;
   float *workspace;
   long threads;
+  long out_rows;
 } ParallelGemm;
+
+static void zero_unlisted_rows(const ParallelGemm *p, long thread) {
+  Matrix out = p->whole.out;
+  long bytes = out.row_stride * element_size(out.bf16);
+  Range own = split(p->out_rows - p->whole.shape.rows, thread, p->threads);
+  long listed = 0;
+  for (long row = 0; row < p->out_rows; row++) {
+    if (listed < p->whole.shape.rows && out.row_index[listed] == row) {
+      listed++;
+    } else if (row - listed >= own.begin && row - listed < own.end) {
+      memset((char *)out.data + row * bytes, 0, bytes);
+    }
+  }
+}
 
 static void gemm_thread(const void *args, long thread) {
   const ParallelGemm *p = args;
@@ -302,6 +326,9 @@ static void gemm_thread(const void *args, long thread) {
   Range rows = split_aligned(g.shape.rows, MR, thread / p->grid_columns, grid_rows);
   Range columns = split_aligned(g.shape.columns, NR, thread % p->grid_columns, p->grid_columns);
   float *workspace = p->workspace + thread * GEMM_WORKSPACE_FLOATS;
+  if (g.out.row_index) {
+    zero_unlisted_rows(p, thread);
+  }
   g.a = submatrix(g.a, rows.begin, 0);
   g.b = submatrix(g.b, 0, columns.begin);
   g.addend = submatrix(g.addend, 0, columns.begin);
@@ -329,7 +356,7 @@ long KERNEL(gemm_workspace)(bool out_bf16, GemmShape shape, long threads) {
   return (threads * GEMM_WORKSPACE_FLOATS + partial_sums) * sizeof(float);
 }
 
-void KERNEL(gemm)(Matrix a, Matrix b, const float *bias, void *out, bool out_bf16, GemmShape shape,
+void KERNEL(gemm)(Matrix a, Matrix b, const float *bias, void *out, bool out_bf16, long out_rows, GemmShape shape,
                   void *workspace, long threads) {
   void *partial_sums = out;
   if (needs_partial_sums(shape, out_bf16)) {
@@ -344,12 +371,14 @@ void KERNEL(gemm)(Matrix a, Matrix b, const float *bias, void *out, bool out_bf1
       .shape = shape,
       .bf16_pairs = a.bf16 || out_bf16,
   };
+  whole.out.row_index = a.row_index;
+  whole.partial_sums.row_index = partial_sums == out ? a.row_index : NULL;
   Block last_blocks[threads];
   TaskQueue queues[threads];
   for (long thread = 0; thread < threads; thread++) {
     queue_fill(queues + thread, 0, 0);
   }
   ParallelGemm p = {whole,  grid_columns_for(shape, threads), last_blocks, queues, workspace,
-                    threads};
+                    threads, out_rows};
   parallel_threads(gemm_thread, &p, threads);
 }

@@ -5,23 +5,47 @@
 #include "arch/prefetch.h"
 
 INLINE Matrix row_major(const void *data, long columns, bool bf16) {
-  return (Matrix){(void *)data, columns, 1, bf16};
+  return (Matrix){data, columns, 1, bf16};
 }
 
 // Every row is this one, which may be null.
 INLINE Matrix broadcast_row(const float *row) {
-  return (Matrix){(void *)row, 0, 1, false};
+  return (Matrix){row, 0, 1, false};
 }
 
 INLINE Matrix transposed(Matrix m) {
-  return (Matrix){m.data, m.column_stride, m.row_stride, m.bf16};
+  return (Matrix){m.data, m.column_stride, m.row_stride, m.bf16, m.column_index, m.row_index};
+}
+
+INLINE long row_offset(Matrix m, long row) {
+  return (m.row_index ? m.row_index[row] : row) * m.row_stride;
+}
+
+INLINE long column_offset(Matrix m, long column) {
+  return (m.column_index ? m.column_index[column] : column) * m.column_stride;
 }
 
 INLINE Matrix submatrix(Matrix m, long row, long column) {
+  if (m.row_index) {
+    m.row_index += row;
+    row = 0;
+  }
+  if (m.column_index) {
+    m.column_index += column;
+    column = 0;
+  }
   if (m.data) {
     m.data = element(m.data, row * m.row_stride + column * m.column_stride, m.bf16);
   }
   return m;
+}
+
+// From the same first element on, as if the index had no gaps.
+INLINE Matrix without_index(Matrix m) {
+  if (m.data) {
+    m.data = element(m.data, row_offset(m, 0) + column_offset(m, 0), m.bf16);
+  }
+  return (Matrix){m.data, m.row_stride, m.column_stride, m.bf16};
 }
 
 INLINE Prefetch prefetch_matrix(Matrix m, long rows, long columns) {
@@ -29,6 +53,7 @@ INLINE Prefetch prefetch_matrix(Matrix m, long rows, long columns) {
   if (rows <= 0 || columns <= 0) {
     return (Prefetch){0};
   }
+  m = without_index(m);
   if (m.column_stride == 1) {
     return prefetch_rows(m.data, rows, columns * size, m.row_stride * size);
   }

@@ -35,13 +35,14 @@ ROWS, WIDTH = 7000, 40  # enough weights for our own Adam; a row may lie in two 
 def test_flags_change_no_bit(width, steps, decoupled):
     def stepped(idle):
         weight, mean, square = torch.ones(50, width), torch.zeros(50, width), torch.zeros(50, width)
-        for count, (rows, decay) in enumerate(steps, 1):
+        optimizer = (torch.optim.AdamW if decoupled else torch.optim.Adam)([weight], 0.1)
+        optimizer.state[weight] = {"exp_avg": mean, "exp_avg_sq": square, "step": torch.zeros(())}
+        for rows, decay in steps:
             rows = torch.tensor(rows, dtype=torch.long)
-            grad = torch.zeros_like(weight).index_fill_(0, rows, 1)
-            lists = [weight], [grad], [mean], [square], [], [torch.tensor(float(count))]
-            given = {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": decay}
-            with idle.declared(grad, [rows]) if idle else contextlib.nullcontext():
-                adam.step(decoupled, *lists, **given)
+            weight.grad = torch.zeros_like(weight).index_fill_(0, rows, 1)
+            group = optimizer.param_groups[0] | {"weight_decay": decay}
+            with idle.declared(weight.grad, [rows]) if idle else contextlib.nullcontext():
+                assert adam.step_group(optimizer, group, None)
         return torch.stack([weight, mean, square])
 
     assert torch.equal(stepped(IdleRows(50, width)), stepped(None))

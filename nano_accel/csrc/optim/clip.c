@@ -1,0 +1,89 @@
+// The two passes of clipping by norm, each over all the gradients at once.
+#include "api/optim.h"
+#include "arch/threads.h"
+#include "arch/vector.h"
+
+enum {
+  BLOCK = 512,          // values that are summed in float32, or skipped, together
+  TASK_SIZE = 1 << 16,  // at least
+  TASKS_PER_THREAD = 4,
+};
+
+typedef struct {
+  const Span *spans;
+  long count;
+  long values;
+  long tasks;
+  double *sums;  // for each task; null when it scales
+  float factor;
+} Sweep;
+
+INLINE double squares_of(const float *block, long count) {
+  vfloat sums[4] = {0};
+  for (long j = 0; j < count; j += 4 * LANES) {
+    __builtin_prefetch(block + j + 2 * BLOCK);
+    UNROLL
+    for (int n = 0; n < 4; n++) {
+      vfloat value = load_partial(block, j + n * LANES, count - j - n * LANES, false);
+      sums[n] += value * value;
+    }
+  }
+  return reduce_sum((sums[0] + sums[1]) + (sums[2] + sums[3]))[0];
+}
+
+// Zeros, as in most rows of an embedding's gradient, are not written back.
+INLINE void scale(float *block, long count, float factor) {
+  vuint bits = {0};
+  for (long j = 0; j < count; j += LANES) {
+    __builtin_prefetch(block + j + 2 * BLOCK);
+    bits |= (vuint)load_partial(block, j, count - j, false);
+  }
+  if (any_bit(bits) || !(factor > 0)) {
+    for (long j = 0; j < count; j += LANES) {
+      store_partial(block, j, load_partial(block, j, count - j, false) * factor, count - j, false);
+    }
+  }
+}
+
+// Its part of all the spans, laid end to end.
+static void sweep_task(const void *args, long task, long thread) {
+  Sweep s = *(const Sweep *)args;
+  Range own = split(s.values, task, s.tasks);
+  double sum = 0;
+  for (long n = 0, start = 0; n < s.count && start < own.end; start += s.spans[n++].count) {
+    long end = min(s.spans[n].count, own.end - start);
+    for (long j = max(0, own.begin - start); j < end; j += BLOCK) {
+      if (s.sums) {
+        sum += squares_of(s.spans[n].data + j, min(BLOCK, end - j));
+      } else {
+        scale(s.spans[n].data + j, min(BLOCK, end - j), s.factor);
+      }
+    }
+  }
+  if (s.sums) {
+    s.sums[task] = sum;
+  }
+}
+
+static long sweep(Sweep s, long threads) {
+  for (long n = 0; n < s.count; n++) {
+    s.values += s.spans[n].count;
+  }
+  s.tasks = min(TASKS_PER_THREAD * threads, s.values / TASK_SIZE + 1);
+  parallel_tasks(sweep_task, &s, s.tasks, s.tasks > 1 ? threads : 1);
+  return s.tasks;
+}
+
+double KERNEL(sum_of_squares)(const Span *spans, long count, long threads) {
+  double sums[TASKS_PER_THREAD * threads];
+  double total = 0;
+  long tasks = sweep((Sweep){.spans = spans, .count = count, .sums = sums}, threads);
+  for (long task = 0; task < tasks; task++) {
+    total += sums[task];
+  }
+  return total;
+}
+
+void KERNEL(scale_spans)(const Span *spans, long count, double factor, long threads) {
+  sweep((Sweep){.spans = spans, .count = count, .factor = factor}, threads);
+}

@@ -1,0 +1,497 @@
+// Runs a small program of vector operations over tiles that fit the first cache, as numexpr does.
+// So a chain of pointwise operations and row reductions reads and writes memory once, and needs no
+// compiler.
+#include "api/pointwise.h"
+#include "arch/threads.h"
+#include "arch/vector_math.h"
+
+enum {
+  DIMENSIONS = 4,
+  TILE = 1024,  // floats in a register, unless a whole row is longer
+  TILE_WIDTH = 256,
+  TASK_SIZE = 1 << 13,  // at least
+  TASKS_PER_THREAD = 4,
+};
+
+// With the number of arguments, which are a, b, c and d.
+// clang-format off
+#define POINTWISE(X)                                                                      \
+  X(copy, 1, a)                                                                           \
+  X(add, 2, a + b)                                                                        \
+  X(sub, 2, a - b)                                                                        \
+  X(mul, 2, a * b)                                                                        \
+  X(div, 2, a / b)                                                                        \
+  X(fma, 3, a * b + c)                                                                    \
+  X(scale, 1, a * low)                                                                    \
+  X(shift, 1, a + low)                                                                    \
+  X(abs, 1, vabs(a))                                                                      \
+  X(sqrt, 1, vsqrt(a))                                                                    \
+  X(exp, 1, vexp(a))                                                                      \
+  X(tanh, 1, vtanh(a))                                                                    \
+  X(sigmoid, 1, vsigmoid(a))                                                              \
+  X(erf, 1, verf(a))                                                                      \
+  X(gelu, 1, vgelu(a))                                                                    \
+  X(gelu_backward, 2, vgelu_derivative(a) * b)                                            \
+  X(clamp, 1, select_float(a < low, low, select_float(a > high, high, a)))                \
+  X(above, 2, select_float(a <= low, (vfloat){0}, b))                                     \
+  X(between, 2, (vfloat)((vint)b & (a > low) & (a < high)))                               \
+  X(within, 2, (vfloat)((vint)b & (a >= low) & (a <= high)))                              \
+  X(if_greater, 4, select_float(a > b, c, d))
+// clang-format on
+
+#define OTHERS(X) X(load) X(constant) X(row_sum) X(row_max) X(rotate_half) X(accumulate)
+
+#define AS_NUMBER(name, ...) OP_##name,
+#define AS_TEXT(name, ...) #name,
+
+enum {
+  POINTWISE(AS_NUMBER) OTHERS(AS_NUMBER) OPERATIONS
+};
+
+long KERNEL(program_operation)(const char *name) {
+  static const char *const names[] = {POINTWISE(AS_TEXT) OTHERS(AS_TEXT)};
+  for (long operation = 0; operation < OPERATIONS; operation++) {
+    if (strcmp(name, names[operation]) == 0) {
+      return operation;
+    }
+  }
+  return -1;
+}
+
+// A tile's values. It may point straight into an operand. A stride is 0 where they repeat, and a
+// value that repeats along its row fills one vector.
+typedef struct {
+  float *data;
+  long row_stride;
+  long step;  // LANES or 0
+} Register;
+
+typedef struct {
+  const Instruction *code;
+  long length;
+  Space space;
+  const Operand *operands;
+  void *const *addresses;
+  long rows;
+  long tasks;
+  long column_parts;
+  long register_floats;
+  float *registers;  // [threads][registers][register_floats]
+  double *sums;      // [tasks][sums, padded], so that it doesn't matter who runs a task
+} Program;
+
+// Neighbours in the last dimension of rows, and some of their columns.
+typedef struct {
+  const Program *program;
+  long position[DIMENSIONS];
+  long rows;
+  long column;
+  long columns;
+  long width;  // the columns, padded to whole vectors
+  Register *registers;
+  float *storage;
+  double *sums;
+} Tile;
+
+INLINE long offset_in(const Tile *t, const Operand *o) {
+  long offset = t->column * o->column_stride;
+  UNROLL
+  for (int d = 0; d < DIMENSIONS; d++) {
+    offset += t->position[d] * o->strides[d];
+  }
+  return offset;
+}
+
+INLINE bool is_direct(const Tile *t, const Operand *o) {
+  return o->column_stride == 1 && !o->is_bytes && t->columns == t->width;
+}
+
+INLINE Register in_memory(const Tile *t, long operand) {
+  const Operand *o = t->program->operands + operand;
+  float *data = (float *)t->program->addresses[operand] + offset_in(t, o);
+  return (Register){data, o->strides[DIMENSIONS - 1], LANES};
+}
+
+INLINE Register in_storage(const Tile *t, long index, bool varies_by_row, bool varies_by_column) {
+  long width = varies_by_column ? t->width : LANES;
+  return (Register){t->storage + index * t->program->register_floats, varies_by_row ? width : 0,
+                    varies_by_column ? LANES : 0};
+}
+
+INLINE long rows_of(const Tile *t, Register r) {
+  return r.row_stride ? t->rows : 1;
+}
+
+INLINE vfloat vector_at(Register r, long row, long column) {
+  return load_f32(r.data + row * r.row_stride + (r.step ? column : 0));
+}
+
+INLINE float value_at(Register r, long row, long column) {
+  return r.data[row * r.row_stride + (r.step ? column : 0)];
+}
+
+INLINE void load_row(const void *from, long stride, long count, bool is_bytes, float *to) {
+  const uint8_t *bytes = from;
+  const float *floats = from;
+  if (stride == 0) {
+    store_f32(to, splat(is_bytes ? *bytes : *floats));
+  } else if (stride == 1) {
+    for (long j = 0; j < count; j += LANES) {
+      if (is_bytes) {
+        store_f32(to + j, CONVERT(load_bytes(bytes + j, count - j), vfloat));
+      } else {
+        store_f32(to + j, load_partial(floats, j, count - j, false));
+      }
+    }
+  } else {
+    store_f32(to + (count - 1) / LANES * LANES, (vfloat){0});
+    for (long j = 0; j < count; j++) {
+      to[j] = is_bytes ? bytes[j * stride] : floats[j * stride];
+    }
+  }
+}
+
+static Register load_operand(const Tile *t, Instruction in) {
+  const Operand *o = t->program->operands + in.memory;
+  if (is_direct(t, o)) {
+    return in_memory(t, in.memory);
+  }
+  long row_stride = o->strides[DIMENSIONS - 1];
+  long first = offset_in(t, o);
+  const void *data = t->program->addresses[in.memory];
+  Register r = in_storage(t, in.result, row_stride, o->column_stride);
+  for (long i = 0; i < rows_of(t, r); i++) {
+    long index = first + i * row_stride;
+    float *to = r.data + i * r.row_stride;
+    if (o->is_bytes) {
+      load_row((const uint8_t *)data + index, o->column_stride, t->columns, true, to);
+    } else {
+      load_row((const float *)data + index, o->column_stride, t->columns, false, to);
+    }
+  }
+  return r;
+}
+
+static void store_operand(const Tile *t, Register r, long operand) {
+  long stride = t->program->operands[operand].column_stride;
+  Register to = in_memory(t, operand);
+  for (long i = 0; i < t->rows; i++, to.data += to.row_stride) {
+    if (stride == 1) {
+      for (long j = 0; j < t->columns; j += LANES) {
+        store_partial(to.data, j, vector_at(r, i, j), t->columns - j, false);
+      }
+    } else {
+      for (long j = 0; j < t->columns; j++) {
+        to.data[j * stride] = value_at(r, i, j);
+      }
+    }
+  }
+}
+
+#define AS_CASE(name, arguments, expression) \
+  case OP_##name:                            \
+    return expression;
+
+INLINE vfloat evaluate(int operation, vfloat v[4], vfloat low, vfloat high) {
+  vfloat a = v[0];
+  vfloat b = v[1];
+  vfloat c = v[2];
+  vfloat d = v[3];
+  switch (operation) {
+    POINTWISE(AS_CASE)
+  }
+  return a;
+}
+
+// `operation` and `count` are constants.
+INLINE Register map(const Tile *t, Instruction in, int operation, int count) {
+  int32_t indices[] = {in.a, in.b, in.c, in.d};
+  Register from[4];
+  bool by_row = false;
+  bool by_column = false;
+  UNROLL
+  for (int n = 0; n < count; n++) {
+    from[n] = t->registers[indices[n]];
+    by_row |= from[n].row_stride != 0;
+    by_column |= from[n].step != 0;
+  }
+  bool is_stored = in.memory >= 0 && is_direct(t, t->program->operands + in.memory);
+  Register out = is_stored ? in_memory(t, in.memory) : in_storage(t, in.result, by_row, by_column);
+  long rows = rows_of(t, out);
+  long width = out.step ? t->width : LANES;
+  bool is_flat = out.row_stride == width;
+  UNROLL
+  for (int n = 0; n < count; n++) {
+    is_flat &= from[n].row_stride == (from[n].step ? width : 0);
+  }
+  if (is_flat) {
+    width *= rows;
+    rows = 1;
+  }
+  vfloat low = splat(in.low);
+  vfloat high = splat(in.high);
+  for (long i = 0; i < rows; i++) {
+    const float *next[4];
+    UNROLL
+    for (int n = 0; n < count; n++) {
+      next[n] = from[n].data + i * from[n].row_stride;
+    }
+    float *to = out.data + i * out.row_stride;
+    UNROLL_TWICE
+    for (long j = 0; j < width; j += LANES) {
+      vfloat values[4] = {0};
+      UNROLL
+      for (int n = 0; n < count; n++) {
+        values[n] = load_f32(next[n]);
+        next[n] += from[n].step;
+      }
+      store_f32(to + j, evaluate(operation, values, low, high));
+    }
+  }
+  if (in.memory >= 0 && !is_stored) {
+    store_operand(t, out, in.memory);
+  }
+  return out;
+}
+
+// With four sums at a time, which hides their latency and rounds less.
+INLINE vfloat sum_of_row(const Tile *t, Register r, long row) {
+  vfloat sums[4] = {0};
+  long j = 0;
+  for (; j + 4 * LANES <= t->columns; j += 4 * LANES) {
+    UNROLL
+    for (int n = 0; n < 4; n++) {
+      sums[n] += vector_at(r, row, j + n * LANES);
+    }
+  }
+  for (; j < t->columns; j += LANES) {
+    sums[0] += (vfloat)((vint)vector_at(r, row, j) & first_lanes(t->columns - j));
+  }
+  return reduce_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+// It passes over NaNs.
+INLINE vfloat max_of_row(const Tile *t, Register r, long row) {
+  vfloat largest = splat(-__builtin_inff());
+  for (long j = 0; j < t->columns; j += LANES) {
+    vfloat value = vector_at(r, row, j);
+    largest = select_float((value > largest) & first_lanes(t->columns - j), value, largest);
+  }
+  return reduce_max(largest);
+}
+
+static Register reduce_rows(const Tile *t, Instruction in) {
+  Register from = t->registers[in.a];
+  Register out = in_storage(t, in.result, from.row_stride, false);
+  for (long i = 0; i < rows_of(t, out); i++) {
+    store_f32(out.data + i * LANES,
+              in.operation == OP_row_sum ? sum_of_row(t, from, i) : max_of_row(t, from, i));
+  }
+  return out;
+}
+
+// The second half of each row, negated, and then the first, as rotary embeddings have it.
+static Register rotate_half(const Tile *t, Instruction in) {
+  Register from = t->registers[in.a];
+  Register out = in_storage(t, in.result, from.row_stride, true);
+  long half = t->columns / 2;
+  for (long i = 0; i < rows_of(t, out); i++) {
+    float *to = out.data + i * out.row_stride;
+    store_f32(to + t->width - LANES, (vfloat){0});
+    for (long j = 0; j < half; j += LANES) {
+      const float *row = from.data + i * from.row_stride;
+      vfloat first = from.step ? load_partial(row, j, half - j, false) : load_f32(row);
+      vfloat second = from.step ? load_partial(row, half + j, half - j, false) : first;
+      store_partial(to, j, -second, half - j, false);
+      store_partial(to, half + j, first, half - j, false);
+    }
+  }
+  return out;
+}
+
+// The gradient of an operand that was broadcast. A tile is summed in float32, and then in float64.
+static void accumulate(const Tile *t, Instruction in) {
+  const Operand *o = t->program->operands + in.memory;
+  Register from = t->registers[in.a];
+  long row_stride = o->strides[DIMENSIONS - 1];
+  long together = row_stride ? 1 : t->rows;
+  double *sums = t->sums + o->sums_start + offset_in(t, o);
+  if (o->column_stride == 0) {
+    for (long i = 0; i < t->rows; i++) {
+      sums[i * row_stride] += sum_of_row(t, from, i)[0];
+    }
+    return;
+  }
+  for (long first = 0; first < t->rows; first += together, sums += row_stride) {
+    for (long j = 0; j < t->columns; j += LANES) {
+      vfloat sum = vector_at(from, first, j);
+      for (long i = 1; i < together; i++) {
+        sum += vector_at(from, first + i, j);
+      }
+      if (o->column_stride == 1 && j + LANES <= t->columns) {
+        *(vdouble *)(sums + j) += CONVERT(sum, vdouble);
+        continue;
+      }
+      for (long lane = 0; lane < min(LANES, t->columns - j); lane++) {
+        sums[(j + lane) * o->column_stride] += sum[lane];
+      }
+    }
+  }
+}
+
+#define AS_MAP(name, arguments, expression)     \
+  case OP_##name:                               \
+    *result = map(t, in, OP_##name, arguments); \
+    break;
+
+static void run_tile(const Tile *t) {
+  for (long n = 0; n < t->program->length; n++) {
+    Instruction in = t->program->code[n];
+    Register *result = t->registers + in.result;
+    switch (in.operation) {
+      POINTWISE(AS_MAP)
+      case OP_load:
+        *result = load_operand(t, in);
+        break;
+      case OP_constant:
+        *result = in_storage(t, in.result, false, false);
+        store_f32(result->data, splat(in.low));
+        break;
+      case OP_row_sum:
+      case OP_row_max:
+        *result = reduce_rows(t, in);
+        break;
+      case OP_rotate_half:
+        *result = rotate_half(t, in);
+        break;
+      case OP_accumulate:
+        accumulate(t, in);
+        break;
+    }
+  }
+}
+
+static void zero_tile(const Tile *t) {
+  float zeros[LANES] = {0};
+  for (long n = 0; n < t->program->length; n++) {
+    Instruction in = t->program->code[n];
+    if (in.memory >= 0 && in.operation < OP_load) {
+      store_operand(t, (Register){zeros, 0, 0}, in.memory);
+    }
+  }
+}
+
+// Shortens the tile to the rows that are like its first, and gives whether they are live.
+static bool keep_like_rows(Tile *t) {
+  const Program *p = t->program;
+  if (p->space.live < 0) {
+    return true;
+  }
+  const Operand *o = p->operands + p->space.live;
+  const uint8_t *live = (const uint8_t *)p->addresses[p->space.live] + offset_in(t, o);
+  long rows = 1;
+  while (rows < t->rows && live[rows * o->strides[DIMENSIONS - 1]] == live[0]) {
+    rows++;
+  }
+  t->rows = rows;
+  return live[0];
+}
+
+INLINE long sums_stride(Space s) {
+  return round_up(s.sums, LINE_FLOATS);
+}
+
+static void run_task(const void *args, long task, long thread) {
+  const Program *p = args;
+  Space s = p->space;
+  Range rows = split(p->rows, task / p->column_parts, p->tasks / p->column_parts);
+  Range columns = split_aligned(s.columns, LINE_FLOATS, task % p->column_parts, p->column_parts);
+  long widest = s.whole_rows ? s.columns : min(length(columns), p->rows > 1 ? TILE_WIDTH : TILE);
+  Register registers[s.registers];
+  Tile t = {.program = p,
+            .registers = registers,
+            .storage = p->registers + thread * s.registers * p->register_floats,
+            .sums = memset(p->sums + task * sums_stride(s), 0, s.sums * sizeof(double))};
+  if (widest == 0) {
+    return;
+  }
+  long tallest = max(1, TILE / round_up(widest, LANES));
+  for (long d = DIMENSIONS - 1, rest = rows.begin; d >= 0; rest /= s.sizes[d--]) {
+    t.position[d] = rest % s.sizes[d];
+  }
+  for (long row = rows.begin; row < rows.end; row += t.rows) {
+    long *last = t.position + DIMENSIONS - 1;
+    t.rows = min(min(tallest, rows.end - row), s.sizes[DIMENSIONS - 1] - *last);
+    bool is_live = keep_like_rows(&t);
+    for (t.column = columns.begin; t.column < columns.end; t.column += widest) {
+      t.columns = min(widest, columns.end - t.column);
+      t.width = round_up(t.columns, LANES);
+      is_live ? run_tile(&t) : zero_tile(&t);
+    }
+    *last += t.rows;
+    for (long d = DIMENSIONS - 1; d > 0 && t.position[d] == s.sizes[d]; d--) {
+      t.position[d] = 0;
+      t.position[d - 1]++;
+    }
+  }
+}
+
+typedef struct {
+  const Program *program;
+  long parts;
+} Totals;
+
+static void total_task(const void *args, long part, long thread) {
+  const Program *p = ((const Totals *)args)->program;
+  for (long n = 0; n < p->space.operands; n++) {
+    Range own = split(p->operands[n].sums, part, ((const Totals *)args)->parts);
+    double *sums = p->sums + p->operands[n].sums_start;
+    for (long task = 1; task < p->tasks; task++) {
+#pragma omp simd
+      for (long j = own.begin; j < own.end; j++) {
+        sums[j] += sums[task * sums_stride(p->space) + j];
+      }
+    }
+    for (long j = own.begin; j < own.end; j++) {
+      ((float *)p->addresses[n])[j] = sums[j];
+    }
+  }
+}
+
+static Program plan(Space s, long threads) {
+  long rows = s.sizes[0] * s.sizes[1] * s.sizes[2] * s.sizes[3];
+  long per_task = max(TASK_SIZE, 2 * s.sums);  // so that the sums take less memory than an operand
+  long tasks = max(1, min(TASKS_PER_THREAD * threads, rows * s.columns / per_task));
+  long row_parts = min(rows, tasks);
+  long column_parts = s.whole_rows ? 1 : tasks / row_parts;
+  // Padded, or all the registers would compete for the same cache sets.
+  long floats = round_up(max(TILE, s.whole_rows ? s.columns : 0), LINE_FLOATS) + 5 * LINE_FLOATS;
+  return (Program){.space = s,
+                   .rows = rows,
+                   .tasks = row_parts * column_parts,
+                   .column_parts = column_parts,
+                   .register_floats = floats};
+}
+
+long KERNEL(run_program_workspace)(const Space *space, long threads) {
+  Program p = plan(*space, threads);
+  return threads * space->registers * p.register_floats * sizeof(float) +
+         p.tasks * sums_stride(*space) * sizeof(double);
+}
+
+void KERNEL(run_program)(const Instruction *code, long length, const Space *space,
+                         const Operand *operands, void *const *addresses, void *workspace,
+                         long threads) {
+  Program p = plan(*space, threads);
+  p.code = code;
+  p.length = length;
+  p.operands = operands;
+  p.addresses = addresses;
+  p.registers = workspace;
+  p.sums = (double *)(p.registers + threads * space->registers * p.register_floats);
+  parallel_tasks(run_task, &p, p.tasks, p.tasks > 1 ? threads : 1);
+  if (space->sums) {
+    long parts = min(threads, ceil_div(space->sums * p.tasks, TASK_SIZE));
+    parallel_tasks(total_task, &(Totals){&p, parts}, parts, parts > 1 ? threads : 1);
+  }
+}

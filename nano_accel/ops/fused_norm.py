@@ -1,0 +1,120 @@
+"""BatchNorm or GroupNorm with the pointwise operations after it, such as a residual and a ReLU.
+
+The norm is `(x - mean) * scale + shift` in the program. Backward sweeps twice: for the gradients of
+the scale and the shift, and then for that of `x`, with what flows through the statistics.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nano_accel.ops import expression, layouts, pointwise, program
+from nano_accel.ops.expression import Expression, load
+from nano_accel.ops.fusion import Forward, Gradients
+from nano_accel.ops.program import Form, Operand, Sizes
+from nano_accel.ops.rows import LiveRows
+from nano_accel.system import native_library
+
+# Slots past those of any operand.
+_MEAN, _SCALE, _SHIFT, _SLOPE, _OFFSET = range(1000, 1005)
+
+
+class Norm(NamedTuple):
+    """The first five are places among the operands. `groups` is None for BatchNorm."""
+
+    x: int
+    weight: int | None
+    bias: int | None
+    running_mean: int | None
+    running_var: int | None
+    groups: int | None
+    training: bool
+    momentum: float
+    eps: float
+
+
+def normalised(x: Expression) -> Expression:
+    return (x - load(_MEAN)) * load(_SCALE) + load(_SHIFT)
+
+
+class FusedNorm(pointwise.Pointwise):
+    """The norm's input must be dense, with its channels last in memory."""
+
+    def __init__(
+        self,
+        norm: Norm,
+        root: Expression,
+        shape: Sizes,
+        learning: Collection[int],
+    ) -> None:
+        self._operands = expression.slots_in([root]) - {_MEAN, _SCALE, _SHIFT}
+        super().__init__(root, shape, [*self._operands & {*learning}, _SCALE, _SHIFT])
+        statistics = () if norm.training else (norm.running_mean, norm.running_var)
+        own = {place for place in (*norm[:3], *statistics) if place is not None}
+        self.norm, self.saves = norm, self._operands & {*self.saves} | own
+        images, channels = shape[0] if norm.groups else 1, shape[1]
+        # As `NormShape` in csrc/api/norm.h.
+        self._sizes = images, math.prod(shape) // images // channels, channels, False
+        self._group_size = channels // (norm.groups or channels)
+        by_channel = images, channels, *[1] * (len(shape) - 2)
+        self._form = Form(by_channel, program.dense_strides(by_channel, range(len(shape))))
+        self._order = 0, *range(2, len(shape)), 1
+        self._of_coefficients = expression.gradients(root, load(pointwise.GRAD), [_SCALE, _SHIFT])
+        self._correction = (load(norm.x) - load(_MEAN)) * load(_SLOPE) + load(_OFFSET)
+
+    def forward(self, operands: Sequence[Tensor], rows: LiveRows | None, keeps: bool) -> Forward:
+        norm, (images, _, channels, _) = self.norm, self._sizes
+        x, weight, bias, mean, variance = (n if n is None else operands[n] for n in norm[:5])
+        if norm.training:
+            found, running = layouts.floats(images, 2, channels), (mean, variance, norm.momentum)
+            native_library.call("norm_statistics", x, self._group_size, found, running, self._sizes)
+            mean, variance = found, found[0, 1]
+        coefficients = layouts.floats(3, images, channels)
+        given = mean, variance, 2 * channels, weight, bias, norm.eps
+        native_library.call("norm_coefficients", *given, coefficients, self._sizes)
+        slots = {slot: program.read(operands[slot]) for slot in self._operands}
+        forward = self.run_forward(slots | self._slots(coefficients, _MEAN), self._order, None)
+        assert variance is not None
+        forward.kept = coefficients, variance
+        return forward
+
+    def backward(
+        self,
+        operands: Sequence[Any],
+        kept: Sequence[Tensor],
+        state: Any,
+        grad: Tensor,
+        wanted: tuple[bool, ...],
+        rows: LiveRows | None,
+    ) -> Gradients:
+        norm, (images, _, channels, _), (coefficients, variance) = self.norm, self._sizes, kept
+        slots, affine = self._slots(coefficients, _MEAN), {}
+        expressions = dict(pointwise.derivatives(self.root, wanted))
+        learning = [place for place in norm[1:3] if place is not None and wanted[place]]
+        if learning or (norm.training and wanted[norm.x]):
+            sums = self.run_backward(self._of_coefficients, {**slots}, operands, state, grad, None)
+            found = layouts.floats(channels), layouts.floats(channels)
+            corrections = layouts.floats(2, images, channels)
+            weight = None if norm.weight is None else operands[norm.weight]
+            given = variance, 2 * channels, weight, norm.eps, sums[_SCALE], sums[_SHIFT]
+            native_library.call(
+                "norm_corrections", *given, self._group_size, *found, corrections, self._sizes
+            )
+            affine = {n: each for n, each in zip(norm[1:3], found, strict=True) if n in learning}
+            if norm.training and wanted[norm.x]:
+                slots |= self._slots(corrections, _SLOPE)
+                expressions[norm.x] += self._correction
+        grads = self.run_backward(expressions, slots, operands, state, grad, None)
+        for place, each in affine.items():
+            assert place is not None
+            grads[place] = torch.add(grads[place], each) if place in grads else each
+        return [grads.get(place) for place in range(len(wanted))]
+
+    def _slots(self, stacked: Tensor, first: int) -> dict[int, Operand]:
+        start, step = stacked.data_ptr(), stacked.stride(0) * stacked.element_size()
+        return {first + n: (start + n * step, self._form) for n in range(len(stacked))}

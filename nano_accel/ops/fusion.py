@@ -1,0 +1,114 @@
+"""Puts a kernel that stands for several of PyTorch's operators into autograd's graph."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nano_accel.ops import layouts
+from nano_accel.ops.fallback import recomputed
+from nano_accel.ops.rows import LiveRows, current
+
+Gradients = Sequence[Tensor | None]
+
+
+class Unfit(Exception):
+    """The kernel leaves these operands to PyTorch's operators."""
+
+
+@dataclasses.dataclass
+class Forward:
+    """A forward pass's result, and the further tensors and values that its backward needs."""
+
+    output: Tensor
+    kept: tuple[Tensor, ...] = ()
+    state: Any = None
+
+
+class Kernel(abc.ABC):
+    # The operands on which the gradients depend. Backward gets None for the others.
+    saves: Collection[int]
+
+    @abc.abstractmethod
+    def forward(self, operands: Sequence[Tensor], rows: LiveRows | None, keeps: bool) -> Forward:
+        """`keeps` says whether a backward pass may follow."""
+
+    @abc.abstractmethod
+    def backward(
+        self,
+        operands: Sequence[Any],
+        kept: Sequence[Tensor],
+        state: Any,
+        grad: Tensor,
+        wanted: tuple[bool, ...],
+        rows: LiveRows | None,
+    ) -> Gradients: ...
+
+
+@dataclasses.dataclass
+class Fusion:
+    """A kernel in one place of a graph."""
+
+    kernel: Kernel
+    # The same in PyTorch's operators.
+    plain: Callable[..., Tensor]
+    # The kernel's, and those that plain saves and the user can change: that must raise here too.
+    saves: Collection[int]
+    saves_output: bool
+    # Is told when `plain` is differentiated instead, with the kernel's error if it had one.
+    on_fallback: Callable[[Exception | None], None]
+
+    def run(self, operands: Sequence[Tensor], rows: LiveRows | None, keeps: bool) -> Forward:
+        if not (torch.is_grad_enabled() and any(each.requires_grad for each in operands)):
+            return self.kernel.forward(operands, rows, keeps)
+        forward: list[Forward] = []
+        _Fused.apply((self, rows, forward), *operands)
+        return forward.pop()
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, given: tuple[Fusion, Any, list[Forward]], *operands: Tensor) -> Tensor:
+        fusion, rows, results = given
+        results.append(forward := fusion.kernel.forward(operands, rows, True))
+        saved = (each if place in fusion.saves else None for place, each in enumerate(operands))
+        ctx.save_for_backward(*saved, forward.output if fusion.saves_output else None, *forward.kept)
+        ctx.own = fusion, rows, forward.state, [(each.shape, each.dtype) for each in operands]
+        return forward.output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (fusion, rows, state, forms), saved = ctx.own, ctx.saved_tensors
+        operands, kept = saved[: len(forms)], saved[len(forms) + 1 :]
+        wanted, rows = ctx.needs_input_grad[1:], current(rows)
+        if layouts.can_take(grad):
+            try:
+                given = kept, state, grad.resolve_neg(), wanted, rows
+                return None, *fusion.kernel.backward(operands, *given)
+            except Unfit:
+                pass
+            except Exception as error:
+                fusion.on_fallback(error)
+        elif torch.is_grad_enabled():
+            fusion.on_fallback(None)
+        whole = [
+            torch.zeros(shape, dtype=dtype, device="cpu") if each is None else each
+            for each, (shape, dtype) in zip(operands, forms, strict=True)
+        ]
+        if rows is not None:
+            whole = [_without_gaps(each, rows, grad.shape[:-1]) for each in whole]
+        return None, *recomputed(fusion.plain, whole, wanted, grad)
+
+
+def _without_gaps(operand: Tensor, rows: LiveRows, leading: torch.Size) -> Tensor:
+    """PyTorch computes every row, and might divide by a skipped row's zeros."""
+    if operand.shape[:-1] != leading or not operand.is_floating_point() or not rows.count:
+        return operand
+    flat = operand.detach().reshape(-1, operand.shape[-1])
+    is_gap = ~rows.flags[:, None] & ~flat.any(1, keepdim=True)
+    return operand + torch.where(is_gap, flat[rows.index[0]], 0).view(operand.shape)
