@@ -26,7 +26,7 @@ def measure(names: Sequence[str], plan: Plan) -> Rows:
 
     with teams(names, plan) as everyone:
         field = Field(everyone)
-        field.build(plan.cores, workload="accuracy", steps=steps)
+        field.build(plan.cores, "accuracy", steps)
         for turn in range(_MOST_CHECKS):
             say(f"accuracy: to step {steps * (turn + 1)}")
             field.take_turns(turn, train)

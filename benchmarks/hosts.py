@@ -19,7 +19,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks import hosts_network, peers, workloads
+from benchmarks import hosts_network, peers, suite, workloads
 from benchmarks.markdown import table
 from nano_accel import accelerate
 from nano_accel.system import cpus
@@ -30,7 +30,7 @@ def compare(name: str, steps: int, rounds: int) -> list[str]:
     ours = accelerate(workloads.train)
     own_objects = workloads.build(name, steps)
     place = peers.Place(False, dist.get_world_size(), dist.get_rank(), "")
-    ddp = peers.ddp(place, *workloads.build(name, steps))
+    ddp = peers.tuned(place, suite.build(name, steps))
     times: dict[str, list[float]] = {"ours": [], "ddp": []}
 
     def note(who: str, result: dict[str, Any]) -> None:

@@ -5,25 +5,42 @@ from __future__ import annotations
 import functools
 import timeit
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
-from benchmarks import workloads
+from benchmarks import suite
 from nano_accel.system import torch_private
 
 _SIZES = (512, 1024, 2048)
+_STEPS = 3  # padded batches differ in length
 
 
-def step_flops(model: nn.Module, inputs: Tensor, targets: Tensor) -> int:
+class _Counter(TorchDispatchMode):
+    """`FlopCounterMode` follows modules with hooks that refuse a gradient inside `forward`."""
+
+    flops = 0
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        output = function(*args, **kwargs or {})
+        if formula := flop_registry.get(function.overloadpacket):
+            self.flops += formula(*args, **kwargs or {}, out_val=output)
+        return output
+
+
+def step_flops(model: nn.Module, batch: Any) -> int:
     """Matrix products and convolutions, forward and backward. Attention counts as unmasked."""
-    # The counter does not know the CPU's fused attention kernel.
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        F.cross_entropy(model(inputs), targets.flatten()).backward()
-    return counter.get_total_flops()
+    # There is no formula for the CPU's fused attention kernel.
+    with sdpa_kernel(SDPBackend.MATH), _Counter() as counter:
+        suite.loss_of(model, batch).backward()
+    return counter.flops
 
 
 def peak_gflops(dtype: torch.dtype, sizes: Sequence[int] = _SIZES) -> float:
@@ -42,6 +59,6 @@ def measure(names: Sequence[str], native_bf16: bool) -> dict[str, dict[str, floa
     dtypes = {"fp32": torch.float32} | ({"bf16": torch.bfloat16} if native_bf16 else {})
     gflop = {}
     for name in names:
-        model, _, loader = workloads.build(name, 1)
-        gflop[name] = step_flops(model, *next(iter(loader))) / 1e9
+        model, _, loader, *_ = suite.build(name, _STEPS)
+        gflop[name] = sum(step_flops(model, batch) for batch in loader) / _STEPS / 1e9
     return {"gflop": gflop, "peak": {name: peak_gflops(dtype) for name, dtype in dtypes.items()}}

@@ -6,39 +6,44 @@ import statistics
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from benchmarks.contenders import CONTENDERS, is_ours
+from benchmarks import suite
+from benchmarks.contenders import is_ours
 
 # By workload, then by contender.
 Rows = Mapping[str, Mapping[str, Mapping[str, Any]]]
 Choice = Callable[[str], bool]
 
-MEAN, MEAN_OF_REST = "geomean", "without embedding"
+WORST = "the worst"
 
 
-def _named(*names: str) -> Choice:
+def named(*names: str) -> Choice:
     return lambda name: name in names
+
+
+def is_float32(name: str) -> bool:
+    return not name.endswith(("-bf16", "-auto"))
+
+
+def is_float32_peer(name: str) -> bool:
+    return is_float32(name) and not is_ours(name)
 
 
 def _fixed(name: str) -> bool:
     return is_ours(name) and name != "ours-auto"
 
 
-def _ours_fp32(name: str) -> bool:
-    return _fixed(name) and not CONTENDERS[name].bf16
-
-
 # Each side is the fastest contender that it chooses.
 _COMPARISONS: dict[str, tuple[Choice, Choice]] = {
-    "ours-1 against plain": (_named("ours-1"), _named("plain")),
-    "our best in fp32 against plain": (_ours_fp32, _named("plain")),
-    "our best in bf16 against plain": (lambda n: is_ours(n) and "bf16" in n, _named("plain")),
-    "ours-1-bf16 against plain-bf16": (_named("ours-1-bf16"), _named("plain-bf16")),
-    "our best against the best peer": (is_ours, lambda name: not is_ours(name)),
-    "ours-n against ddp": (_named("ours-n"), _named("ddp")),
-    "ours-n-bf16 against ddp-bf16": (_named("ours-n-bf16"), _named("ddp-bf16")),
-    "ours-n-local against ddp": (_named("ours-n-local"), _named("ddp")),
-    "ours-n-local against ours-n": (_named("ours-n-local"), _named("ours-n")),
-    "ours-auto against our best fixed": (_named("ours-auto"), _fixed),
+    "ours-1 against plain": (named("ours-1"), named("plain")),
+    "ours-1 against the best peer": (named("ours-1"), is_float32_peer),
+    "tuned against plain": (named("tuned"), named("plain")),
+    "ours-1-bf16 against plain": (named("ours-1-bf16"), named("plain")),
+    "ours-1-bf16 against the best peer": (named("ours-1-bf16"), lambda name: not is_ours(name)),
+    "ours-n against ddp": (named("ours-n"), named("ddp")),
+    "ours-n-bf16 against ddp-bf16": (named("ours-n-bf16"), named("ddp-bf16")),
+    "ours-n-local against ddp": (named("ours-n-local"), named("ddp")),
+    "ours-n-local against ours-n": (named("ours-n-local"), named("ours-n")),
+    "ours-auto against our best fixed": (named("ours-auto"), _fixed),
 }
 
 
@@ -47,17 +52,22 @@ def fastest(row: Mapping[str, Mapping[str, Any]], chosen: Choice) -> float | Non
 
 
 def of(rows: Rows) -> dict[str, dict[str, float]]:
-    """A comparison has means only if both its sides ran on every workload."""
+    """Each comparison, on the workloads where both its sides ran."""
     found = {}
     for label, sides in _COMPARISONS.items():
         times = {name: [fastest(row, side) for side in sides] for name, row in rows.items()}
-        each = {name: peer / own for name, (own, peer) in times.items() if own and peer}
-        if len(each) == len(rows) > 1:
-            means = {MEAN: statistics.geometric_mean(each.values())}
-            if "embedding" in each:  # it gains so much that it could carry the mean alone
-                rest = (ratio for name, ratio in each.items() if name != "embedding")
-                means[MEAN_OF_REST] = statistics.geometric_mean(rest)
-            each |= means
-        if each:
+        if each := {name: peer / own for name, (own, peer) in times.items() if own and peer}:
             found[label] = each
+    return found
+
+
+def means(ratios: Mapping[str, float]) -> dict[str, float]:
+    """A group has a mean only if all of it ran, so that no failure flatters it."""
+    found = {
+        group: statistics.geometric_mean(ratios[name] for name in names)
+        for group, names in suite.GROUPS.items()
+        if ratios.keys() >= {*names}
+    }
+    if "fourteen" in found:
+        found[WORST] = min(ratios[name] for name in suite.FOURTEEN)
     return found

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from benchmarks import accuracy, ratios
+from benchmarks import accuracy, ratios, suite
 from benchmarks.markdown import table
 from benchmarks.ratios import Rows
 
@@ -16,52 +16,76 @@ def text(record: Record) -> str:
     plan = record["plan"]
     head = (
         f"{record['cpu']}, {plan['cores']} cores, torch {record['torch']}\n"
-        f"{plan['rounds']} rounds of {plan['steps']} steps after {plan['warm_up']} to warm up; "
-        f"ddp and every -n have {plan['processes']} processes"
+        f"{plan['rounds']} epochs after a first call, of {plan['steps']} steps where a step is "
+        f"long; ddp and every -n have {plan['processes']} processes"
     )
     tables = (each for part, show in _PARTS.items() if part in record for each in show(record))
     return "\n\n".join([head, *record["notes"], *tables])
 
 
-def _by_contender(title: str, rows: Rows, cell: Callable[[Any], str]) -> str:
-    def shown(own: Mapping[str, Any] | None) -> str:
-        return "" if own is None else "none" if "gap" in own else cell(own)
+def _columns(title: str, columns: Mapping[str, Mapping[str, str]], order: Iterable[str]) -> str:
+    """Of the lines in `order`, those that some column has."""
+    names = [name for name in order if any(name in column for column in columns.values())]
+    lines = [[name, *(column.get(name, "") for column in columns.values())] for name in names]
+    return table([title, *columns], lines)
 
-    names = dict.fromkeys(name for row in rows.values() for name in row)
-    return table([title, *rows], [[n, *(shown(r.get(n)) for r in rows.values())] for n in names])
+
+def _by_workload(title: str, rows: Rows, cell: Callable[[Any, Any], str]) -> str:
+    """`cell` takes a contender's figures, and plain's."""
+    columns: dict[str, dict[str, str]] = {}
+    for workload, row in rows.items():
+        for name, own in row.items():
+            shown = "none" if "gap" in own else cell(own, row.get("plain", {}))
+            columns.setdefault(name, {})[workload] = shown
+    return _columns(title, columns, rows)
 
 
 def _gaps(rows: Rows) -> Iterator[str]:
-    gaps = ((n, own["gap"]) for row in rows.values() for n, own in row.items() if "gap" in own)
-    return (f"No figure for {name}: {why}." for name, why in dict.fromkeys(gaps))
+    places: dict[tuple[str, str], list[str]] = {}
+    for workload, row in rows.items():
+        for name, own in row.items():
+            if "gap" in own:
+                places.setdefault((name, own["gap"]), []).append(workload)
+    for (name, why), workloads in places.items():
+        yield f"No figure for {name} on {', '.join(workloads)}: {why}."
 
 
-def _steps(rows: Rows) -> Iterator[str]:
-    yield _by_contender("ms a step (spread)", rows, lambda r: f"{r['ms']:.4g} ({r['spread']:.0%})")
+def _peak(own: Mapping[str, float], plain: Mapping[str, float]) -> str:
+    has_base = own is not plain and "peak_mb" in plain
+    share = f" ({own['peak_mb'] / plain['peak_mb']:.2f})" if has_base else ""
+    return f"{own['peak_mb']:.0f}{share}"
+
+
+def _steps(record: Record) -> Iterator[str]:
+    rows = record["steps"]
+    yield _by_workload(
+        "ms a step (spread)", rows, lambda r, _: f"{r['ms']:.4g} ({r['spread']:.0%})"
+    )
     yield from _gaps(rows)
-    if found := ratios.of(rows):
-        columns = list(dict.fromkeys([*rows, *(name for each in found.values() for name in each)]))
-        lines = [
-            [label, *(f"{each[column]:.2f}" if column in each else "" for column in columns)]
-            for label, each in found.items()
-        ]
-        yield table(["times faster", *columns], lines)
+    yield _by_workload("peak MB (of plain's)", rows, _peak)
+    cache = "an empty" if record["plan"]["empty_cache"] else "a kept"
+    title = f"s that a first call adds, with {cache} tuning cache"
+    yield _by_workload(title, rows, lambda own, _: f"{own['first_adds_s']:z.1f}")
+    columns = {
+        label: {name: f"{ratio:.2f}" for name, ratio in (each | ratios.means(each)).items()}
+        for label, each in ratios.of(rows).items()
+    }
+    if columns:
+        yield _columns("times faster", columns, rows)
+    means = [*suite.FAMILIES, "fourteen", ratios.WORST, "guard"]
+    if any(name in column for name in means for column in columns.values()):
+        yield _columns("geometric means", columns, means)
 
 
 def _limit(record: Record) -> Iterator[str]:
     gflop, peaks = record["limit"]["gflop"], record["limit"]["peak"]
-    lines = [
-        [f"{dtype} at {peak:.0f} GFLOP/s", *(f"{1e3 * each / peak:.1f}" for each in gflop.values())]
+    columns = {
+        f"{dtype} at {peak:.0f} GFLOP/s": {
+            n: f"{1e3 * each / peak:.4g}" for n, each in gflop.items()
+        }
         for dtype, peak in peaks.items()
-    ]
-    yield table(["the limit, ms a step", *gflop], lines)
-
-
-def _first_call(record: Record) -> Iterator[str]:
-    rows = record["first-call"]
-    yield _by_contender("s for a first call", rows, lambda r: f"{r['seconds']:.1f}")
-    yield _by_contender("peak MB, all processes", rows, lambda r: f"{r['peak_mb']:.0f}")
-    yield from _gaps(rows)
+    }
+    yield _columns("the limit, ms a step", columns, gflop)
 
 
 def _call_cost(record: Record) -> Iterator[str]:
@@ -101,12 +125,8 @@ def _accuracy(record: Record) -> Iterator[str]:
 
 
 _PARTS: dict[str, Callable[[Record], Iterator[str]]] = {
-    "steps": lambda record: _steps(record["steps"]),
+    "steps": _steps,
     "limit": _limit,
-    "kinds": lambda record: _steps(record["kinds"]),
-    "large": lambda record: _steps(record["large"]),
-    "tiny": lambda record: _steps(record["tiny"]),
-    "first-call": _first_call,
     "call-cost": _call_cost,
     "exchange": _exchange,
     "accuracy": _accuracy,

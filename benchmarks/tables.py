@@ -159,7 +159,7 @@ def _bytes(arguments: argparse.Namespace) -> str:
 
 
 def _time(arguments: argparse.Namespace) -> str:
-    plan = Plan(arguments.rounds, arguments.steps, 9, 2, len(cpus.assign(1, None)[0]))
+    plan = Plan(arguments.rounds, arguments.steps, 2, len(cpus.assign(1, None)[0]))
     ((_, row),) = measure.interleaved(["embedding"], ["ddp", "ours-n", "ours-n-tables"], plan)
     if gaps := [f"{name}: {own['gap']}" for name, own in row.items() if "gap" in own]:
         raise SystemExit("\n".join(gaps))
@@ -178,7 +178,7 @@ def main(words: Sequence[str] | None = None) -> None:
     add("--gigabytes", type=float, default=1, help="memory: the table; it needs 16 times as much")
     add("--rows", type=int, default=100_000, help="bytes: the smaller table")
     add("--rounds", type=int, default=5, help="time: turns of each contender")
-    add("--steps", type=int, default=20, help="time: timed steps in a turn")
+    add("--steps", type=int, default=8, help="time: as for `python -m benchmarks`")
     arguments = parser.parse_args(words)
     print(f"{cpus.name()}, torch {torch.__version__}")
     for part in arguments.parts:
