@@ -27,9 +27,12 @@ def _nhwc(*shape: int) -> Tensor:
     return torch.randn(shape).to(memory_format=torch.channels_last).requires_grad_()
 
 
-def _lstm() -> tuple[Any, ...]:
-    state, weights = [_dense(1, 32, 128)] * 2, [_dense(512, 128), _dense(512, 128)]
-    return _dense(48, 32, 128), state, weights, False, 1, 0.0, True, False, False
+def _recurrent(gates: int, steps: int, batch: int, width: int) -> tuple[Any, ...]:
+    state, weights = _dense(1, batch, width), [_dense(gates * width, width) for _ in range(2)]
+    for weight in weights:  # as the layers start, or the gradient would grow without bound
+        torch.nn.init.uniform_(weight, -(width**-0.5), width**-0.5)
+    states = [state] * 2 if gates == 4 else state
+    return _dense(steps, batch, width), states, weights, False, 1, 0.0, True, False, False
 
 
 # For each operator, the arguments of its torch function, by a label for each case.
@@ -48,7 +51,14 @@ CASES: dict[str, dict[str, Callable[[], tuple[Any, ...]]]] = {
     "group_norm": {"32x64x28x28": lambda: (_nhwc(32, 64, 28, 28), 8, _dense(64), _dense(64))},
     "gelu": {"2048x1024": lambda: (_dense(2048, 1024),)},
     "dropout": {"2048x256": lambda: (_dense(2048, 256), 0.1)},
-    "lstm": {"48x32x128": _lstm},
+    "lstm": {
+        "48x32x128": lambda: _recurrent(4, 48, 32, 128),
+        "30x16x50": lambda: _recurrent(4, 30, 16, 50),
+    },
+    "gru": {
+        "56x32x64": lambda: _recurrent(3, 56, 32, 64),
+        "100x1x50": lambda: _recurrent(3, 100, 1, 50),
+    },
 }
 
 

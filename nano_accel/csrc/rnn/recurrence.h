@@ -1,0 +1,111 @@
+// The loop over the steps, which every kind of cell shares. Sequences don't depend on each other,
+// so a thread takes a group of them through all the steps, with the weight in its cache and without
+// waiting for another thread.
+#pragma once
+
+#include "api/rnn.h"
+#include "arch/vector.h"
+
+enum {
+  GRAD_SUMS = 4,  // in a row of `grad_sums`
+};
+
+// One sequence's part of a thread's workspace. In `products` and `carried`, each gate is padded to
+// whole vectors.
+typedef struct {
+  float *products;  // of the last `factor` and the weight
+  float *carried;   // what goes to the next step without passing the weight
+  void *factor;     // what the cell gives to be multiplied next
+} Sequence;
+
+typedef struct Recurrence Recurrence;
+
+// One step of one sequence.
+typedef void Cell(const Recurrence *r, long row, Sequence sequence);
+
+struct Recurrence {
+  Cell *cell;
+  long gates;
+  bool carries_hidden;  // as a GRU does; an LSTM carries its cell
+  bool is_backward;
+  RnnShape shape;
+  RnnTape tape;
+  const void *weight;
+  const float *bias;
+  RnnState from;  // the state that the loop starts with, or its gradient
+  RnnState to;
+  void *output;  // or its gradient
+  void *grad_sums;
+};
+
+long KERNEL(recurrence_workspace)(RnnShape shape, long gates, bool is_backward, long threads);
+void KERNEL(recurrence)(const Recurrence *r, void *workspace, long threads);
+
+// From one gate to the next in a sequence's `products`.
+INLINE long padded_size(RnnShape shape) {
+  return round_up(shape.hidden_size, LINE_FLOATS);
+}
+
+// The lanes of a vector at `column` of one row. The row may end before the vector does.
+typedef struct {
+  long row;
+  long column;
+  long count;
+  long size;
+  bool bf16;
+} Lanes;
+
+// In a tensor of [rows][parts][hidden_size].
+INLINE long index_of(Lanes at, long parts, long part) {
+  return (at.row * parts + part) * at.size + at.column;
+}
+
+INLINE vfloat load_part(const void *data, Lanes at, long parts, long part) {
+  return load_partial(data, index_of(at, parts, part), at.count, at.bf16);
+}
+
+INLINE void store_part(void *data, Lanes at, long parts, long part, vfloat value) {
+  store_partial(data, index_of(at, parts, part), value, at.count, at.bf16);
+}
+
+INLINE vfloat load_inner(const Recurrence *r, Lanes at) {
+  return load_partial(r->tape.inner, index_of(at, 1, 0), at.count, false);
+}
+
+INLINE void store_inner(const Recurrence *r, Lanes at, vfloat value) {
+  store_partial(r->tape.inner, index_of(at, 1, 0), value, at.count, false);
+}
+
+INLINE void store_factor(Sequence s, Lanes at, long part, vfloat value) {
+  store_partial(s.factor, part * at.size + at.column, value, at.count, at.bf16);
+}
+
+// To the output, and for the next step.
+INLINE void store_hidden(const Recurrence *r, Sequence s, Lanes at, vfloat hidden) {
+  store_part(r->output, at, r->shape.directions, r->shape.direction, hidden);
+  store_factor(s, at, 0, hidden);
+}
+
+// The output's gradient, and what the later step passes back through the weight.
+INLINE vfloat load_grad_hidden(const Recurrence *r, Sequence s, Lanes at) {
+  vfloat grad = load_f32(s.products + at.column);
+  if (r->output) {
+    grad += load_part(r->output, at, r->shape.directions, r->shape.direction);
+  }
+  return grad;
+}
+
+typedef void VectorBody(const Recurrence *r, Sequence s, Lanes at);
+
+// Whole vectors of float32 get code of their own, without a branch or a call.
+INLINE void for_each_vector(VectorBody *body, const Recurrence *given, long row, Sequence s) {
+  const Recurrence r = *given;  // a store may alias the original
+  long size = r.shape.hidden_size;
+  long column = 0;
+  for (; !r.shape.bf16 && column + LANES <= size; column += LANES) {
+    body(&r, s, (Lanes){row, column, LANES, size, false});
+  }
+  for (; column < size; column += LANES) {
+    body(&r, s, (Lanes){row, column, size - column, size, r.shape.bf16});
+  }
+}
