@@ -6,7 +6,7 @@ python -m benchmarks.operators [name ...]
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from torch import Tensor
 
 from benchmarks.markdown import table
 from nano_accel.autotune import timer
-from nano_accel.ops import catalog
-from nano_accel.ops.candidates import Operator
+from nano_accel.ops import catalog, message_passing
+from nano_accel.ops.candidates import Implementation, Operator
 from nano_accel.system import cpus, native_library
 
 
@@ -62,6 +62,26 @@ CASES: dict[str, dict[str, Callable[[], tuple[Any, ...]]]] = {
 }
 
 
+def _graph(columns: int, heads: int, learns: bool) -> tuple[Any, ...]:
+    source, target = torch.randint(5000, (2, 50_000))
+    weight = torch.rand(50_000, heads).requires_grad_(learns)
+    return _dense(5000, columns), source, weight, target, None, 5000
+
+
+# Chains of torch functions that run as one: PyTorch's way, ours, and the cases.
+FUSED: dict[str, tuple[Implementation, Implementation, dict[str, Callable[[], Any]]]] = {
+    "aggregate": (
+        message_passing.in_pytorch,
+        message_passing.aggregate,
+        {
+            "50,000 edges x 64": lambda: _graph(64, 1, learns=False),
+            "50,000 edges x 10": lambda: _graph(10, 1, learns=False),
+            "50,000 edges x 8 learned heads x 8": lambda: _graph(64, 8, learns=True),
+        },
+    ),
+}
+
+
 def measure(operator: Operator, arguments: tuple[Any, ...]) -> dict[str, float]:
     """Each implementation's best seconds, over interleaved rounds."""
     candidates = operator.candidates(*arguments)
@@ -69,23 +89,39 @@ def measure(operator: Operator, arguments: tuple[Any, ...]) -> dict[str, float]:
     steps = {"PyTorch": timer.step_of(operator.function, arguments)}
     for name, implementation in candidates.implementations.items():
         steps[name] = timer.step_of(implementation, candidates.operands)
+    return _best(steps)
+
+
+def _best(steps: dict[str, Callable[[], None]]) -> dict[str, float]:
     rounds = [timer.times(steps) for _ in range(3)]
     return {name: min(seconds[name] for seconds in rounds) for name in steps}
 
 
+def _timed_cases(name: str) -> Iterator[tuple[str, dict[str, float]]]:
+    if name in CASES:
+        (operator,) = (each for each in catalog.operators() if each.name == name)
+        yield from ((label, measure(operator, make())) for label, make in CASES[name].items())
+        return
+    plain, ours, cases = FUSED[name]
+    for label, make in cases.items():
+        given = make()
+        steps = {"PyTorch": timer.step_of(plain, given), "ours": timer.step_of(ours, given)}
+        yield label, _best(steps)
+
+
 def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.operators", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(CASES)}; default: all")
-    names = parser.parse_args(words).names or CASES
-    if unknown := [name for name in names if name not in CASES]:
-        parser.error(f"there is no operator {unknown[0]!r}. Choose from {', '.join(CASES)}")
+    known = [*CASES, *FUSED]
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(known)}; default: all")
+    names = parser.parse_args(words).names or known
+    if unknown := [name for name in names if name not in known]:
+        parser.error(f"there is no operator {unknown[0]!r}. Choose from {', '.join(known)}")
     if missing := native_library.why_missing():
         parser.error(f"{missing}. Run `make install`")
     torch.manual_seed(0)
-    operators, rows = {operator.name: operator for operator in catalog.operators()}, []
+    rows = []
     for name in names:
-        for label, make in CASES[name].items():
-            seconds = measure(operators[name], make())
+        for label, seconds in _timed_cases(name):
             plain = seconds.pop("PyTorch")
             ratios = ", ".join(f"{each} {plain / own:.2f}" for each, own in seconds.items())
             rows.append([f"{name}: {label}", f"{plain * 1e3:.1f}", ratios])

@@ -1,0 +1,143 @@
+// Copies a graph's edges, compares them with a copy, and sorts them into CSR form.
+#include "api/scatter.h"
+#include "arch/threads.h"
+
+enum {
+  FEWEST_EDGES = 1 << 13,  // for a thread
+  COUNTERS_PER_EDGE = 4,   // bounds the sort's workspace, whatever the number of threads
+};
+
+INLINE long threads_for(long edges, long threads) {
+  return min(threads, ceil_div(edges, FEWEST_EDGES));
+}
+
+INLINE int64_t index_at(Indices indices, long edge) {
+  long at = edge * indices.stride;
+  return indices.int64 ? ((const int64_t *)indices.data)[at] : ((const int32_t *)indices.data)[at];
+}
+
+typedef struct {
+  Indices indices;
+  int32_t *copy;
+  long edges;
+  long nodes;
+  bool *passed;
+  long threads;
+} Scan;
+
+static void copy_thread(const void *args, long thread) {
+  Scan s = *(const Scan *)args;
+  Range own = split(s.edges, thread, s.threads);
+  bool is_outside = false;
+  for (long edge = own.begin; edge < own.end; edge++) {
+    int64_t index = index_at(s.indices, edge);
+    is_outside |= (uint64_t)index >= (uint64_t)s.nodes;
+    s.copy[edge] = index;
+  }
+  if (is_outside) {
+    __atomic_store_n(s.passed, false, __ATOMIC_RELAXED);
+  }
+}
+
+bool KERNEL(copy_indices)(Indices indices, int32_t *copy, long edges, long nodes, long threads) {
+  bool passed = true;
+  Scan s = {indices, copy, edges, nodes, &passed, threads_for(edges, threads)};
+  parallel_threads(copy_thread, &s, s.threads);
+  return passed;
+}
+
+INLINE bool differs(Indices indices, const int32_t *copy, Range edges) {
+  int64_t bits = 0;
+#pragma omp simd reduction(| : bits)
+  for (long edge = edges.begin; edge < edges.end; edge++) {
+    bits |= index_at(indices, edge) ^ copy[edge];
+  }
+  return bits != 0;
+}
+
+static void compare_thread(const void *args, long thread) {
+  Scan s = *(const Scan *)args;
+  Range own = split(s.edges, thread, s.threads);
+  bool is_usual = s.indices.int64 && s.indices.stride == 1;
+  Indices usual = {s.indices.data, 1, true};
+  for (long first = own.begin; first < own.end; first += FEWEST_EDGES) {
+    Range block = {first, min(first + FEWEST_EDGES, own.end)};
+    if (is_usual ? differs(usual, s.copy, block) : differs(s.indices, s.copy, block)) {
+      __atomic_store_n(s.passed, false, __ATOMIC_RELAXED);
+      return;
+    }
+  }
+}
+
+bool KERNEL(same_indices)(Indices indices, const int32_t *copy, long edges, long threads) {
+  bool passed = true;
+  Scan s = {indices, (int32_t *)copy, edges, 0, &passed, threads_for(edges, threads)};
+  parallel_threads(compare_thread, &s, s.threads);
+  return passed;
+}
+
+// A stable counting sort. Each part of the edges has its own counter for every node.
+typedef struct {
+  const int32_t *ends;
+  EdgeCsr csr;
+  long edges;
+  long nodes;
+  int32_t *counters;
+  long parts;
+} Sort;
+
+static long sort_parts(long edges, long nodes, long threads) {
+  return min(threads_for(edges, threads), ceil_div(COUNTERS_PER_EDGE * edges, nodes));
+}
+
+static void count_thread(const void *args, long part) {
+  Sort s = *(const Sort *)args;
+  Range own = split(s.edges, part, s.parts);
+  int32_t *counters = s.counters + part * s.nodes;
+  memset(counters, 0, s.nodes * sizeof(int32_t));
+  for (long edge = own.begin; edge < own.end; edge++) {
+    counters[s.ends[edge]]++;
+  }
+}
+
+// Each counter becomes the count of the parts before it, and `starts` gets the nodes' degrees.
+static void offset_thread(const void *args, long thread) {
+  Sort s = *(const Sort *)args;
+  Range own = split(s.nodes, thread, s.parts);
+  int32_t *degrees = s.csr.starts + 1;
+  memset(degrees + own.begin, 0, length(own) * sizeof(int32_t));
+  for (long part = 0; part < s.parts; part++) {
+    int32_t *counters = s.counters + part * s.nodes;
+    for (long node = own.begin; node < own.end; node++) {
+      int32_t count = counters[node];
+      counters[node] = degrees[node];
+      degrees[node] += count;
+    }
+  }
+}
+
+static void place_thread(const void *args, long part) {
+  Sort s = *(const Sort *)args;
+  Range own = split(s.edges, part, s.parts);
+  int32_t *counters = s.counters + part * s.nodes;
+  for (long edge = own.begin; edge < own.end; edge++) {
+    long node = s.ends[edge];
+    s.csr.order[s.csr.starts[node] + counters[node]++] = edge;
+  }
+}
+
+long KERNEL(sort_edges_workspace)(long edges, long nodes, long threads) {
+  return sort_parts(edges, nodes, threads) * nodes * sizeof(int32_t);
+}
+
+void KERNEL(sort_edges)(const int32_t *ends, EdgeCsr csr, long edges, long nodes, void *workspace,
+                        long threads) {
+  Sort s = {ends, csr, edges, nodes, workspace, sort_parts(edges, nodes, threads)};
+  parallel_threads(count_thread, &s, s.parts);
+  parallel_threads(offset_thread, &s, s.parts);
+  csr.starts[0] = 0;
+  for (long node = 0; node < nodes; node++) {
+    csr.starts[node + 1] += csr.starts[node];
+  }
+  parallel_threads(place_thread, &s, s.parts);
+}
