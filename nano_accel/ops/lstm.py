@@ -11,7 +11,7 @@ from nano_accel.ops import recurrent
 from nano_accel.ops.candidates import Candidates, Operator, gemm_dtype
 from nano_accel.system import cpus
 
-_FEWEST_MACS = 1 << 23
+_FEWEST_MACS = 1 << 17
 
 
 def candidates(*arguments: Any, **keywords: Any) -> Candidates | None:
