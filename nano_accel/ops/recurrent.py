@@ -1,6 +1,6 @@
 """What the LSTM and the GRU share: their arguments, their layers, and one layer's gradient.
 
-The inputs' part of every step is one GEMM. csrc/rnn/recurrence.h has the loop over the steps.
+One direction of a layer is one native call each way. csrc/rnn has the method.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from nano_accel.autotune import magnitude
-from nano_accel.ops import gemm, layouts
+from nano_accel.ops import layouts
 from nano_accel.ops.candidates import Candidates, Implementation, are_plain
 from nano_accel.ops.dropout import dropped
 from nano_accel.ops.fallback import recomputed
@@ -153,7 +153,7 @@ def _layers(
         else:
             (x, *last), _ = _forward(call, dtype, first_rows, operands, keeps_tape=False)
         lasts.append(last)
-    ends = (torch.cat(state) for state in zip(*lasts, strict=True))
+    ends = map(torch.cat, zip(*lasts, strict=True)) if call.layers > 1 else lasts[0]
     return x.transpose(0, 1) if call.batch_first else x, *ends
 
 
@@ -172,7 +172,8 @@ def _operands(call: Call, x: Tensor, directions: Sequence[Sequence[Tensor]]) -> 
     def kept(tensor: Tensor, is_saved: bool) -> Tensor:
         return tensor.clone() if copies and not is_saved else tensor
 
-    found = [kept(x.reshape(-1, x.shape[-1]), any(own[states].requires_grad for own in directions))]
+    rows = x if x.is_contiguous() else x.reshape(-1, x.shape[-1])  # a view where plain's is
+    found = [kept(rows, any(own[states].requires_grad for own in directions))]
     for own in directions:
         (hidden, *cell), (weight_ih, weight_hh, *biases) = own[:states], own[states:]
         found += [kept(hidden, weight_hh.requires_grad), *cell, kept(weight_ih, x.requires_grad)]
@@ -189,15 +190,32 @@ def _by_direction(call: Call, values: Sequence[Any]) -> list[tuple[Sequence[Any]
     return [(values[at : at + states], values[at + states : at + each]) for at in firsts]
 
 
-def _shape(call: Call, dtype: torch.dtype, first_rows: Tensor | None, direction: int) -> Any:
+def _shape(
+    call: Call, dtype: torch.dtype, first_rows: Tensor | None, x: Tensor, direction: int
+) -> tuple[Any, ...]:
     """As `RnnShape` in csrc/api/rnn.h."""
-    sizes = call.steps, call.batch, call.width
+    inputs = x.shape[-1]
+    sizes = call.steps, call.batch, x.numel() // inputs, inputs, call.width
     return *sizes, first_rows, direction, call.directions, dtype is torch.bfloat16
+
+
+def _dense(tensor: Any, dtype: torch.dtype) -> Any:
+    """None stays None. A cast that does nothing would still cost microseconds."""
+    if tensor is None:
+        return None
+    return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()
+
+
+def _native_operands(x: Tensor, weights: Sequence[Tensor], dtype: torch.dtype) -> tuple[Any, ...]:
+    """As `RnnOperands` in csrc/api/rnn.h."""
+    weight_ih, weight_hh, *biases = weights
+    bias = _dense(biases[0], torch.float32) if biases else None
+    return x, _dense(weight_ih, dtype), _dense(weight_hh, dtype), bias
 
 
 def _state(tensors: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
     """As `RnnState` in csrc/api/rnn.h."""
-    return (*tensors, None)[:2]
+    return (*(_dense(each, torch.float32) for each in tensors), None)[:2]
 
 
 def _forward(
@@ -208,24 +226,17 @@ def _forward(
     keeps_tape: bool,
 ) -> tuple[tuple[Tensor, ...], list[Any]]:
     """The output and the last states, and then each direction's tape."""
-    cell, width, x = call.cell, call.width, operands[0].contiguous()
+    cell, width, x = call.cell, call.width, _dense(operands[0], dtype)
+    rows, tapes = x.numel() // x.shape[-1], []
     last = [layouts.floats(call.directions, call.batch, width) for _ in range(cell.states)]
-    rows = (call.steps, call.batch) if first_rows is None else (len(x),)
-    output, tapes = x.new_empty(*rows, call.directions * width, dtype=dtype), []
-    for direction, (states, weights) in enumerate(_by_direction(call, operands)):
-        first, (weight_ih, weight_hh, *biases) = [*map(layouts.as_floats, states)], weights
-        bias: Any = biases[0].float() if biases else None
-        more = []
-        if cell is GRU:  # its recurrent bias is inside the reset gate, so it can't be added early
-            bias, *more = bias.chunk(2) if biases else (None, None)
-        tape: list[Any] = [gemm.multiply(x, weight_ih.contiguous().t(), bias, dtype), None, None]
-        if keeps_tape:
-            tape[1:] = output.new_empty(len(x), width), layouts.floats(len(x), width)
-        given = tape, weight_hh.to(dtype).contiguous(), _state(first), output, _state(last), *more
-        shape = _shape(call, dtype, first_rows, direction)
-        native_library.call(f"{cell.name}_forward", *given, shape)
-        tapes += tape
-    return (output, *(state.to(dtype) for state in last)), tapes
+    leading = (call.steps, call.batch) if first_rows is None else (rows,)
+    output = x.new_empty(*leading, call.directions * width)
+    for direction, (first, weights) in enumerate(_by_direction(call, operands)):
+        tapes.append(layouts.floats(cell.gates + 2 * keeps_tape, rows, width))
+        given = _native_operands(x, weights, dtype), _state(first), output, _state(last)
+        shape = _shape(call, dtype, first_rows, x, direction)
+        native_library.call(f"{cell.name}_forward", *given, tapes[-1], keeps_tape, shape)
+    return (output, *(_dense(state, dtype) for state in last)), tapes
 
 
 class Layer(torch.autograd.Function):
@@ -266,39 +277,23 @@ def _backward(
     wanted: Sequence[bool],
     grads: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
-    cell, width, x = call.cell, call.width, operands[0].contiguous()
-    grad_output = None if grads[0] is None else gemm.rows_of(grads[0])
-    grad_last = [None if g is None else layouts.as_floats(g.resolve_neg()) for g in grads[1:]]
-    grad_x, found = None, list[Tensor | None]()
-    grad_sums = x.new_empty(len(x), 4 * width, dtype=dtype)
-    of_input = of_state = grad_sums
-    if cell is GRU:
-        of_input, of_state = grad_sums[:, width:], grad_sums[:, : 3 * width]
-    directions = zip(_by_direction(call, operands), _by_direction(call, wanted), strict=True)
-    for direction, ((_, weights), (wants_states, wants)) in enumerate(directions):
-        weight_ih, weight_hh, *_ = weights
-        grad_first = [layouts.floats(call.batch, width) if each else None for each in wants_states]
-        tape = tapes[3 * direction : 3 * direction + 3]
-        given = tape, weight_hh.to(dtype).contiguous(), grad_output, _state(grad_last)
-        shape = _shape(call, dtype, first_rows, direction)
-        native_library.call(f"{cell.name}_backward", *given, grad_sums, _state(grad_first), shape)
-        if wanted[0]:
-            part = gemm.multiply(of_input, weight_ih.contiguous(), None, x.dtype)
-            grad_x = part if grad_x is None else grad_x.add_(part)
-        own: list[Tensor | None] = [None] * len(wants)
-        if wants[0]:
-            own[0] = gemm.multiply(of_input.t(), x, None, weight_ih.dtype)
-        if wants[1]:
-            grad = gemm.multiply(of_state.t(), tape[1], None, weight_hh.dtype)
-            own[1] = grad.roll(-width, 0) if cell is GRU else grad
-        if call.has_biases and wants[2]:
-            own[2] = sums = gemm.bias_gradient(grad_sums)
-            if cell is GRU:
-                own[2] = torch.cat([sums[width:], sums[width : 3 * width], sums[:width]])
-        found += [*grad_first, *own]
-    if grad_x is not None and operands[0].stride() == (1, len(x)):  # as plain's `mm` gives it
-        grad_x = grad_x.t().contiguous().t()
-    return [grad_x, *found]
+    """The gradients are float32, and autograd casts them to their operands' dtypes."""
+
+    def room(operand: Tensor, is_wanted: bool) -> Tensor | None:
+        return layouts.floats(*operand.shape) if is_wanted else None
+
+    grad_output, *grad_last = (None if grad is None else grad.resolve_neg() for grad in grads)
+    x, incoming = _dense(operands[0], dtype), (_dense(grad_output, dtype), _state(grad_last))
+    found = [*map(room, operands, wanted)]
+    directions = zip(_by_direction(call, operands), _by_direction(call, found), strict=True)
+    for direction, ((_, weights), (grad_first, grad_weights)) in enumerate(directions):
+        saved = _native_operands(x, weights, dtype), tapes[direction]
+        outgoing = (found[0], *grad_weights, None)[:4], _state(grad_first)
+        shape = _shape(call, dtype, first_rows, x, direction)
+        native_library.call(f"{call.cell.name}_backward", *saved, *incoming, *outgoing, shape)
+    if found[0] is not None and operands[0].stride() == (1, len(x)):  # as plain's `mm` gives it
+        found[0] = found[0].t().contiguous().t()
+    return found
 
 
 def _layer_in_pytorch(call: Call, places: Sequence[int], *operands: Tensor) -> list[Tensor]:
@@ -311,7 +306,7 @@ def _layer_in_pytorch(call: Call, places: Sequence[int], *operands: Tensor) -> l
         for bias in biases:
             weights += [bias, torch.zeros_like(bias)] if call.cell is LSTM else bias.chunk(2)
     if call.batch_sizes is None:
-        x = x.view(call.steps, call.batch, -1)
+        x = x.reshape(call.steps, call.batch, -1)
     one = call._replace(layers=1, train=True, batch_first=False)
     results = _in_pytorch(one, 0.0, x, *map(torch.stack, zip(*firsts, strict=True)), *weights)
     return [results[place] for place in places]

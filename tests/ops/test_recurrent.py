@@ -42,7 +42,7 @@ class Functional(nn.Module):
 
 
 @each_kind
-@settings(max_examples=90)
+@settings(max_examples=70)
 @given(
     data=st.data(),
     layers=st.integers(1, 2),

@@ -1,6 +1,7 @@
 // The GRU cell, in PyTorch's form: the reset gate scales the recurrent product, not the state.
+#include "arch/threads.h"
 #include "arch/vector_math.h"
-#include "rnn/recurrence.h"
+#include "rnn/layer.h"
 
 // In PyTorch's order.
 enum {
@@ -16,8 +17,8 @@ INLINE float *product_of(const Recurrence *r, Sequence s, Lanes at, long gate) {
 
 INLINE vfloat recurrent_sum(const Recurrence *r, Sequence s, Lanes at, long gate) {
   vfloat sum = load_f32(product_of(r, s, at, gate));
-  if (r->bias) {
-    sum += load_partial(r->bias, gate * at.size + at.column, at.count, false);
+  if (r->operands.bias) {
+    sum += load_partial(r->operands.bias, (GATES + gate) * at.size + at.column, at.count, false);
   }
   return sum;
 }
@@ -42,7 +43,7 @@ INLINE void state_vector(const Recurrence *r, Sequence s, Lanes at) {
     store_part(r->tape.gates, at, GATES, UPDATE, update);
     store_part(r->tape.gates, at, GATES, CANDIDATE, candidate);
     store_part(r->tape.hidden, at, 1, 0, before);
-    store_inner(r, at, inner);
+    store_part(r->tape.inner, at, 1, 0, inner);
   }
   vfloat hidden = (before - candidate) * update + candidate;
   store_f32(s.carried + at.column, hidden);
@@ -63,7 +64,7 @@ INLINE void backward_vector(const Recurrence *r, Sequence s, Lanes at) {
   vfloat d_hidden = load_grad_hidden(r, s, at) + load_f32(s.carried + at.column);
   vfloat d_candidate = d_hidden * (1 - update) * (1 - candidate * candidate);
   vfloat d_update = d_hidden * (before - candidate) * (update * (1 - update));
-  vfloat d_reset = d_candidate * load_inner(r, at) * (reset * (1 - reset));
+  vfloat d_reset = d_candidate * load_part(r->tape.inner, at, 1, 0) * (reset * (1 - reset));
   vfloat d_inner = d_candidate * reset;
   store_f32(s.carried + at.column, d_hidden * update);
   store_part(r->grad_sums, at, GRAD_SUMS, 0, d_inner);
@@ -79,43 +80,72 @@ static void backward_cell(const Recurrence *r, long row, Sequence s) {
   for_each_vector(backward_vector, r, row, s);
 }
 
-long KERNEL(gru_forward_workspace)(RnnShape shape, long threads) {
-  return KERNEL(recurrence_workspace)(shape, GATES, false, threads);
+typedef struct {
+  RnnGradients grads;
+  long size;
+  long threads;
+} Reordering;
+
+// The gradients come in the order of `grad_sums`, in which the candidate's recurrent part is first.
+static void reorder_thread(const void *args, long thread) {
+  Reordering o = *(const Reordering *)args;
+  long size = o.size;
+  Range units = split(size, thread, o.threads);
+  float *weight = o.grads.weight_hh;
+  long gate = size * size;
+  for (long i = units.begin * size; weight && i < units.end * size; i++) {
+    float inner = weight[i];
+    weight[RESET * gate + i] = weight[(1 + RESET) * gate + i];
+    weight[UPDATE * gate + i] = weight[(1 + UPDATE) * gate + i];
+    weight[CANDIDATE * gate + i] = inner;
+  }
+  float *bias = o.grads.bias;
+  for (long i = units.begin; bias && i < units.end; i++) {
+    float inner = bias[i];
+    for (long g = 0; g < GATES; g++) {
+      bias[g * size + i] = bias[(1 + g) * size + i];
+    }
+    for (long g = 0; g < GATES; g++) {
+      bias[(GATES + g) * size + i] = g == CANDIDATE ? inner : bias[g * size + i];
+    }
+  }
 }
 
-void KERNEL(gru_forward)(RnnTape tape, const void *weight, RnnState first, void *output,
-                         RnnState last, const float *bias, RnnShape shape, void *workspace,
+long KERNEL(gru_forward_workspace)(RnnShape shape, long threads) {
+  return KERNEL(layer_workspace)(shape, GATES, false, threads);
+}
+
+void KERNEL(gru_forward)(RnnOperands operands, RnnState first, void *output, RnnState last,
+                         float *tape, bool keeps_tape, RnnShape shape, void *workspace,
                          long threads) {
   Recurrence r = {.cell = forward_cell,
                   .gates = GATES,
                   .carries_hidden = true,
                   .shape = shape,
-                  .tape = tape,
-                  .weight = weight,
-                  .bias = bias,
+                  .operands = operands,
+                  .tape = tape_at(tape, shape, GATES, keeps_tape),
                   .from = first,
                   .to = last,
                   .output = output};
-  KERNEL(recurrence)(&r, workspace, threads);
+  KERNEL(layer_forward)(&r, workspace, threads);
 }
 
 long KERNEL(gru_backward_workspace)(RnnShape shape, long threads) {
-  return KERNEL(recurrence_workspace)(shape, GATES, true, threads);
+  return KERNEL(layer_workspace)(shape, GATES, true, threads);
 }
 
-void KERNEL(gru_backward)(RnnTape tape, const void *weight, const void *grad_output,
-                          RnnState grad_last, void *grad_sums, RnnState grad_first, RnnShape shape,
-                          void *workspace, long threads) {
+void KERNEL(gru_backward)(RnnOperands operands, const float *tape, const void *grad_output,
+                          RnnState grad_last, RnnGradients grads, RnnState grad_first,
+                          RnnShape shape, void *workspace, long threads) {
   Recurrence r = {.cell = backward_cell,
                   .gates = GATES,
                   .carries_hidden = true,
-                  .is_backward = true,
                   .shape = shape,
-                  .tape = tape,
-                  .weight = weight,
+                  .operands = operands,
+                  .tape = tape_at(tape, shape, GATES, true),
                   .from = grad_last,
                   .to = grad_first,
-                  .output = (void *)grad_output,
-                  .grad_sums = grad_sums};
-  KERNEL(recurrence)(&r, workspace, threads);
+                  .output = (void *)grad_output};
+  KERNEL(layer_backward)(r, grads, workspace, threads);
+  parallel_threads(reorder_thread, &(Reordering){grads, shape.hidden_size, threads}, threads);
 }

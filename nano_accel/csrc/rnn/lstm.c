@@ -1,6 +1,6 @@
 // The LSTM cell.
 #include "arch/vector_math.h"
-#include "rnn/recurrence.h"
+#include "rnn/layer.h"
 
 // In PyTorch's order.
 enum {
@@ -30,7 +30,7 @@ INLINE void forward_vector(const Recurrence *r, Sequence s, Lanes at) {
       store_part(r->tape.gates, at, GATES, g, gate[g]);
     }
     store_part(r->tape.hidden, at, 1, 0, load_partial(s.factor, at.column, at.count, at.bf16));
-    store_inner(r, at, before);
+    store_part(r->tape.inner, at, 1, 0, before);
   }
   vfloat cell = next_cell(gate, before);
   store_f32(s.carried + at.column, cell);
@@ -47,7 +47,7 @@ INLINE void backward_vector(const Recurrence *r, Sequence s, Lanes at) {
   for (int g = 0; g < GATES; g++) {
     gate[g] = load_part(r->tape.gates, at, GATES, g);
   }
-  vfloat before = load_inner(r, at);
+  vfloat before = load_part(r->tape.inner, at, 1, 0);
   vfloat tanh_cell = vtanh(next_cell(gate, before));
   vfloat d_hidden = load_grad_hidden(r, s, at);
   vfloat d_cell = load_f32(s.carried + at.column);
@@ -72,38 +72,37 @@ static void backward_cell(const Recurrence *r, long row, Sequence s) {
 }
 
 long KERNEL(lstm_forward_workspace)(RnnShape shape, long threads) {
-  return KERNEL(recurrence_workspace)(shape, GATES, false, threads);
+  return KERNEL(layer_workspace)(shape, GATES, false, threads);
 }
 
-void KERNEL(lstm_forward)(RnnTape tape, const void *weight, RnnState first, void *output,
-                          RnnState last, RnnShape shape, void *workspace, long threads) {
+void KERNEL(lstm_forward)(RnnOperands operands, RnnState first, void *output, RnnState last,
+                          float *tape, bool keeps_tape, RnnShape shape, void *workspace,
+                          long threads) {
   Recurrence r = {.cell = forward_cell,
                   .gates = GATES,
                   .shape = shape,
-                  .tape = tape,
-                  .weight = weight,
+                  .operands = operands,
+                  .tape = tape_at(tape, shape, GATES, keeps_tape),
                   .from = first,
                   .to = last,
                   .output = output};
-  KERNEL(recurrence)(&r, workspace, threads);
+  KERNEL(layer_forward)(&r, workspace, threads);
 }
 
 long KERNEL(lstm_backward_workspace)(RnnShape shape, long threads) {
-  return KERNEL(recurrence_workspace)(shape, GATES, true, threads);
+  return KERNEL(layer_workspace)(shape, GATES, true, threads);
 }
 
-void KERNEL(lstm_backward)(RnnTape tape, const void *weight, const void *grad_output,
-                           RnnState grad_last, void *grad_sums, RnnState grad_first, RnnShape shape,
-                           void *workspace, long threads) {
+void KERNEL(lstm_backward)(RnnOperands operands, const float *tape, const void *grad_output,
+                           RnnState grad_last, RnnGradients grads, RnnState grad_first,
+                           RnnShape shape, void *workspace, long threads) {
   Recurrence r = {.cell = backward_cell,
                   .gates = GATES,
-                  .is_backward = true,
                   .shape = shape,
-                  .tape = tape,
-                  .weight = weight,
+                  .operands = operands,
+                  .tape = tape_at(tape, shape, GATES, true),
                   .from = grad_last,
                   .to = grad_first,
-                  .output = (void *)grad_output,
-                  .grad_sums = grad_sums};
-  KERNEL(recurrence)(&r, workspace, threads);
+                  .output = (void *)grad_output};
+  KERNEL(layer_backward)(r, grads, workspace, threads);
 }

@@ -64,7 +64,8 @@ static void pack_thread(const void *args, long thread) {
     long gate = j / padded_size(r->shape);
     long unit = j % padded_size(r->shape);
     long width = min(PANEL_WIDTH, size - unit);
-    const void *from = element(r->weight, (gate * size + unit) * column_stride, p->bf16);
+    const void *from =
+        element(r->operands.weight_hh, (gate * size + unit) * column_stride, p->bf16);
     float *panel = p->workspace + j * p->words;
     if (width < PANEL_WIDTH) {
       memset(panel, 0, p->words * PANEL_WIDTH * sizeof(float));
@@ -142,7 +143,7 @@ NOINLINE void multiply(const Plan *p, const Group *g, long count, Prefetch next)
 }
 
 INLINE Prefetch prefetch_gates(const Recurrence *r, Group g, Step step) {
-  long bytes = r->gates * r->shape.hidden_size * element_size(r->shape.bf16);
+  long bytes = r->gates * r->shape.hidden_size * sizeof(float);
   return prefetch_rows((char *)r->tape.gates + step.row * bytes, step.count, bytes,
                        g.stride * bytes);
 }

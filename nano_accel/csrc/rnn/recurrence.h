@@ -7,8 +7,15 @@
 #include "arch/vector.h"
 
 enum {
-  GRAD_SUMS = 4,  // in a row of `grad_sums`
+  GRAD_SUMS = 4,  // in a row of `grad_sums`: the gradients of the sums that enter the gates
 };
+
+// What forward leaves for backward, for each row. Without a backward, the last two are null.
+typedef struct {
+  float *gates;   // first the input's part of each sum, and then the activations
+  float *hidden;  // the state before the step
+  float *inner;   // an LSTM's cell before the step, or the sum that a GRU's reset gate scales
+} Tape;
 
 // One sequence's part of a thread's workspace. In `products` and `carried`, each gate is padded to
 // whole vectors.
@@ -29,13 +36,12 @@ struct Recurrence {
   bool carries_hidden;  // as a GRU does; an LSTM carries its cell
   bool is_backward;
   RnnShape shape;
-  RnnTape tape;
-  const void *weight;
-  const float *bias;
+  RnnOperands operands;
+  Tape tape;
   RnnState from;  // the state that the loop starts with, or its gradient
   RnnState to;
   void *output;  // or its gradient
-  void *grad_sums;
+  float *grad_sums;
 };
 
 long KERNEL(recurrence_workspace)(RnnShape shape, long gates, bool is_backward, long threads);
@@ -60,20 +66,16 @@ INLINE long index_of(Lanes at, long parts, long part) {
   return (at.row * parts + part) * at.size + at.column;
 }
 
-INLINE vfloat load_part(const void *data, Lanes at, long parts, long part) {
-  return load_partial(data, index_of(at, parts, part), at.count, at.bf16);
+INLINE vfloat load_part(const float *data, Lanes at, long parts, long part) {
+  return load_partial(data, index_of(at, parts, part), at.count, false);
 }
 
-INLINE void store_part(void *data, Lanes at, long parts, long part, vfloat value) {
-  store_partial(data, index_of(at, parts, part), value, at.count, at.bf16);
+INLINE void store_part(float *data, Lanes at, long parts, long part, vfloat value) {
+  store_partial(data, index_of(at, parts, part), value, at.count, false);
 }
 
-INLINE vfloat load_inner(const Recurrence *r, Lanes at) {
-  return load_partial(r->tape.inner, index_of(at, 1, 0), at.count, false);
-}
-
-INLINE void store_inner(const Recurrence *r, Lanes at, vfloat value) {
-  store_partial(r->tape.inner, index_of(at, 1, 0), value, at.count, false);
+INLINE long output_index(const Recurrence *r, Lanes at) {
+  return index_of(at, r->shape.directions, r->shape.direction);
 }
 
 INLINE void store_factor(Sequence s, Lanes at, long part, vfloat value) {
@@ -82,7 +84,7 @@ INLINE void store_factor(Sequence s, Lanes at, long part, vfloat value) {
 
 // To the output, and for the next step.
 INLINE void store_hidden(const Recurrence *r, Sequence s, Lanes at, vfloat hidden) {
-  store_part(r->output, at, r->shape.directions, r->shape.direction, hidden);
+  store_partial(r->output, output_index(r, at), hidden, at.count, at.bf16);
   store_factor(s, at, 0, hidden);
 }
 
@@ -90,7 +92,7 @@ INLINE void store_hidden(const Recurrence *r, Sequence s, Lanes at, vfloat hidde
 INLINE vfloat load_grad_hidden(const Recurrence *r, Sequence s, Lanes at) {
   vfloat grad = load_f32(s.products + at.column);
   if (r->output) {
-    grad += load_part(r->output, at, r->shape.directions, r->shape.direction);
+    grad += load_partial(r->output, output_index(r, at), at.count, at.bf16);
   }
   return grad;
 }

@@ -1,0 +1,143 @@
+#include "rnn/layer.h"
+
+#include "arch/threads.h"
+#include "gemm/gemm.h"
+#include "gemm/microkernel.h"
+
+enum {
+  SUMMED_ROWS = 32,  // in float32, before their sum joins the total in float64
+};
+
+typedef struct {
+  const Recurrence *recurrence;
+  RnnGradients grads;
+  float *workspace;
+  long threads;
+} Layer;
+
+// Threads form a grid over the output. This is the one whose largest part costs least, to
+// multiply and to pack.
+static long grid_columns_for(GemmShape s, long threads) {
+  long best = 1;
+  long least = -1;
+  for (long n = 1; n <= threads; n++) {
+    long rows = round_up(ceil_div(s.rows, threads / n), MR);
+    long columns = round_up(ceil_div(s.columns, n), NR);
+    long cost = rows * columns + NR * (rows + columns);
+    if (least < 0 || cost < least) {
+      best = n;
+      least = cost;
+    }
+  }
+  return best;
+}
+
+// One thread's part of out = addend + a b.
+static void multiply_part(const Layer *layer, long thread, Matrix a, Matrix b, Matrix addend,
+                          float *out, GemmShape shape) {
+  long grid_columns = grid_columns_for(shape, layer->threads);
+  long grid_rows = layer->threads / grid_columns;
+  Range rows = split_aligned(shape.rows, MR, thread / grid_columns, grid_rows);
+  Range columns = split_aligned(shape.columns, NR, thread % grid_columns, grid_columns);
+  if (length(rows) <= 0 || length(columns) == 0) {
+    return;
+  }
+  Matrix part = submatrix(row_major(out, shape.columns, false), rows.begin, columns.begin);
+  Gemm gemm = {
+      .a = submatrix(a, rows.begin, 0),
+      .b = submatrix(b, 0, columns.begin),
+      .addend = submatrix(addend, rows.begin, columns.begin),
+      .partial_sums = part,
+      .out = part,
+      .shape = {length(rows), shape.depth, length(columns)},
+      .bf16_pairs = layer->recurrence->shape.bf16,
+  };
+  KERNEL(serial_gemm)(&gemm, layer->workspace + thread * GEMM_WORKSPACE_FLOATS, (Prefetch){0});
+}
+
+static void project_thread(const void *args, long thread) {
+  const Layer *layer = args;
+  const Recurrence *r = layer->recurrence;
+  RnnShape s = r->shape;
+  Matrix x = row_major(r->operands.x, s.input_size, s.bf16);
+  Matrix weight = row_major(r->operands.weight_ih, s.input_size, s.bf16);
+  GemmShape shape = {s.rows, s.input_size, r->gates * s.hidden_size};
+  multiply_part(layer, thread, x, transposed(weight), broadcast_row(r->operands.bias),
+                r->tape.gates, shape);
+}
+
+static void sum_columns(const float *matrix, long rows, long stride, Range columns, float *sums) {
+  for (long first = columns.begin; first < columns.end; first += NC) {
+    long width = min(NC, columns.end - first);
+    vdouble totals[NC / LANES] = {0};
+    for (long top = 0; top < rows; top += SUMMED_ROWS) {
+      for (long c = 0; c < width; c += LANES) {
+        vfloat sum = {0};
+        for (long row = top; row < min(rows, top + SUMMED_ROWS); row++) {
+          sum += load_partial(matrix, row * stride + first + c, width - c, false);
+        }
+        totals[c / LANES] += CONVERT(sum, vdouble);
+      }
+    }
+    for (long c = 0; c < width; c += LANES) {
+      store_partial(sums, first + c, CONVERT(totals[c / LANES], vfloat), width - c, false);
+    }
+  }
+}
+
+static void gradients_thread(const void *args, long thread) {
+  const Layer *layer = args;
+  const Recurrence *r = layer->recurrence;
+  RnnShape s = r->shape;
+  RnnGradients grads = layer->grads;
+  long sums = r->gates * s.hidden_size;
+  long stride = GRAD_SUMS * s.hidden_size;
+  Matrix of_hidden = row_major(r->grad_sums, stride, false);
+  Matrix of_input = submatrix(of_hidden, 0, stride - sums);
+  Matrix none = {0};
+  if (grads.weight_ih) {
+    Matrix x = row_major(r->operands.x, s.input_size, s.bf16);
+    GemmShape shape = {sums, s.rows, s.input_size};
+    multiply_part(layer, thread, transposed(of_input), x, none, grads.weight_ih, shape);
+  }
+  if (grads.weight_hh) {
+    Matrix hidden = row_major(r->tape.hidden, s.hidden_size, false);
+    GemmShape shape = {sums, s.rows, s.hidden_size};
+    multiply_part(layer, thread, transposed(of_hidden), hidden, none, grads.weight_hh, shape);
+  }
+  if (grads.bias) {
+    Range columns = split_aligned(stride, LINE_FLOATS, thread, layer->threads);
+    sum_columns(r->grad_sums, s.rows, stride, columns, grads.bias);
+  }
+  if (grads.x) {
+    Matrix weight = row_major(r->operands.weight_ih, s.input_size, s.bf16);
+    Matrix earlier = s.direction ? row_major(grads.x, s.input_size, false) : none;
+    GemmShape shape = {s.rows, sums, s.input_size};
+    multiply_part(layer, thread, of_input, weight, earlier, grads.x, shape);
+  }
+}
+
+// They come first in backward's workspace. The GEMMs and the loop take turns with the rest.
+INLINE long grad_sums_floats(RnnShape shape) {
+  return round_up(shape.rows * GRAD_SUMS * shape.hidden_size, LINE_FLOATS);
+}
+
+long KERNEL(layer_workspace)(RnnShape shape, long gates, bool is_backward, long threads) {
+  long gemms = threads * GEMM_WORKSPACE_FLOATS * sizeof(float);
+  long loop = KERNEL(recurrence_workspace)(shape, gates, is_backward, threads);
+  return is_backward * grad_sums_floats(shape) * sizeof(float) + max(gemms, loop);
+}
+
+void KERNEL(layer_forward)(const Recurrence *r, void *workspace, long threads) {
+  Layer layer = {.recurrence = r, .workspace = workspace, .threads = threads};
+  parallel_threads(project_thread, &layer, threads);
+  KERNEL(recurrence)(r, workspace, threads);
+}
+
+void KERNEL(layer_backward)(Recurrence r, RnnGradients grads, void *workspace, long threads) {
+  r.is_backward = true;
+  r.grad_sums = workspace;
+  Layer layer = {&r, grads, r.grad_sums + grad_sums_floats(r.shape), threads};
+  KERNEL(recurrence)(&r, layer.workspace, threads);
+  parallel_threads(gradients_thread, &layer, threads);
+}
