@@ -1,7 +1,7 @@
-// What rnn/ exports.
+// What rnn/ exports: one direction of one recurrent layer, over all its steps.
 //
-// `gates` is [steps][batch][4][hidden_size]. `hidden` and `cells` are [steps + 1][batch]
-// [hidden_size], from the initial state on. The weight is the recurrent one, in the gates' dtype.
+// A row is one step of one sequence, and the rows of a step follow each other. No size is 0, and
+// whatever is `void` has the shape's dtype.
 #pragma once
 
 #include "api/export.h"
@@ -11,20 +11,59 @@
 typedef struct {
   long steps;
   long batch;
+  long rows;
+  long input_size;
   long hidden_size;
+  // For packed sequences, which come longest first: each step's first row, and then the end.
+  const long *first_rows;
+  long direction;  // 1 runs from the last step to the first
+  long directions;
   bool bf16;
-} LstmShape;
+} RnnShape;
 
-// `gates` comes with the inputs' part of each sum, and leaves with the gates' activations.
-void KERNEL(lstm_forward)(void *gates, const void *weight, void *hidden, float *cells,
-                          LstmShape shape, void *workspace, long threads);
-long KERNEL(lstm_forward_workspace)(LstmShape shape, long threads);
+// In PyTorch's shapes. An LSTM's bias is the sum of its two, and a GRU's is one after the other.
+typedef struct {
+  const void *x;
+  const void *weight_ih;
+  const void *weight_hh;
+  const float *bias;
+} RnnOperands;
 
-// `grad_gates` gets the gradients of the gates' sums. `grad_hidden` and `grad_cell` come with the
-// gradients of the last state, and leave with those of the initial one.
-void KERNEL(lstm_backward)(const void *gates, const void *weight_transposed, const float *cells,
-                           const void *grad_output, void *grad_gates, float *grad_hidden,
-                           float *grad_cell, LstmShape shape, void *workspace, long threads);
-long KERNEL(lstm_backward_workspace)(LstmShape shape, long threads);
+// Null for those that are not wanted. The second direction adds to `x`.
+typedef struct {
+  float *x;
+  float *weight_ih;
+  float *weight_hh;
+  float *bias;
+} RnnGradients;
+
+// Each is [batch][hidden_size] in a first state, and [directions][batch][hidden_size] in a last
+// one. A GRU has no cell. Null stands for zeros in what is read, and for unwanted in what is
+// written.
+typedef struct {
+  float *hidden;
+  float *cell;
+} RnnState;
+
+// `output` is [rows][directions][hidden_size]. `tape` has [rows][hidden_size] values for each gate,
+// and for two more if it is kept for backward.
+void KERNEL(lstm_forward)(RnnOperands operands, RnnState first, void *output, RnnState last,
+                          float *tape, bool keeps_tape, RnnShape shape, void *workspace,
+                          long threads);
+long KERNEL(lstm_forward_workspace)(RnnShape shape, long threads);
+void KERNEL(gru_forward)(RnnOperands operands, RnnState first, void *output, RnnState last,
+                         float *tape, bool keeps_tape, RnnShape shape, void *workspace,
+                         long threads);
+long KERNEL(gru_forward_workspace)(RnnShape shape, long threads);
+
+// `grad_output` may be null.
+void KERNEL(lstm_backward)(RnnOperands operands, const float *tape, const void *grad_output,
+                           RnnState grad_last, RnnGradients grads, RnnState grad_first,
+                           RnnShape shape, void *workspace, long threads);
+long KERNEL(lstm_backward_workspace)(RnnShape shape, long threads);
+void KERNEL(gru_backward)(RnnOperands operands, const float *tape, const void *grad_output,
+                          RnnState grad_last, RnnGradients grads, RnnState grad_first,
+                          RnnShape shape, void *workspace, long threads);
+long KERNEL(gru_backward_workspace)(RnnShape shape, long threads);
 
 #pragma GCC visibility pop
