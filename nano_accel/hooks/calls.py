@@ -25,7 +25,7 @@ Proceed = Callable[[Any, Args, Kwargs], Any]
 Wrapper = Callable[[Proceed, Any, Args, Kwargs], Any]
 
 # These only make a call faster, so a call in which they find nothing to do may go past them.
-_OPTIONAL = {Order.TIMING, Order.CHANNELS_LAST, Order.KERNELS}
+_OPTIONAL = {Order.TIMING, Order.GRAPH, Order.CHANNELS_LAST, Order.KERNELS}
 _MOST_KINDS = 1000
 
 
@@ -68,6 +68,8 @@ class _Functions(torch_private.FunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return function(*args, **(kwargs or {}))
         return self._run(function, args, kwargs or {})
 
 
@@ -126,6 +128,8 @@ class Calls:
         self.functions: Chain[Wrapper] = Chain()
         # For a torch function, the operator that has other implementations of it.
         self.kernels: dict[Any, Any] = {}
+        # Given an operator's name and candidates, runs the fastest. None if that is PyTorch's.
+        self.fastest: Callable[[str, Any], Any] = lambda *_: None
         # Runs a model or a layer at any depth, also in checks, which go past `models`.
         self.layer: Proceed = _own_call
         # Is told of a model call that runs as in plain, and why.

@@ -33,6 +33,7 @@ class Order(enum.IntEnum):
     DATA_PARALLEL = enum.auto()
     AUTOCAST = enum.auto()
     COMPILE = enum.auto()
+    GRAPH = enum.auto()
     CHANNELS_LAST = enum.auto()
     SYNC_BATCH_NORM = enum.auto()
     KERNELS = enum.auto()

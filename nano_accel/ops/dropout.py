@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +17,7 @@ from nano_accel.system import native_library, torch_private
 
 _FEWEST_VALUES = 1 << 14
 _STATE_BYTES = 5056
+_drawing = threading.Lock()
 
 
 def candidates(
@@ -41,6 +44,20 @@ def bernoulli_(dense: Tensor, p: float) -> Tensor:
     return dense
 
 
+def can_draw(p: float) -> bool:
+    return type(p) is float and 0 < p < 1 and _agrees_with_pytorch()
+
+
+def kept(shape: Sequence[int], strides: Sequence[int], p: float) -> Tensor:
+    """The mask of dropout on a dense tensor that lies so, as bytes."""
+    return _mask((math.prod(shape),), 1 - p, torch.default_generator).as_strided(shape, strides)
+
+
+def scale_for(p: float) -> float:
+    """Rounded as PyTorch's is."""
+    return torch.ones((), dtype=torch.float32, device="cpu").div_(1 - p).item()
+
+
 def _fits(x: Tensor, p: float) -> bool:
     if x.numel() < _FEWEST_VALUES or type(p) is not float or not 0 < p < 1:
         return False
@@ -49,10 +66,12 @@ def _fits(x: Tensor, p: float) -> bool:
     return are_plain(x) and not is_seen and _agrees_with_pytorch()
 
 
-def _mask(shape: torch.Size, p: float, generator: torch.Generator) -> Tensor:
-    state, mask = generator.get_state(), torch.empty(shape, dtype=torch.uint8, device="cpu")
-    native_library.call("bernoulli", state, mask, mask.numel(), math.ceil(p * 2**53))
-    generator.set_state(state)
+def _mask(shape: Sequence[int], p: float, generator: torch.Generator) -> Tensor:
+    mask = torch.empty(shape, dtype=torch.uint8, device="cpu")
+    with _drawing:  # or two threads would draw the same
+        state = generator.get_state()
+        native_library.call("bernoulli", state, mask, mask.numel(), math.ceil(p * 2**53))
+        generator.set_state(state)
     return mask
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -47,3 +50,35 @@ def can_take(gradient: Tensor) -> bool:
     """Not where the backward is differentiated or observed, or is given a batch of gradients."""
     is_seen = torch.is_grad_enabled() or torch_private.is_observed()
     return not is_seen and torch_private.has_memory(gradient)
+
+
+def channels_last(tensor: Tensor) -> Tensor:
+    """A tensor of any rank with dimension 1 innermost. Its gradient returns to its own layout."""
+    if tensor.movedim(1, -1).is_contiguous():
+        return tensor
+    return Relaid.apply(tensor, lambda x: x.movedim(1, -1).contiguous().movedim(-1, 1))
+
+
+def with_contiguous_gradient(tensor: Tensor) -> Tensor:
+    return Relaid.apply(tensor, None) if tensor.requires_grad and torch.is_grad_enabled() else tensor
+
+
+class Relaid(torch.autograd.Function):
+    """The tensor itself, or `copy` of it. If the tensor is contiguous, so is its gradient.
+
+    It shares the original's version counter. So where it is saved, a change to the original
+    before backward is an error, as in plain.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, copy: Callable[[Tensor], Tensor] | None) -> Tensor:
+        alias, ctx.is_contiguous = tensor.detach(), tensor.is_contiguous()
+        if copy is not None:
+            if alias.is_inference() or torch.is_inference_mode_enabled():
+                return copy(alias).detach()
+            alias.data = copy(alias)
+        return alias
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.contiguous() if ctx.is_contiguous else grad, None

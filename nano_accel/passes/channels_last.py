@@ -80,7 +80,8 @@ class ChannelsLast(Pass):
         def call(proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
             if module not in convolving:
                 convolving[module] = _has_filters(module, any_dtype=tuner is None)
-            kind = no_ops.kind(module, args, kwargs) if convolving[module] else None
+            is_ours = convolving[module] and Order.GRAPH not in calls.functions
+            kind = no_ops.kind(module, args, kwargs) if is_ours else None
             if kind is None:
                 return proceed(module, args, kwargs)
             if not (torch.backends.mkldnn.enabled and can_replace()):

@@ -36,7 +36,9 @@ class Kernel(Automatic):
     def apply(self, job: Job) -> Iterator[str | None]:
         calls, operator = job.hooks.calls, self._operator
         if not calls.kernels:
-            calls.models.add(Order.KERNELS, _Dispatcher(job).call)
+            dispatcher = _Dispatcher(job)
+            calls.models.add(Order.KERNELS, dispatcher.call)
+            calls.fastest = dispatcher.run_fastest
         calls.kernels[operator.function] = operator
         with job.reporting_use(self.name, "no model ran one that is faster in another kernel"):
             yield operator.does if native_library.loaded() else operator.does_without_ours
@@ -89,6 +91,14 @@ class _Dispatcher:
         candidates = operator.candidates(*args, **kwargs)
         if candidates is None:
             return None
+        generator = torch.get_rng_state()
+        try:
+            return self.run_fastest(operator.name, candidates)
+        except Exception:
+            torch.set_rng_state(generator)
+            raise
+
+    def run_fastest(self, name: str, candidates: Candidates) -> Any:
         chosen = self._choose(candidates)
         if candidates.then and native_library.loaded():
             candidates = candidates.then(candidates, chosen)
@@ -99,13 +109,8 @@ class _Dispatcher:
         if candidates.lowers and not self._casts and torch.is_autocast_enabled("cpu"):
             # The user's own autocast keeps copies, so the originals may change before backward.
             operands = pytree.map_tensors(Tensor.bfloat16, operands)
-        self._job.report.count(operator.name, is_operator=True)
-        generator = torch.get_rng_state()
-        try:
-            return candidates.implementations[chosen](*operands)
-        except Exception:
-            torch.set_rng_state(generator)
-            raise
+        self._job.report.count(name, is_operator=True)
+        return candidates.implementations[chosen](*operands)
 
     def _choose(self, candidates: Candidates) -> str:
         implementations = [

@@ -289,9 +289,9 @@ def remove_function_mode(mode: TorchFunctionMode) -> None:
             torch._C._push_on_torch_function_stack(each)
 
 
-def takes_flash_kernel(*arguments: Any) -> bool:
+def takes_flash_kernel(*arguments: Any, **options: Any) -> bool:
     """For these arguments of `scaled_dot_product_attention`. Otherwise it takes its math path."""
-    return torch._fused_sdp_choice(*arguments) == torch._C._SDPBackend.FLASH_ATTENTION.value
+    return torch._fused_sdp_choice(*arguments, **options) == torch._C._SDPBackend.FLASH_ATTENTION.value
 
 
 def softmax_backward(grad: Tensor, output: Tensor) -> Tensor:
@@ -488,3 +488,10 @@ CLIP_WITH_NORM = "nn.utils.clip_grad._clip_grads_with_norm_"
 
 def is_profiled() -> bool:
     return torch._C._autograd._profiler_enabled()
+
+
+@contextlib.contextmanager
+def above_autograd() -> Iterator[None]:
+    """Inside `__torch_dispatch__`, lets operators be recorded by autograd again."""
+    with torch.overrides.enable_reentrant_dispatch():
+        yield

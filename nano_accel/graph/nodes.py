@@ -1,0 +1,174 @@
+"""The graph: calls of operators on immutable values."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+# In `Call.saves`.
+OUTPUT = -1
+
+
+class Meta(NamedTuple):
+    """A tensor as the plain call would have it. Inside the graph its layout may differ."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Meta:
+        return cls(tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        return str([*self.shape]) + f" {self.dtype}"[6:] * (self.dtype is not torch.float32)
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    """An operator with all its arguments but the tensors. Equal calls in a recording are one."""
+
+    # Rewrites go by it: "pointwise", "linear", "reshape" and so on. "other" is left as it is.
+    kind: str
+    name: str
+    output: Meta
+    # Computes it in PyTorch, from operands in any layout.
+    plain: Callable[..., Tensor]
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # The places of the operands that autograd saves, and of those that the call writes to.
+    saves: Collection[int] = ()
+    writes: Collection[int] = ()
+    is_view: bool = False
+
+
+class Input(NamedTuple):
+    meta: Meta
+    # Whether the user can reach it. A dropout mask is ours alone.
+    is_held: bool = True
+
+
+class Node:
+    """A value, and the call that gives it. An input has no call."""
+
+    __slots__ = "call", "inputs", "is_held", "is_saved", "is_visible", "meta", "number", "users"
+
+    def __init__(self, call: Call | None, inputs: Sequence[Node], meta: Meta | None = None) -> None:
+        self.call, self.inputs = call, tuple(inputs)
+        self.meta: Meta = meta or call.output  # type: ignore[union-attr]
+        # Its place in the recording, if it was recorded.
+        self.number = -1
+        self.users: list[Node] = []
+        # Whether Python holds this value.
+        self.is_visible = False
+        # Of a value that is no view: whether the user can reach its memory, and whether the plain
+        # call saves that for backward.
+        self.is_held = self.is_saved = False
+
+    @property
+    def kind(self) -> str:
+        return self.call.kind if self.call else "input"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.call.options if self.call else {}
+
+    @property
+    def base(self) -> Node:
+        node = self
+        while node.call and node.call.is_view:
+            node = node.inputs[0]
+        return node
+
+    @property
+    def is_private(self) -> bool:
+        """Whether its one user may swallow it."""
+        return not self.is_visible and len(self.users) == 1 and not self.base.is_held
+
+
+class Graph:
+    """`nodes` is in an order in which they can run."""
+
+    def __init__(self, entries: Sequence[Any], visible: Iterable[int]) -> None:
+        """An entry is an `Input`, or a call with the numbers of its operands."""
+        self.nodes: list[Node] = []
+        for entry in entries:
+            if type(entry) is Input:
+                node = Node(None, (), entry.meta)
+                node.is_held = entry.is_held
+            else:
+                node = Node(entry[0], [self.nodes[number] for number in entry[1:]])
+                for place in entry[0].saves:
+                    (node if place == OUTPUT else node.inputs[place]).base.is_saved = True
+            node.number = len(self.nodes)
+            self.nodes.append(node)
+        for number in visible:
+            self.nodes[number].is_visible = self.nodes[number].base.is_held = True
+        self.tidy()
+
+    def tidy(self) -> None:
+        """After a rewrite: drops what nothing needs, lists new nodes, and finds the users."""
+        needed = {n for n in self.nodes if n.is_visible or (n.call and n.call.writes)}
+        waiting = [*needed]
+        for node in waiting:
+            new = [each for each in node.inputs if each not in needed]
+            needed.update(new)
+            waiting += new
+        ordered: dict[Node, None] = {}
+
+        def add(node: Node) -> None:
+            node.users = []
+            for each in node.inputs:
+                if each not in ordered:
+                    add(each)
+                each.users.append(node)
+            ordered[node] = None
+
+        for node in self.nodes:
+            if node in needed and node not in ordered:
+                add(node)
+        self.nodes = [*ordered]
+
+    def of_kind(self, *kinds: str) -> list[Node]:
+        return [node for node in self.nodes if node.call and node.call.kind in kinds]
+
+    def __str__(self) -> str:
+        names = {node: f"%{place}" for place, node in enumerate(self.nodes)}
+        return "\n".join(
+            f"{names[node]} = {node.call.name if node.call else 'input'}"
+            f"({', '.join(names[each] for each in node.inputs)}) {node.meta}"
+            + "  # held by Python" * node.is_visible
+            for node in self.nodes
+        )
+
+
+def replay(root: Node, operands: Sequence[Node]) -> Callable[..., Tensor]:
+    """The calls that lead from `operands` to `root` now, as a function in PyTorch's operators."""
+    places = {node: place for place, node in reversed([*enumerate(operands)])}
+    steps: list[tuple[Callable[..., Tensor], list[int]]] = []
+
+    def place_of(node: Node) -> int:
+        if node not in places:
+            assert node.call is not None
+            steps.append((node.call.plain, [*map(place_of, node.inputs)]))
+            places[node] = len(operands) + len(steps) - 1
+        return places[node]
+
+    place_of(root)
+
+    def run(*given: Tensor) -> Tensor:
+        values = [*given]
+        for function, own in steps:
+            values.append(function(*(values[place] for place in own)))
+        return values[-1]
+
+    return run

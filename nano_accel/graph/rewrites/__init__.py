@@ -1,0 +1,23 @@
+"""Each rewrite matches operations, and never a class or a model's name."""
+
+from __future__ import annotations
+
+from nano_accel.graph.nodes import Graph
+from nano_accel.graph.rewrites import attention, copies, message_passing, padding, pointwise, rotation
+
+# In this order: the patterns come before fusion, which would take their parts.
+_REWRITES = (
+    copies.remove,
+    padding.fold,
+    attention.fuse,
+    message_passing.fuse,
+    rotation.recognise,
+    pointwise.fuse,
+    copies.protect,
+)
+
+
+def apply(graph: Graph) -> None:
+    for rewrite in _REWRITES:
+        if rewrite(graph):
+            graph.tidy()

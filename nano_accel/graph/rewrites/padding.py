@@ -1,0 +1,25 @@
+"""Folds zero padding into the convolution that follows it."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from nano_accel.graph.nodes import Graph, replay
+
+
+def fold(graph: Graph) -> bool:
+    changed = False
+    for node in graph.of_kind("convolution"):
+        padded, *weights = node.inputs
+        if padded.kind != "pad" or not padded.is_private or node.options["transposed"]:
+            continue
+        margins = padded.options["margins"]
+        if len(margins) > 2 * (len(padded.meta.shape) - 2):
+            continue
+        assert node.call is not None
+        inputs = padded.inputs[0], *weights
+        options = node.options | {"margins": (*margins, 0, 0)[:4]}
+        call = dataclasses.replace(node.call, plain=replay(node, inputs), options=options)
+        call.name = f"pad+{call.name}"
+        node.call, node.inputs, changed = call, inputs, True
+    return changed

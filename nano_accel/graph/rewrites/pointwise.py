@@ -1,0 +1,110 @@
+"""Fuses chains of pointwise operations and row reductions, with the norm that they may follow."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from nano_accel.graph.nodes import Call, Graph, Node, replay
+from nano_accel.graph.rules import pointwise as rules
+from nano_accel.ops import fused_norm, layouts
+from nano_accel.ops.expression import Expression, load
+from nano_accel.ops.fusion import Kernel
+from nano_accel.ops.pointwise import Pointwise
+
+_LARGEST_GROUP = 48
+# Alone, these are as fast in PyTorch, and harmless on the zeros of a row that was skipped.
+_SIMPLE = "add", "sub", "scale", "shift", "relu", "load"
+
+
+def fuse(graph: Graph) -> bool:
+    taken: set[Node] = set()
+    order = {node: place for place, node in enumerate(graph.nodes)}
+    for root in reversed(graph.of_kind("pointwise", "norm")):
+        is_reduction = root.options.get("is_by_rows") and root.meta.shape != root.inputs[0].meta.shape
+        if root in taken or is_reduction:
+            continue
+        group = _group(root, order)
+        has_norm = any(node.kind == "norm" for node in group)
+        if has_norm or (rules.is_large(root.meta) and not (len(group) == 1 and is_simple(root))):
+            taken.update(group)
+            _replace(root, sorted(group, key=order.__getitem__))
+    return bool(taken)
+
+
+def is_simple(node: Node) -> bool:
+    form = node.options.get("form")
+    return form is not None and form.operation in _SIMPLE and not any(a.arguments for a in form.arguments)
+
+
+def _group(root: Node, order: dict[Node, int]) -> list[Node]:
+    """With the nodes that only it needs. The latest first, so that a node's users come before it."""
+    shape, group = root.meta.shape, [root]
+    waiting = set() if root.kind == "norm" else {*root.inputs}
+    while waiting and len(group) < _LARGEST_GROUP:
+        waiting.remove(node := max(waiting, key=order.__getitem__))
+        if node.kind not in ("pointwise", "norm") or node.is_held or not {*group} >= {*node.users}:
+            continue
+        has_norm = any(each.kind == "norm" for each in group)
+        if node.kind == "norm":
+            is_by_rows = any(each.options.get("is_by_rows") for each in group)
+            fits = node.meta.shape == shape and not (has_norm or is_by_rows)
+            # Its own operands must be in memory, and so must stay outside.
+            group += [node] * fits
+            continue
+        if any(each.kind == "norm" for each in node.users):
+            continue
+        if node.options.get("is_by_rows"):
+            fits = node.inputs[0].meta.shape == shape and not has_norm
+        else:
+            is_of_rows = node.meta.shape == (*shape[:-1], 1) and _follows_reduction(node, shape)
+            fits = node.meta.shape == shape or is_of_rows
+        if fits:
+            group.append(node)
+            waiting.update(node.inputs)
+    return group
+
+
+def _follows_reduction(node: Node, shape: tuple[int, ...]) -> bool:
+    return any(
+        each.kind == "pointwise" and (each.meta.shape == shape or _follows_reduction(each, shape))
+        for each in node.inputs
+    ) or bool(node.options.get("is_by_rows"))
+
+
+def _replace(root: Node, group: list[Node]) -> None:
+    inputs = [*dict.fromkeys(each for node in group for each in node.inputs if each not in group)]
+    norm = next((node for node in group if node.kind == "norm"), None)
+    expressions: dict[Node, Expression] = {node: load(slot) for slot, node in enumerate(inputs)}
+    for node in group:
+        build = fused_norm.normalised if node is norm else node.options["build"]
+        expressions[node] = build(*map(expressions.get, node.inputs[: 1 if node is norm else None]))
+    learning = tuple(slot for slot, node in enumerate(inputs) if node.meta.requires_grad)
+    described = norm and _described(norm, inputs)
+    kernel = _kernel(described, expressions[root], root.meta.shape, learning * root.meta.requires_grad)
+    names = [node.call.name for node in group if node.call]
+    options = {"kernel": kernel, "operator": norm.call.name if norm and norm.call else "pointwise"}
+    call = Call("fused", "+".join(names), root.meta, replay(root, inputs), options, kernel.saves)
+    if norm and norm.call:
+        call.writes = [inputs.index(norm.inputs[place]) for place in norm.call.writes]
+        x = norm.inputs[0]
+        relaid = Call("other", "channels_last", x.meta, layouts.channels_last, is_view=True)
+        inputs[inputs.index(x)] = Node(relaid, [x])
+        if norm is not root:
+            norm.call = None  # so that its writes don't keep it in the graph
+    root.call, root.inputs = call, tuple(inputs)
+
+
+def _described(norm: Node, inputs: list[Node]) -> fused_norm.Norm:
+    places, settings = norm.options["places"], norm.options["settings"]
+    names = "weight", "bias", "running_mean", "running_var"
+    found: Any = (places.get(name) and inputs.index(norm.inputs[places[name]]) for name in names)
+    numbers = settings.get("training", True), settings.get("momentum", 0.0), settings["eps"]
+    return fused_norm.Norm(inputs.index(norm.inputs[0]), *found, settings.get("num_groups"), *numbers)
+
+
+@functools.lru_cache(maxsize=4096)
+def _kernel(norm: Any, root: Expression, shape: Any, learning: tuple[int, ...]) -> Kernel:
+    if norm is None:
+        return Pointwise(root, shape, learning)
+    return fused_norm.FusedNorm(norm, root, shape, learning)

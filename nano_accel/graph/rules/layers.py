@@ -1,0 +1,182 @@
+"""Products, attention and the loss."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nano_accel.graph.nodes import OUTPUT, Call
+from nano_accel.graph.rules import signature
+from nano_accel.graph.rules.signature import Rule, Signature, Site, are_floats, result, spelled
+from nano_accel.ops import dropout, program
+from nano_accel.system import torch_private
+
+# A smaller product starts no graph, and so a small model runs as it is.
+_FEWEST_MACS = 1 << 21
+_FEWEST_LOGITS = 1 << 15
+
+
+def _linear(site: Site, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    return _product(site, input, weight, bias, False)
+
+
+def _addmm(site: Site, input: Tensor, mat1: Tensor, mat2: Tensor) -> Any:
+    return _product(site, mat1, mat2, input, True) if mat1.dim() == 2 else None
+
+
+def _product(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Any:
+    """With the option `transposed`, the weight is (inputs, outputs)."""
+    if "matmul" not in site.passes or weight.dim() != 2 or x.dim() < 2:
+        return None
+    out, inputs = weight.t().shape if transposed else weight.shape
+    if not are_floats(x, weight, bias) or x.shape[-1] != inputs:
+        return None
+    if bias is not None and bias.shape != (out,):
+        return None
+
+    def plain(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, weight.t() if transposed else weight, bias)
+
+    options = {"transposed": transposed, "macs": x.numel() * out}
+    call = Call("linear", "linear", result((*x.shape[:-1], out), x, weight, bias), plain, options)
+    is_kept = x.dim() == 2 or x.is_contiguous()  # otherwise a copy of it may be
+    call.saves = [0] * (is_kept and signature.learns(weight)) + [1] * signature.learns(x)
+    operands = [x, weight] if bias is None else [x, weight, bias]
+    return site.signature(call, operands, starts=x.numel() * out >= _FEWEST_MACS)
+
+
+def _matmul(site: Site, input: Tensor, other: Tensor) -> Any:
+    name = site.function.__name__
+    if {"mm": {2}, "bmm": {3}}.get(name) not in (None, {input.dim(), other.dim()}):
+        return None
+    if other.dim() == 2:
+        return _product(site, input, other, None, True)
+    if not are_floats(input, other) or input.dim() != other.dim() or input.dim() < 3:
+        return None
+    if input.shape[:-2] != other.shape[:-2] or input.shape[-1] != other.shape[-2]:
+        return None
+    call = Call("matmul", name, result((*input.shape[:-1], other.shape[-1]), input, other), torch.matmul)
+    for place, (own, partner) in enumerate(((input, other), (other, input))):
+        is_kept = own.dim() == 3 or own.is_contiguous() or own.mT.is_contiguous()
+        call.saves = [*call.saves, *[place] * (is_kept and signature.learns(partner))]
+    starts = input.numel() * other.shape[-1] >= _FEWEST_MACS
+    return site.signature(call, [input, other], starts=starts)
+
+
+def _attention(
+    site: Site,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Signature | None:
+    if "attention" not in site.passes or not are_floats(query, key, value):
+        return None
+    (count, heads, length, width), (_, key_heads, keys, _) = query.shape, key.shape
+    if key.shape != value.shape or key.shape != (count, key_heads, keys, width):
+        return None
+    if (heads % key_heads if enable_gqa else heads != key_heads) or type(is_causal) is not bool:
+        return None
+    of_scores = count, heads, length, keys
+    if attn_mask is not None and (is_causal or not _is_mask(attn_mask, of_scores)):
+        return None
+    if dropout_p and not ("dropout" in site.passes and dropout.can_draw(dropout_p)):
+        return None
+    operands = [query, key, value] if attn_mask is None else [query, key, value, attn_mask]
+    options = {"causal": is_causal, "has_mask": attn_mask is not None}
+    options |= {"scale": width**-0.5 if scale is None else float(scale)}  # type: ignore[dict-item]
+    options |= {"dropout": dropout.scale_for(dropout_p)} if dropout_p else {}  # type: ignore[dict-item]
+    real = [_stand_in(each) for each in (query, key, value, attn_mask)]
+    is_flash = torch_private.takes_flash_kernel(*real, dropout_p, is_causal, enable_gqa=enable_gqa)
+    order = program.order_of(torch.empty_like(query).stride()) if is_flash else ()
+    plain = _with_dropout(options) if dropout_p else site.bound()
+    call = Call("attention", "attention", result(query.shape, *operands, order=order), plain, options)
+    if is_flash and call.output.requires_grad:
+        call.saves = [OUTPUT, *(n for n, each in enumerate(operands) if each.is_floating_point())]
+    backends = _backends()
+
+    def prepare(*_: Tensor) -> list[Tensor] | None:
+        if _backends() != backends:
+            return None
+        strides = program.dense_strides(of_scores, range(4))
+        return [dropout.kept(of_scores, strides, dropout_p)] if dropout_p else []
+
+    return site.signature(call, operands, starts=query.numel() * keys >= _FEWEST_MACS, prepare=prepare)
+
+
+def _backends() -> tuple[bool, bool]:
+    return torch.backends.cuda.flash_sdp_enabled(), torch.backends.cuda.math_sdp_enabled()
+
+
+def _is_mask(mask: Tensor, of_scores: tuple[int, ...]) -> bool:
+    is_usual = mask.dtype in (torch.bool, torch.float32) and mask.dim() >= 2
+    return is_usual and signature.broadcast(mask.shape, of_scores) == of_scores
+
+
+def _stand_in(tensor: Tensor | None) -> Tensor | None:
+    if tensor is None:
+        return None
+    own = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+    return own.requires_grad_(tensor.requires_grad)
+
+
+def _with_dropout(options: dict[str, Any]) -> Any:
+    """PyTorch's math path, with the mask that has been drawn for it."""
+
+    def plain(query: Tensor, key: Tensor, value: Tensor, *masks: Tensor) -> Tensor:
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+        scores = (query * options["scale"]) @ key.mT
+        mask = masks[0] if options["has_mask"] else None
+        if options["causal"]:
+            mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device="cpu").tril()
+        if mask is not None:
+            scores = scores + (mask if mask.is_floating_point() else torch.where(mask, 0, -math.inf))
+        return (torch_private.safe_softmax(scores) * (masks[-1] * options["dropout"])) @ value
+
+    return plain
+
+
+def _cross_entropy(
+    site: Site,
+    input: Tensor,
+    target: Tensor,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    **others: Any,
+) -> Signature | None:
+    if any(each is not None for each in others.values()) or not 0 <= label_smoothing <= 1:
+        return None
+    if not (are_floats(input) and input.dim() == 2 and target.shape == input.shape[:1]):
+        return None
+    if target.dtype is not torch.int64 or reduction not in ("mean", "sum", "none"):
+        return None
+    meta, classes = result(target.shape if reduction == "none" else (), input), input.shape[1]
+    options = {"settings": (ignore_index, float(label_smoothing), reduction)}
+    is_large = input.numel() >= _FEWEST_LOGITS
+    call = Call("cross_entropy" if is_large else "other", "cross_entropy", meta, site.bound(), options)
+    call.saves = [1] * meta.requires_grad
+
+    def prepare(_: Tensor, labels: Tensor) -> list[Tensor] | None:
+        low, high = labels.masked_fill(labels == ignore_index, 0).aminmax()
+        return [] if int(low) >= 0 and int(high) < classes else None
+
+    return site.signature(call, [input, target], starts=is_large, prepare=prepare)
+
+
+RULES: dict[object, Rule] = {
+    F.linear: _linear,
+    F.scaled_dot_product_attention: _attention,
+    F.cross_entropy: _cross_entropy,
+    **dict.fromkeys(spelled("addmm"), _addmm),
+    **dict.fromkeys(spelled("matmul __matmul__ mm bmm"), _matmul),
+}

@@ -1,0 +1,251 @@
+"""Pointwise operations and reductions along rows, each with its expression for a fused program."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nano_accel.graph.nodes import OUTPUT, Call, Meta
+from nano_accel.graph.rules import signature
+from nano_accel.graph.rules.signature import SAME, Rule, Signature, Site, are_floats, result, spelled
+from nano_accel.ops import dropout, program
+from nano_accel.ops.expression import Expression, load, make, where
+
+# Below this many values, a fused kernel's call costs more than it saves.
+_FEWEST_VALUES = 1 << 14
+# A row must fit the second cache several times.
+_LONGEST_ROW = 1 << 14
+_LOADABLE = torch.float32, torch.bool, torch.uint8
+
+
+def is_large(meta: Meta) -> bool:
+    return meta.numel >= _FEWEST_VALUES
+
+
+def _hardtanh(input: Any, min_val: float = -1.0, max_val: float = 1.0) -> Expression:
+    return make("hardtanh", input, low=min_val, high=max_val)
+
+
+def _clamp(input: Any, min: float | None = None, max: float | None = None) -> Expression:
+    low, high = -math.inf if min is None else min, math.inf if max is None else max
+    return make("clamp", input, low=low, high=high) if low <= high else NotImplemented
+
+
+def _gelu(input: Any, approximate: str = "none") -> Expression:
+    if approximate == "none":
+        return make("gelu", input)
+    inner = input * (input * input * 0.044715 + 1.0) * math.sqrt(2 / math.pi)
+    return input * 0.5 * (make("tanh", inner) + 1.0)
+
+
+def _power(input: Any, exponent: Any) -> Expression:
+    root = make("sqrt", input)
+    known = {2: input * input, 3: input * input * input, 0.5: root, -0.5: 1 / root, -1: 1 / input}
+    return known[exponent]
+
+
+def _divide(input: Any, other: Any) -> Expression:
+    return input / other if isinstance(other, Expression) else input * (1 / other)
+
+
+# Each takes the function's arguments, with expressions for tensors. None leaves it unfused.
+_EXPRESSIONS: dict[str, Callable[..., Any] | None] = {
+    "add __radd__ __iadd__": lambda input, other, *, alpha=1: input + other * alpha,
+    "sub __isub__": lambda input, other, *, alpha=1: input - other * alpha,
+    "rsub __rsub__": lambda input, other: other - input,
+    "mul __rmul__ __imul__": lambda input, other: input * other,
+    "div true_divide __truediv__ __itruediv__": _divide,
+    "__rtruediv__": lambda input, other: other / input,
+    "neg __neg__": lambda input: -input,
+    "pow __pow__": _power,
+    "square": lambda input: input * input,
+    "rsqrt": lambda input: 1 / make("sqrt", input),
+    "reciprocal": lambda input: 1 / input,
+    **{n: functools.partial(make, n) for n in ("abs", "sqrt", "exp", "tanh", "sigmoid", "erf")},
+    "relu": lambda input: make("relu", input, high=math.inf),
+    "relu6": lambda input: _hardtanh(input, 0, 6),
+    "hardtanh": _hardtanh,
+    "clamp clip": _clamp,
+    "leaky_relu": lambda input, negative_slope=0.01: where(input, input, input * negative_slope),
+    "gelu": _gelu,
+    "silu": lambda input: input * make("sigmoid", input),
+    "hardsigmoid": lambda input: _hardtanh(input + 3.0, 0, 6) * (1 / 6),
+    "hardswish": lambda input: input * _hardtanh(input + 3.0, 0, 6) * (1 / 6),
+    "masked_fill": lambda input, mask, value: where(mask, value, input),
+    "log log1p sin cos elu selu celu mish softplus logsigmoid maximum minimum lerp addcmul": None,
+}
+
+
+def _pointwise(build: Any, twin: Any, site: Site, *_: Any, **kwargs: Any) -> Signature | None:
+    """`twin` is the function that gives a new tensor, if this one works in place."""
+    tensors, in_place = site.tensors, twin is not None or bool(kwargs.get("inplace"))
+    if "out" in kwargs or not all(each.numel() for each in tensors):
+        return None
+    shape = signature.broadcast(*(each.shape for each in tensors))
+    # PyTorch itself checks the arguments, and shows the layout and what it saves, on a miniature.
+    small = [*map(_miniature, tensors)]
+    with signature.noting_saved() as saved:
+        output = site.bound()(*small)
+    if type(output) is not Tensor or output.dtype is not torch.float32:
+        return None
+    order = () if output.is_contiguous() else program.order_of(output.stride())
+    meta = result(shape, output, order=order)
+    if in_place:
+        if tensors[0].shape != shape:
+            return None
+        meta = meta._replace(strides=tensors[0].stride())
+    plain, saves = site.bound(twin, ["inplace"]), signature.places_of(saved, small, output)
+    call = Call("other", site.function.__name__.strip("_"), meta, plain, saves=saves)
+    if build is not None and all(each.dtype in _LOADABLE for each in tensors):
+        _give_expression(call, site.bound(build, ["inplace"]), len(tensors))
+    starts = is_large(meta) and meta.requires_grad and call.kind == "pointwise" and not in_place
+    return site.signature(call, tensors, starts=starts, in_place=in_place)
+
+
+def _give_expression(call: Call, build: Callable[..., Any], count: int) -> None:
+    """The option `build` takes an expression for each operand, and `form` is that of their loads."""
+    try:
+        form = build(*map(load, range(count)))
+    except (TypeError, KeyError, ZeroDivisionError):
+        return
+    if isinstance(form, Expression):
+        call.kind, call.options = "pointwise", {"build": build, "form": form}
+
+
+def _miniature(tensor: Tensor) -> Tensor:
+    """At most two values along each dimension, in the same order in memory."""
+    shape = [min(size, 2) for size in tensor.shape]
+    dense = program.dense_strides(shape, program.order_of(tensor.stride()))
+    strides = [step * bool(own) for step, own in zip(dense, tensor.stride(), strict=True)]
+    values = torch.ones(math.prod(shape), dtype=tensor.dtype, device="cpu")
+    return values.requires_grad_(tensor.requires_grad).clone().as_strided(shape, strides)
+
+
+def _dropout(site: Site, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    if p == 0 or (not training and 0 <= p <= 1):
+        return SAME
+    if not (are_floats(input) and "dropout" in site.passes and dropout.can_draw(p)):
+        return None
+    like = Meta.of(torch.empty_like(input))
+    if like.strides != input.stride():
+        return None
+    meta, scale = like._replace(requires_grad=signature.learns(input)), dropout.scale_for(p)
+    call = Call("other", "dropout", meta, lambda x, mask: x * (mask * scale))
+    _give_expression(call, lambda x, mask: x * (mask * scale), 2)
+    call.options["dropout"] = scale
+    return site.signature(
+        call,
+        [input],
+        starts=is_large(meta) and not inplace,
+        in_place=inplace,
+        prepare=lambda _: [dropout.kept(like.shape, like.strides, p)],
+    )
+
+
+def _row_call(site: Site, meta: Meta, build: Callable[..., Any], saves: list[int]) -> Signature:
+    """`build` takes the tensors."""
+    call = Call("other", site.function.__name__, meta, site.bound(), saves=saves * meta.requires_grad)
+    if site.tensors[0].shape[-1] <= _LONGEST_ROW:
+        _give_expression(call, build, len(site.tensors))
+        call.options["is_by_rows"] = True
+    return site.signature(call, site.tensors, starts=is_large(meta) and call.kind == "pointwise")
+
+
+def _is_last(dim: Any, x: Tensor) -> bool:
+    return x.dim() > 0 and dim in (-1, x.dim() - 1, (-1,), [-1], (x.dim() - 1,), [x.dim() - 1])
+
+
+def _mean(x: Expression, count: int) -> Expression:
+    return make("row_sum", x) * (1 / count)
+
+
+def _norm(
+    site: Site,
+    input: Tensor,
+    normalized_shape: Any,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float | None = None,
+) -> Signature | None:
+    shape, is_rms = input.shape[-1:], site.function is F.rms_norm
+    if not are_floats(input, weight, bias) or tuple(normalized_shape) != shape:
+        return None
+    if any(each.shape != shape for each in site.tensors[1:]) or (is_rms and not input.is_contiguous()):
+        return None
+    epsilon = torch.finfo(torch.float32).eps if eps is None else float(eps)
+
+    def build(x: Expression, *affine: Expression) -> Expression:
+        centred = x if is_rms else x - _mean(x, shape[0])
+        y = centred * (1 / make("sqrt", _mean(centred * centred, shape[0]) + epsilon))
+        y = y if weight is None else y * affine[0]
+        return y if bias is None else y + affine[-1]
+
+    return _row_call(site, result(input.shape, *site.tensors), build, [*range(len(site.tensors))])
+
+
+def _softmax(site: Site, input: Tensor, dim: Any = None, dtype: Any = None, _stacklevel: int = 3) -> Any:
+    if dim is None or dtype not in (None, torch.float32) or not are_floats(input):
+        return None
+    if not _is_last(dim, input):
+        return signature.other(site)
+
+    def build(x: Expression) -> Expression:
+        weights = make("exp", x - make("row_max", x))
+        return weights * (1 / make("row_sum", weights))
+
+    found = _row_call(site, result(input.shape, input), build, [OUTPUT])
+    found.call.options["is_softmax"] = True
+    return found
+
+
+def _reduction(site: Site, input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    if not are_floats(input) or dim is None:
+        return None
+    if not (keepdim and _is_last(dim, input)):
+        found = signature.other(site)
+        if site.function.__name__ == "mean":  # the gradient of a sum is never written out
+            count = input.numel() // found.call.output.numel
+            found.call.plain = lambda x: x.sum(dim, keepdim) / count
+        return found
+    count = input.shape[-1] if site.function.__name__ == "mean" else 1
+    return _row_call(site, result((*input.shape[:-1], 1), input), lambda x: _mean(x, count), [])
+
+
+def _variance(site: Site, input: Tensor, dim: Any, *, keepdim: bool, **options: Any) -> Any:
+    if not (are_floats(input) and keepdim and _is_last(dim, input)):
+        return None
+    site.bound()(input)  # checks the options
+    count = input.shape[-1]
+    free = count - options.get("correction", options.get("unbiased", 1))
+
+    def build(x: Expression) -> Expression:
+        centred = x - _mean(x, count)
+        return _mean(centred * centred, free)
+
+    return _row_call(site, result((*input.shape[:-1], 1), input), build, [0]) if free > 0 else None
+
+
+def _rules() -> dict[object, Rule]:
+    found: dict[object, Rule] = {torch.where: functools.partial(_pointwise, where, None)}
+    for names, build in _EXPRESSIONS.items():
+        for name in names.split():
+            is_in_place = name.startswith("__i")
+            twin = getattr(Tensor, names.split()[0]) if is_in_place else None
+            found |= dict.fromkeys(spelled(name), functools.partial(_pointwise, build, twin))
+            for owner in (torch, Tensor, F):
+                if hasattr(owner, name + "_") and hasattr(owner, name):
+                    rule = functools.partial(_pointwise, build, getattr(owner, name))
+                    found[getattr(owner, name + "_")] = rule
+    found |= {F.dropout: _dropout, F.layer_norm: _norm, F.rms_norm: _norm}
+    found |= dict.fromkeys(spelled("softmax"), _softmax)
+    found |= dict.fromkeys(spelled("mean sum"), _reduction)
+    return found | dict.fromkeys(spelled("var"), _variance)
+
+
+RULES = _rules()

@@ -1,0 +1,124 @@
+"""What a rule is given, and what it gives. A rule runs once for each set of shapes and options."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nano_accel.graph.nodes import OUTPUT, Call, Meta
+from nano_accel.ops.program import dense_strides
+from nano_accel.system import pytree
+
+
+@dataclasses.dataclass
+class Signature:
+    call: Call
+    # Where the call's operands are among the function's tensors.
+    places: Sequence[int]
+    # Whether it is large enough to start a graph, when none of its operands is deferred.
+    starts: bool = False
+    # Whether the result takes the first operand's place.
+    in_place: bool = False
+    # Runs as the call is recorded, on the operands. It draws the further ones that it gives, or
+    # gives None if PyTorch must run the call after all, as for an index that is out of range.
+    prepare: Callable[..., list[Tensor] | None] | None = None
+
+
+# A function that returns its first argument.
+SAME: Any = object()
+
+
+class Site:
+    """A call of a torch function, with a tensor on the meta device in place of each of its own."""
+
+    def __init__(self, function: Any, args: Any, kwargs: Any, passes: Collection[str]) -> None:
+        self.function, self.args, self.kwargs = function, args, kwargs
+        self.tensors = pytree.operands(args, kwargs)
+        # The names of the operators whose passes are on.
+        self.passes = passes
+
+    def signature(self, call: Call, operands: Sequence[Tensor], **options: Any) -> Signature:
+        places = [next(n for n, t in enumerate(self.tensors) if t is each) for each in operands]
+        return Signature(call, places, **options)
+
+    def bound(self, function: Any = None, without: Collection[str] = ()) -> Callable[..., Any]:
+        """The function of the tensors alone."""
+        function, args = function or self.function, self.args
+        kwargs = {name: value for name, value in self.kwargs.items() if name not in without}
+        leading = len(self.tensors)
+        if all(isinstance(each, Tensor) for each in args[:leading]) and leading <= len(args):
+            rest = args[leading:]
+            return lambda *tensors: function(*tensors, *rest, **kwargs)
+
+        def call(*tensors: Any) -> Any:
+            given = iter(tensors)
+            own_args, own_kwargs = pytree.map_tensors(lambda _: next(given), (args, kwargs))
+            return function(*own_args, **own_kwargs)
+
+        return call
+
+
+# It takes the site, and then the function's own arguments. None, or any exception, leaves the call
+# to PyTorch, so that an error comes from the user's line.
+Rule = Callable[..., Any]
+
+
+def spelled(names: str, owners: Sequence[Any] = (torch, Tensor, F)) -> list[Any]:
+    return [getattr(owner, name) for name in names.split() for owner in owners if hasattr(owner, name)]
+
+
+def learns(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+
+
+def are_floats(*tensors: Any) -> bool:
+    return all(each is None or (each.dtype is torch.float32 and each.numel()) for each in tensors)
+
+
+def result(shape: Sequence[int], *operands: Tensor | None, order: Sequence[int] = ()) -> Meta:
+    """A float32 result, dense in that order of dimensions, or else contiguous."""
+    strides = dense_strides(shape, order or range(len(shape)))
+    return Meta(torch.Size(shape), strides, torch.float32, learns(*operands))
+
+
+def broadcast(*shapes: Sequence[int]) -> tuple[int, ...]:
+    found = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for dim, size in enumerate(reversed(shape), 1):
+            if 1 != size != found[-dim] != 1:
+                raise ValueError("they can't be broadcast")
+            found[-dim] = max(size, found[-dim])
+    return tuple(found)
+
+
+@contextlib.contextmanager
+def noting_saved() -> Iterator[list[Tensor]]:
+    saved: list[Tensor] = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: torch.empty(0)):
+        yield saved
+
+
+def places_of(saved: Sequence[Tensor], operands: Sequence[Tensor], output: Tensor) -> list[int]:
+    """As `Call.saves`."""
+    storages = [each.untyped_storage() for each in saved]
+    # The output first: it may be an operand that was changed in place.
+    known = {id(t.untyped_storage()): place for place, t in enumerate(operands)}
+    known[id(output.untyped_storage())] = OUTPUT
+    return [known[id(storage)] for storage in storages if id(storage) in known]
+
+
+def other(site: Site, order: Sequence[int] = ()) -> Signature:
+    """For a function that PyTorch runs, later and in whatever layout its operands then have."""
+    plain = site.bound()
+    with noting_saved() as saved:
+        output = plain(*site.tensors)
+    if type(output) is not Tensor or not are_floats(output):
+        raise TypeError("it gives no float32 tensor")
+    meta, saves = result(output.shape, output, order=order), places_of(saved, site.tensors, output)
+    return site.signature(Call("other", site.function.__name__, meta, plain, saves=saves), site.tensors)

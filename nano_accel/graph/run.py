@@ -1,0 +1,145 @@
+"""A rewritten graph as a list of steps, and one run of it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from nano_accel.graph import demand, rewrites, steps
+from nano_accel.graph.nodes import Graph, Node
+from nano_accel.ops.candidates import Candidates
+from nano_accel.ops.fusion import Unfit
+from nano_accel.ops.rows import LiveRows
+from nano_accel.system import torch_private
+
+
+class Host(Protocol):
+    """What a run needs from the accelerated call."""
+
+    def fastest(self, operator: str, candidates: Candidates | None) -> Tensor | None: ...
+
+    def note(self, operator: str) -> None: ...
+
+    def failed(self, operator: str, error: Exception) -> None: ...
+
+
+class _Step(NamedTuple):
+    node: Node
+    run: steps.Step | None
+    plain: Any
+    # Whether the user can reach its memory.
+    is_promised: bool
+    # The values that no later step needs.
+    ends: list[Node]
+
+
+class Plan:
+    def __init__(self, graph: Graph, on_fallback: steps.OnFallback) -> None:
+        rewrites.apply(graph)
+        self.graph, self.can_skip = graph, demand.can_skip(graph)
+        self.inputs = [node for node in graph.nodes if node.call is None]
+        self.visible = [node for node in graph.nodes if node.is_visible]
+        ends: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
+        for node in graph.nodes:
+            if not node.is_visible:
+                ends[node.users[-1] if node.users else node].append(node)
+        self.steps = [
+            _Step(n, steps.step_for(n, on_fallback), n.call.plain, n.is_held, ends[n])
+            for n in graph.nodes
+            if n.call
+        ]
+
+
+class Gap(NamedTuple):
+    """A tensor in which rows were skipped. This does not keep it alive."""
+
+    storage: weakref.ref[torch.UntypedStorage]
+    place: tuple[Any, ...]
+
+    def fill(self, whole: Tensor) -> None:
+        """Past its version counter: autograd may have saved it."""
+        if (storage := self.storage()) is not None:
+            own = whole.new_empty(0).set_(storage, *self.place)
+            own.copy_(whole.reshape(own.shape))
+
+
+class Run:
+    """After an interrupt, `finish` goes on where it was.
+
+    With `fills`, it computes every row without autograd, into the gaps of an earlier run.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        inputs: Mapping[int, Tensor],
+        host: Host,
+        rows: Mapping[Node, LiveRows],
+        fills: Mapping[tuple[Node, int], Gap] | None = None,
+    ) -> None:
+        self.plan, self.rows, self.keeps = plan, rows, fills is not None
+        self.gaps: dict[tuple[Node, int], Gap] = {}
+        self.fastest, self.note = host.fastest, host.note
+        self._inputs, self._host, self._fills = inputs, host, fills
+        self._start()
+
+    def _start(self) -> None:
+        self.values = {node: self._inputs[node.number] for node in self.plan.inputs}
+        self.parts: dict[Any, Any] = {}
+        self._tracked: list[Tensor] = []
+        self._done = 0
+
+    def track(self, *tensors: Tensor) -> None:
+        self._tracked += tensors
+
+    def finish(self) -> None:
+        while self._done < len(self.plan.steps):
+            node, run, plain, is_promised, ends = self.plan.steps[self._done]
+            values = self.values
+            operands = [values[each] for each in node.inputs]
+            output = plain(*operands) if run is None else self._ours(node, run, plain, operands)
+            if output is None:
+                self.rows, self.gaps = {}, {}
+                self._start()
+                continue
+            if is_promised:
+                self._tracked.append(output)
+                output = steps.as_promised(node, output, operands)
+            if self._fills is not None or node in self.rows:
+                self._note_gaps(node, output, operands)
+            self._tracked.clear()
+            values[node] = output
+            self._done += 1
+            for each in ends:
+                del values[each]
+        self.parts.clear()
+
+    def _ours(self, node: Node, run: steps.Step, plain: Any, operands: list[Tensor]) -> Any:
+        """None if the run must start again, with every row."""
+        # The loss is told whether the rows that it ignores have been computed.
+        rows = self.rows.get(node.inputs[0] if node.kind == "cross_entropy" else node)
+        try:
+            return run(self, rows, *operands)
+        except Unfit:
+            return None if self.rows else plain(*operands)
+        except Exception as error:
+            failure = error
+        # If the operands are at fault, this raises PyTorch's own error. Otherwise we are.
+        output = plain(*operands)
+        self._host.failed(node.options.get("operator", node.kind), failure)
+        return None if self.rows else output
+
+    def _note_gaps(self, node: Node, output: Tensor, operands: list[Tensor]) -> None:
+        old = {torch_private.storage_address(each) for each in operands}
+        is_snapshot = node.kind == "copy" and torch_private.is_copy_on_write(output)
+        for place, tensor in enumerate((output, *self._tracked)):
+            if self._fills is not None:
+                if gap := self._fills.get((node, place)):
+                    gap.fill(tensor)
+            elif torch_private.storage_address(tensor) not in old or is_snapshot:
+                where = tensor.storage_offset(), tensor.shape, tensor.stride()
+                self.gaps[node, place] = Gap(weakref.ref(tensor.untyped_storage()), where)
