@@ -1,9 +1,11 @@
-"""`conv2d` on NHWC images. csrc/conv has the algorithms."""
+"""`conv2d` and `conv_transpose2d` on NHWC images: which algorithms to offer, and autograd."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple, Protocol
+import operator
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,16 +19,25 @@ from nano_accel.ops.candidates import (
     Operator,
     gemm_dtype,
     needs_convolution,
-    square,
 )
-from nano_accel.system import native_library
+from nano_accel.ops.convolution_algorithms import (
+    Algorithm,
+    ConvShape,
+    Depthwise,
+    Direct,
+    Im2col,
+    Side,
+    Winograd,
+    plain_backward,
+)
 
 # Below this, a call's fixed costs outweigh any kernel. A MAC in a thin filter costs as
 # much as it would among 16 channels.
-_FEWEST_MACS = 1 << 24
-_MOST_DIRECT_CHANNELS = 4
-# Of the sums that each thread keeps by itself: a weight gradient, and for im2col an image's.
-_MOST_FLOATS = 1 << 25
+_FEWEST_MACS = 1 << 22
+
+Pair = tuple[int, int]
+Margins = tuple[int, int, int, int]
+_NO_MARGINS = 0, 0, 0, 0
 
 
 def candidates(
@@ -37,207 +48,190 @@ def candidates(
     padding: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
+    *,
+    margins: Margins | None = None,
 ) -> Candidates | None:
+    """For an input whose memory is dense NHWC, as every implementation's result is.
+
+    `margins` are zeros around the input, as `F.pad` takes them: left, right, top and bottom.
+    """
+    margins = margins or _NO_MARGINS
+    s = _shape(input, weight, bias, stride, padding, dilation, groups, margins)
+    return s and _offer(s, (input, weight, bias), groups, margins)
+
+
+def _shape(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+    margins: Margins,
+) -> ConvShape | None:
     dtype = gemm_dtype(input, weight, bias)
-    if dtype is None or weight.dim() != 4 or not _is_nhwc(input):
+    strides, gaps = pair(stride, 1), pair(dilation, 1)
+    if dtype is None or not (_are_images(input, weight) and strides and gaps):
         return None
-    size, step = square(weight.shape[2:]), square(stride)
-    margin = {"valid": 0}.get(padding) if isinstance(padding, str) else square(padding)
-    if padding == "same" and step == 1 and size and size % 2:
-        margin = size // 2
-    if not (size and step) or margin is None or square(dilation) != 1:
+    (images, inputs, height, width), (out, per_group, *taps) = input.shape, weight.shape
+    zeros = _zeros(padding, taps, strides, gaps)
+    if zeros is None or min(margins) < 0 or type(groups) is not int or per_group * groups != inputs:
         return None
-    w = ConvShape.of(input, weight, step, margin)
-    cost = w.images * w.rows * w.columns * w.out * size**2 * max(weight.shape[1], layouts.CHANNELS)
+    left, right, top, bottom = map(operator.add, zeros, margins)
+    y = Side.of(height, taps[0], strides[0], gaps[0], top, bottom)
+    x = Side.of(width, taps[1], strides[1], gaps[1], left, right)
+    s = ConvShape(images, inputs, out, y, x, dtype is torch.bfloat16)
+    return s if _is_worth(s, per_group) and (bias is None or bias.shape == (out,)) else None
+
+
+def _offer(
+    s: ConvShape, operands: tuple[Any, ...], groups: int, margins: Margins
+) -> Candidates | None:
+    algorithms = _algorithms(s, groups)
+    if not algorithms:
+        return None
+    plain = functools.partial(
+        F.conv2d,
+        stride=(s.y.stride, s.x.stride),
+        padding=(s.y.padding - margins[2], s.x.padding - margins[0]),
+        dilation=(s.y.dilation, s.x.dilation),
+        groups=groups,
+    )
+    implementations: dict[str, Implementation] = {
+        "PyTorch": functools.partial(_in_nhwc, plain, margins)
+    }
+    for name, algorithm in algorithms.items():
+        implementations[name] = functools.partial(_convolve, algorithm, s)
+    key = _key("depthwise conv" if groups > 1 else "conv", s) + " with margins" * any(margins)
+    return Candidates(key, operands, implementations, algorithms, lowers=True)
+
+
+def transposed_candidates(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Candidates | None:
+    """As `candidates`, for `conv_transpose2d`: the input's gradient of a convolution."""
+    dtype = gemm_dtype(input, weight, bias)
+    strides, gaps = pair(stride, 1), pair(dilation, 1)
+    zeros, extra = pair(padding, 0), pair(output_padding, 0)
+    if dtype is None or not (_are_images(input, weight) and strides and gaps and zeros and extra):
+        return None
+    (images, inputs, *sizes), (filters, out, *taps) = input.shape, weight.shape
+    y, x = (
+        Side((size - 1) * step - 2 * zero + gap * (n - 1) + 1 + more, size, n, step, gap, zero)
+        for size, n, step, gap, zero, more in zip(
+            sizes, taps, strides, gaps, zeros, extra, strict=True
+        )
+    )
+    s = ConvShape(images, out, inputs, y, x, dtype is torch.bfloat16)
     if (
-        min(w.rows, w.columns) < 1
-        or w.rows == w.columns == 1  # the strides of that result differ among PyTorch's backends
-        or cost < _FEWEST_MACS
-        or w.out % layouts.CHANNELS
-        or weight.shape[1] * groups != w.inputs
-        or (bias is not None and bias.shape != (w.out,))
+        (groups, filters) != (1, inputs)
+        or extra[0] >= strides[0]
+        or extra[1] >= strides[1]
+        or not (_is_worth(s, out) and Direct.fits(s))
+        or (bias is not None and bias.shape != (out,))
     ):
         return None
-    implementations: dict[str, Implementation] = {
-        "PyTorch": functools.partial(F.conv2d, stride=step, padding=margin, groups=groups)
-    }
-    algorithms = _algorithms(w, groups)
-    for name, algorithm in algorithms.items():
-        implementations[name] = functools.partial(_run, algorithm, (step, margin), dtype)
-    kind = f"conv {size}x{size} by {step}{' depthwise' * (groups > 1)}"
-    sides = "x".join(str(magnitude(side)) for side in (w.images, w.height, w.width))
-    key = f"{kind} {w.inputs} to {w.out} on {sides} {dtype}"
-    return (
-        Candidates(key, (input, weight, bias), implementations, algorithms, lowers=True)
-        if algorithms
-        else None
+    plain = functools.partial(
+        F.conv_transpose2d, stride=strides, padding=zeros, output_padding=extra, dilation=gaps
     )
+    implementations: dict[str, Implementation] = {
+        "PyTorch": functools.partial(_in_nhwc, plain, _NO_MARGINS),
+        "direct": lambda x, *weights: TransposedConvolution.apply(s, x.to(dtype), *weights),
+    }
+    key = _key("transposed conv", s)
+    return Candidates(key, (input, weight, bias), implementations, {"direct"}, lowers=True)
 
 
-def _is_nhwc(x: Tensor) -> bool:
-    if x.dim() != 4 or x.shape[1] > _MOST_DIRECT_CHANNELS:
-        return layouts.is_image(x)
-    # With one channel, only the strides tell which layout PyTorch would give the result.
-    is_dense = x.is_contiguous(memory_format=torch.channels_last)
-    return is_dense and x.stride()[1::2] == (1, x.shape[1]) and min(x.shape[2:]) > 1
+def pair(value: Any, least: int) -> Pair | None:
+    """A size for each side of an image, however it was given. None if PyTorch is to judge it."""
+    sizes = value if isinstance(value, (tuple, list)) else (value,)
+    if len(sizes) not in (1, 2) or not type(sizes[0]) is type(sizes[-1]) is int:
+        return None
+    return (sizes[0], sizes[-1]) if min(sizes) >= least else None
 
 
-def _algorithms(w: ConvShape, groups: int) -> dict[str, Algorithm]:
+def is_dense_nhwc(x: Tensor) -> bool:
+    return x.dim() == 4 and x.numel() > 0 and x.is_contiguous(memory_format=torch.channels_last)
+
+
+def _are_images(input: Tensor, weight: Tensor) -> bool:
+    return is_dense_nhwc(input) and weight.dim() == 4 and weight.numel() > 0
+
+
+def _zeros(padding: Any, taps: list[int], strides: Pair, gaps: Pair) -> Margins | None:
+    if not isinstance(padding, str):
+        sizes = pair(padding, 0)
+        return (sizes[1], sizes[1], sizes[0], sizes[0]) if sizes else None
+    if padding == "valid":
+        return _NO_MARGINS
+    down, across = (gap * (n - 1) for n, gap in zip(taps, gaps, strict=True))
+    # Of an uneven "same" PyTorch warns, and it saves a padded copy.
+    is_even = padding == "same" and strides == (1, 1) and down % 2 == across % 2 == 0
+    return (across // 2, across // 2, down // 2, down // 2) if is_even else None
+
+
+def _is_worth(s: ConvShape, per_group: int) -> bool:
+    windows = s.images * s.y.out_size * s.x.out_size
+    cost = windows * s.taps * max(s.out_channels, 16) * max(per_group, 16)
+    return min(s.y.size, s.x.size, s.y.out_size, s.x.out_size) > 0 and cost >= _FEWEST_MACS
+
+
+def _algorithms(s: ConvShape, groups: int) -> dict[str, Algorithm]:
+    offered: dict[str, Algorithm]
     if groups > 1:
-        return {"depthwise": Depthwise} if groups == w.inputs == w.out else {}
-    if w.inputs <= _MOST_DIRECT_CHANNELS:
-        return {"direct": Direct}
-    found: dict[str, Algorithm] = {"Winograd": Winograd} if Winograd.fits(w) else {}
-    return found | ({"im2col": Im2col} if Im2col.fits(w) else {})
+        offered = {"depthwise": Depthwise} if groups == s.in_channels == s.out_channels else {}
+    else:
+        offered = {"Winograd": Winograd} if Winograd.fits(s) else {"direct": Direct}
+        if s.bf16:
+            offered["im2col"] = Im2col
+    return {name: algorithm for name, algorithm in offered.items() if algorithm.fits(s)}
 
 
-def _run(algorithm: Algorithm, steps: Any, dtype: torch.dtype, x: Tensor, *weights: Any) -> Tensor:
-    return Convolution.apply(algorithm, steps, x.to(dtype), *weights)
+def _key(kind: str, s: ConvShape) -> str:
+    """Layers of about the same size share a key, so that a deep network has few to time."""
+    y, x = s.y, s.x
+    dilated = " dilated" if max(y.dilation, x.dilation) > 1 else ""
+    window = f"{y.taps}x{x.taps} by {y.stride}x{x.stride}{dilated}"
+    channels = f"{magnitude(s.in_channels)} to {magnitude(s.out_channels)}"
+    sides = f"{magnitude(s.images)}x{magnitude(y.size)}x{magnitude(x.size)}"
+    return f"{kind} {window} {channels} on {sides} {_dtype(s)}"
 
 
-class ConvShape(NamedTuple):
-    """As in csrc/api/conv.h. `rows` and `columns` are the output's."""
-
-    images: int
-    height: int
-    width: int
-    inputs: int
-    out: int
-    rows: int
-    columns: int
-    size: int
-    stride: int
-    padding: int
-    bf16: bool
-
-    @classmethod
-    def of(cls, x: Tensor, weight: Tensor, stride: int, padding: int) -> ConvShape:
-        (images, inputs, height, width), (out, _, size, _) = x.shape, weight.shape
-        rows, columns = ((side + 2 * padding - size) // stride + 1 for side in (height, width))
-        sides = images, height, width, inputs, out, rows, columns
-        return cls(*sides, size, stride, padding, layouts.is_bf16(x))
+def _dtype(s: ConvShape) -> torch.dtype:
+    return torch.bfloat16 if s.bf16 else torch.float32
 
 
-class Algorithm(Protocol):
-    """`backward` gives the gradients of `x` and `weight`, at least those `wanted`."""
-
-    def forward(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, w: ConvShape
-    ) -> None: ...
-
-    def backward(
-        self, x: Tensor, weight: Tensor, grad: Tensor, wanted: tuple[bool, bool], w: ConvShape
-    ) -> tuple[Tensor | None, Tensor | None]: ...
+def _has_nhwc_strides(x: Tensor) -> bool:
+    """Where a size is 1, only its stride tells PyTorch which layout to give a result."""
+    _, channels, height, width = x.shape
+    return x.stride() == (height * width * channels, 1, width * channels, channels)
 
 
-def by_tap(weight: Tensor) -> Tensor:
-    """The filters as [size][size][in][out]."""
-    return weight.float().permute(2, 3, 1, 0).contiguous()
+def _with_nhwc_strides(x: Tensor) -> Tensor:
+    if _has_nhwc_strides(x):
+        return x
+    pixels = x.permute(0, 2, 3, 1)
+    return pixels.reshape(-1).view(pixels.shape).permute(0, 3, 1, 2)
 
 
-def from_taps(sums: Tensor) -> Tensor:
-    """The weight's gradient, from each thread's part of it `by_tap`."""
-    return sums.sum(0).permute(3, 2, 0, 1).clone(memory_format=torch.contiguous_format)
+def _in_nhwc(
+    function: Callable[..., Tensor], margins: Margins, x: Tensor, *weights: Tensor | None
+) -> Tensor:
+    x = _with_nhwc_strides(x)
+    y = function(F.pad(x, margins) if any(margins) else x, *weights)
+    return _with_nhwc_strides(y.contiguous(memory_format=torch.channels_last))
 
 
-def plain_backward(x: Tensor, weight: Tensor, grad: Tensor, wanted: Any, w: ConvShape) -> Any:
-    groups = w.inputs // weight.shape[1]
-    shape = [w.out], [w.stride] * 2, [w.padding] * 2, [1, 1], False, [0, 0], groups
-    return torch.ops.aten.convolution_backward(grad, x, weight.to(x.dtype), *shape, wanted)
-
-
-class Winograd:
-    """F(4x4, 3x3), in float32: a quarter of the multiplications. Where it gives up, oneDNN runs."""
-
-    @staticmethod
-    def fits(w: ConvShape) -> bool:
-        roomy = 36 * w.out * w.inputs * torch.get_num_threads() <= _MOST_FLOATS
-        return (
-            (w.size, w.stride) == (3, 1)
-            and w.padding <= 2
-            and min(w.height, w.width) >= 4
-            and roomy
-        )
-
-    @staticmethod
-    def forward(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, w: ConvShape) -> None:
-        taps = weight.float().contiguous()
-        if not native_library.call("winograd_forward", x, taps, bias, y, w):
-            y.copy_(F.conv2d(x.float(), taps, bias, padding=w.padding))
-
-    @staticmethod
-    def backward(
-        x: Tensor, weight: Tensor, grad: Tensor, wanted: tuple[bool, bool], w: ConvShape
-    ) -> tuple[Tensor | None, Tensor | None]:
-        taps = weight.float().contiguous()
-        grad_x = layouts.new_image(x, *x.shape) if wanted[0] else None
-        grad_weight = layouts.floats(*weight.shape) if wanted[1] else None
-        if native_library.call("winograd_backward", x, taps, grad, grad_x, grad_weight, w):
-            return grad_x, grad_weight
-        return plain_backward(x, weight, grad, (*wanted, False), w)[:2]
-
-
-class Im2col:
-    """Any size and stride, as our own GEMMs."""
-
-    @staticmethod
-    def fits(w: ConvShape) -> bool:
-        own = max(w.size**2 * w.out, w.height * w.width) * w.inputs
-        return own * torch.get_num_threads() <= _MOST_FLOATS
-
-    @staticmethod
-    def forward(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, w: ConvShape) -> None:
-        filters = layouts.as_image(weight), layouts.is_bf16(weight)
-        native_library.call("im2col_forward", x, *filters, bias, y, w)
-
-    @staticmethod
-    def backward(
-        x: Tensor, weight: Tensor, grad: Tensor, wanted: tuple[bool, bool], w: ConvShape
-    ) -> tuple[Tensor | None, Tensor | None]:
-        grad_x = grad_weight = None
-        if wanted[0]:
-            grad_x = layouts.new_image(x, *x.shape)
-            filters = layouts.as_image(weight), layouts.is_bf16(weight)
-            native_library.call("im2col_backward_input", grad, *filters, grad_x, w)
-        if wanted[1]:
-            sums = layouts.floats(torch.get_num_threads(), w.size, w.size, w.inputs, w.out)
-            native_library.call("im2col_backward_weight", x, grad, sums, w)
-            grad_weight = from_taps(sums)
-        return grad_x, grad_weight
-
-
-class Direct:
-    """For images with a few channels, as a first layer has. In float32."""
-
-    @staticmethod
-    def forward(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, w: ConvShape) -> None:
-        native_library.call("direct_forward", x, by_tap(weight), bias, y, w)
-
-    @staticmethod
-    def backward(
-        x: Tensor, weight: Tensor, grad: Tensor, wanted: tuple[bool, bool], w: ConvShape
-    ) -> tuple[Tensor | None, Tensor | None]:
-        grad_x = plain_backward(x, weight, grad, (True, False, False), w)[0] if wanted[0] else None
-        sums = layouts.floats(torch.get_num_threads(), w.size, w.size, w.inputs, w.out)
-        native_library.call("direct_backward_weight", x, grad, sums, w)
-        return grad_x, from_taps(sums)
-
-
-class Depthwise:
-    """Each channel has a filter of its own. In float32."""
-
-    @staticmethod
-    def forward(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, w: ConvShape) -> None:
-        native_library.call("depthwise_forward", x, by_tap(weight), bias, y, w)
-
-    @staticmethod
-    def backward(
-        x: Tensor, weight: Tensor, grad: Tensor, wanted: tuple[bool, bool], w: ConvShape
-    ) -> tuple[Tensor | None, Tensor | None]:
-        grad_x = layouts.new_image(x, *x.shape)
-        sums = layouts.floats(torch.get_num_threads(), w.size, w.size, 1, w.inputs)
-        native_library.call("depthwise_backward", x, by_tap(weight), grad, grad_x, sums, w)
-        return grad_x, from_taps(sums)
+def _convolve(algorithm: Algorithm, s: ConvShape, x: Tensor, *weights: Tensor | None) -> Tensor:
+    return Convolution.apply(algorithm, s, x.bfloat16() if s.bf16 else x, *weights)
 
 
 class Convolution(torch.autograd.Function):
@@ -245,34 +239,73 @@ class Convolution(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, algorithm: Algorithm, steps: tuple[int, int], x: Tensor, weight: Tensor, bias: Any
+        ctx: Any, algorithm: Algorithm, s: ConvShape, x: Tensor, weight: Tensor, bias: Any
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.algorithm, ctx.shape = algorithm, (w := ConvShape.of(x, weight, *steps))
-        y = layouts.new_image(x, w.images, w.out, w.rows, w.columns)
-        algorithm.forward(x, weight, layouts.as_floats(bias), y, w)
-        return y
+        ctx.algorithm, ctx.shape = algorithm, s
+        return algorithm.forward(x, weight, layouts.as_floats(bias), s)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), w, wanted = ctx.saved_tensors, ctx.shape, ctx.needs_input_grad[2:]
+        (x, weight), s, wanted = ctx.saved_tensors, ctx.shape, ctx.needs_input_grad[2:]
         if not layouts.can_take(grad):
-            return None, None, *plain_backward(x, weight, grad, wanted, w)
+            return None, None, *plain_backward(x, weight, grad, wanted, s)
         grad = layouts.as_image(grad)
-        grad_x, grad_weight = ctx.algorithm.backward(
-            layouts.as_image(x), weight, grad, wanted[:2], w
-        )
+        grad_x = grad_weight = None
+        if wanted[0] or wanted[1]:
+            x = layouts.as_image(x)
+            grad_x, grad_weight = ctx.algorithm.backward(x, weight, grad, wanted[:2], s)
         if grad_weight is not None and not weight.is_contiguous():
             grad_weight = layouts.as_image(grad_weight)
-        grad_bias = gemm.bias_gradient(grad) if wanted[2] else None
-        return None, None, grad_x, grad_weight, grad_bias
+        return None, None, grad_x, grad_weight, gemm.bias_gradient(grad) if wanted[2] else None
+
+
+class TransposedConvolution(torch.autograd.Function):
+    """`s` is the shape of the convolution that maps the result to `x`."""
+
+    @staticmethod
+    def forward(ctx: Any, s: ConvShape, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.shape = s
+        return Direct.transposed(x, weight, layouts.as_floats(bias), s)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), s, wanted = ctx.saved_tensors, ctx.shape, ctx.needs_input_grad[1:]
+        if not layouts.can_take(grad):
+            y, across = s.y, s.x
+            steps = [y.stride, across.stride], [y.padding, across.padding]
+            extra = [side.padding - side.overhang for side in (y, across)]
+            options = [s.in_channels], *steps, [y.dilation, across.dilation], True, extra, 1, wanted
+            return None, *torch.ops.aten.convolution_backward(grad, x, weight.to(x.dtype), *options)
+        grad = layouts.as_image(grad)
+        grad_x = Direct.forward(grad, weight, None, s) if wanted[0] else None
+        _, grad_weight = Direct.backward(grad, weight, layouts.as_image(x), (False, wanted[1]), s)
+        return None, grad_x, grad_weight, gemm.bias_gradient(grad) if wanted[2] else None
+
+
+def _conv2d_candidates(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Candidates | None:
+    """Only the calls to which PyTorch's own result is sure to be NHWC too."""
+    s = _shape(input, weight, bias, stride, padding, dilation, groups, _NO_MARGINS)
+    if s is None or not _has_nhwc_strides(input) or min(s.y.size, s.x.size) == 1:
+        return None
+    is_one_pixel = s.y.out_size == s.x.out_size == 1  # its strides differ among the backends
+    return None if is_one_pixel else _offer(s, (input, weight, bias), groups, _NO_MARGINS)
 
 
 OPERATORS = [
     Operator(
         "convolution",
         F.conv2d,
-        candidates,
+        _conv2d_candidates,
         "large convolutions run in the fastest of oneDNN and our own algorithms",
         skip_reason=needs_convolution,
     ),

@@ -1,4 +1,4 @@
-"""Implementations of `max_pool2d` on NHWC images."""
+"""Implementations of `max_pool2d` and `avg_pool2d` on NHWC images."""
 
 from __future__ import annotations
 
@@ -17,12 +17,13 @@ from nano_accel.ops.candidates import (
     Operator,
     are_plain,
     needs_convolution,
-    square,
 )
+from nano_accel.ops.convolution import is_dense_nhwc, pair
+from nano_accel.ops.convolution_algorithms import ConvShape, Side
 from nano_accel.system import native_library
 
 _FEWEST_VALUES = 1 << 17
-_WIDEST = 16  # a fastest's place in its window is one byte
+_MOST_TAPS = 256  # a maximum's place in its window is one byte
 
 
 def candidates(
@@ -34,48 +35,113 @@ def candidates(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Candidates | None:
-    if input.numel() < _FEWEST_VALUES or not (are_plain(input) and layouts.is_image(input)):
-        return None
-    size, step, margin = square(kernel_size), square(stride), square(padding)
-    if stride is None or stride in ((), []):
-        step = size
-    if ceil_mode or return_indices or square(dilation) != 1:
-        return None
-    if size is None or step is None or margin is None:
-        return None
-    if not (1 < size <= min(_WIDEST, *input.shape[2:]) and step > 0 and 2 * margin <= size):
+    s = _shape(input, kernel_size, stride, padding, ceil_mode)
+    if s is None or return_indices or pair(dilation, 1) != (1, 1):
         return None
     implementations: dict[str, Implementation] = {
-        "PyTorch": functools.partial(F.max_pool2d, kernel_size=size, stride=step, padding=margin),
-        "ours": lambda x: _Pool.apply(x, (size, step, margin)),
+        "PyTorch": functools.partial(F.max_pool2d, **_window(s), ceil_mode=ceil_mode),
+        "ours": lambda x: _MaxPool.apply(x, s, ceil_mode),
     }
-    key = f"max pool {size} by {step} on {magnitude(input.numel())} {input.dtype}"
-    return Candidates(key, (input,), implementations, {"ours"})
+    return Candidates(_key("max", s, input), (input,), implementations, {"ours"})
 
 
-class _Pool(torch.autograd.Function):
+def average_candidates(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Candidates | None:
+    """For `avg_pool2d`, where every window has the same divisor."""
+    s = _shape(input, kernel_size, stride, padding, ceil_mode)
+    if s is None or divisor_override is not None or type(count_include_pad) is not bool:
+        return None
+    for side in (s.y, s.x):
+        if max(side.padding, side.overhang) > side.padding * count_include_pad:
+            return None
+    implementations: dict[str, Implementation] = {
+        "PyTorch": functools.partial(F.avg_pool2d, **_window(s)),
+        "ours": lambda x: _AveragePool.apply(x, s),
+    }
+    return Candidates(_key("average", s, input), (input,), implementations, {"ours"})
+
+
+def _shape(x: Tensor, size: Any, stride: Any, padding: Any, ceil_mode: Any) -> ConvShape | None:
+    if x.numel() < _FEWEST_VALUES or not (are_plain(x) and is_dense_nhwc(x)):
+        return None
+    taps, zeros = pair(size, 1), pair(padding, 0)
+    strides = taps if stride is None or stride in ((), []) else pair(stride, 1)
+    # An image that is NCHW too might get an NCHW result.
+    if not (taps and zeros and strides) or type(ceil_mode) is not bool or x.is_contiguous():
+        return None
+    sides = []
+    for length, n, step, zero in zip(x.shape[2:], taps, strides, zeros, strict=True):
+        if n > length or 2 * zero > n:
+            return None
+        # With `ceil_mode` the last window may stick out, but must begin in the image.
+        after = min(zero + step - 1, n - 1) if ceil_mode else zero
+        sides.append(Side.of(length, n, step, 1, zero, after))
+    s = ConvShape(len(x), x.shape[1], x.shape[1], sides[0], sides[1], layouts.is_bf16(x))
+    return s if 1 < s.taps <= _MOST_TAPS else None
+
+
+def _window(s: ConvShape) -> dict[str, Any]:
+    y, x = s.y, s.x
+    return {
+        "kernel_size": (y.taps, x.taps),
+        "stride": (y.stride, x.stride),
+        "padding": (y.padding, x.padding),
+    }
+
+
+def _key(kind: str, s: ConvShape, x: Tensor) -> str:
+    window = f"{s.y.taps}x{s.x.taps} by {s.y.stride}x{s.x.stride}"
+    channels = magnitude(min(s.in_channels, layouts.CHANNELS))
+    return f"{kind} pool {window} on {magnitude(x.numel())} in runs of {channels} {x.dtype}"
+
+
+class _MaxPool(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, window: tuple[int, int, int]) -> Tensor:
-        size, step, margin = window
-        count, channels, *sides = x.shape
-        pooled = [(side + 2 * margin - size) // step + 1 for side in sides]
-        y = layouts.new_image(x, count, channels, *pooled)
+    def forward(ctx: Any, x: Tensor, s: ConvShape, ceil_mode: bool) -> Tensor:
+        y = layouts.new_image(x, *s.output)
         winners = torch.empty_like(y, dtype=torch.uint8)
         ctx.save_for_backward(x, winners)
-        ctx.window = window
-        ctx.shape = count, *sides, channels, channels, *pooled, *window, layouts.is_bf16(x)
-        native_library.call("max_pool_forward", x, y, winners, ctx.shape)
+        ctx.shape, ctx.ceil_mode = s, ceil_mode
+        native_library.call("max_pool_forward", x, y, winners, s)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        (x, winners), s = ctx.saved_tensors, ctx.shape
+        if not layouts.can_take(grad):
+            options = *_window(s).values(), (1, 1), ctx.ceil_mode
+            _, places = torch.ops.aten.max_pool2d_with_indices(x.detach(), *options)
+            plain = torch.ops.aten.max_pool2d_with_indices_backward
+            return plain(grad, x, *options, places), None, None
+        grad_x = layouts.new_image(x, *s.input)
+        native_library.call("max_pool_backward", layouts.as_image(grad), winners, grad_x, s)
+        return grad_x, None, None
+
+
+class _AveragePool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, s: ConvShape) -> Tensor:
+        y = layouts.new_image(x, *s.output)
+        ctx.save_for_backward(x)
+        ctx.shape = s
+        native_library.call("average_pool_forward", x, y, s)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        x, winners = ctx.saved_tensors
+        (x,), s = ctx.saved_tensors, ctx.shape
         if not layouts.can_take(grad):
-            _, places = F.max_pool2d(x.detach(), *ctx.window, return_indices=True)
-            plain = torch.ops.aten.max_pool2d_with_indices_backward
-            return plain(grad, x, *([n, n] for n in ctx.window), (1, 1), False, places), None
-        grad_x = layouts.new_image(x, *x.shape)
-        native_library.call("max_pool_backward", layouts.as_image(grad), winners, grad_x, ctx.shape)
+            options = *_window(s).values(), False, True, None
+            return torch.ops.aten.avg_pool2d_backward(grad, x, *options), None
+        grad_x = layouts.new_image(x, *s.input)
+        native_library.call("average_pool_backward", layouts.as_image(grad), grad_x, s)
         return grad_x, None
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 
 import forcing
@@ -5,15 +6,16 @@ import operators
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from operators import DTYPES, assert_candidates_agree, image
-from threads import using
+from operators import assert_candidates_agree, image
 from torch import nn
 from torch.testing import assert_close
 
 from nano_accel import accelerate
 from nano_accel.ops import convolution
+from nano_accel.system import native_library
+from nano_accel.system.patching import patched
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -104,38 +106,185 @@ def test_a_bad_input_gets_pytorchs_error(x):
     operators.assert_same_error(F.conv2d, x, torch.ones(16, 16, 3, 3))
 
 
+def pairs(least, most):
+    return st.tuples(st.integers(least, most), st.integers(least, most))
+
+
+# The filter's size, stride and dilation.
+WINDOWS = st.one_of(
+    st.just(((3, 3), 1, 1)),
+    st.tuples(
+        st.sampled_from([(1, 1), (3, 3), (5, 5), (7, 7), (1, 5)]), st.integers(1, 2), st.just(1)
+    ),
+    st.tuples(pairs(1, 5), pairs(1, 3), pairs(1, 3)),
+)
+CHANNELS = st.sampled_from([1, 3, 10, 16, 24, 32, 43, 80, 144])
+
+
+def reach(layer):
+    return [gap * (n - 1) + 1 for n, gap in zip(layer.kernel_size, layer.dilation, strict=True)]
+
+
+@contextlib.contextmanager
+def kernels_on(threads):
+    """Only our kernels get that many, and their workspaces start as NaN. Gives the sizes."""
+    library, sizes, guards = native_library.loaded(), [], []
+
+    def workspace(size):
+        memory = torch.full((size + 4096,), 255, dtype=torch.uint8)
+        sizes.append(size)
+        guards.append(memory[size:])
+        return memory
+
+    with (
+        patched(torch, "get_num_threads", lambda: threads),
+        patched(library, "_workspace", workspace),
+    ):
+        yield sizes
+    assert all(guard.eq(255).all() for guard in guards)
+
+
 @pytest.mark.usefixtures("every_pass_applies")
-@settings(max_examples=150)
+@settings(max_examples=200)
 @given(
-    count=st.integers(1, 9),
-    channels=st.tuples(st.sampled_from([1, 3, 16, 32, 80]), st.sampled_from([16, 32, 48])),
-    sides=st.tuples(st.integers(5, 19), st.integers(5, 19)),
-    window=st.just((3, 1)) | st.tuples(st.integers(1, 5), st.integers(1, 3)),
-    padding=st.sampled_from([0, 1, 2, 3, "valid"]),
+    count=st.integers(1, 5),
+    channels=st.tuples(CHANNELS, CHANNELS),
+    sides=pairs(1, 19),
+    window=WINDOWS,
+    padding=pairs(0, 3) | st.sampled_from([1, "valid"]),
+    margins=st.none() | st.tuples(*[st.integers(0, 2)] * 4),
     depthwise=st.booleans(),
     bias=st.booleans(),
     frozen=st.sampled_from([None, None, "weight", "input"]),
-    threads=st.integers(1, 3),
-    dtype=DTYPES,
-    autocast=st.booleans(),
+    layout=st.sampled_from([torch.contiguous_format, torch.channels_last]),
+    threads=st.sampled_from([1, 2, 3, 7]),
+    precision=st.sampled_from(["float32", "float32", "bf16", "autocast"]),
 )
 def test_each_algorithm_is_a_convolution(
-    count, channels, sides, window, padding, depthwise, bias, frozen, threads, dtype, autocast
+    count,
+    channels,
+    sides,
+    window,
+    padding,
+    margins,
+    depthwise,
+    bias,
+    frozen,
+    layout,
+    threads,
+    precision,
 ):
     torch.manual_seed(0)
-    (inputs, out), (size, stride), depthwise = channels, window, depthwise and channels[0] >= 16
-    groups = inputs if depthwise else 1
-    layer = nn.Conv2d(inputs, inputs if depthwise else out, size, groups=groups, bias=bias)
-    layer.to(torch.float32 if autocast else dtype).weight.requires_grad_(frozen != "weight")
-    x = image(count, inputs, *sides, dtype=dtype).requires_grad_(frozen != "input")
-    margin = 0 if padding == "valid" else padding
-    assume(max(sides) + 2 * margin >= size + stride)  # a result of one pixel is left to PyTorch
-    with using(threads):
+    (inputs, out), (size, stride, gap), autocast = channels, window, precision == "autocast"
+    groups, out = (inputs, inputs) if depthwise else (1, out)
+    layer = nn.Conv2d(inputs, out, size, dilation=gap, groups=groups, bias=bias)
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    layer.to(dtype, memory_format=layout).weight.requires_grad_(frozen != "weight")
+    x = image(count, inputs, *map(max, sides, reach(layer)), dtype=dtype)
+    operands = x.requires_grad_(frozen != "input"), layer.weight, layer.bias
+    with kernels_on(threads):
         with torch.autocast("cpu", enabled=autocast):
             candidates = convolution.candidates(
-                x, layer.weight, layer.bias, stride, padding, 1, groups
+                *operands, stride, padding, gap, groups, margins=margins
             )
         assert_candidates_agree(candidates, torch.bfloat16 if autocast else dtype, autocast)
+
+
+@pytest.mark.usefixtures("every_pass_applies")
+@settings(max_examples=60)
+@given(
+    channels=st.tuples(CHANNELS, CHANNELS),
+    sides=pairs(3, 9),
+    window=WINDOWS,
+    padding=pairs(0, 1),
+    extra=st.booleans(),
+    bias=st.booleans(),
+    threads=st.sampled_from([1, 2, 7]),
+)
+def test_a_transposed_convolution_is_pytorchs(
+    channels, sides, window, padding, extra, bias, threads
+):
+    torch.manual_seed(0)
+    size, stride, gap = window
+    layer = nn.ConvTranspose2d(*channels, size, stride, padding, bias=bias, dilation=gap)
+    options = stride, padding, [(step - 1) * extra for step in layer.stride], 1, gap
+    x = image(2, channels[0], *sides)
+    candidates = convolution.transposed_candidates(x, layer.weight, layer.bias, *options)
+    with kernels_on(threads):
+        assert_candidates_agree(candidates, torch.float32)
+    assert_second_derivatives_agree(candidates)
+
+
+def assert_second_derivatives_agree(candidates):
+    found, leaves = [], candidates.operands[:2]
+    for implementation in candidates.implementations.values():
+        loss = implementation(*candidates.operands).square().mean()
+        grads = torch.autograd.grad(loss, leaves, create_graph=True)
+        found.append([*grads, *torch.autograd.grad(sum(g.square().sum() for g in grads), leaves)])
+    for ours, theirs in zip(found[1], found[0], strict=True):
+        assert_close(ours, theirs, atol=1e-4 * theirs.abs().max().item(), rtol=0)
+
+
+@pytest.mark.usefixtures("every_pass_applies")
+@settings(max_examples=40)
+@given(window=WINDOWS, margins=st.tuples(*[st.integers(0, 3)] * 4), groups=st.sampled_from([1, 16]))
+def test_margins_can_be_differentiated_twice(window, margins, groups):
+    torch.manual_seed(0)
+    size, stride, gap = window
+    operands = image(2, 16, 13, 14), torch.randn(16, 16 // groups, *size).requires_grad_(), None
+    candidates = convolution.candidates(*operands, stride, 1, gap, groups, margins=margins)
+    assert_second_derivatives_agree(candidates)
+
+
+@pytest.mark.usefixtures("every_pass_applies")
+@pytest.mark.parametrize("groups", [1, 32])
+@pytest.mark.parametrize("gap", [1, 4])
+def test_a_sequence_is_an_image_of_one_row(gap, groups):
+    torch.manual_seed(0)
+    layer = nn.Conv1d(32, 32, 5, padding=2 * gap, dilation=gap, groups=groups)
+    x = torch.randn(3, 50, 32).transpose(1, 2)
+    operands = x.unsqueeze(2), layer.weight.unsqueeze(2), layer.bias
+    candidates = convolution.candidates(*operands, 1, (0, 2 * gap), (1, gap), groups)
+    for implementation in candidates.implementations.values():
+        output = implementation(*operands).squeeze(2)
+        assert output.transpose(1, 2).is_contiguous()
+        assert_close(output, layer(x))
+
+
+@pytest.mark.usefixtures("every_pass_applies")
+@pytest.mark.parametrize(
+    ("x", "weight", "stride", "most_megabytes"),
+    [
+        ((2, 512, 4, 4), (512, 512, 3, 3), 1, 32),
+        ((3, 32, 20, 20), (32, 32, 3, 3), 1, 40),
+        ((2, 512, 7, 7), (512, 512, 3, 3), 2, 48),
+        ((2, 1024, 7, 7), (2048, 1024, 1, 1), 2, 48),
+        ((1, 3, 224, 224), (64, 3, 7, 7), 2, 16),
+        ((1, 96, 112, 112), (96, 1, 3, 3), 2, 1),
+    ],
+    ids=str,
+)
+def test_64_threads_agree_and_need_little_memory(x, weight, stride, most_megabytes):
+    """A weight gradient or an image for each thread would take 300 MB or more."""
+    torch.manual_seed(0)
+    operands = image(*x), torch.randn(weight).requires_grad_(), None
+    with kernels_on(64) as sizes, forcing.native_calls() as seen:
+        candidates = convolution.candidates(*operands, stride, weight[2] // 2, 1, x[1] // weight[1])
+        assert_candidates_agree(candidates, torch.float32)
+    assert max(sizes) <= most_megabytes << 20
+    assert len({name.split("_")[0] for name in seen}) == 1  # Winograd has not given up
+
+
+@pytest.mark.usefixtures("every_pass_applies")
+@pytest.mark.parametrize("kept", [0.003, 1])
+def test_winograd_sums_a_large_filters_gradient_over_chunks(kept):
+    torch.manual_seed(0)
+    x, weight = image(9, 272, 18, 17), torch.randn(144, 272, 3, 3).requires_grad_()
+    x.data.mul_(torch.rand(x.shape) < kept)[:, ::5] = 0
+    candidates = convolution.candidates(x, weight, None, 1, 1)
+    assert_candidates_agree(candidates, torch.float32)
+    output = candidates.implementations["Winograd"](x, weight, None)
+    assert not torch.autograd.grad(output, weight, torch.randn_like(output))[0][:, ::5].any()
 
 
 @pytest.mark.usefixtures("every_pass_applies")
@@ -151,17 +300,7 @@ def test_same_padding_keeps_the_size(size):
 @pytest.mark.usefixtures("every_pass_applies")
 @pytest.mark.parametrize(
     "options",
-    [
-        {"stride": (1, 2)},
-        {"dilation": 2},
-        {"groups": 2},
-        {"padding": (0, 1)},
-        {"kernel_size": (1, 3)},
-        {"kernel_size": 2, "padding": "same"},
-        {"kernel_size": 9},
-        {"kernel_size": 8},
-        {"stride": 6, "groups": 32},
-    ],
+    [{"groups": 2}, {"kernel_size": 2, "padding": "same"}, {"kernel_size": 9}],
     ids=str,
 )
 def test_other_convolutions_are_left_to_pytorch(options):

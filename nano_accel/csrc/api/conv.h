@@ -1,29 +1,32 @@
-// What conv/ exports.
-//
-// `grad_weights` gets each thread's part of the weight's gradient, as
-// [threads][size][size][in][out].
+// What conv/ exports. Channel counts are free, unless a kernel says otherwise.
 #pragma once
 
 #include "api/export.h"
 
 #pragma GCC visibility push(default)
 
+// How a window slides along one side of an image. The padding at the far end follows from the rest.
+typedef struct {
+  long size;
+  long out_size;
+  long taps;
+  long stride;
+  long dilation;
+  long padding;
+} Side;
+
 typedef struct {
   long images;
-  long height;
-  long width;
   long in_channels;
   long out_channels;
-  long out_height;
-  long out_width;
-  long kernel_size;
-  long stride;
-  long padding;
+  Side y;
+  Side x;
   bool bf16;
 } ConvShape;
 
-// The weight and its gradient are [out][in][3][3]. Either gradient may be null. False if it has
-// given up, and its results are not to be used.
+// 3x3 of stride 1, and 16 divides the channel counts. The weight and its gradient are
+// [out][in][3][3]. Either gradient may be null. False if it has given up, and its results are not
+// to be used.
 bool KERNEL(winograd_forward)(const void *input, const float *weight, const float *bias,
                               void *output, ConvShape shape, void *workspace, long threads);
 long KERNEL(winograd_forward_workspace)(ConvShape shape, long threads);
@@ -32,7 +35,8 @@ bool KERNEL(winograd_backward)(const void *input, const float *weight, const voi
                                void *workspace, long threads);
 long KERNEL(winograd_backward_workspace)(float *grad_weight, ConvShape shape, long threads);
 
-// The weight is [out][size][size][in].
+// Without dilation, and 16 divides the channel counts. The weight is [out][taps][in].
+// `grad_weights` gets each thread's part of its gradient, as [threads][taps][in][out].
 void KERNEL(im2col_forward)(const void *input, const void *weight, bool weight_bf16,
                             const float *bias, void *output, ConvShape shape, void *workspace,
                             long threads);
@@ -45,26 +49,39 @@ void KERNEL(im2col_backward_weight)(const void *input, const void *grad_output, 
                                     ConvShape shape, void *workspace, long threads);
 long KERNEL(im2col_backward_weight_workspace)(ConvShape shape, long threads);
 
-// The weight is [size][size][in][out], with any number of input channels.
-void KERNEL(direct_forward)(const void *input, const float *weight, const float *bias, void *output,
-                            ConvShape shape, void *workspace, long threads);
+// In float32 only. The weight and its gradient are [out][in][taps], or [out][taps][in] if they are
+// `channels_last`. With a bias, the input's gradient is a transposed convolution.
+void KERNEL(direct_forward)(const float *input, const float *weight, bool channels_last,
+                            const float *bias, float *output, ConvShape shape, void *workspace,
+                            long threads);
 long KERNEL(direct_forward_workspace)(ConvShape shape, long threads);
-void KERNEL(direct_backward_weight)(const void *input, const void *grad_output, float *grad_weights,
-                                    ConvShape shape, void *workspace, long threads);
+void KERNEL(direct_backward_input)(const float *grad_output, const float *weight,
+                                   bool channels_last, const float *bias, float *grad_input,
+                                   ConvShape shape, void *workspace, long threads);
+long KERNEL(direct_backward_input_workspace)(ConvShape shape, long threads);
+void KERNEL(direct_backward_weight)(const float *input, const float *grad_output,
+                                    float *grad_weight, bool channels_last, ConvShape shape,
+                                    void *workspace, long threads);
 long KERNEL(direct_backward_weight_workspace)(ConvShape shape, long threads);
 
-// The weight is [size][size][channels], and so is each thread's part of its gradient.
+// The weight and its gradient are [channels][taps]. Either gradient may be null.
 void KERNEL(depthwise_forward)(const void *input, const float *weight, const float *bias,
-                               void *output, ConvShape shape, long threads);
+                               void *output, ConvShape shape, void *workspace, long threads);
+long KERNEL(depthwise_forward_workspace)(ConvShape shape);
 void KERNEL(depthwise_backward)(const void *input, const float *weight, const void *grad_output,
-                                void *grad_input, float *grad_weights, ConvShape shape,
+                                void *grad_input, float *grad_weight, ConvShape shape,
                                 void *workspace, long threads);
 long KERNEL(depthwise_backward_workspace)(ConvShape shape, long threads);
 
-// `argmax` is shaped like the output.
+// Without dilation. `argmax` is shaped like the output.
 void KERNEL(max_pool_forward)(const void *input, void *output, uint8_t *argmax, ConvShape shape,
                               long threads);
 void KERNEL(max_pool_backward)(const void *grad_output, const uint8_t *argmax, void *grad_input,
                                ConvShape shape, long threads);
+
+// Without dilation. The padding counts as zeros.
+void KERNEL(average_pool_forward)(const void *input, void *output, ConvShape shape, long threads);
+void KERNEL(average_pool_backward)(const void *grad_output, void *grad_input, ConvShape shape,
+                                   long threads);
 
 #pragma GCC visibility pop

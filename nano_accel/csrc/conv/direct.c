@@ -1,178 +1,496 @@
-// Direct convolution, for images with a few channels, as a network's first layer has. Each thread
-// copies an image into a buffer with zero padding, in which a tap is one offset. It computes in
-// float32.
+// Direct convolution of any geometry, and its input's gradient, as Dukhan's indirect GEMM: the
+// microkernel reads the images where they lie, through a pointer for each pixel and tap. Only the
+// weight is packed, a block at a time, by the thread that uses it.
 #include "api/conv.h"
 #include "arch/threads.h"
-#include "arch/vector.h"
+#include "conv/grid.h"
+#include "conv/transpose.h"
 #include "conv/window.h"
+#include "gemm/microkernel.h"
 
 enum {
-  TILE_PIXELS = 8,  // of a row, that are computed together
-  TILE_TAPS = 9,    // whose gradients are summed together
+  TILE_PIXELS = 6,
+  TILE_VECTORS = 2 * MR / TILE_PIXELS,
+  PANEL = TILE_VECTORS * LANES,  // channels of the target in a register tile
+  BLOCK_DEPTH = 576,             // terms in one running sum, if the filter's size allows
+  BLOCK_FLOATS = 72 << 10,       // of packed weight, which stay in the L2 cache
+  TASK_PIXELS = 2048,
+  FEW_CHANNELS = 16,  // with fewer, a row of the window is read as one run
 };
 
-// The workspace holds a padded image for each thread, and then the taps' offsets.
 typedef struct {
+  const float *source;
+  float *target;
+  long source_channels;
+  long target_channels;
+  const float *weight;
+  long source_stride;  // of the weight: from a channel of the source to the next
+  long target_stride;
+  long tap_stride;
+  const float *bias;
   ConvShape shape;
-  float *padded_images;
-  const long *offsets;  // filled up with zeros to whole tiles
-  long threads;
-} Layout;
+  bool backward;
+  long slice;  // channels of the source in one block
+  Grid grid;
+  float *workspace;
+  long thread_floats;
+} Gather;
 
-// A row has room for a last tile that sticks out, and for a last whole vector.
-INLINE long padded_row(ConvShape s) {
-  return (s.width + 2 * s.padding + TILE_PIXELS * s.stride) * s.in_channels + LINE_FLOATS;
+// The product of one phase of the target with one packed block of the weight. A window's terms lie
+// in `runs` contiguous runs of `run_length`.
+typedef struct {
+  Sweep y;
+  Sweep x;
+  Range slice;
+  Range columns;
+  long runs;
+  long run_length;
+  bool joins_taps;
+  float *packed;  // [panels][taps][slice][PANEL]
+  const float *zeros;
+  float *discarded;
+  float *borders;  // room for a tile's runs that lie partly in the padding
+} Block;
+
+INLINE long depth_of(const Block *b) {
+  return b->runs * b->run_length;
 }
 
-INLINE long padded_size(ConvShape s) {
-  return round_up((s.height + 2 * s.padding) * padded_row(s), LINE_FLOATS);
-}
-
-static long workspace_bytes(ConvShape s, long threads) {
-  return threads * padded_size(s) * sizeof(float) +
-         round_up(window_size(s), TILE_TAPS) * sizeof(long);
-}
-
-static Layout lay_out(ConvShape s, float *workspace, long threads) {
-  long *offsets = (long *)(workspace + threads * padded_size(s));
-  long row_taps = s.kernel_size * s.in_channels;
-  for (long tap = 0; tap < round_up(window_size(s), TILE_TAPS); tap++) {
-    offsets[tap] = tap < window_size(s) ? tap / row_taps * padded_row(s) + tap % row_taps : 0;
-  }
-  return (Layout){s, workspace, offsets, threads};
-}
-
-static float *zeroed_buffer(Layout layout, long thread) {
-  long size = padded_size(layout.shape);
-  return memset(layout.padded_images + thread * size, 0, size * sizeof(float));
-}
-
-static void pad_image(const void *input, ConvShape s, long image, float *padded) {
-  long values = s.width * s.in_channels;
-  for (long y = 0; y < s.height; y++) {
-    float *to = padded + (y + s.padding) * padded_row(s) + s.padding * s.in_channels;
-    for (long x = 0; x < values; x += LANES) {
-      store_f32(to + x,
-                load_partial(input, (image * s.height + y) * values + x, values - x, s.bf16));
+// Transposes `count` floats, of `lanes` filters, into rows of a panel. Each channel's `taps` follow
+// each other in the filters.
+INLINE void pack_transposed(const float *from, long stride, long count, long taps, long lanes,
+                            float *to) {
+  long tap_floats = count / taps * PANEL;
+  long tap = 0;
+  for (long k = 0; k < count; k += LANES) {
+    float square[LANES][LANES];
+    long rows = min(LANES, count - k);
+    if (rows == LANES && lanes == LANES) {
+      transpose_lanes(from + k, stride, square[0], LANES);
+    } else {
+      for (long r = 0; r < rows; r++) {
+        for (long lane = 0; lane < LANES; lane++) {
+          square[r][lane] = lane < lanes ? from[lane * stride + k + r] : 0;
+        }
+      }
+    }
+    for (long r = 0; r < rows; r++) {
+      store_f32(to + tap * tap_floats, load_f32(square[r]));
+      if (++tap == taps) {
+        tap = 0;
+        to += PANEL;
+      }
     }
   }
 }
 
-typedef struct {
-  const void *input;
-  const float *weight;
-  const float *bias;
-  void *output;
-  Layout layout;
-} Forward;
+// Where the sweeps' tap (i, j) is in a filter.
+INLINE long tap_offset(const Gather *g, const Block *b, long i, long j) {
+  long row = b->y.first_tap + i * b->y.tap_step;
+  return (row * g->shape.x.taps + b->x.first_tap + j * b->x.tap_step) * g->tap_stride;
+}
 
-NOINLINE void forward_image(Forward f, const float *padded, long image) {
-  ConvShape s = f.layout.shape;
-  long taps = window_size(s);
-  long step = s.stride * s.in_channels;
-  for (long row = 0; row < s.out_height; row++) {
-    for (long column = 0; column < s.out_width; column += TILE_PIXELS) {
-      const float *corner = padded + row * s.stride * padded_row(s) + column * step;
-      long pixel = (image * s.out_height + row) * s.out_width + column;
-      for (long c = 0; c < s.out_channels; c += LANES) {
-        vfloat bias = f.bias ? load_f32(f.bias + c) : (vfloat){0};
-        vfloat sums[TILE_PIXELS];
-        UNROLL
-        for (int i = 0; i < TILE_PIXELS; i++) {
-          sums[i] = bias;
-        }
-        for (long tap = 0; tap < taps; tap++) {
-          vfloat weight = load_f32(f.weight + tap * s.out_channels + c);
-          UNROLL
-          for (int i = 0; i < TILE_PIXELS; i++) {
-            sums[i] += corner[f.layout.offsets[tap] + i * step] * weight;
-          }
-        }
-        UNROLL
-        for (int i = 0; i < TILE_PIXELS; i++) {
-          if (column + i < s.out_width) {
-            store(f.output, (pixel + i) * s.out_channels + c, sums[i], s.bf16);
-          }
+INLINE float *packed_column(const Block *b, long column, long depth) {
+  return b->packed + column / PANEL * PANEL * depth + column % PANEL;
+}
+
+NOINLINE void pack_forward(const Gather *g, const Block *b) {
+  long taps = b->y.taps * b->x.taps;
+  long channels = length(b->slice);
+  long stride = g->target_stride;
+  for (long n = 0; n < length(b->columns); n += LANES) {
+    const float *from =
+        g->weight + (b->columns.begin + n) * stride + b->slice.begin * g->source_stride;
+    float *to = packed_column(b, n, taps * channels);
+    long lanes = min(LANES, length(b->columns) - n);
+    if (g->source_stride != 1) {
+      pack_transposed(from, stride, channels * taps, taps, lanes, to);
+      continue;
+    }
+    for (long tap = 0; tap < taps; tap++) {
+      pack_transposed(from + tap * g->tap_stride, stride, channels, 1, lanes,
+                      to + tap * channels * PANEL);
+    }
+  }
+}
+
+INLINE vfloat load_strided(const float *from, long stride, long lanes) {
+  if (stride == 1) {
+    return load_partial(from, 0, lanes, false);
+  }
+  vfloat values = {0};
+  UNROLL
+  for (int lane = 0; lane < LANES; lane++) {
+    values[lane] = lane < lanes ? from[lane * stride] : 0;
+  }
+  return values;
+}
+
+NOINLINE void pack_backward(const Gather *g, const Block *shared) {
+  enum {
+    AHEAD = 4  // filters between a prefetch and its use
+  };
+  Block b = *shared;
+  long channels = length(b.slice);
+  long columns = length(b.columns);
+  long depth = depth_of(&b);
+  long stride = g->target_stride;
+  for (long k = 0; k < channels; k++) {
+    const float *filter =
+        g->weight + (b.slice.begin + k) * g->source_stride + b.columns.begin * stride;
+    for (long n = 0; n < columns * stride; n += LINE_FLOATS) {
+      __builtin_prefetch(filter + AHEAD * g->source_stride + n);
+    }
+    for (long i = 0; i < b.y.taps; i++) {
+      for (long j = 0; j < b.x.taps; j++) {
+        const float *from = filter + tap_offset(g, &b, i, j);
+        long row = ((i * b.x.taps + j) * channels + k) * PANEL;
+        for (long n = 0; n < columns; n += LANES) {
+          vfloat values = n + LANES <= columns
+                              ? load_strided(from + n * stride, stride, LANES)
+                              : load_strided(from + n * stride, stride, columns - n);
+          store_f32(packed_column(&b, n, depth) + row, values);
         }
       }
     }
   }
 }
 
-static void forward_thread(const void *args, long thread) {
-  const Forward *f = args;
-  float *padded = zeroed_buffer(f->layout, thread);
-  Range images = split(f->layout.shape.images, thread, f->layout.threads);
-  for (long image = images.begin; image < images.end; image++) {
-    pad_image(f->input, f->layout.shape, image, padded);
-    forward_image(*f, padded, image);
+// The operands of one row of register tiles.
+typedef struct {
+  const float **runs;  // [runs][TILE_PIXELS]
+  float *targets[TILE_PIXELS];
+  long run_count;
+  long run_length;
+  long source_ahead;  // floats from what a tile reads to what it prefetches
+  long target_ahead;
+  const float *bias;  // may be null
+  bool accumulate;
+} Tile;
+
+INLINE void add_term(const float *const *pixels, long k, const float *weights, int vectors,
+                     vfloat sums[TILE_PIXELS][TILE_VECTORS]) {
+  vfloat row[TILE_VECTORS];
+  UNROLL
+  for (int v = 0; v < vectors; v++) {
+    row[v] = load_f32(weights + v * LANES);
   }
+  UNROLL
+  for (int i = 0; i < TILE_PIXELS; i++) {
+    float value = pixels[i][k];
+    UNROLL
+    for (int v = 0; v < vectors; v++) {
+      vfloat sum = multiply_add(sums[i][v], value, row[v]);
+      KEEP_IN_REGISTER(sum);
+      sums[i][v] = sum;
+    }
+  }
+}
+
+INLINE void sum_runs(const Tile *t, const float *weights, int vectors, bool prefetches,
+                     vfloat sums[TILE_PIXELS][TILE_VECTORS]) {
+  UNROLL
+  for (int i = 0; i < TILE_PIXELS; i++) {
+    UNROLL
+    for (int v = 0; v < vectors; v++) {
+      sums[i][v] = (vfloat){0};
+    }
+  }
+  long count = t->run_length;
+  for (long run = 0; run < t->run_count; run++) {
+    const float *pixels[TILE_PIXELS];
+    UNROLL
+    for (int i = 0; i < TILE_PIXELS; i++) {
+      pixels[i] = t->runs[run * TILE_PIXELS + i];
+    }
+    long k = 0;
+    for (; k + 8 <= count; k += 8) {
+      long ahead = k + t->source_ahead;
+      OPAQUE(ahead);
+      UNROLL
+      for (int n = 0; n < 8; n++) {
+        add_term(pixels, k + n, weights + n * PANEL, vectors, sums);
+        if (prefetches && n < TILE_PIXELS) {
+          __builtin_prefetch(pixels[n] + ahead);
+        }
+      }
+      weights += 8 * PANEL;
+      OPAQUE(k);
+    }
+    for (; k < count; k++, weights += PANEL) {
+      add_term(pixels, k, weights, vectors, sums);
+    }
+  }
+}
+
+// The last panel, of which only `lanes` channels exist.
+NOINLINE void store_edge(const Tile *t, vfloat sums[TILE_PIXELS][TILE_VECTORS], long column,
+                         long lanes) {
+  for (int i = 0; i < TILE_PIXELS; i++) {
+    float *to = t->targets[i] + column;
+    const float *addend = t->accumulate ? to : t->bias ? t->bias + column : NULL;
+    long n = 0;
+    for (; n + LANES <= lanes; n += LANES) {
+      store_f32(to + n, sums[i][n / LANES] + (addend ? load_f32(addend + n) : (vfloat){0}));
+    }
+    for (; n < lanes; n++) {
+      to[n] = sums[i][n / LANES][n % LANES] + (addend ? addend[n] : 0);
+    }
+  }
+}
+
+INLINE void edge_panel_as(const Tile *t, const float *weights, int vectors, long column,
+                          long lanes) {
+  vfloat sums[TILE_PIXELS][TILE_VECTORS];
+  vfloat spilled[TILE_PIXELS][TILE_VECTORS];
+  sum_runs(t, weights, vectors, true, sums);
+  UNROLL
+  for (int i = 0; i < TILE_PIXELS; i++) {
+    UNROLL
+    for (int v = 0; v < vectors; v++) {
+      spilled[i][v] = sums[i][v];
+    }
+  }
+  store_edge(t, spilled, column, lanes);
+}
+
+NOINLINE void edge_panel(const Tile *t, const float *weights, long column, long lanes) {
+  UNROLL
+  for (int vectors = 1; vectors <= TILE_VECTORS; vectors++) {
+    if (vectors == ceil_div(lanes, LANES)) {
+      edge_panel_as(t, weights, vectors, column, lanes);
+    }
+  }
+}
+
+INLINE void whole_panel(const Tile *t, const float *weights, long column, bool prefetches) {
+  vfloat sums[TILE_PIXELS][TILE_VECTORS];
+  UNROLL
+  for (int i = 0; i < TILE_PIXELS; i++) {
+    UNROLL
+    for (int n = 0; n < PANEL; n += LINE_FLOATS) {
+      __builtin_prefetch(t->targets[i] + column + t->target_ahead + n, 1);
+    }
+  }
+  sum_runs(t, weights, TILE_VECTORS, prefetches, sums);
+  if (t->accumulate || t->bias) {
+    UNROLL
+    for (int i = 0; i < TILE_PIXELS; i++) {
+      const float *addend = (t->accumulate ? t->targets[i] : t->bias) + column;
+      UNROLL
+      for (int v = 0; v < TILE_VECTORS; v++) {
+        sums[i][v] += load_f32(addend + v * LANES);
+      }
+    }
+  }
+  UNROLL
+  for (int i = 0; i < TILE_PIXELS; i++) {
+    float *to = t->targets[i] + column;
+    UNROLL
+    for (int v = 0; v < TILE_VECTORS; v++) {
+      store_f32(to + v * LANES, sums[i][v]);
+    }
+  }
+}
+
+NOINLINE void multiply_tile(const Tile *t, const float *packed, long columns) {
+  long depth = t->run_count * t->run_length;
+  long n = 0;
+  if (columns >= PANEL) {
+    whole_panel(t, packed, 0, true);
+    n = PANEL;
+  }
+  for (; n + PANEL <= columns; n += PANEL) {
+    whole_panel(t, packed + n * depth, n, false);
+  }
+  if (n < columns) {
+    edge_panel(t, packed + n * depth, n, columns - n);
+  }
+}
+
+// A copy of the row of a window that begins at pixel `left` of `row`, with its padding.
+static const float *padded_run(const Block *b, const float *row, long left, float *to) {
+  long channels = length(b->slice);
+  for (long k = 0; k < b->run_length; k++) {
+    long index = left * channels + k;
+    to[k] = is_within(index, b->x.source_size * channels) ? row[index] : 0;
+  }
+  return to;
+}
+
+// Points the tile's pixel `i` at its window, which lies partly in the padding.
+NOINLINE void point_at_border(const Gather *g, const Block *b, Position p, int i,
+                              const float **runs) {
+  long channels = g->source_channels;
+  long left = b->x.origin + p.column * b->x.step;
+  long run = 0;
+  for (long ty = 0; ty < b->y.taps; ty++) {
+    long y = b->y.origin + p.row * b->y.step + ty * b->y.gap;
+    bool is_inside = is_within(y, b->y.source_size);
+    const float *row =
+        g->source + (p.image * b->y.source_size + y) * b->x.source_size * channels + b->slice.begin;
+    if (b->joins_taps) {
+      float *room = b->borders + (i * b->runs + ty) * b->run_length;
+      runs[ty * TILE_PIXELS + i] = is_inside ? padded_run(b, row, left, room) : b->zeros;
+      continue;
+    }
+    for (long tx = 0; tx < b->x.taps; tx++, run++) {
+      long x = left + tx * b->x.gap;
+      runs[run * TILE_PIXELS + i] =
+          is_inside && is_within(x, b->x.source_size) ? row + x * channels : b->zeros;
+    }
+  }
+}
+
+// The sources at which a window can begin, and lie wholly in the image.
+INLINE long inner_size(Sweep s) {
+  return max(0, s.source_size - (s.taps - 1) * s.gap);
+}
+
+NOINLINE void multiply_block(const Gather *g, const Block *b, Range pixels) {
+  Sweep y = b->y;
+  Sweep x = b->x;
+  long channels = g->source_channels;
+  long run_count = b->runs;
+  const float *runs[run_count * TILE_PIXELS + 1];
+  long offsets[run_count + 1];
+  for (long run = 0; run < run_count; run++) {
+    long per_row = b->joins_taps ? 1 : x.taps;
+    offsets[run] = (run / per_row * y.gap * x.source_size + run % per_row * x.gap) * channels;
+  }
+  long tiles_ahead = depth_of(b) * length(b->columns) < 4096 ? 3 : 1;
+  Tile tile = {.runs = runs,
+               .run_count = run_count,
+               .run_length = b->run_length,
+               .source_ahead = tiles_ahead * TILE_PIXELS * x.step * channels,
+               .target_ahead = tiles_ahead * TILE_PIXELS * x.spacing * g->target_channels,
+               .bias = g->bias ? g->bias + b->columns.begin : NULL,
+               .accumulate = b->slice.begin > 0};
+  const float *source = g->source + b->slice.begin;
+  float *target = g->target + b->columns.begin;
+  Position p = position_of(pixels.begin, y.count, x.count);
+  for (long first = pixels.begin; first < pixels.end; first += TILE_PIXELS) {
+    for (int i = 0; i < TILE_PIXELS; i++, advance(&p, y.count, x.count)) {
+      if (first + i >= pixels.end) {
+        tile.targets[i] = b->discarded;
+        for (long run = 0; run < run_count; run++) {
+          runs[run * TILE_PIXELS + i] = b->zeros;
+        }
+        continue;
+      }
+      long row = p.image * y.target_size + y.first + p.row * y.spacing;
+      long pixel = row * x.target_size + x.first + p.column * x.spacing;
+      tile.targets[i] = target + pixel * g->target_channels;
+      long top = y.origin + p.row * y.step;
+      long left = x.origin + p.column * x.step;
+      if (!is_within(top, inner_size(y)) || !is_within(left, inner_size(x))) {
+        point_at_border(g, b, p, i, runs);
+        continue;
+      }
+      const float *corner =
+          source + ((p.image * y.source_size + top) * x.source_size + left) * channels;
+      for (long run = 0; run < run_count; run++) {
+        runs[run * TILE_PIXELS + i] = corner + offsets[run];
+      }
+    }
+    multiply_tile(&tile, b->packed, length(b->columns));
+  }
+}
+
+// The most terms in a block.
+INLINE long most_depth(const Gather *g) {
+  return taps_of(g->shape) * g->slice;
+}
+
+INLINE Extent columns_of(const Gather *g) {
+  return (Extent){g->target_channels, PANEL, BLOCK_FLOATS / most_depth(g), 8};
+}
+
+static void gather_task(const void *args, long task, long thread) {
+  const Gather *g = args;
+  long widest = largest_part(columns_of(g), g->grid.columns);
+  long depth = round_up(most_depth(g), LINE_FLOATS);
+  Block b = {
+      .columns = split_aligned(g->target_channels, PANEL, task % g->grid.columns, g->grid.columns),
+      .packed = g->workspace + thread * g->thread_floats,
+  };
+  b.discarded = memset(b.packed + widest * depth, 0, (widest + depth) * sizeof(float));
+  b.zeros = b.discarded + widest;
+  b.borders = b.discarded + widest + depth;
+  long across = phases_of(g->shape.x, g->backward);
+  for (long phase = 0; phase < phases_of(g->shape.y, g->backward) * across; phase++) {
+    b.y = sweep_of(g->shape.y, g->backward, phase / across);
+    b.x = sweep_of(g->shape.x, g->backward, phase % across);
+    b.joins_taps = g->source_channels < FEW_CHANNELS && b.x.gap == 1 && b.x.taps > 1;
+    b.runs = b.y.taps * (b.joins_taps ? 1 : b.x.taps);
+    Range pixels = split_aligned(g->shape.images * b.y.count * b.x.count, TILE_PIXELS,
+                                 task / g->grid.columns, g->grid.rows);
+    // A phase with a few of the taps has room for more channels.
+    long slice = b.runs ? taps_of(g->shape) / (b.y.taps * b.x.taps) * g->slice : g->source_channels;
+    for (long c = 0; c < g->source_channels && length(pixels) > 0; c += slice) {
+      b.slice = (Range){c, min(c + slice, g->source_channels)};
+      b.run_length = length(b.slice) * (b.joins_taps ? b.x.taps : 1);
+      if (!g->backward) {
+        pack_forward(g, &b);
+      } else if (b.runs) {
+        pack_backward(g, &b);
+      }
+      multiply_block(g, &b, pixels);
+    }
+  }
+}
+
+static Gather plan(ConvShape s, bool backward, long threads) {
+  Gather g = {.source_channels = backward ? s.out_channels : s.in_channels,
+              .target_channels = backward ? s.in_channels : s.out_channels,
+              .shape = s,
+              .backward = backward};
+  Extent depth = {g.source_channels, FEW_CHANNELS, BLOCK_DEPTH / taps_of(s), 0};
+  g.slice = min(largest_part(depth, fewest_parts(depth)), g.source_channels);
+  long pixels = s.images * sweep_of(s.y, backward, 0).count * sweep_of(s.x, backward, 0).count;
+  g.grid = grid_for((Extent){pixels, TILE_PIXELS, TASK_PIXELS, 24}, columns_of(&g), threads);
+  long widest = largest_part(columns_of(&g), g.grid.columns);
+  long rows = round_up(most_depth(&g), LINE_FLOATS);
+  g.thread_floats = round_up((widest + 1 + TILE_PIXELS) * rows + widest, LINE_FLOATS);
+  return g;
+}
+
+static void gather(Gather g, bool channels_last, long threads) {
+  long in_stride = channels_last ? 1 : taps_of(g.shape);
+  g.source_stride = g.backward ? window_size(g.shape) : in_stride;
+  g.target_stride = g.backward ? in_stride : window_size(g.shape);
+  g.tap_stride = channels_last ? g.shape.in_channels : 1;
+  parallel_tasks(gather_task, &g, g.grid.rows * g.grid.columns, threads);
 }
 
 long KERNEL(direct_forward_workspace)(ConvShape shape, long threads) {
-  return workspace_bytes(shape, threads);
+  return threads * plan(shape, false, threads).thread_floats * sizeof(float);
 }
 
-void KERNEL(direct_forward)(const void *input, const float *weight, const float *bias, void *output,
-                            ConvShape shape, void *workspace, long threads) {
-  Forward f = {input, weight, bias, output, lay_out(shape, workspace, threads)};
-  parallel_threads(forward_thread, &f, threads);
+void KERNEL(direct_forward)(const float *input, const float *weight, bool channels_last,
+                            const float *bias, float *output, ConvShape shape, void *workspace,
+                            long threads) {
+  Gather g = plan(shape, false, threads);
+  g.source = input;
+  g.target = output;
+  g.weight = weight;
+  g.bias = bias;
+  g.workspace = workspace;
+  gather(g, channels_last, threads);
 }
 
-typedef struct {
-  const void *input;
-  const void *grad_output;
-  float *grad_weights;
-  Layout layout;
-} Backward;
-
-NOINLINE void backward_image(Backward b, const float *padded, long image, float *grad_weight) {
-  ConvShape s = b.layout.shape;
-  long taps = window_size(s);
-  long step = s.stride * s.in_channels;
-  for (long c = 0; c < s.out_channels; c += LANES) {
-    for (long tap = 0; tap < taps; tap += TILE_TAPS) {
-      vfloat sums[TILE_TAPS] = {0};
-      long position = image * windows_per_image(s) * s.out_channels + c;
-      for (long row = 0; row < s.out_height; row++) {
-        for (long column = 0; column < s.out_width; column++, position += s.out_channels) {
-          const float *corner = padded + row * s.stride * padded_row(s) + column * step;
-          vfloat grad = load(b.grad_output, position, s.bf16);
-          UNROLL
-          for (int i = 0; i < TILE_TAPS; i++) {
-            sums[i] += corner[b.layout.offsets[tap + i]] * grad;
-          }
-        }
-      }
-      UNROLL
-      for (int i = 0; i < TILE_TAPS; i++) {
-        if (tap + i < taps) {
-          *(vfloat *)(grad_weight + (tap + i) * s.out_channels + c) += sums[i];
-        }
-      }
-    }
-  }
+long KERNEL(direct_backward_input_workspace)(ConvShape shape, long threads) {
+  return threads * plan(shape, true, threads).thread_floats * sizeof(float);
 }
 
-static void backward_thread(const void *args, long thread) {
-  const Backward *b = args;
-  ConvShape s = b->layout.shape;
-  long weights = window_size(s) * s.out_channels;
-  float *grad_weight = memset(b->grad_weights + thread * weights, 0, weights * sizeof(float));
-  float *padded = zeroed_buffer(b->layout, thread);
-  Range images = split(s.images, thread, b->layout.threads);
-  for (long image = images.begin; image < images.end; image++) {
-    pad_image(b->input, s, image, padded);
-    backward_image(*b, padded, image, grad_weight);
-  }
-}
-
-long KERNEL(direct_backward_weight_workspace)(ConvShape shape, long threads) {
-  return workspace_bytes(shape, threads);
-}
-
-void KERNEL(direct_backward_weight)(const void *input, const void *grad_output, float *grad_weights,
-                                    ConvShape shape, void *workspace, long threads) {
-  Backward b = {input, grad_output, grad_weights, lay_out(shape, workspace, threads)};
-  parallel_threads(backward_thread, &b, threads);
+void KERNEL(direct_backward_input)(const float *grad_output, const float *weight,
+                                   bool channels_last, const float *bias, float *grad_input,
+                                   ConvShape shape, void *workspace, long threads) {
+  Gather g = plan(shape, true, threads);
+  g.source = grad_output;
+  g.target = grad_input;
+  g.weight = weight;
+  g.bias = bias;
+  g.workspace = workspace;
+  gather(g, channels_last, threads);
 }

@@ -9,43 +9,19 @@ enum {
   CHUNK = 240,  // enough windows to pay for packing the weight, and few enough to stay in cache
 };
 
-typedef struct {
-  long image;
-  long row;
-  long column;
-} Position;
-
-INLINE Position position_of(ConvShape s, long window) {
-  long row = window / s.out_width;
-  return (Position){row / s.out_height, row % s.out_height, window % s.out_width};
-}
-
-// Without a division.
-INLINE void advance(ConvShape s, Position *p) {
-  if (++p->column < s.out_width) {
-    return;
-  }
-  p->column = 0;
-  if (++p->row < s.out_height) {
-    return;
-  }
-  p->row = 0;
-  p->image++;
-}
-
 static void im2col(const void *input, ConvShape s, long first, long count, void *rows) {
   long pixel_bytes = s.in_channels * element_size(s.bf16);
-  long row_bytes = s.kernel_size * pixel_bytes;
-  Position p = position_of(s, first);
-  for (long n = 0; n < count; n++, advance(s, &p)) {
+  long row_bytes = s.x.taps * pixel_bytes;
+  Position p = position_of(first, s.y.out_size, s.x.out_size);
+  for (long n = 0; n < count; n++, advance(&p, s.y.out_size, s.x.out_size)) {
     Window w = window_at(s, p.image, p.row, p.column);
-    char *to = (char *)rows + n * s.kernel_size * row_bytes;
-    if (length(w.rows) < s.kernel_size || length(w.columns) < s.kernel_size) {
-      memset(to, 0, s.kernel_size * row_bytes);
+    char *to = (char *)rows + n * s.y.taps * row_bytes;
+    if (length(w.rows) < s.y.taps || length(w.columns) < s.x.taps) {
+      memset(to, 0, s.y.taps * row_bytes);
     }
     for (long i = w.rows.begin; i < w.rows.end && length(w.columns) > 0; i++) {
       const char *from =
-          (const char *)input + (w.corner + i * s.width + w.columns.begin) * pixel_bytes;
+          (const char *)input + (w.corner + i * s.x.size + w.columns.begin) * pixel_bytes;
       memcpy(to + i * row_bytes + w.columns.begin * pixel_bytes, from,
              length(w.columns) * pixel_bytes);
     }
@@ -55,12 +31,12 @@ static void im2col(const void *input, ConvShape s, long first, long count, void 
 // Adds each row to the pixels of its window. `sums` begins at `first_image`.
 static void col2im(const float *rows, ConvShape s, long first, long count, float *sums,
                    long first_image) {
-  Position p = position_of(s, first);
-  for (long n = 0; n < count; n++, advance(s, &p)) {
+  Position p = position_of(first, s.y.out_size, s.x.out_size);
+  for (long n = 0; n < count; n++, advance(&p, s.y.out_size, s.x.out_size)) {
     Window w = window_at(s, p.image - first_image, p.row, p.column);
     for (long i = w.rows.begin; i < w.rows.end; i++) {
-      const float *from = rows + (n * s.kernel_size + i) * s.kernel_size * s.in_channels;
-      float *to = sums + (w.corner + i * s.width) * s.in_channels;
+      const float *from = rows + (n * s.y.taps + i) * s.x.taps * s.in_channels;
+      float *to = sums + (w.corner + i * s.x.size) * s.in_channels;
       for (long c = w.columns.begin * s.in_channels; c < w.columns.end * s.in_channels;
            c += LANES) {
         *(vfloat *)(to + c) += load_f32(from + c);
@@ -71,14 +47,14 @@ static void col2im(const float *rows, ConvShape s, long first, long count, float
 
 // The rows of pixels under these windows.
 INLINE Prefetch prefetch_windows(const void *input, ConvShape s, long first, long count) {
-  long row_bytes = s.width * s.in_channels * element_size(s.bf16);
-  Position p = position_of(s, first);
-  const char *top = (const char *)input + (p.image * s.height + p.row * s.stride) * row_bytes;
-  long out_rows = count / s.out_width + 1;
-  if (s.kernel_size == 1) {
-    return prefetch_rows(top, out_rows, row_bytes, row_bytes * s.stride);
+  long row_bytes = s.x.size * s.in_channels * element_size(s.bf16);
+  Position p = position_of(first, s.y.out_size, s.x.out_size);
+  const char *top = (const char *)input + (p.image * s.y.size + p.row * s.y.stride) * row_bytes;
+  long out_rows = count / s.x.out_size + 1;
+  if (s.y.taps == 1) {
+    return prefetch_rows(top, out_rows, row_bytes, row_bytes * s.y.stride);
   }
-  return prefetch_rows(top, out_rows * s.stride, row_bytes, row_bytes);
+  return prefetch_rows(top, out_rows * s.y.stride, row_bytes, row_bytes);
 }
 
 // One thread's part of the workspace.

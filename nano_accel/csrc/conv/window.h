@@ -4,8 +4,30 @@
 #include "api/conv.h"
 #include "arch/base.h"
 
-// The index of a window's top left pixel, which may be in the padding, and which of its taps are
-// inside the image.
+INLINE long taps_of(ConvShape s) {
+  return s.y.taps * s.x.taps;
+}
+
+// The values in one image of the input.
+INLINE long image_size(ConvShape s) {
+  return s.y.size * s.x.size * s.in_channels;
+}
+
+// The values under one window.
+INLINE long window_size(ConvShape s) {
+  return taps_of(s) * s.in_channels;
+}
+
+INLINE long windows_per_image(ConvShape s) {
+  return s.y.out_size * s.x.out_size;
+}
+
+INLINE bool is_within(long position, long size) {
+  return (unsigned long)position < (unsigned long)size;
+}
+
+// The index of an undilated window's top left pixel, which may be in the padding, and which of its
+// taps are inside the image.
 typedef struct {
   long corner;
   Range rows;
@@ -13,25 +35,100 @@ typedef struct {
 } Window;
 
 INLINE Window window_at(ConvShape s, long image, long row, long column) {
-  long y = row * s.stride - s.padding;
-  long x = column * s.stride - s.padding;
+  long y = row * s.y.stride - s.y.padding;
+  long x = column * s.x.stride - s.x.padding;
   return (Window){
-      .corner = (image * s.height + y) * s.width + x,
-      .rows = {max(0, -y), min(s.kernel_size, s.height - y)},
-      .columns = {max(0, -x), min(s.kernel_size, s.width - x)},
+      .corner = (image * s.y.size + y) * s.x.size + x,
+      .rows = {max(0, -y), min(s.y.taps, s.y.size - y)},
+      .columns = {max(0, -x), min(s.x.taps, s.x.size - x)},
   };
 }
 
-// The values in one image of the input.
-INLINE long image_size(ConvShape s) {
-  return s.height * s.width * s.in_channels;
+// A pixel of a batch of images.
+typedef struct {
+  long image;
+  long row;
+  long column;
+} Position;
+
+INLINE Position position_of(long index, long height, long width) {
+  long row = index / width;
+  return (Position){row / height, row % height, index % width};
 }
 
-// The values under one window.
-INLINE long window_size(ConvShape s) {
-  return s.kernel_size * s.kernel_size * s.in_channels;
+// To the next pixel, without a division.
+INLINE void advance(Position *p, long height, long width) {
+  if (++p->column < width) {
+    return;
+  }
+  p->column = 0;
+  if (++p->row < height) {
+    return;
+  }
+  p->row = 0;
+  p->image++;
 }
 
-INLINE long windows_per_image(ConvShape s) {
-  return s.out_height * s.out_width;
+// A convolution and its input's gradient both gather from a source into a target. Along one side,
+// result i goes to `first + i * spacing`, and its term t is the source at
+// `origin + i * step + t * gap` times the filter's tap `first_tap + t * tap_step`.
+typedef struct {
+  long source_size;
+  long target_size;
+  long count;
+  long first;
+  long spacing;
+  long origin;
+  long step;
+  long gap;
+  long taps;
+  long first_tap;
+  long tap_step;
+} Sweep;
+
+INLINE Sweep forward_sweep(Side s) {
+  return (Sweep){.source_size = s.size,
+                 .target_size = s.out_size,
+                 .count = s.out_size,
+                 .spacing = 1,
+                 .origin = -s.padding,
+                 .step = s.stride,
+                 .gap = s.dilation,
+                 .taps = s.taps,
+                 .tap_step = 1};
+}
+
+// The input's pixels fall into `stride` phases, and each phase meets only some of the taps. So no
+// product is spent on the zeros that a stride leaves between the output's gradients.
+static inline Sweep backward_sweep(Side s, long phase) {
+  Sweep sweep = {.source_size = s.out_size,
+                 .target_size = s.size,
+                 .count = ceil_div(s.size - phase, s.stride),
+                 .first = phase,
+                 .spacing = s.stride,
+                 .step = 1,
+                 .gap = 1};
+  for (long tap = s.taps - 1; tap >= 0; tap--) {
+    long reach = phase + s.padding - tap * s.dilation;
+    if (reach % s.stride) {
+      continue;
+    }
+    if (sweep.taps == 0) {
+      sweep.first_tap = tap;
+      sweep.origin = reach / s.stride;
+    } else if (sweep.taps == 1) {
+      sweep.tap_step = tap - sweep.first_tap;
+      sweep.gap = reach / s.stride - sweep.origin;
+    }
+    sweep.taps++;
+  }
+  return sweep;
+}
+
+INLINE long phases_of(Side s, bool backward) {
+  return backward ? min(s.stride, s.size) : 1;
+}
+
+INLINE Sweep sweep_of(Side s, bool backward, long phase) {
+  return backward ? backward_sweep(s, phase) : forward_sweep(s);
 }

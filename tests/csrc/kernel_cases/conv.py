@@ -5,33 +5,53 @@ import torch.nn.functional as F
 
 from kernel_cases.comparison import image, with_gradients
 from nano_accel.ops import convolution, pooling
+from nano_accel.ops.convolution_algorithms import (
+    ConvShape,
+    Depthwise,
+    Direct,
+    Im2col,
+    Side,
+    Winograd,
+)
 
 
 def convolve(method, shapes, dtype):
-    for inputs, out, size, stride, padding in shapes:
-        groups = inputs if method is convolution.Depthwise else 1
+    for inputs, out, size, stride, padding, gap in shapes:
+        groups = inputs if method is Depthwise else 1
+        sides = (Side.of(side, size, stride, gap, padding, padding) for side in (14, 17))
+        shape = ConvShape(5, inputs, out, *sides, dtype is torch.bfloat16)
         weight = torch.randn(out, inputs // groups, size, size)
         yield from with_gradients(
-            functools.partial(convolution.Convolution.apply, method, (stride, padding)),
-            functools.partial(F.conv2d, stride=stride, padding=padding, groups=groups),
-            *(image(7, inputs, 14, 17, dtype=dtype), weight, torch.randn(out)),
+            functools.partial(convolution.Convolution.apply, method, shape),
+            functools.partial(
+                F.conv2d, stride=stride, padding=padding, dilation=gap, groups=groups
+            ),
+            *(image(*shape.input, dtype=dtype), weight, torch.randn(out)),
         )
 
 
-def max_pool(dtype):
-    for window in [(2, 2, 0), (3, 2, 1), (2, 3, 0)]:
-        x = image(5, 48, 23, 25, dtype=dtype)
-        ours = pooling.candidates(x, *window).implementations["ours"]
-        yield from with_gradients(ours, lambda x, window=window: F.max_pool2d(x, *window), x)
+def pool(candidates, function, dtype):
+    for channels, window in [(48, (2, 2, 0)), (35, (3, 2, 1)), (32, (2, 3, 0))]:
+        x = image(7, channels, 23, 26, dtype=dtype)
+        ours = candidates(x, *window).implementations["ours"]
+        yield from with_gradients(ours, lambda x, window=window: function(x, *window), x)
 
 
+# The channels in and out, and the filter's size, stride, padding and dilation.
 _CONVOLUTIONS = {
-    "Winograd": (convolution.Winograd, [(16, 48, 3, 1, 1), (80, 16, 3, 1, 0)]),
-    "im2col": (convolution.Im2col, [(16, 48, 3, 2, 1), (48, 16, 1, 1, 0), (48, 16, 5, 3, 3)]),
-    "direct": (convolution.Direct, [(3, 32, 7, 2, 3), (1, 16, 3, 1, 0)]),
-    "depthwise": (convolution.Depthwise, [(48, 48, 3, 1, 1), (16, 16, 5, 2, 2)]),
+    "Winograd": (Winograd, [(16, 48, 3, 1, 1, 1), (80, 112, 3, 1, 0, 1)]),
+    "im2col": (Im2col, [(16, 48, 3, 2, 1, 1), (48, 16, 1, 1, 0, 1), (48, 16, 5, 3, 3, 1)]),
+    "direct": (
+        Direct,
+        [(3, 32, 7, 2, 3, 1), (70, 83, 3, 2, 1, 1), (24, 3, 3, 1, 2, 2), (40, 56, 1, 2, 0, 1)],
+    ),
+    "depthwise": (
+        Depthwise,
+        [(48, 48, 3, 1, 1, 1), (19, 19, 5, 2, 2, 1), (16, 16, 7, 2, 3, 1), (24, 24, 3, 1, 2, 2)],
+    ),
 }
 CASES = {
     **{name: functools.partial(convolve, *given) for name, given in _CONVOLUTIONS.items()},
-    "max_pool": max_pool,
+    "max_pool": functools.partial(pool, pooling.candidates, F.max_pool2d),
+    "average_pool": functools.partial(pool, pooling.average_candidates, F.avg_pool2d),
 }

@@ -1,0 +1,292 @@
+// The weight's gradient of any convolution: the output's gradient, transposed, times the windows.
+//
+// A task sums one block of the gradient over one part of the pixels, and expands the windows a
+// chunk at a time. The pixels are cut only as far as there are too few blocks for the threads, so
+// the partial sums take a few blocks for each thread, however large the weight is.
+#include "api/conv.h"
+#include "api/gemm.h"
+#include "arch/threads.h"
+#include "conv/grid.h"
+#include "conv/window.h"
+#include "gemm/microkernel.h"
+
+enum {
+  CHUNK = 128,  // pixels: a panel of their windows stays in the L1 cache
+  BLOCK_OUTPUTS = 192,
+  BLOCK_COLUMNS = 320,  // taps times input channels, if the filter's size allows
+  BLOCK_FLOATS = 36 << 10,
+  OUTPUT_UNIT = 8,
+};
+
+typedef struct {
+  const float *input;
+  const float *grad_output;
+  float *grad_weight;
+  bool channels_last;
+  ConvShape shape;
+  Grid blocks;  // output channels by input channels
+  long parts;   // of the pixels
+  long block_outputs;
+  long block_columns;
+  float *buffers;
+  float *partial_sums;  // a block for each task, unless there is one part
+  long threads;
+} WeightGradient;
+
+// An odd number of cache lines, or the rows would compete for a few cache sets. A whole vector can
+// be stored at any column.
+INLINE long padded_row(long columns) {
+  return (ceil_div(columns + LANES, LINE_FLOATS) | 1) * LINE_FLOATS;
+}
+
+INLINE long block_floats(const WeightGradient *g) {
+  return g->block_outputs * g->block_columns;
+}
+
+INLINE long thread_floats(const WeightGradient *g) {
+  return CHUNK * (padded_row(g->block_outputs) + padded_row(g->block_columns)) + block_floats(g);
+}
+
+// Its sums are [outputs][taps][inputs], in rows of `columns`.
+typedef struct {
+  Range outputs;
+  Range inputs;
+  long columns;
+} Block;
+
+INLINE Block block_of(const WeightGradient *g, long index) {
+  ConvShape s = g->shape;
+  Grid grid = g->blocks;
+  Range inputs = split_aligned(s.in_channels, PANEL_WIDTH, index % grid.columns, grid.columns);
+  return (Block){split_aligned(s.out_channels, OUTPUT_UNIT, index / grid.columns, grid.rows),
+                 inputs, round_up(length(inputs) * taps_of(s), LANES)};
+}
+
+// In whole vectors, but for one that would reach past `end`.
+INLINE void copy_run(const float *from, long count, const float *end, float *to) {
+  if (__builtin_expect(from + count + LANES > end, 0)) {
+    memcpy(to, from, count * sizeof(float));
+    return;
+  }
+  for (long k = 0; k < count; k += LANES) {
+    vfloat values = load_f32(from + k);
+    KEEP_IN_REGISTER(values);  // or the loop becomes a call to memcpy
+    store_f32(to + k, values);
+  }
+}
+
+INLINE void zero_run(long count, float *to) {
+  for (long k = 0; k < count; k += LANES) {
+    vfloat zeros = {0};
+    KEEP_IN_REGISTER(zeros);
+    store_f32(to + k, zeros);
+  }
+}
+
+// im2col, of some of the channels.
+NOINLINE void expand_windows(const WeightGradient *g, Range inputs, Range pixels, float *rows) {
+  ConvShape s = g->shape;
+  long count = length(inputs);
+  long stride = padded_row(g->block_columns);
+  const float *end = g->input + s.images * image_size(s);
+  bool joins_taps = count == s.in_channels && s.x.dilation == 1;
+  Position p = position_of(pixels.begin, s.y.out_size, s.x.out_size);
+  for (long n = 0; n < length(pixels); n++, advance(&p, s.y.out_size, s.x.out_size)) {
+    float *to = rows + n * stride;
+    long left = p.column * s.x.stride - s.x.padding;
+    for (long i = 0; i < s.y.taps; i++, to += s.x.taps * count) {
+      long y = p.row * s.y.stride - s.y.padding + i * s.y.dilation;
+      const float *row =
+          g->input + (p.image * s.y.size + y) * s.x.size * s.in_channels + inputs.begin;
+      if (!is_within(y, s.y.size)) {
+        zero_run(s.x.taps * count, to);
+      } else if (joins_taps && left >= 0 && left + s.x.taps <= s.x.size) {
+        copy_run(row + left * count, s.x.taps * count, end, to);
+      } else {
+        for (long j = 0; j < s.x.taps; j++) {
+          long x = left + j * s.x.dilation;
+          if (is_within(x, s.x.size)) {
+            copy_run(row + x * s.in_channels, count, end, to + j * count);
+          } else {
+            zero_run(count, to + j * count);
+          }
+        }
+      }
+    }
+  }
+}
+
+// The input's pixel under the last row of a window, or the nearest in the image.
+INLINE long pixel_under(ConvShape s, long window) {
+  Position p = position_of(window, s.y.out_size, s.x.out_size);
+  long y = p.row * s.y.stride - s.y.padding + (s.y.taps - 1) * s.y.dilation;
+  return (p.image * s.y.size + min(y, s.y.size - 1)) * s.x.size + p.column * s.x.stride;
+}
+
+INLINE Prefetch prefetch_pixels(const float *images, long channels, Range slice, Range pixels) {
+  const float *first = images + pixels.begin * channels + slice.begin;
+  if (length(slice) == channels) {
+    return prefetch_bytes(first, length(pixels) * channels * sizeof(float));
+  }
+  return prefetch_rows(first, length(pixels), length(slice) * sizeof(float),
+                       channels * sizeof(float));
+}
+
+// sums += grads' windows. It prefetches the two of `next` in turn.
+NOINLINE void multiply_chunk(const WeightGradient *g, const float *grads, const float *windows,
+                             GemmShape shape, float *sums, bool accumulate, const Prefetch *next) {
+  Prefetch own = next[0];
+  bool is_first = true;
+  long outputs = shape.rows;
+  long columns = shape.columns;
+  Operands in = {.a = grads,
+                 .a_row_stride = 1,
+                 .a_depth_stride = padded_row(g->block_outputs),
+                 .b_stride = padded_row(g->block_columns),
+                 .depth = shape.depth,
+                 .prefetch = &own};
+  for (long j = 0; j < columns; j += NR) {
+    if (is_first && own.rows <= 0) {
+      own = next[1];
+      is_first = false;
+    }
+    in.b[0] = windows + j;
+    in.b[1] = windows + j + LANES;
+    if (j + LANES < columns) {
+      tile_column(in, outputs, 2, sums + j, columns, accumulate);
+    } else {
+      tile_column(in, outputs, 1, sums + j, columns, accumulate);
+    }
+  }
+}
+
+// Writes one output channel's row of a block's sums to the gradient.
+static void write_row(const WeightGradient *g, Range inputs, long output, const float *sums) {
+  long taps = taps_of(g->shape);
+  long count = length(inputs);
+  float *filter = g->grad_weight + output * window_size(g->shape);
+  for (long tap = 0; tap < taps; tap++, sums += count) {
+    if (g->channels_last || taps == 1) {
+      memcpy(filter + tap * g->shape.in_channels + inputs.begin, sums, count * sizeof(float));
+      continue;
+    }
+    float *to = filter + inputs.begin * taps + tap;
+    for (long c = 0; c < count; c++) {
+      to[c * taps] = sums[c];
+    }
+  }
+}
+
+static void sum_task(const void *args, long task, long thread) {
+  const WeightGradient *g = args;
+  ConvShape s = g->shape;
+  long blocks = g->blocks.rows * g->blocks.columns;
+  Block b = block_of(g, task % blocks);
+  Range pixels = split(s.images * windows_per_image(s), task / blocks, g->parts);
+  long grad_stride = padded_row(g->block_outputs);
+  long window_stride = padded_row(g->block_columns);
+  float *grads = g->buffers + thread * thread_floats(g);
+  float *windows = grads + CHUNK * grad_stride;
+  float *sums =
+      g->parts > 1 ? g->partial_sums + task * block_floats(g) : windows + CHUNK * window_stride;
+  const float *end = g->grad_output + s.images * windows_per_image(s) * s.out_channels;
+  long chunks = ceil_div(length(pixels), CHUNK);
+  long step = ceil_div(length(pixels), chunks);
+  for (long first = pixels.begin; first < pixels.end; first += step) {
+    Range chunk = {first, min(first + step, pixels.end)};
+    for (long n = 0; n < length(chunk); n++) {
+      copy_run(g->grad_output + (first + n) * s.out_channels + b.outputs.begin, length(b.outputs),
+               end, grads + n * grad_stride);
+    }
+    expand_windows(g, b.inputs, chunk, windows);
+    Range ahead = {chunk.end, min(chunk.end + step, pixels.end)};
+    Range under = {pixel_under(s, ahead.begin), pixel_under(s, ahead.end)};
+    Prefetch next[] = {prefetch_pixels(g->grad_output, s.out_channels, b.outputs, ahead),
+                       prefetch_pixels(g->input, s.in_channels, b.inputs, under)};
+    GemmShape shape = {round_up(length(b.outputs), 2), length(chunk), b.columns};
+    multiply_chunk(g, grads, windows, shape, sums, first > pixels.begin, next);
+  }
+  for (long o = 0; o < length(b.outputs) && g->parts == 1; o++) {
+    write_row(g, b.inputs, b.outputs.begin + o, sums + o * b.columns);
+  }
+}
+
+// Adds up the parts, always in the same order.
+static void reduce_thread(const void *args, long thread) {
+  const WeightGradient *g = args;
+  long blocks = g->blocks.rows * g->blocks.columns;
+  Range rows = split(blocks * g->block_outputs, thread, g->threads);
+  for (long row = rows.begin; row < rows.end; row++) {
+    Block b = block_of(g, row / g->block_outputs);
+    long o = row % g->block_outputs;
+    if (o >= length(b.outputs)) {
+      continue;
+    }
+    float *sums = g->partial_sums + row / g->block_outputs * block_floats(g) + o * b.columns;
+    for (long part = 1; part < g->parts; part++) {
+      for (long j = 0; j < b.columns; j += LANES) {
+        *(vfloat *)(sums + j) += load_f32(sums + part * blocks * block_floats(g) + j);
+      }
+    }
+    write_row(g, b.inputs, b.outputs.begin + o, sums);
+  }
+}
+
+// The parts of the pixels with which the busiest thread is done first.
+static long parts_for(long blocks, long pixels, long threads) {
+  enum {
+    PART_OVERHEAD = 32,  // storing and adding up a block, in pixels
+    MOST_TURNS = 4,
+  };
+  long best = 1;
+  long least_cost = ceil_div(blocks, threads) * pixels;
+  for (long turns = 1; turns <= MOST_TURNS; turns++) {
+    long parts = min(max(turns * threads / blocks, 1), pixels);
+    long cost = ceil_div(blocks * parts, threads) * (ceil_div(pixels, parts) + PART_OVERHEAD);
+    if (cost < least_cost) {
+      least_cost = cost;
+      best = parts;
+    }
+  }
+  return best;
+}
+
+static WeightGradient plan(ConvShape s, long threads) {
+  WeightGradient g = {.shape = s, .threads = threads};
+  Extent inputs = {s.in_channels, PANEL_WIDTH, BLOCK_COLUMNS / taps_of(s), 0};
+  g.blocks.columns = fewest_parts(inputs);
+  long widest = min(largest_part(inputs, g.blocks.columns), s.in_channels);
+  g.block_columns = round_up(widest * taps_of(s), LINE_FLOATS);
+  Extent outputs = {s.out_channels, OUTPUT_UNIT, min(BLOCK_OUTPUTS, BLOCK_FLOATS / g.block_columns),
+                    0};
+  g.blocks.rows = fewest_parts(outputs);
+  g.block_outputs = largest_part(outputs, g.blocks.rows);
+  g.parts = parts_for(g.blocks.rows * g.blocks.columns, s.images * windows_per_image(s), threads);
+  return g;
+}
+
+INLINE long tasks_of(const WeightGradient *g) {
+  return g->blocks.rows * g->blocks.columns * g->parts;
+}
+
+long KERNEL(direct_backward_weight_workspace)(ConvShape shape, long threads) {
+  WeightGradient g = plan(shape, threads);
+  long partial_sums = g.parts > 1 ? tasks_of(&g) * block_floats(&g) : 0;
+  return (threads * thread_floats(&g) + partial_sums) * sizeof(float);
+}
+
+void KERNEL(direct_backward_weight)(const float *input, const float *grad_output,
+                                    float *grad_weight, bool channels_last, ConvShape shape,
+                                    void *workspace, long threads) {
+  WeightGradient g = plan(shape, threads);
+  g.input = input;
+  g.grad_output = grad_output;
+  g.grad_weight = grad_weight;
+  g.channels_last = channels_last;
+  g.buffers = workspace;
+  g.partial_sums = g.buffers + threads * thread_floats(&g);
+  parallel_tasks(sum_task, &g, tasks_of(&g), threads);
+  if (g.parts > 1) {
+    parallel_threads(reduce_thread, &g, threads);
+  }
+}

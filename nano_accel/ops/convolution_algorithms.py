@@ -1,0 +1,235 @@
+"""Our algorithms for a convolution of NHWC images, each with its gradients. See csrc/conv."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nano_accel.ops import layouts
+from nano_accel.system import native_library
+
+# Of the sums that im2col's threads keep by themselves: a weight gradient each, or an image's.
+_MOST_FLOATS = 1 << 23
+# The kernels keep a few pointers for each tap on the stack.
+_MOST_TAPS = 1024
+
+Gradients = tuple[Tensor | None, Tensor | None]
+
+
+class Side(NamedTuple):
+    """As in csrc/api/conv.h."""
+
+    size: int
+    out_size: int
+    taps: int
+    stride: int
+    dilation: int
+    padding: int
+
+    @classmethod
+    def of(cls, size: int, taps: int, stride: int, dilation: int, before: int, after: int) -> Side:
+        out_size = (size + before + after - dilation * (taps - 1) - 1) // stride + 1
+        return cls(size, out_size, taps, stride, dilation, before)
+
+    @property
+    def overhang(self) -> int:
+        """How far the last window reaches past the image. Below 0, it leaves pixels unread."""
+        reach = (self.out_size - 1) * self.stride + self.dilation * (self.taps - 1) + 1
+        return reach - self.padding - self.size
+
+    @property
+    def extra_padding(self) -> int:
+        """What the far end needs beyond `padding`. Below 0, `padding` there gives more windows."""
+        extra = self.overhang - self.padding
+        return 0 if -self.stride < extra <= 0 else extra
+
+
+class ConvShape(NamedTuple):
+    """As in csrc/api/conv.h."""
+
+    images: int
+    in_channels: int
+    out_channels: int
+    y: Side
+    x: Side
+    bf16: bool
+
+    @property
+    def input(self) -> tuple[int, int, int, int]:
+        return self.images, self.in_channels, self.y.size, self.x.size
+
+    @property
+    def output(self) -> tuple[int, int, int, int]:
+        return self.images, self.out_channels, self.y.out_size, self.x.out_size
+
+    @property
+    def taps(self) -> int:
+        return self.y.taps * self.x.taps
+
+    @property
+    def has_whole_vectors(self) -> bool:
+        return self.in_channels % layouts.CHANNELS == self.out_channels % layouts.CHANNELS == 0
+
+
+class Algorithm(Protocol):
+    """Images are dense NHWC. `backward` gives the gradients of `x` and `weight` that are wanted."""
+
+    def fits(self, s: ConvShape) -> bool: ...
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, s: ConvShape) -> Tensor: ...
+
+    def backward(
+        self, x: Tensor, weight: Tensor, grad: Tensor, wanted: tuple[bool, bool], s: ConvShape
+    ) -> Gradients: ...
+
+
+def _as_pytorch_pads(x: Tensor, s: ConvShape) -> tuple[Tensor, list[int]]:
+    """PyTorch's convolution pads both ends alike, so any other padding is copied in."""
+    if s.y.extra_padding == s.x.extra_padding == 0:
+        return x, [s.y.padding, s.x.padding]
+    return F.pad(x, (s.x.padding, max(s.x.overhang, 0), s.y.padding, max(s.y.overhang, 0))), [0, 0]
+
+
+def plain_backward(x: Tensor, weight: Tensor, grad: Tensor, wanted: Any, s: ConvShape) -> Any:
+    """PyTorch's gradients of `x`, `weight` and the bias, which can be differentiated again."""
+    padded, padding = _as_pytorch_pads(x, s)
+    steps = [s.y.stride, s.x.stride], padding, [s.y.dilation, s.x.dilation]
+    options = [s.out_channels], *steps, False, [0, 0], s.in_channels // weight.shape[1], wanted
+    grad_x, *rest = torch.ops.aten.convolution_backward(grad, padded, weight.to(x.dtype), *options)
+    if padded is not x and grad_x is not None:
+        grad_x = grad_x.narrow(2, s.y.padding, s.y.size).narrow(3, s.x.padding, s.x.size)
+        grad_x = grad_x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+    return grad_x, *rest
+
+
+class Winograd:
+    """F(4x4, 3x3), in float32: a quarter of the products. Where it gives up, `Direct` runs."""
+
+    @staticmethod
+    def fits(s: ConvShape) -> bool:
+        return s.has_whole_vectors and all(
+            (side.taps, side.stride, side.dilation) == (3, 1, 1)
+            and max(side.padding, side.overhang) <= 2
+            and side.size >= 3
+            for side in (s.y, s.x)
+        )
+
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor, bias: Tensor | None, s: ConvShape) -> Tensor:
+        y = layouts.new_image(x, *s.output)
+        if native_library.call("winograd_forward", x, weight.float().contiguous(), bias, y, s):
+            return y
+        return Direct.forward(x, weight, bias, s)
+
+    @staticmethod
+    def backward(
+        x: Tensor, weight: Tensor, grad: Tensor, wanted: tuple[bool, bool], s: ConvShape
+    ) -> Gradients:
+        taps = weight.float().contiguous()
+        grad_x = layouts.new_image(x, *s.input) if wanted[0] else None
+        grad_weight = layouts.floats(*weight.shape) if wanted[1] else None
+        if native_library.call("winograd_backward", x, taps, grad, grad_x, grad_weight, s):
+            return grad_x, grad_weight
+        return Direct.backward(x, weight, grad, wanted, s)
+
+
+class Direct:
+    """Any convolution of one group, in float32. It reads the weight in either dense layout."""
+
+    @staticmethod
+    def fits(s: ConvShape) -> bool:
+        return s.taps <= _MOST_TAPS
+
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor, bias: Tensor | None, s: ConvShape) -> Tensor:
+        y = layouts.new_image(floats := x.float(), *s.output)
+        native_library.call("direct_forward", floats, *_dense(weight), bias, y, s)
+        return y.bfloat16() if s.bf16 else y
+
+    @staticmethod
+    def transposed(grad: Tensor, weight: Tensor, bias: Tensor | None, s: ConvShape) -> Tensor:
+        """The input's gradient, plus a bias."""
+        x = layouts.new_image(floats := grad.float(), *s.input)
+        native_library.call("direct_backward_input", floats, *_dense(weight), bias, x, s)
+        return x.bfloat16() if s.bf16 else x
+
+    @staticmethod
+    def backward(
+        x: Tensor, weight: Tensor, grad: Tensor, wanted: tuple[bool, bool], s: ConvShape
+    ) -> Gradients:
+        grad, grad_weight = grad.float(), None
+        if wanted[1]:
+            is_nhwc = not weight.is_contiguous()
+            shape = weight.shape
+            grad_weight = layouts.new_image(grad, *shape) if is_nhwc else layouts.floats(*shape)
+            native_library.call("direct_backward_weight", x.float(), grad, grad_weight, is_nhwc, s)
+        return Direct.transposed(grad, weight, None, s) if wanted[0] else None, grad_weight
+
+
+def _dense(weight: Tensor) -> tuple[Tensor, bool]:
+    """In float32, and whether it is channels-last."""
+    floats = weight.float()
+    return (floats, False) if floats.is_contiguous() else (layouts.as_image(floats), True)
+
+
+class Im2col:
+    """As our own GEMMs, which multiply in bf16 where the CPU can."""
+
+    @staticmethod
+    def fits(s: ConvShape) -> bool:
+        own = max(s.taps * s.out_channels, s.y.size * s.x.size) * s.in_channels
+        threads = torch.get_num_threads()
+        # The input's gradient is divided by image.
+        is_roomy = own * threads <= _MOST_FLOATS and s.images >= threads
+        return s.has_whole_vectors and s.y.dilation == s.x.dilation == 1 and is_roomy
+
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor, bias: Tensor | None, s: ConvShape) -> Tensor:
+        filters = layouts.as_image(weight), layouts.is_bf16(weight)
+        y = layouts.new_image(x, *s.output)
+        native_library.call("im2col_forward", x, *filters, bias, y, s)
+        return y
+
+    @staticmethod
+    def backward(
+        x: Tensor, weight: Tensor, grad: Tensor, wanted: tuple[bool, bool], s: ConvShape
+    ) -> Gradients:
+        grad_x = grad_weight = None
+        if wanted[0]:
+            grad_x = layouts.new_image(x, *s.input)
+            filters = layouts.as_image(weight), layouts.is_bf16(weight)
+            native_library.call("im2col_backward_input", grad, *filters, grad_x, s)
+        if wanted[1]:
+            by_tap = s.y.taps, s.x.taps, s.in_channels, s.out_channels
+            sums = layouts.floats(torch.get_num_threads(), *by_tap)
+            native_library.call("im2col_backward_weight", x, grad, sums, s)
+            grad_weight = sums.sum(0).permute(3, 2, 0, 1)
+            grad_weight = grad_weight.clone(memory_format=torch.contiguous_format)
+        return grad_x, grad_weight
+
+
+class Depthwise:
+    """Each channel has a filter of its own. In float32."""
+
+    @staticmethod
+    def fits(s: ConvShape) -> bool:
+        return s.taps <= _MOST_TAPS
+
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor, bias: Tensor | None, s: ConvShape) -> Tensor:
+        y = layouts.new_image(x, *s.output)
+        native_library.call("depthwise_forward", x, weight.float().contiguous(), bias, y, s)
+        return y
+
+    @staticmethod
+    def backward(
+        x: Tensor, weight: Tensor, grad: Tensor, wanted: tuple[bool, bool], s: ConvShape
+    ) -> Gradients:
+        taps = weight.float().contiguous()
+        grad_x = layouts.new_image(x, *s.input) if wanted[0] else None
+        grad_weight = layouts.floats(*weight.shape) if wanted[1] else None
+        native_library.call("depthwise_backward", x, taps, grad, grad_x, grad_weight, s)
+        return grad_x, grad_weight
