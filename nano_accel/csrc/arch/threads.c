@@ -5,9 +5,13 @@
 
 #include "api/arch.h"
 
-enum {
-  NEIGHBOURS = 3,  // whom a thread may steal from: looking at every queue would take too long
-};
+// benchmarks/balance.py builds with COUNT_WORK, and has the compiler report every basic block. The
+// threads then run one after another, and none steals.
+#ifdef COUNT_WORK
+#define NEIGHBOURS 0
+#else
+#define NEIGHBOURS 3  // whom a thread may steal from: looking at every queue would take too long
+#endif
 
 static struct {
   void (*parallel)(void (*function)(void *), void *data, unsigned threads, unsigned flags);
@@ -21,6 +25,40 @@ void nano_use_openmp(void *gomp_parallel, void *get_thread_num, void *get_num_th
   openmp.get_num_threads = get_num_threads;
 }
 
+#ifdef COUNT_WORK
+// In basic blocks, since the library was loaded.
+__attribute__((visibility("default"))) struct {
+  long all;
+  long parallel;  // of those, inside parallel regions
+  long busiest;   // of those, by each region's busiest thread
+} nano_work;
+
+#ifdef __clang__
+__attribute__((no_sanitize("coverage")))
+#else
+__attribute__((no_sanitize_coverage))
+#endif
+void __sanitizer_cov_trace_pc(void) {
+  nano_work.all++;
+}
+
+// To the compiler the reports change nothing, so it would reuse an earlier count.
+static long work_so_far(void) {
+  return *(volatile long *)&nano_work.all;
+}
+
+void parallel_threads(ThreadBody *body, const void *args, long threads) {
+  long busiest = 0;
+  for (long thread = 0; thread < threads; thread++) {
+    long before = work_so_far();
+    body(args, thread);
+    long work = work_so_far() - before;
+    nano_work.parallel += work;
+    busiest = max(busiest, work);
+  }
+  nano_work.busiest += busiest;
+}
+#else
 typedef struct {
   ThreadBody *body;
   const void *args;
@@ -43,6 +81,7 @@ void parallel_threads(ThreadBody *body, const void *args, long threads) {
     openmp.parallel(run_region, &(Region){body, args, threads}, threads, 0);
   }
 }
+#endif
 
 static long take(TaskQueue *queue, bool from_front) {
   uint64_t range = __atomic_load_n(&queue->range, __ATOMIC_ACQUIRE);
