@@ -15,6 +15,10 @@ from nano_accel.system import native_library
 _MOST_FLOATS = 1 << 23
 # The kernels keep a few pointers for each tap on the stack.
 _MOST_TAPS = 1024
+# For Winograd's method along a row. By the taps, the channels with which it gains and rounds well.
+_NARROWEST_ROW_FILTER = {3: 32, 5: 64, 7: 64}
+# With more, each thread's own gradient would pass 2 MB.
+_MOST_ROW_FILTERS = 256 * 256
 
 Gradients = tuple[Tensor | None, Tensor | None]
 
@@ -106,12 +110,26 @@ def plain_backward(x: Tensor, weight: Tensor, grad: Tensor, wanted: Any, s: Conv
 
 
 class Winograd:
-    """F(4x4, 3x3), in float32: a quarter of the products. Where it gives up, `Direct` runs."""
+    """F(4x4, 3x3), with a quarter of the products, or for a row of 3, 5 or 7 taps about half.
+
+    It computes in float32. Where it gives up, as on a NaN, PyTorch's kernel runs.
+    """
 
     @staticmethod
     def fits(s: ConvShape) -> bool:
-        return s.has_whole_vectors and all(
-            (side.taps, side.stride, side.dilation) == (3, 1, 1)
+        if not s.has_whole_vectors or s.y.stride != 1 or s.x.stride != 1:
+            return False
+        if s.y.taps == 1:
+            return (
+                s.x.taps in _NARROWEST_ROW_FILTER
+                and s.y.size == s.y.out_size
+                and s.x.out_size >= 8 * s.x.dilation  # or much of a tile would stick out
+                and min(s.in_channels, s.out_channels) >= _NARROWEST_ROW_FILTER[s.x.taps]
+                and s.in_channels * s.out_channels <= _MOST_ROW_FILTERS
+                and not s.bf16
+            )
+        return all(
+            (side.taps, side.dilation) == (3, 1)
             and max(side.padding, side.overhang) <= 2
             and side.size >= 3
             for side in (s.y, s.x)
@@ -119,10 +137,11 @@ class Winograd:
 
     @staticmethod
     def forward(x: Tensor, weight: Tensor, bias: Tensor | None, s: ConvShape) -> Tensor:
-        y = layouts.new_image(x, *s.output)
-        if native_library.call("winograd_forward", x, weight.float().contiguous(), bias, y, s):
+        y, taps = layouts.new_image(x, *s.output), weight.float().contiguous()
+        if native_library.call("winograd_forward", x, taps, bias, y, s):
             return y
-        return Direct.forward(x, weight, bias, s)
+        padded, padding = _as_pytorch_pads(x.float(), s)
+        return y.copy_(F.conv2d(padded, taps, bias, 1, padding, (s.y.dilation, s.x.dilation)))
 
     @staticmethod
     def backward(
@@ -133,7 +152,8 @@ class Winograd:
         grad_weight = layouts.floats(*weight.shape) if wanted[1] else None
         if native_library.call("winograd_backward", x, taps, grad, grad_x, grad_weight, s):
             return grad_x, grad_weight
-        return Direct.backward(x, weight, grad, wanted, s)
+        grad_x, grad_weight, _ = plain_backward(x, weight, grad, (*wanted, False), s)
+        return None if grad_x is None else layouts.as_image(grad_x), grad_weight
 
 
 class Direct:

@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import math
 
 import forcing
 import operators
@@ -13,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from nano_accel import accelerate
-from nano_accel.ops import convolution
+from nano_accel.ops import convolution, layouts
 from nano_accel.system import native_library
 from nano_accel.system.patching import patched
 
@@ -237,18 +238,88 @@ def test_margins_can_be_differentiated_twice(window, margins, groups):
 
 
 @pytest.mark.usefixtures("every_pass_applies")
-@pytest.mark.parametrize("groups", [1, 32])
+@pytest.mark.parametrize("groups", [1, 64])
 @pytest.mark.parametrize("gap", [1, 4])
 def test_a_sequence_is_an_image_of_one_row(gap, groups):
     torch.manual_seed(0)
-    layer = nn.Conv1d(32, 32, 5, padding=2 * gap, dilation=gap, groups=groups)
-    x = torch.randn(3, 50, 32).transpose(1, 2)
+    layer = nn.Conv1d(64, 64, 5, padding=2 * gap, dilation=gap, groups=groups)
+    x = torch.randn(3, 50, 64).transpose(1, 2)
     operands = x.unsqueeze(2), layer.weight.unsqueeze(2), layer.bias
     candidates = convolution.candidates(*operands, 1, (0, 2 * gap), (1, gap), groups)
     for implementation in candidates.implementations.values():
         output = implementation(*operands).squeeze(2)
         assert output.transpose(1, 2).is_contiguous()
-        assert_close(output, layer(x))
+        assert_close(output, layer(x), atol=2e-5, rtol=0)
+
+
+def results(implementation, operands, grad):
+    output = implementation(*operands)
+    return output, *torch.autograd.grad(output, operands[:2], grad.to(output.dtype))
+
+
+@pytest.mark.usefixtures("every_pass_applies")
+@settings(max_examples=80)
+@given(
+    taps=st.sampled_from([3, 5, 7]),
+    gap=st.integers(1, 5),
+    length=st.integers(70, 130),
+    margins=st.tuples(st.integers(0, 30), st.integers(0, 3)),
+    kept=st.sampled_from([0.01, 0.2, 1]),
+    by_pixel=st.booleans(),
+    special=st.sampled_from([None, None, None, math.nan, math.inf]),
+    threads=st.sampled_from([1, 2, 9]),
+)
+def test_winograd_along_a_row_keeps_zeros_and_nans(
+    taps, gap, length, margins, kept, by_pixel, special, threads
+):
+    def sparse(images, channels, *sides):
+        chosen = torch.rand(images, 1 if by_pixel else channels, *sides) < kept
+        return layouts.as_image((torch.rand(images, channels, *sides) + 0.1) * chosen)
+
+    torch.manual_seed(0)
+    x, weight = sparse(2, 64, 1, length), torch.randn(80, 64, 1, taps)
+    x[1, 7, 0, 35] = special or 1
+    operands = x.requires_grad_(), weight.requires_grad_(), None
+    candidates = convolution.candidates(*operands, dilation=gap, margins=(*margins, 0, 0))
+    plain, winograd = (candidates.implementations[name] for name in ("PyTorch", "Winograd"))
+    grad = sparse(*plain(*operands).shape)
+    with kernels_on(threads):
+        found = results(winograd, operands, grad)
+    for ours, theirs in zip(found, results(plain, operands, grad), strict=True):
+        assert not ours[theirs == 0].any()
+        limit = 1e-5 * theirs.nan_to_num(0, 0, 0).abs().max().item()
+        assert_close(ours, theirs, atol=limit, rtol=0, equal_nan=True)
+
+
+@pytest.mark.usefixtures("every_pass_applies")
+@pytest.mark.parametrize(
+    ("x", "weight", "options"),
+    [
+        ((8, 32, 1, 196), (32, 32, 1, 3), {"padding": (0, 1)}),
+        ((8, 64, 1, 196), (64, 64, 1, 5), {"padding": (0, 8), "dilation": 4}),
+        ((8, 64, 1, 196), (64, 64, 1, 7), {}),
+        ((4, 256, 4, 4), (256, 256, 3, 3), {"padding": 1}),
+        ((4, 1024, 7, 7), (128, 1024, 1, 1), {}),
+        ((4, 24, 80, 80), (40, 24, 1, 1), {}),
+        ((4, 32, 16, 16), (3, 32, 3, 3), {"padding": 1}),
+        ((4, 48, 28, 28), (48, 1, 7, 7), {"padding": 3, "groups": 48}),
+        ((4, 64, 8, 8), (64, 32, 4, 4), {"stride": 2, "padding": 1, "output_padding": 0}),
+    ],
+    ids=str,
+)
+def test_it_rounds_at_most_4_times_as_much_as_pytorch(x, weight, options):
+    torch.manual_seed(0)
+    is_transposed = "output_padding" in options
+    find = convolution.transposed_candidates if is_transposed else convolution.candidates
+    operands = image(*x) + 0.5, (torch.rand(weight) - 0.5).requires_grad_(), None
+    plain, ours = find(*operands, **options).implementations.values()
+    grad = torch.randn_like(plain(*operands)) + 0.1
+    exact = results(plain, (operands[0].double(), operands[1].double(), None), grad)
+    # Plain training is in NCHW, and NHWC may take another backend.
+    function = F.conv_transpose2d if is_transposed else F.conv2d
+    theirs = results(lambda x, *rest: function(x.contiguous(), *rest, **options), operands, grad)
+    for a, b, truth in zip(results(ours, operands, grad), theirs, exact, strict=True):
+        assert (a - truth).norm() <= 4 * (b - truth).norm()
 
 
 @pytest.mark.usefixtures("every_pass_applies")

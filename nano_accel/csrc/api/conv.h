@@ -24,8 +24,9 @@ typedef struct {
   bool bf16;
 } ConvShape;
 
-// 3x3 of stride 1, and 16 divides the channel counts. The weight and its gradient are
-// [out][in][3][3]. Either gradient may be null. False if it has given up, and its results are not
+// Of stride 1, and 16 divides the channel counts. The filter is an undilated 3x3, or in float32 a
+// row of 3, 5 or 7 taps with no padding above or below. The weight and its gradient are
+// [out][in][taps]. Either gradient may be null. False if it has given up, and its results are not
 // to be used.
 bool KERNEL(winograd_forward)(const void *input, const float *weight, const float *bias,
                               void *output, ConvShape shape, void *workspace, long threads);

@@ -6,6 +6,7 @@
 #include "arch/threads.h"
 #include "arch/vector.h"
 #include "conv/grid.h"
+#include "conv/transpose.h"
 #include "conv/window.h"
 
 enum {
@@ -38,6 +39,12 @@ INLINE long filter_floats(ConvShape s) {
   return taps_of(s) * padded_channels(s);
 }
 
+// The first channel of the vector that the filters hold at `slot`. The last vector overlaps the one
+// before it, so that it is whole.
+INLINE long channel_at(long slot, long channels) {
+  return max(min(slot, channels - LANES), 0);
+}
+
 // One row of results, and the windows under it.
 typedef struct {
   Sweep y;
@@ -56,7 +63,7 @@ typedef struct {
 } Row;
 
 // What the compiler knows of a tile. Knowing `taps` and `step`, it loads each of the source's
-// pixels once for a row of the filter. With `taps` 0 it takes any filter, and partial vectors.
+// pixels once for a row of the filter. With `taps` 0 it takes any filter, and less than a vector.
 typedef struct {
   int taps;
   int step;
@@ -130,7 +137,7 @@ INLINE void apply_filter_row(const Row *r, Form f, const void **table, long c, l
       if (p >= count) {
         break;
       }
-      vfloat value = load_partial(table[j * TILE + p], c, r->slice.end - c, f.bf16);
+      vfloat value = load_partial(table[j * TILE + p], c, r->channels, f.bf16);
       if (f.sums_weight) {
         tap += value * pixels[p];
       } else {
@@ -165,8 +172,9 @@ INLINE void sweep_row_as(const Row *shared, Form f) {
     const void *next = element(
         r.image, (bottom * r.x.source_size + (first + TILE) * r.x.step) * r.channels, f.bf16);
     const void *above = element(next, -r.x.source_size * r.channels, f.bf16);
-    for (long c = r.slice.begin; c < r.slice.end; c += LANES) {
-      long lanes = f.taps ? LANES : r.slice.end - c;
+    for (long slot = r.slice.begin; slot < r.slice.end; slot += LANES) {
+      long c = channel_at(slot, r.channels);
+      long lanes = f.taps ? LANES : r.channels;
       vfloat bias = r.bias ? load_partial(r.bias, c, lanes, false) : (vfloat){0};
       vfloat pixels[TILE];
       prefetch_share(next, TILE * f.step, c, f.bf16);
@@ -180,7 +188,7 @@ INLINE void sweep_row_as(const Row *shared, Form f) {
         pixels[p] = is_read ? load_partial(results, p * pixel_stride + c, lanes, f.bf16) : bias;
       }
       for (long i = 0; i < r.y.taps; i++) {
-        apply_filter_row(&r, f, table + i * width, c, count, r.taps + i * r.tap_row_stride + c,
+        apply_filter_row(&r, f, table + i * width, c, count, r.taps + i * r.tap_row_stride + slot,
                          pixels);
       }
       UNROLL
@@ -201,33 +209,35 @@ INLINE bool try_form(const Row *r, int taps, int step, bool sums_weight) {
   return true;
 }
 
-INLINE void sweep_row(Row r, bool sums_weight) {
-  if (r.bf16) {
-    sweep_row_as(&r, (Form){0, 1, true, sums_weight});
+// The even sizes are the phases of the input's gradient under a stride of 2.
+INLINE bool try_forms(const Row *r, bool sums_weight) {
+  if (r->bf16 || r->x.gap != 1 || r->channels < LANES) {
+    return false;
+  }
+  return try_form(r, 3, 1, sums_weight) || try_form(r, 3, 2, sums_weight) ||
+         try_form(r, 5, 1, sums_weight) || try_form(r, 5, 2, sums_weight) ||
+         try_form(r, 7, 1, sums_weight) || try_form(r, 7, 2, sums_weight) ||
+         (!sums_weight &&
+          (try_form(r, 1, 1, false) || try_form(r, 2, 1, false) || try_form(r, 4, 1, false)));
+}
+
+INLINE void sweep_row(const Row *r, bool sums_weight) {
+  if (try_forms(r, sums_weight)) {
     return;
   }
-  Row whole = r;
-  whole.slice.end -= length(r.slice) % LANES;
-  // The even sizes are the phases of the input's gradient under a stride of 2.
-  if (r.x.gap == 1 &&
-      (try_form(&whole, 3, 1, sums_weight) || try_form(&whole, 3, 2, sums_weight) ||
-       try_form(&whole, 5, 1, sums_weight) || try_form(&whole, 5, 2, sums_weight) ||
-       try_form(&whole, 7, 1, sums_weight) || try_form(&whole, 7, 2, sums_weight) ||
-       (!sums_weight && (try_form(&whole, 1, 1, false) || try_form(&whole, 2, 1, false) ||
-                         try_form(&whole, 4, 1, false))))) {
-    r.slice.begin = whole.slice.end;
-  }
-  if (length(r.slice) > 0) {
-    sweep_row_as(&r, (Form){0, 1, false, sums_weight});
+  if (r->bf16) {
+    sweep_row_as(r, (Form){0, 1, true, sums_weight});
+  } else {
+    sweep_row_as(r, (Form){0, 1, false, sums_weight});
   }
 }
 
 NOINLINE void convolve_row(const Row *r) {
-  sweep_row(*r, false);
+  sweep_row(r, false);
 }
 
 NOINLINE void sum_weight_row(const Row *r) {
-  sweep_row(*r, true);
+  sweep_row(r, true);
 }
 
 // Result row `index` of the sweep `y`, in one image.
@@ -257,8 +267,15 @@ INLINE Range rows_of(const Depthwise *d, long task) {
   return split(d->shape.images * d->shape.y.out_size, task / d->grid.columns, d->grid.rows);
 }
 
+// The channels that can be divided. The rest go to the last slice, which they overlap.
+INLINE long whole_lines(ConvShape s) {
+  return max(s.in_channels / LINE_FLOATS, 1) * LINE_FLOATS;
+}
+
 INLINE Range slice_of(const Depthwise *d, long task) {
-  return split_aligned(d->shape.in_channels, LINE_FLOATS, task % d->grid.columns, d->grid.columns);
+  long part = task % d->grid.columns;
+  Range slice = split_aligned(whole_lines(d->shape), LINE_FLOATS, part, d->grid.columns);
+  return (Range){slice.begin, part + 1 < d->grid.columns ? slice.end : d->shape.in_channels};
 }
 
 static void forward_task(const void *args, long task, long thread) {
@@ -310,13 +327,14 @@ static void reduce_thread(const void *args, long thread) {
   long taps = taps_of(s);
   Range vectors = split(ceil_div(s.in_channels, LANES) * taps, thread, d->threads);
   for (long n = vectors.begin; n < vectors.end; n++) {
-    long c = n / taps * LANES;
+    long slot = n / taps * LANES;
+    long c = channel_at(slot, s.in_channels);
     long tap = n % taps;
     vfloat sum = {0};
     for (long part = 0; part < d->grid.rows; part++) {
-      sum += load_f32(d->partial_sums + part * filter_floats(s) + tap * padded_channels(s) + c);
+      sum += load_f32(d->partial_sums + part * filter_floats(s) + tap * padded_channels(s) + slot);
     }
-    for (long lane = 0; lane < min(LANES, s.in_channels - c); lane++) {
+    for (long lane = slot - c; lane < min(LANES, s.in_channels - c); lane++) {
       d->grad_weight[(c + lane) * taps + tap] = sum[lane];
     }
   }
@@ -330,7 +348,7 @@ static Grid grid_of(ConvShape s, long threads) {
   };
   long rows = s.images * s.y.out_size;
   return grid_for((Extent){rows, 1, max(ceil_div(rows, TASKS_PER_THREAD * threads), 8), 1},
-                  (Extent){s.in_channels, LINE_FLOATS, padded_channels(s), SLICE_OVERHEAD},
+                  (Extent){whole_lines(s), LINE_FLOATS, padded_channels(s), SLICE_OVERHEAD},
                   threads);
 }
 
@@ -339,9 +357,11 @@ static Depthwise lay_out(const float *weight, ConvShape s, float *workspace, lon
   float *filters = workspace + padded_channels(s);
   long taps = taps_of(s);
   memset(workspace, 0, (padded_channels(s) + filter_floats(s)) * sizeof(float));
-  for (long tap = 0; tap < taps; tap++) {
-    for (long c = 0; c < s.in_channels; c++) {
-      filters[tap * padded_channels(s) + c] = weight[c * taps + tap];
+  for (long slot = 0; slot < s.in_channels; slot += LANES) {
+    const float *first = weight + channel_at(slot, s.in_channels) * taps;
+    for (long tap = 0; tap < taps; tap++) {
+      store_f32(filters + tap * padded_channels(s) + slot,
+                load_strided(first + tap, taps, s.in_channels));
     }
   }
   return (Depthwise){.zeros = workspace,

@@ -16,6 +16,7 @@ enum {
   BLOCK_FLOATS = 72 << 10,       // of packed weight, which stay in the L2 cache
   TASK_PIXELS = 2048,
   FEW_CHANNELS = 16,  // with fewer, a row of the window is read as one run
+  FEW_TARGETS = 4,    // channels that would leave most lanes idle
 };
 
 typedef struct {
@@ -112,18 +113,6 @@ NOINLINE void pack_forward(const Gather *g, const Block *b) {
                       to + tap * channels * PANEL);
     }
   }
-}
-
-INLINE vfloat load_strided(const float *from, long stride, long lanes) {
-  if (stride == 1) {
-    return load_partial(from, 0, lanes, false);
-  }
-  vfloat values = {0};
-  UNROLL
-  for (int lane = 0; lane < LANES; lane++) {
-    values[lane] = lane < lanes ? from[lane * stride] : 0;
-  }
-  return values;
 }
 
 NOINLINE void pack_backward(const Gather *g, const Block *shared) {
@@ -308,13 +297,95 @@ NOINLINE void multiply_tile(const Tile *t, const float *packed, long columns) {
   }
 }
 
-// A copy of the row of a window that begins at pixel `left` of `row`, with its padding.
+// For a target of a few channels, the lanes go along the depth instead. So each square of the
+// packed weight is transposed.
+static void transpose_panel(float *packed, long depth) {
+  for (long k = 0; k < depth; k += LANES) {
+    float square[LANES * LANES];
+    transpose_lanes(packed + k * PANEL, PANEL, square, LANES);
+    memcpy(packed + k * PANEL, square, FEW_TARGETS * LANES * sizeof(float));
+  }
+}
+
+// Gives [count][columns] vectors, whose lanes are yet to be added up.
+INLINE void dot_products(const Tile *t, const float *weights, int first, int count, int columns,
+                         float *to) {
+  vfloat sums[2 * TILE_PIXELS] = {0};
+  for (long run = 0; run < t->run_count; run++) {
+    const float **pixels = t->runs + run * TILE_PIXELS + first;
+    for (long k = 0; k < t->run_length; k += LANES, weights += LANES * PANEL) {
+      UNROLL
+      for (int i = 0; i < count; i++) {
+        vfloat values = load_f32(pixels[i] + k);
+        KEEP_IN_REGISTER(values);
+        UNROLL
+        for (int n = 0; n < columns; n++) {
+          sums[i * columns + n] += values * load_f32(weights + n * LANES);
+        }
+      }
+    }
+  }
+  UNROLL
+  for (int i = 0; i < count * columns; i++) {
+    store_f32(to + i * LANES, sums[i]);
+  }
+}
+
+INLINE void thin_tile_as(const Tile *t, const float *packed, int columns) {
+  enum {
+    ROOM = TILE_PIXELS * FEW_TARGETS + LANES
+  };
+  float vectors[ROOM * LANES];
+  float totals[ROOM];
+  int count = columns > 2 ? TILE_PIXELS / 2 : TILE_PIXELS;
+  for (int first = 0; first < TILE_PIXELS; first += count) {
+    dot_products(t, packed, first, count, columns, vectors + first * columns * LANES);
+  }
+  UNROLL
+  for (int i = TILE_PIXELS * columns; i % LANES; i++) {
+    store_f32(vectors + i * LANES, (vfloat){0});
+  }
+  for (int i = 0; i < TILE_PIXELS * columns; i += LANES) {
+    float square[LANES][LANES];
+    transpose_lanes(vectors + i * LANES, LANES, square[0], LANES);
+    vfloat total = load_f32(square[0]);
+    UNROLL
+    for (int lane = 1; lane < LANES; lane++) {
+      total += load_f32(square[lane]);
+    }
+    store_f32(totals + i, total);
+  }
+  for (int i = 0; i < TILE_PIXELS; i++) {
+    const float *addend = t->accumulate ? t->targets[i] : t->bias;
+    UNROLL
+    for (int n = 0; n < columns; n++) {
+      t->targets[i][n] = totals[i * columns + n] + (addend ? addend[n] : 0);
+    }
+  }
+}
+
+NOINLINE void thin_tile(const Tile *t, const float *packed, long columns) {
+  UNROLL
+  for (int n = 1; n <= FEW_TARGETS; n++) {
+    if (n == columns) {
+      thin_tile_as(t, packed, n);
+    }
+  }
+}
+
+// The row of a window that begins at pixel `left` of `row`: a copy, if it has padding.
 static const float *padded_run(const Block *b, const float *row, long left, float *to) {
   long channels = length(b->slice);
-  for (long k = 0; k < b->run_length; k++) {
-    long index = left * channels + k;
-    to[k] = is_within(index, b->x.source_size * channels) ? row[index] : 0;
+  Range inside = {max(-left, 0), min(b->x.taps, b->x.source_size - left)};
+  if (length(inside) == b->x.taps) {
+    return row + left * channels;
   }
+  if (length(inside) <= 0) {
+    return b->zeros;
+  }
+  memset(to, 0, b->run_length * sizeof(float));
+  memcpy(to + inside.begin * channels, row + (left + inside.begin) * channels,
+         length(inside) * channels * sizeof(float));
   return to;
 }
 
@@ -366,6 +437,10 @@ NOINLINE void multiply_block(const Gather *g, const Block *b, Range pixels) {
                .target_ahead = tiles_ahead * TILE_PIXELS * x.spacing * g->target_channels,
                .bias = g->bias ? g->bias + b->columns.begin : NULL,
                .accumulate = b->slice.begin > 0};
+  bool is_thin = length(b->columns) <= FEW_TARGETS && b->run_length % LANES == 0;
+  if (is_thin) {
+    transpose_panel(b->packed, depth_of(b));
+  }
   const float *source = g->source + b->slice.begin;
   float *target = g->target + b->columns.begin;
   Position p = position_of(pixels.begin, y.count, x.count);
@@ -393,7 +468,7 @@ NOINLINE void multiply_block(const Gather *g, const Block *b, Range pixels) {
         runs[run * TILE_PIXELS + i] = corner + offsets[run];
       }
     }
-    multiply_tile(&tile, b->packed, length(b->columns));
+    (is_thin ? thin_tile : multiply_tile)(&tile, b->packed, length(b->columns));
   }
 }
 

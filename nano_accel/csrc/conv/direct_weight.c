@@ -132,17 +132,23 @@ INLINE Prefetch prefetch_pixels(const float *images, long channels, Range slice,
                        channels * sizeof(float));
 }
 
+// A chunk of one factor, with a row for each pixel.
+typedef struct {
+  const float *first;
+  long stride;
+} Rows;
+
 // sums += grads' windows. It prefetches the two of `next` in turn.
-NOINLINE void multiply_chunk(const WeightGradient *g, const float *grads, const float *windows,
-                             GemmShape shape, float *sums, bool accumulate, const Prefetch *next) {
+NOINLINE void multiply_chunk(Rows grads, Rows windows, GemmShape shape, float *sums,
+                             bool accumulate, const Prefetch *next) {
   Prefetch own = next[0];
   bool is_first = true;
   long outputs = shape.rows;
   long columns = shape.columns;
-  Operands in = {.a = grads,
+  Operands in = {.a = grads.first,
                  .a_row_stride = 1,
-                 .a_depth_stride = padded_row(g->block_outputs),
-                 .b_stride = padded_row(g->block_columns),
+                 .a_depth_stride = grads.stride,
+                 .b_stride = windows.stride,
                  .depth = shape.depth,
                  .prefetch = &own};
   for (long j = 0; j < columns; j += NR) {
@@ -150,8 +156,8 @@ NOINLINE void multiply_chunk(const WeightGradient *g, const float *grads, const 
       own = next[1];
       is_first = false;
     }
-    in.b[0] = windows + j;
-    in.b[1] = windows + j + LANES;
+    in.b[0] = windows.first + j;
+    in.b[1] = windows.first + j + LANES;
     if (j + LANES < columns) {
       tile_column(in, outputs, 2, sums + j, columns, accumulate);
     } else {
@@ -177,34 +183,60 @@ static void write_row(const WeightGradient *g, Range inputs, long output, const 
   }
 }
 
+// Whether the microkernel can read such rows where they lie: in whole `units`, and without their
+// competing for a few cache sets.
+INLINE bool needs_no_copy(long channels, long unit) {
+  return channels % unit == 0 && channels % (4 * LINE_FLOATS) != 0;
+}
+
+static Rows grads_of(const WeightGradient *g, Range outputs, Range pixels, float *buffer) {
+  ConvShape s = g->shape;
+  Rows rows = {g->grad_output + pixels.begin * s.out_channels + outputs.begin, s.out_channels};
+  if (needs_no_copy(s.out_channels, 2)) {
+    return rows;
+  }
+  const float *end = g->grad_output + s.images * windows_per_image(s) * s.out_channels;
+  long stride = padded_row(g->block_outputs);
+  for (long n = 0; n < length(pixels); n++) {
+    copy_run(rows.first + n * rows.stride, length(outputs), end, buffer + n * stride);
+  }
+  return (Rows){buffer, stride};
+}
+
+INLINE bool is_pointwise(Side s) {
+  return s.taps == 1 && s.stride == 1 && s.size == s.out_size;
+}
+
+static Rows windows_of(const WeightGradient *g, Range inputs, Range pixels, float *buffer) {
+  ConvShape s = g->shape;
+  if (is_pointwise(s.y) && is_pointwise(s.x) && needs_no_copy(s.in_channels, LANES)) {
+    return (Rows){g->input + pixels.begin * s.in_channels + inputs.begin, s.in_channels};
+  }
+  expand_windows(g, inputs, pixels, buffer);
+  return (Rows){buffer, padded_row(g->block_columns)};
+}
+
 static void sum_task(const void *args, long task, long thread) {
   const WeightGradient *g = args;
   ConvShape s = g->shape;
   long blocks = g->blocks.rows * g->blocks.columns;
   Block b = block_of(g, task % blocks);
   Range pixels = split(s.images * windows_per_image(s), task / blocks, g->parts);
-  long grad_stride = padded_row(g->block_outputs);
-  long window_stride = padded_row(g->block_columns);
   float *grads = g->buffers + thread * thread_floats(g);
-  float *windows = grads + CHUNK * grad_stride;
-  float *sums =
-      g->parts > 1 ? g->partial_sums + task * block_floats(g) : windows + CHUNK * window_stride;
-  const float *end = g->grad_output + s.images * windows_per_image(s) * s.out_channels;
+  float *windows = grads + CHUNK * padded_row(g->block_outputs);
+  float *own_sums = windows + CHUNK * padded_row(g->block_columns);
+  float *sums = g->parts > 1 ? g->partial_sums + task * block_floats(g) : own_sums;
   long chunks = ceil_div(length(pixels), CHUNK);
   long step = ceil_div(length(pixels), chunks);
   for (long first = pixels.begin; first < pixels.end; first += step) {
     Range chunk = {first, min(first + step, pixels.end)};
-    for (long n = 0; n < length(chunk); n++) {
-      copy_run(g->grad_output + (first + n) * s.out_channels + b.outputs.begin, length(b.outputs),
-               end, grads + n * grad_stride);
-    }
-    expand_windows(g, b.inputs, chunk, windows);
     Range ahead = {chunk.end, min(chunk.end + step, pixels.end)};
     Range under = {pixel_under(s, ahead.begin), pixel_under(s, ahead.end)};
     Prefetch next[] = {prefetch_pixels(g->grad_output, s.out_channels, b.outputs, ahead),
                        prefetch_pixels(g->input, s.in_channels, b.inputs, under)};
     GemmShape shape = {round_up(length(b.outputs), 2), length(chunk), b.columns};
-    multiply_chunk(g, grads, windows, shape, sums, first > pixels.begin, next);
+    multiply_chunk(grads_of(g, b.outputs, chunk, grads), windows_of(g, b.inputs, chunk, windows),
+                   shape, sums, first > pixels.begin, next);
   }
   for (long o = 0; o < length(b.outputs) && g->parts == 1; o++) {
     write_row(g, b.inputs, b.outputs.begin + o, sums + o * b.columns);

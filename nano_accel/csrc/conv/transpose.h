@@ -1,8 +1,20 @@
-// The transposition that the weight's layouts need, which costs a convolution on small images as
-// much as a tenth of its time.
+// Reading a weight across its layout, which costs a convolution on small images as much as a tenth
+// of its time.
 #pragma once
 
 #include "arch/vector.h"
+
+INLINE vfloat load_strided(const float *from, long stride, long lanes) {
+  if (stride == 1) {
+    return load_partial(from, 0, lanes, false);
+  }
+  vfloat values = {0};
+  UNROLL
+  for (int lane = 0; lane < LANES; lane++) {
+    values[lane] = lane < lanes ? from[lane * stride] : 0;
+  }
+  return values;
+}
 
 #if LANES == 8 && defined(__AVX__)
 #include <immintrin.h>

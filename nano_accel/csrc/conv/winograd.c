@@ -1,6 +1,8 @@
 // 3x3 convolution of stride 1 by Winograd's F(4x4, 3x3): 36 products for 16 outputs, not 144. Its
 // stages are a transform, 36 GEMMs and the inverse transform. It computes in float32.
+// A filter of one row has a method of its own.
 #include "api/conv.h"
+#include "conv/winograd_1d.h"
 #include "conv/winograd_by_filter.h"
 #include "conv/winograd_by_tile.h"
 
@@ -15,9 +17,14 @@ static bool goes_by_filter(Convolution conv) {
   return conv.x.channels * conv.y.channels > (has_many_tiles ? LARGE_PLANE : SMALL_PLANE);
 }
 
-static long workspace_bytes(Convolution conv, bool sums_weight) {
-  return (goes_by_filter(conv) ? by_filter_floats : by_tile_floats)(conv, sums_weight) *
-         sizeof(float);
+static long workspace_bytes(Convolution conv, ConvShape shape, bool sums_weight) {
+  if (shape.y.taps == 1) {
+    return by_tile_floats(conv, points_for(shape.x.taps), sums_weight) * sizeof(float);
+  }
+  if (goes_by_filter(conv)) {
+    return by_filter_floats(conv, sums_weight) * sizeof(float);
+  }
+  return by_tile_floats(conv, PLANES, sums_weight) * sizeof(float);
 }
 
 // False if it has given up.
@@ -26,7 +33,13 @@ static bool convolve(Convolution conv, WeightGradient gradient, float *workspace
   long direct_sums_left = 64 + outputs / OUTPUTS_PER_DIRECT_SUM;
   conv.direct_sums_left = &direct_sums_left;
   gradient.direct_sums_left = &direct_sums_left;
-  (goes_by_filter(conv) ? convolve_by_filter : convolve_by_tile)(conv, gradient, workspace);
+  if (gradient.shape.y.taps == 1) {
+    convolve_1d(conv, gradient.shape.x, gradient.grad_weight, workspace);
+  } else if (goes_by_filter(conv)) {
+    convolve_by_filter(conv, gradient, workspace);
+  } else {
+    convolve_by_tile(conv, gradient, workspace);
+  }
   return direct_sums_left >= 0;
 }
 
@@ -42,7 +55,7 @@ static Convolution forward_pass(const void *input, void *output, ConvShape shape
 }
 
 long KERNEL(winograd_forward_workspace)(ConvShape shape, long threads) {
-  return workspace_bytes(forward_pass(NULL, NULL, shape, threads), false);
+  return workspace_bytes(forward_pass(NULL, NULL, shape, threads), shape, false);
 }
 
 bool KERNEL(winograd_forward)(const void *input, const float *weight, const float *bias,
@@ -50,7 +63,7 @@ bool KERNEL(winograd_forward)(const void *input, const float *weight, const floa
   Convolution conv = forward_pass(input, output, shape, threads);
   conv.weight = weight;
   conv.bias = bias;
-  return convolve(conv, (WeightGradient){0}, workspace);
+  return convolve(conv, (WeightGradient){.shape = shape}, workspace);
 }
 
 static Convolution backward_pass(const void *grad_output, void *grad_input, ConvShape shape,
@@ -59,15 +72,15 @@ static Convolution backward_pass(const void *grad_output, void *grad_input, Conv
       .images = shape.images,
       .x = output_images(grad_output, shape),
       .y = input_images(grad_input, shape),
-      .top_padding = 2 - shape.y.padding,
-      .left_padding = 2 - shape.x.padding,
+      .top_padding = shape.y.taps - 1 - shape.y.padding,
+      .left_padding = (shape.x.taps - 1) * shape.x.dilation - shape.x.padding,
       .backward = true,
       .threads = threads,
   };
 }
 
 long KERNEL(winograd_backward_workspace)(float *grad_weight, ConvShape shape, long threads) {
-  return workspace_bytes(backward_pass(NULL, NULL, shape, threads), grad_weight);
+  return workspace_bytes(backward_pass(NULL, NULL, shape, threads), shape, grad_weight);
 }
 
 bool KERNEL(winograd_backward)(const void *input, const float *weight, const void *grad_output,

@@ -135,7 +135,7 @@ static void convolve_task(const void *args, long task, long thread) {
       Range rows = rows_for_plane(p, &group);
       GemmShape shape = {round_up(length(rows), 2), length(xs), length(ys)};
       filter_gemm(planes + p * f->plane_stride + rows.begin * DEPTH_SLICE, DEPTH_SLICE,
-                  filters + p * FILTER_STRIDE, shape,
+                  filters + p * FILTER_STRIDE, shape, DEPTH_SLICE,
                   results + p * RESULT_STRIDE + rows.begin * length(ys), slice > 0, &next);
     }
   }

@@ -36,18 +36,19 @@ INLINE long block_plane_stride(long channels) {
   return (BLOCK_TILES + 1) * channels + PLANE_GAP;
 }
 
-INLINE long buffer_floats(long in, long out) {
-  return 2 * (in + out) + PLANES * (block_plane_stride(in) + block_plane_stride(out));
+INLINE long buffer_floats(long in, long out, long planes) {
+  return 2 * (in + out) + planes * (block_plane_stride(in) + block_plane_stride(out));
 }
 
-static Buffers buffers_of(const Convolution *conv, long thread) {
+static Buffers buffers_of(const Convolution *conv, long planes, long thread) {
   long in = conv->x.channels;
   long out = conv->y.channels;
   Buffers b = {.x_stride = block_plane_stride(in), .y_stride = block_plane_stride(out)};
-  b.zeros = memset(conv->buffers + thread * buffer_floats(in, out), 0, (in + out) * sizeof(float));
+  b.zeros = memset(conv->buffers + thread * buffer_floats(in, out, planes), 0,
+                   (in + out) * sizeof(float));
   b.discarded = b.zeros + in + out;
   b.x_planes = b.discarded + in + out;
-  b.y_planes = b.x_planes + PLANES * b.x_stride;
+  b.y_planes = b.x_planes + planes * b.x_stride;
   return b;
 }
 
@@ -114,7 +115,7 @@ NOINLINE void convolve_block(const ByTile *by, const Buffers *b, Range block, Wa
         memset(xs + length(rows) * in, 0, in * sizeof(float));
       }
       filter_gemm(xs, in, by->filters + p * stride, (GemmShape){round_up(length(rows), 2), in, out},
-                  ys, false, next_pixels);
+                  DEPTH_SLICE, ys, false, next_pixels);
     }
   }
 
@@ -137,7 +138,7 @@ static Range block_of(Range tiles, long index) {
 static void convolve_thread(const void *args, long thread) {
   const ByTile *by = args;
   const Convolution *conv = &by->conv;
-  Buffers buffers = buffers_of(conv, thread);
+  Buffers buffers = buffers_of(conv, PLANES, thread);
   if (by->gradient.grad_weight) {
     long floats = PLANES * filter_plane_stride(conv);
     float *sums = by->grad_filters + thread * floats;
@@ -172,21 +173,27 @@ static void transform_filters_thread(const void *args, long thread) {
   }
 }
 
-// Adds up the threads' planes, and transforms them back.
-static void weight_gradient_thread(const void *args, long thread) {
-  const ByTile *by = args;
-  const Convolution *conv = &by->conv;
-  long in = conv->y.channels;
+// Adds this thread's share of all the threads' planes to the first's, and gives that share.
+static Range add_up_planes(const Convolution *conv, float *grad_filters, long planes, long thread) {
   long stride = filter_plane_stride(conv);
-  Range own = split_aligned(conv->x.channels * in, LINE_FLOATS, thread, conv->threads);
-  for (long p = 0; p < PLANES; p++) {
-    float *sums = by->grad_filters + p * stride;
+  Range own =
+      split_aligned(conv->x.channels * conv->y.channels, LINE_FLOATS, thread, conv->threads);
+  for (long p = 0; p < planes; p++) {
+    float *sums = grad_filters + p * stride;
     for (long other = 1; other < conv->threads; other++) {
       for (long n = own.begin; n < own.end; n += LANES) {
-        *(vfloat *)(sums + n) += load_f32(sums + other * PLANES * stride + n);
+        *(vfloat *)(sums + n) += load_f32(sums + other * planes * stride + n);
       }
     }
   }
+  return own;
+}
+
+static void weight_gradient_thread(const void *args, long thread) {
+  const ByTile *by = args;
+  long in = by->conv.y.channels;
+  long stride = filter_plane_stride(&by->conv);
+  Range own = add_up_planes(&by->conv, by->grad_filters, PLANES, thread);
   for (long n = own.begin; n < own.end; n += LANES) {
     inverse_weight_gradient(&by->gradient, n / in, n % in, (Planes){by->grad_filters + n, stride},
                             false);
@@ -195,10 +202,10 @@ static void weight_gradient_thread(const void *args, long thread) {
 
 // The workspace holds the transformed weight, the threads' buffers, and then their gradients of the
 // transformed weight.
-static long by_tile_floats(Convolution conv, bool sums_weight) {
+static long by_tile_floats(Convolution conv, long planes, bool sums_weight) {
   long weights = 1 + (sums_weight ? conv.threads : 0);
-  return weights * PLANES * filter_plane_stride(&conv) +
-         conv.threads * buffer_floats(conv.x.channels, conv.y.channels);
+  return weights * planes * filter_plane_stride(&conv) +
+         conv.threads * buffer_floats(conv.x.channels, conv.y.channels, planes);
 }
 
 static void convolve_by_tile(Convolution conv, WeightGradient gradient, float *workspace) {
@@ -208,7 +215,7 @@ static void convolve_by_tile(Convolution conv, WeightGradient gradient, float *w
     queue_fill(queues + thread, 0, conv.y.data ? blocks : 0);
   }
   conv.buffers = workspace + PLANES * filter_plane_stride(&conv);
-  ByTile by = {conv, gradient, workspace, workspace + by_tile_floats(conv, false), queues};
+  ByTile by = {conv, gradient, workspace, workspace + by_tile_floats(conv, PLANES, false), queues};
   if (conv.y.data) {
     parallel_threads(transform_filters_thread, &by, conv.threads);
   }

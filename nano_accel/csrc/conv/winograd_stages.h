@@ -9,6 +9,7 @@
 #include "api/conv.h"
 #include "api/gemm.h"
 #include "conv/transpose.h"
+#include "conv/window.h"
 #include "conv/winograd_transforms.h"
 #include "gemm/microkernel.h"
 
@@ -206,19 +207,19 @@ NOINLINE void transform_filter_square(const Convolution *conv, long x_channel, l
   }
 }
 
-// ys = xs filters, in one plane.
+// ys = xs filters, in one plane. Each running sum takes `slice` channels.
 NOINLINE void filter_gemm(const float *xs, long x_stride, const float *filters, GemmShape shape,
-                          float *ys, bool accumulate, Prefetch *prefetch) {
+                          long slice, float *ys, bool accumulate, Prefetch *prefetch) {
   Prefetch own = *prefetch;
-  for (long c = 0; c < shape.depth; c += DEPTH_SLICE) {
-    Operands slice = {.a = xs + c,
-                      .a_row_stride = x_stride,
-                      .a_depth_stride = 1,
-                      .b = {filters + PANEL_WIDTH * c},
-                      .b_stride = PANEL_WIDTH,
-                      .depth = min(DEPTH_SLICE, shape.depth - c),
-                      .prefetch = &own};
-    small_gemm(slice, PANEL_WIDTH * shape.depth, shape.rows, shape.columns, ys,
+  for (long c = 0; c < shape.depth; c += slice) {
+    Operands operands = {.a = xs + c,
+                         .a_row_stride = x_stride,
+                         .a_depth_stride = 1,
+                         .b = {filters + PANEL_WIDTH * c},
+                         .b_stride = PANEL_WIDTH,
+                         .depth = min(slice, shape.depth - c),
+                         .prefetch = &own};
+    small_gemm(operands, PANEL_WIDTH * shape.depth, shape.rows, shape.columns, ys,
                accumulate || c > 0);
   }
   *prefetch = own;
@@ -303,22 +304,22 @@ NOINLINE void sum_directly(const Convolution *conv, void *const *window, long o,
 INLINE void inverse_tile_as(const Convolution *conv, Tile t, Range channels, Planes from,
                             float *discarded, bool bf16) {
   enum {
-    OUTPUTS = OUTPUT_SIDE * OUTPUT_SIDE
+    PIXELS = OUTPUT_SIDE * OUTPUT_SIDE
   };
-  void *pixels[OUTPUTS];
+  void *pixels[PIXELS];
   void *inputs[INPUT_SIDE * INPUT_SIDE];
   bool has_inputs = false;
   long rows = conv->y.height - t.top;
   long columns = conv->y.width - t.left;
   locate(conv->y, t, OUTPUT_SIDE, discarded, pixels);
   for (long c = channels.begin; c < channels.end; c += LANES) {
-    vfloat outputs[OUTPUTS];
+    vfloat outputs[PIXELS];
     vfloat bias = conv->bias ? load_f32(conv->bias + c) : (vfloat){0};
     vfloat noise = inverse_2d(OUTPUT_SIDE, from.first + c - channels.begin, from.stride,
                               rows >= OUTPUT_SIDE, columns >= OUTPUT_SIDE, outputs);
     vint suspect = is_not_finite(noise);
     UNROLL
-    for (int p = 0; p < OUTPUTS; p++) {
+    for (int p = 0; p < PIXELS; p++) {
       store(pixels[p], c, outputs[p] + bias, bf16);
       if (p / OUTPUT_SIDE < rows && p % OUTPUT_SIDE < columns) {
         suspect |= outputs[p] * outputs[p] < noise;
@@ -337,7 +338,7 @@ INLINE void inverse_tile_as(const Convolution *conv, Tile t, Range channels, Pla
       find_nonzero_inputs(conv, t, inputs);
       has_inputs = true;
     }
-    for (int p = 0; p < OUTPUTS; p++) {
+    for (int p = 0; p < PIXELS; p++) {
       int i = p / OUTPUT_SIDE;
       int j = p % OUTPUT_SIDE;
       vint noisy = outputs[p] * outputs[p] < noise;

@@ -30,6 +30,17 @@ def convolve(method, shapes, dtype):
         )
 
 
+def winograd_along_a_row(dtype):
+    for taps, gap in [(3, 1), (5, 3), (7, 2)]:
+        sides = Side.of(2, 1, 1, 1, 0, 0), Side.of(61, taps, 1, gap, gap, gap)
+        shape = ConvShape(5, 48, 32, *sides, False)
+        yield from with_gradients(
+            functools.partial(convolution.Convolution.apply, Winograd, shape),
+            functools.partial(F.conv2d, padding=(0, gap), dilation=(1, gap)),
+            *(image(*shape.input, dtype=dtype), torch.randn(32, 48, 1, taps), torch.randn(32)),
+        )
+
+
 def pool(candidates, function, dtype):
     for channels, window in [(48, (2, 2, 0)), (35, (3, 2, 1)), (32, (2, 3, 0))]:
         x = image(7, channels, 23, 26, dtype=dtype)
@@ -52,6 +63,8 @@ _CONVOLUTIONS = {
 }
 CASES = {
     **{name: functools.partial(convolve, *given) for name, given in _CONVOLUTIONS.items()},
+    "Winograd along a row": winograd_along_a_row,
     "max_pool": functools.partial(pool, pooling.candidates, F.max_pool2d),
     "average_pool": functools.partial(pool, pooling.average_candidates, F.avg_pool2d),
 }
+FLOAT32_ONLY = ["Winograd along a row"]
