@@ -123,13 +123,13 @@ INLINE long pixel_under(ConvShape s, long window) {
   return (p.image * s.y.size + min(y, s.y.size - 1)) * s.x.size + p.column * s.x.stride;
 }
 
-INLINE Prefetch prefetch_pixels(const float *images, long channels, Range slice, Range pixels) {
-  const float *first = images + pixels.begin * channels + slice.begin;
-  if (length(slice) == channels) {
-    return prefetch_bytes(first, length(pixels) * channels * sizeof(float));
+// A block of a matrix with `width` columns.
+INLINE Prefetch prefetch_slice(const float *matrix, long width, Range columns, Range rows) {
+  const float *first = matrix + rows.begin * width + columns.begin;
+  if (length(columns) == width) {
+    return prefetch_bytes(first, length(rows) * width * sizeof(float));
   }
-  return prefetch_rows(first, length(pixels), length(slice) * sizeof(float),
-                       channels * sizeof(float));
+  return prefetch_rows(first, length(rows), length(columns) * sizeof(float), width * sizeof(float));
 }
 
 // A chunk of one factor, with a row for each pixel.
@@ -183,16 +183,16 @@ static void write_row(const WeightGradient *g, Range inputs, long output, const 
   }
 }
 
-// Whether the microkernel can read such rows where they lie: in whole `units`, and without their
-// competing for a few cache sets.
-INLINE bool needs_no_copy(long channels, long unit) {
-  return channels % unit == 0 && channels % (4 * LINE_FLOATS) != 0;
+// Whether rows of this many channels compete for a few cache sets, and so had better be copied.
+INLINE bool is_aliased(long channels) {
+  return channels % (4 * LINE_FLOATS) == 0;
 }
 
 static Rows grads_of(const WeightGradient *g, Range outputs, Range pixels, float *buffer) {
   ConvShape s = g->shape;
   Rows rows = {g->grad_output + pixels.begin * s.out_channels + outputs.begin, s.out_channels};
-  if (needs_no_copy(s.out_channels, 2)) {
+  // A tile's rows come in pairs. It reads each cache line only thrice, so the L2 cache will do.
+  if (s.out_channels % 2 == 0 && (s.out_channels <= 256 || !is_aliased(s.out_channels))) {
     return rows;
   }
   const float *end = g->grad_output + s.images * windows_per_image(s) * s.out_channels;
@@ -209,7 +209,8 @@ INLINE bool is_pointwise(Side s) {
 
 static Rows windows_of(const WeightGradient *g, Range inputs, Range pixels, float *buffer) {
   ConvShape s = g->shape;
-  if (is_pointwise(s.y) && is_pointwise(s.x) && needs_no_copy(s.in_channels, LANES)) {
+  if (is_pointwise(s.y) && is_pointwise(s.x) && s.in_channels % LANES == 0 &&
+      !is_aliased(s.in_channels)) {
     return (Rows){g->input + pixels.begin * s.in_channels + inputs.begin, s.in_channels};
   }
   expand_windows(g, inputs, pixels, buffer);
@@ -232,8 +233,12 @@ static void sum_task(const void *args, long task, long thread) {
     Range chunk = {first, min(first + step, pixels.end)};
     Range ahead = {chunk.end, min(chunk.end + step, pixels.end)};
     Range under = {pixel_under(s, ahead.begin), pixel_under(s, ahead.end)};
-    Prefetch next[] = {prefetch_pixels(g->grad_output, s.out_channels, b.outputs, ahead),
-                       prefetch_pixels(g->input, s.in_channels, b.inputs, under)};
+    Prefetch next[] = {prefetch_slice(g->grad_output, s.out_channels, b.outputs, ahead),
+                       prefetch_slice(g->input, s.in_channels, b.inputs, under)};
+    if (length(ahead) == 0 && g->parts == 1 && !g->channels_last) {
+      Range columns = {b.inputs.begin * taps_of(s), b.inputs.end * taps_of(s)};
+      next[0] = prefetch_slice(g->grad_weight, window_size(s), columns, b.outputs);
+    }
     GemmShape shape = {round_up(length(b.outputs), 2), length(chunk), b.columns};
     multiply_chunk(grads_of(g, b.outputs, chunk, grads), windows_of(g, b.inputs, chunk, windows),
                    shape, sums, first > pixels.begin, next);
