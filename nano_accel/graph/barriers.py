@@ -43,6 +43,16 @@ def _before_start(plain: Callable[..., Any]) -> Callable[..., Any]:
     return start
 
 
+def _before_compiled(plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def start(callback: Any) -> Any:
+        if callback is not None:  # None is how PyTorch turns compiling off for a function
+            _settle()
+        return plain(callback)
+
+    torch_private.hide_from_dynamo(start)
+    return start
+
+
 def _settle() -> None:
     if not torch.compiler.is_dynamo_compiling() and (hooks := seats.local.seat.hooks) is not None:
         hooks.settle()
@@ -53,7 +63,7 @@ _PATCHES = [
     *(patches.shared(name, _before_call) for name in torch_private.HIDDEN_CALLS),
     *(patches.shared(name, _before_start) for name in torch_private.TRANSFORM_STARTS),
 ]
-_OF_DYNAMO = patches.shared(torch_private.COMPILED_START, _before_start)
+_OF_DYNAMO = patches.shared(torch_private.COMPILED_START, _before_compiled)
 
 
 class Barriers(contextlib.ExitStack):
@@ -80,7 +90,9 @@ def obstacle() -> str | None:
 @functools.lru_cache(maxsize=1)
 def _obstacle(objects_loaded: int) -> str | None:
     if extension := native_library.call("tensor_extension"):
-        return f"{extension.decode(errors='replace')} can read a tensor's memory past PyTorch's hooks"
+        return (
+            f"{extension.decode(errors='replace')} can read a tensor's memory past PyTorch's hooks"
+        )
     return None if _sees_apply() else "this version of PyTorch applies custom functions unseen"
 
 

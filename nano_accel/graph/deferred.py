@@ -16,12 +16,31 @@ from nano_accel.system import pytree, torch_private
 METADATA = {
     *(
         getattr(Tensor, name).__get__
-        for name in "is_cpu is_cuda is_meta is_mps is_nested is_quantized is_sparse layout".split()
+        for name in [
+            "is_cpu",
+            "is_cuda",
+            "is_meta",
+            "is_mps",
+            "is_nested",
+            "is_quantized",
+            "is_sparse",
+            "layout",
+        ]
     ),
     *(
         getattr(owner, name)
-        for name in "__len__ element_size get_device is_complex is_contiguous is_floating_point "
-        "ndimension nelement numel stride".split()
+        for name in [
+            "__len__",
+            "element_size",
+            "get_device",
+            "is_complex",
+            "is_contiguous",
+            "is_floating_point",
+            "ndimension",
+            "nelement",
+            "numel",
+            "stride",
+        ]
         for owner in (Tensor, torch)
         if hasattr(owner, name)
     ),
@@ -75,7 +94,9 @@ class Deferred(Tensor):
         return resolved(self).as_subclass(cls)
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if function not in METADATA:
             first = args[0] if args else None
@@ -88,7 +109,9 @@ class Deferred(Tensor):
             return function(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         """Native code has got hold of one, below autograd, as in `torch.Tensor(x)`."""
         for tensor in pytree.tensors((args, kwargs)):
             if type(tensor) is Deferred:
@@ -135,7 +158,6 @@ def _resolve_from_below(placeholder: Deferred) -> None:
     with torch_private.unobserved():
         if learns:
             placeholder.register_hook(lambda grad: placeholder.backward(grad, retain_graph=True))
-    with torch_private.above_autograd():
-        resolved(placeholder)
+    resolved(placeholder)
     if learns:
         torch_private.forget_hook_table(placeholder)

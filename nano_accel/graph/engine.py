@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 import os
 import sys
 import weakref
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from nano_accel.graph import deferred, recorder
-from nano_accel.graph.deferred import Deferred, Source
+from nano_accel.graph.deferred import Source
 from nano_accel.graph.demand import Demand
 from nano_accel.graph.nodes import Graph, Input
 from nano_accel.graph.recorder import Recorder, Signatures
@@ -24,7 +23,7 @@ from nano_accel.graph.remainder import Remainder
 from nano_accel.graph.rules import RULES, SAME, Signature
 from nano_accel.graph.run import Host, Plan, Run
 from nano_accel.hooks.calls import WeakTensorSet, can_replace
-from nano_accel.system import copy_on_write, torch_private
+from nano_accel.system import copy_on_write
 
 PRINT_VARIABLE = "NANO_ACCEL_PRINT_GRAPHS"
 # In all the cached plans together.
@@ -123,7 +122,7 @@ class Model:
         if recording is None or not recording.is_open:
             return
         if has_returned and _awaits_loss(recording):
-            with recording.as_recorded():
+            with recording.state.restored():
                 recording.outlive_call()
             self._engine.leave(recording, recording.inputs.values())
         else:
@@ -158,8 +157,14 @@ class Model:
     def _compute(self, recording: Recording, is_last: bool) -> None:
         engine, visible = self._engine, recording.visible()
         if recording.progress is None:
-            plan, inputs = engine.plan(self, recording.entries, visible), recording.inputs_as_recorded()
-            recording.progress = Run(plan, inputs, engine.host, self._rows(plan, inputs, is_last)), inputs
+            plan, inputs = (
+                engine.plan(self, recording.entries, visible),
+                recording.inputs_as_recorded(),
+            )
+            recording.progress = (
+                Run(plan, inputs, engine.host, self._rows(plan, inputs, is_last)),
+                inputs,
+            )
         run, inputs = recording.progress
         run.finish()
         remainder = None
@@ -188,7 +193,9 @@ class Model:
         demand = Demand(plan.graph, inputs, spares)
         if any(node.base in demand.rows for node in plan.visible):
             # A weight is copied when the optimizer writes to it, if the outputs are still held.
-            copied = (x for x in inputs.values() if x.requires_grad or not copy_on_write.can_share(x))
+            copied = (
+                x for x in inputs.values() if x.requires_grad or not copy_on_write.can_share(x)
+            )
             if demand.saved_macs() < _MACS_FOR_A_BYTE * sum(each.nbytes for each in copied):
                 demand = Demand(plan.graph, inputs, False)
         if demand.rows:
@@ -198,8 +205,16 @@ class Model:
 
 def _awaits_loss(recording: Recording) -> bool:
     """Whether its last call gives a large head's logits, in training."""
-    last = recording.entries[recording.base_of(len(recording.entries) - 1)] if recording.entries else None
+    last = (
+        recording.entries[recording.base_of(len(recording.entries) - 1)]
+        if recording.entries
+        else None
+    )
     if last is None or type(last) is Input or recording.has_writes:
         return False
     call = last[0]
-    return call.kind == "linear" and call.output.requires_grad and call.output.shape[-1] >= _FEWEST_CLASSES
+    return (
+        call.kind == "linear"
+        and call.output.requires_grad
+        and call.output.shape[-1] >= _FEWEST_CLASSES
+    )

@@ -31,7 +31,7 @@ class Meta(NamedTuple):
         return math.prod(self.shape)
 
     def __str__(self) -> str:
-        return str([*self.shape]) + f" {self.dtype}"[6:] * (self.dtype is not torch.float32)
+        return str([*self.shape]) + f" {str(self.dtype)[6:]}" * (self.dtype is not torch.float32)
 
 
 @dataclasses.dataclass(eq=False)
@@ -146,7 +146,8 @@ class Graph:
         return "\n".join(
             f"{names[node]} = {node.call.name if node.call else 'input'}"
             f"({', '.join(names[each] for each in node.inputs)}) {node.meta}"
-            + "  # held by Python" * node.is_visible
+            + "  # held by Python"
+            * node.is_visible
             for node in self.nodes
         )
 

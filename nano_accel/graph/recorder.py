@@ -14,14 +14,23 @@ from torch import Tensor, nn
 from nano_accel.graph import deferred
 from nano_accel.graph.deferred import METADATA, Deferred
 from nano_accel.graph.nodes import Meta
-from nano_accel.graph.recording import Owner, Recording, autograd_mode
+from nano_accel.graph.recording import Owner, Recording
 from nano_accel.graph.rules import RULES, SAME, Signature, Site
 from nano_accel.graph.rules.signature import spelled
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, by_parts, can_replace
 from nano_accel.system import pytree, torch_private
 
 _MOST_SIGNATURES = 20_000
-_CONSTANTS = {int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
+_CONSTANTS = {
+    int,
+    float,
+    str,
+    type(None),
+    type(...),
+    torch.dtype,
+    torch.device,
+    torch.memory_format,
+}
 # The place of an argument of which only the metadata is read.
 _TEMPLATES = {
     **dict.fromkeys(spelled("new_empty new_zeros new_ones new_full new_tensor", [Tensor]), 0),
@@ -31,7 +40,10 @@ _TEMPLATES = {
 _OF_METADATA = {
     *METADATA,
     *spelled("size dim", [Tensor]),
-    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim", "device", "requires_grad")),
+    *(
+        getattr(Tensor, name).__get__
+        for name in ("shape", "dtype", "ndim", "device", "requires_grad")
+    ),
 }
 # Their names don't say that they write, or that they hand the memory out.
 _MAY_WRITE = "batch_norm instance_norm embedding numpy array dlpack data_ptr storage backward grad"
@@ -65,7 +77,11 @@ class Signatures:
 
     def _infer(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         learns = torch.is_grad_enabled()
-        with torch_private.unobserved(), torch.inference_mode(False), torch.set_grad_enabled(learns):
+        with (
+            torch_private.unobserved(),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(learns),
+        ):
             try:
                 args, kwargs = pytree.map_tensors(_on_meta, (args, kwargs))
                 return RULES[function](Site(function, args, kwargs, self._passes), *args, **kwargs)
@@ -90,7 +106,12 @@ def _described(values: Any, tensors: list[Any]) -> tuple[Any, ...]:
             # 1 and 1.0 are equal, and so are 0.0 and -0.0.
             found.append(value.hex() if kind is float else value)
         elif kind is nn.Parameter or kind is Tensor:
-            if value.layout is not torch.strided or not value.is_cpu or value.is_nested or value.is_neg():
+            if (
+                value.layout is not torch.strided
+                or not value.is_cpu
+                or value.is_nested
+                or value.is_neg()
+            ):
                 raise _Unusual
             tensors.append(value)
             found.append((value.shape, value.stride(), value.dtype, value.requires_grad))
@@ -116,7 +137,7 @@ _NO_TENSORS = _NoTensors()
 def record(recording: Recording, found: Any, tensors: list[Any]) -> Any:
     """The deferred result. None if the recording can't take the call."""
     with recording.lock:
-        if not recording.is_open or recording.mode != autograd_mode():
+        if not recording.is_open or not recording.state.has_same_autograd():
             return None
         if type(found) is list:
             return tuple(recording.add(each, tensors, ()) for each in found)
@@ -201,4 +222,7 @@ def _may_write(function: Any) -> bool:
 def _is_torchs(function: Any) -> bool:
     if isinstance(function, types.FunctionType):
         return function.__module__ in ("torch._tensor", "torch.functional", "torch.nn.functional")
-    return isinstance(function, (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType))
+    return isinstance(
+        function,
+        (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType),
+    )

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -15,6 +14,7 @@ from nano_accel.graph import deferred
 from nano_accel.graph.deferred import Deferred
 from nano_accel.graph.nodes import OUTPUT, Input, Meta
 from nano_accel.graph.rules import Signature
+from nano_accel.graph.thread_state import ThreadState
 from nano_accel.ops import layouts
 from nano_accel.system import copy_on_write, torch_private
 
@@ -25,16 +25,12 @@ class Owner(Protocol):
     def extend(self, recording: Recording, function: Any, args: Any, kwargs: Any) -> Any: ...
 
 
-def autograd_mode() -> tuple[bool, bool]:
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-
-
 class Recording:
     def __init__(self, owner: Owner) -> None:
         # As `Graph` takes them.
         self.entries: list[Any] = []
         self.inputs: dict[int, Tensor] = {}
-        self.mode, self.is_open, self.lock = autograd_mode(), True, threading.RLock()
+        self.state, self.is_open, self.lock = ThreadState(), True, threading.RLock()
         # What the owner has made of it, so that an interrupted run can go on.
         self.progress: Any = None
         # The inputs as they were, if it outlives the model's call.
@@ -82,10 +78,17 @@ class Recording:
     def _can_replace(self, target: Any, signature: Signature) -> bool:
         """A change in place becomes a new value, where nothing else can see the old one."""
         if type(target) is not Deferred:
-            is_alone = torch_private.native_owners(target) == 1 and not torch_private.other_views(target)
+            is_alone = torch_private.native_owners(target) == 1 and not torch_private.other_views(
+                target
+            )
             is_free = type(target) is Tensor and not (target.requires_grad or target.is_inference())
             is_free = is_free and not copy_on_write.has_outside_writers(target)
-            return signature.call.kind == "scatter" and is_alone and is_free and not self.conflicts([target], True)
+            return (
+                signature.call.kind == "scatter"
+                and is_alone
+                and is_free
+                and not self.conflicts([target], True)
+            )
         base = self._bases[target._number]
         others = (n for n in self._views.get(base, ()) if n != target._number)
         if base in self._saved or any(map(self._is_alive, others)):
@@ -159,25 +162,11 @@ class Recording:
         return self._owner.extend(self, function, args, kwargs)
 
     def resolve(self, is_last: bool = False) -> None:
-        with self.lock, self.as_recorded():
+        with self.lock, self.state.restored():
             self.is_open = False
             if self.entries:
                 self._owner.compute(self, is_last)
                 self.entries, self.inputs, self.copies, self.progress = [], {}, None, None
-
-    @contextlib.contextmanager
-    def as_recorded(self) -> Iterator[None]:
-        """A value may be needed under anything: `no_grad`, autocast, a mode or checkpointing."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch_private.unobserved())
-            if autograd_mode() != self.mode:
-                stack.enter_context(torch.inference_mode(self.mode[1]))
-                stack.enter_context(torch.set_grad_enabled(self.mode[0]))
-            if torch.is_autocast_enabled("cpu"):
-                stack.enter_context(torch.autocast("cpu", enabled=False))
-            if torch_private.saved_tensors_are_hooked():
-                stack.enter_context(torch_private.without_saved_tensor_hooks())
-            yield
 
 
 def _with_values(tensor: Tensor, values: Tensor) -> Tensor:

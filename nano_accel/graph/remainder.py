@@ -13,7 +13,7 @@ from torch import Tensor
 from nano_accel.graph import deferred
 from nano_accel.graph.deferred import Deferred
 from nano_accel.graph.run import Host, Run
-from nano_accel.system import torch_private
+from nano_accel.graph.thread_state import ThreadState
 
 
 class Remainder:
@@ -27,7 +27,7 @@ class Remainder:
     ) -> None:
         self._rows, self._on_read = [*run.rows.values()], on_read
         self._filling: Run | None = Run(run.plan, inputs, host, {}, run.gaps)
-        self._is_inference = torch.is_inference_mode_enabled()
+        self._state = ThreadState()
         self._placeholders: list[weakref.ref[Deferred]] = []
         self._lock = threading.RLock()
 
@@ -43,11 +43,9 @@ class Remainder:
         return None
 
     def resolve(self) -> None:
-        with self._lock, torch_private.unobserved():
+        with self._lock, self._state.restored(), torch.no_grad():
             if self._filling is not None:
-                with torch.inference_mode(self._is_inference), torch.no_grad():
-                    with torch.autocast("cpu", enabled=False):
-                        self._filling.finish()
+                self._filling.finish()
                 for rows in self._rows:
                     rows.is_outdated = True
                 self._filling = None

@@ -50,7 +50,9 @@ def step_for(node: Node, on_fallback: OnFallback) -> Step | None:
     if call.kind == "cross_entropy":
         return _fused(node, CrossEntropy(*call.options["settings"]), call.kind, on_fallback)
     if "whole" in call.options:
-        return functools.partial(_part, (node.inputs[0], call.options["whole"]), call.options["place"])
+        return functools.partial(
+            _part, (node.inputs[0], call.options["whole"]), call.options["place"]
+        )
     return functools.partial(_STEPS[call.kind], call) if call.kind in _STEPS else None
 
 

@@ -20,7 +20,7 @@ from nano_accel.ops.candidates import Candidates, Implementation, Operator, are_
 from nano_accel.ops.dropout import dropped
 from nano_accel.ops.fallback import recomputed
 from nano_accel.ops.fused_attention import Attention, Scores
-from nano_accel.system import native_library, torch_private
+from nano_accel.system import torch_private
 
 _FEWEST_MACS = 1 << 22
 # The weights are kept for backward. Up to this length they are no larger than other activations.
@@ -159,7 +159,9 @@ class _Fused:
     def forward(operands: Any, output: Tensor, options: _Options) -> tuple[Any, ...]:
         kernel, own = _Fused.kernel(operands, options), _with_float_mask(operands)
         is_direct = output.stride(3) == 1
-        forward = kernel.into(output, own, None, True) if is_direct else kernel.forward(own, None, True)
+        forward = (
+            kernel.into(output, own, None, True) if is_direct else kernel.forward(own, None, True)
+        )
         if not is_direct:
             output.copy_(forward.output)
         return kernel, *forward.kept

@@ -16,7 +16,9 @@ from nano_accel.system import aliases, native_library
 def total_norm(grads: Sequence[Any]) -> Tensor | None:
     """None if it leaves them to PyTorch, as it does when the norm is not finite."""
     spans = _spans(grads)
-    norm = math.sqrt(native_library.call("sum_of_squares", spans, len(grads))) if spans else math.inf
+    norm = (
+        math.sqrt(native_library.call("sum_of_squares", spans, len(grads))) if spans else math.inf
+    )
     return torch.scalar_tensor(norm, dtype=torch.float32, device="cpu") if norm < 1e19 else None
 
 

@@ -38,7 +38,9 @@ class Scores(NamedTuple):
 class Attention(Kernel):
     """The first operands are the query, the key and the value, with or without a head dimension."""
 
-    def __init__(self, scores: Scores, query: Sequence[int], key: Sequence[int], bf16: bool) -> None:
+    def __init__(
+        self, scores: Scores, query: Sequence[int], key: Sequence[int], bf16: bool
+    ) -> None:
         self.scores, self._rank = scores, len(query)
         self.saves = {0, 1, 2, *(place for place in scores[:4] if place is not None)}
         heads = (query[1], key[1]) if self._rank == 4 else (1, 1)

@@ -77,7 +77,9 @@ class _Fused(torch.autograd.Function):
         fusion, rows, results = given
         results.append(forward := fusion.kernel.forward(operands, rows, True))
         saved = (each if place in fusion.saves else None for place, each in enumerate(operands))
-        ctx.save_for_backward(*saved, forward.output if fusion.saves_output else None, *forward.kept)
+        ctx.save_for_backward(
+            *saved, forward.output if fusion.saves_output else None, *forward.kept
+        )
         ctx.own = fusion, rows, forward.state, [(each.shape, each.dtype) for each in operands]
         return forward.output
 

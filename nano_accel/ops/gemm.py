@@ -40,7 +40,9 @@ def multiply_transposed(left: Tensor, right: Tensor, rows: Tensor) -> Tensor:
     """`left[rows].T @ right[rows]`, of row-major float32 matrices."""
     out = layouts.floats(left.shape[1], right.shape[1])
     factors = (left, 1, left.stride(0), False, None, rows), matrix(right, rows)
-    native_library.call("gemm", *factors, None, out, False, len(out), (len(out), len(rows), out.shape[1]))
+    native_library.call(
+        "gemm", *factors, None, out, False, len(out), (len(out), len(rows), out.shape[1])
+    )
     return out
 
 

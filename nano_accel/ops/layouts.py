@@ -60,7 +60,9 @@ def channels_last(tensor: Tensor) -> Tensor:
 
 
 def with_contiguous_gradient(tensor: Tensor) -> Tensor:
-    return Relaid.apply(tensor, None) if tensor.requires_grad and torch.is_grad_enabled() else tensor
+    return (
+        Relaid.apply(tensor, None) if tensor.requires_grad and torch.is_grad_enabled() else tensor
+    )
 
 
 class Relaid(torch.autograd.Function):

@@ -41,7 +41,9 @@ class Pointwise(Kernel):
         order = _order(self.shape, forms, self._forward.needs_whole_rows or rows is not None)
         return self.run_forward(slots, order, rows)
 
-    def run_forward(self, slots: dict[int, Operand], order: Sizes, rows: LiveRows | None) -> Forward:
+    def run_forward(
+        self, slots: dict[int, Operand], order: Sizes, rows: LiveRows | None
+    ) -> Forward:
         forms = {slot: form for slot, (_, form) in slots.items()}
         output = _new(slots, 0, _dense(self.shape, order))
         self._forward.run(self.shape, order, slots, rows)

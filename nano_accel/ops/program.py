@@ -90,7 +90,9 @@ class Program:
         uses.update([*stores.values(), *sums.values()])
         steps: dict[object, _Step] = {}
         for part in parts:
-            step = _Step(part, expression.RUNS_AS.get(part.operation, part.operation), part.arguments)
+            step = _Step(
+                part, expression.RUNS_AS.get(part.operation, part.operation), part.arguments
+            )
             for product, other in (part.arguments, part.arguments[::-1]) * (step.name == "add"):
                 if product.operation == "mul" and uses[product] == 1 and step.name == "add":
                     step = _Step(part, "fma", (*product.arguments, other))
@@ -128,7 +130,9 @@ class Program:
             table.extend(strides[place] for _, strides in dims)
             table.extend((forms[place].is_bytes, sums[place], start))
         counts = self._registers, len(forms), sum(sums), len(forms) - 1 if skips else -1
-        return array.array("q", [*(size for size, _ in dims), self.needs_whole_rows, *counts]), table
+        return array.array(
+            "q", [*(size for size, _ in dims), self.needs_whole_rows, *counts]
+        ), table
 
 
 class _Step(NamedTuple):

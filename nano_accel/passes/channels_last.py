@@ -98,7 +98,9 @@ class ChannelsLast(Pass):
             return output
 
         calls.models.add(Order.CHANNELS_LAST, call)
-        with job.reporting_use(self.name, "no 2-D convolution gained; oneDNN has no float64 kernels"):
+        with job.reporting_use(
+            self.name, "no 2-D convolution gained; oneDNN has no float64 kernels"
+        ):
             yield "convolutions and the layers between them run in NHWC"
 
 

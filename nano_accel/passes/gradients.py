@@ -56,7 +56,9 @@ def _total_norm(plain: Callable[..., Any]) -> Callable[..., Any]:
 
 def _clip_with_norm(plain: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(plain)
-    def scale(parameters: Any, max_norm: float, total_norm: Any, *others: Any, **options: Any) -> Any:
+    def scale(
+        parameters: Any, max_norm: float, total_norm: Any, *others: Any, **options: Any
+    ) -> Any:
         if type(parameters) is list and _on_clip():
             grads = [grad for each in parameters if (grad := each.grad) is not None]
             if clip.scale(grads, float(max_norm), total_norm):

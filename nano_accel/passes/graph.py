@@ -59,7 +59,10 @@ class _Host:
         if kind is None:
             return proceed(module, args, kwargs)
         model = self.engine.model(module)
-        if reason := self._obstacle(module) or model.habits.needs_plain * "it has a second derivative":
+        if (
+            reason := self._obstacle(module)
+            or model.habits.needs_plain * "it has a second derivative"
+        ):
             self.reason, calls.worked = reason, True  # the next call may be free to
             return proceed(module, args, kwargs)
         if self._barriers.lacks_dynamo():

@@ -32,6 +32,9 @@ def has_outside_writers(tensor: Tensor) -> bool:
 def is_unchanged(tensor: Tensor, copy: Tensor) -> bool:
     if torch_private.is_copy_on_write(copy):
         addresses = map(torch_private.address_to_read, (tensor, copy))
-        if len({*addresses}) == 1 and (tensor.shape, tensor.stride()) == (copy.shape, copy.stride()):
+        if len({*addresses}) == 1 and (tensor.shape, tensor.stride()) == (
+            copy.shape,
+            copy.stride(),
+        ):
             return True
     return tensor.dtype is copy.dtype and tensor.equal(copy)

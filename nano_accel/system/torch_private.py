@@ -291,7 +291,9 @@ def remove_function_mode(mode: TorchFunctionMode) -> None:
 
 def takes_flash_kernel(*arguments: Any, **options: Any) -> bool:
     """For these arguments of `scaled_dot_product_attention`. Otherwise it takes its math path."""
-    return torch._fused_sdp_choice(*arguments, **options) == torch._C._SDPBackend.FLASH_ATTENTION.value
+    return (
+        torch._fused_sdp_choice(*arguments, **options) == torch._C._SDPBackend.FLASH_ATTENTION.value
+    )
 
 
 def softmax_backward(grad: Tensor, output: Tensor) -> Tensor:
@@ -490,8 +492,10 @@ def is_profiled() -> bool:
     return torch._C._autograd._profiler_enabled()
 
 
-@contextlib.contextmanager
-def above_autograd() -> Iterator[None]:
-    """Inside `__torch_dispatch__`, lets operators be recorded by autograd again."""
-    with torch.overrides.enable_reentrant_dispatch():
-        yield
+def dispatch_keys() -> tuple[Any, Any]:
+    """This thread's, which say whether autograd and autocast see its operators."""
+    return torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+
+
+def with_dispatch_keys(keys: tuple[Any, Any]) -> contextlib.AbstractContextManager[Any]:
+    return torch._C._ForceDispatchKeyGuard(*keys)

@@ -312,7 +312,15 @@ def test_auto_is_one_process_where_the_model_cant_be_tried(monkeypatch):
 def test_the_report_accounts_for_each_part_of_a_step():
     report = outcome(num_processes=2)[1].report
     assert report.steps == 2
-    assert [*report.spent] == ["data", "forward", "backward", "exchange", "optimizer", "tuning", "other"]
+    assert [*report.spent] == [
+        "data",
+        "forward",
+        "backward",
+        "exchange",
+        "optimizer",
+        "tuning",
+        "other",
+    ]
     assert min(report.spent.values()) > 0
     assert sum(report.spent.values()) <= report.seconds
     assert "mean of 2: data" in str(report)

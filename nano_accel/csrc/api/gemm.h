@@ -22,8 +22,8 @@ typedef struct {
   long columns;
 } GemmShape;
 
-// out = a b + bias. It multiplies in bf16 if `a` or `out` is bf16. If `a` has a row index, which must
-// rise, the results go to the same rows of `out`, and the rest of its `out_rows` are zeroed.
+// out = a b + bias. It multiplies in bf16 if `a` or `out` is bf16. If `a` has a row index, which
+// must rise, the results go to the same rows of `out`, and the rest of its `out_rows` are zeroed.
 void KERNEL(gemm)(Matrix a, Matrix b, const float *bias, void *out, bool out_bf16, long out_rows,
                   GemmShape shape, void *workspace, long threads);
 long KERNEL(gemm_workspace)(bool out_bf16, GemmShape shape, long threads);

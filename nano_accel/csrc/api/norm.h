@@ -62,11 +62,11 @@ long KERNEL(group_norm_backward_workspace)(NormShape shape, long threads);
 // For a norm that is fused as (x - mean) * scale + shift. An image's statistics are `stride` from
 // the next one's, and `coefficients` is [mean, scale, shift][images][channels].
 void KERNEL(norm_coefficients)(const float *mean, const float *variance, long stride,
-                               const float *weight, const float *bias, double eps, float *coefficients,
-                               NormShape shape);
+                               const float *weight, const float *bias, double eps,
+                               float *coefficients, NormShape shape);
 
-// From the gradients of that scale and shift to those of the weight and the bias. `corrections` gets
-// p and q: through the statistics, the input's gradient gains p * (x - mean) + q.
+// From the gradients of that scale and shift to those of the weight and the bias. `corrections`
+// gets p and q: through the statistics, the input's gradient gains p * (x - mean) + q.
 void KERNEL(norm_corrections)(const float *variance, long stride, const float *weight, double eps,
                               const float *grad_scale, const float *grad_shift, long group_size,
                               float *grad_weight, float *grad_bias, float *corrections,

@@ -37,7 +37,7 @@ typedef struct {
   long strides[4];
   long column_stride;
   long is_bytes;
-  long sums;      // its size, if it is summed into; otherwise 0
+  long sums;        // its size, if it is summed into; otherwise 0
   long sums_start;  // among all the operands' sums
 } Operand;
 

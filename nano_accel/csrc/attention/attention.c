@@ -1,6 +1,7 @@
-// Attention in float32, with masks, biases, dropout and grouped heads. A task takes blocks of queries
-// through every stage while their keys are in cache. It skips the keys that are masked for a whole
-// block, the queries that are not live, and in the backward pass those whose gradient is zero.
+// Attention in float32, with masks, biases, dropout and grouped heads. A task takes blocks of
+// queries through every stage while their keys are in cache. It skips the keys that are masked for
+// a whole block, the queries that are not live, and in the backward pass those whose gradient is
+// zero.
 #include "api/attention.h"
 
 #include "arch/threads.h"
@@ -30,7 +31,8 @@ INLINE long parts_of(AttentionShape s, long threads) {
 
 long KERNEL(attention_block)(AttentionShape s, long threads) {
   s.block = LARGEST_BLOCK;
-  while (s.block > SMALLEST_BLOCK && s.batch * s.key_heads * blocks_of(s) < TASKS_PER_THREAD * threads) {
+  while (s.block > SMALLEST_BLOCK &&
+         s.batch * s.key_heads * blocks_of(s) < TASKS_PER_THREAD * threads) {
     s.block /= 2;
   }
   return s.block;
@@ -341,7 +343,8 @@ static void softmax_backward(const Attention *a, Block b, const float *probabili
     vfloat sum = {0};
     for (long j = 0, index = i * count; j < count; j += LANES, index += LANES) {
       __builtin_prefetch(probabilities + index + 4 * count);
-      vfloat weight = dropped(scores, row, load_f32(probabilities + index), b.keys.begin + j, s.keys);
+      vfloat weight =
+          dropped(scores, row, load_f32(probabilities + index), b.keys.begin + j, s.keys);
       vfloat product = weight * load_f32(grad + index);
       store_f32(weights + index, weight);
       store_f32(grad + index, product);
@@ -356,7 +359,8 @@ static void softmax_backward(const Attention *a, Block b, const float *probabili
       vfloat of_score = load_f32(grad + index) - load_f32(probabilities + index) * means[i];
       vint filled = is_filled(scores, row, j, s.keys);
       vfloat of_bias = (vfloat)((vint)of_score & ~filled);
-      store_f32(grad + index, select_float((vint){0} - (int)scores->fills_score, of_bias, of_score));
+      store_f32(grad + index,
+                select_float((vint){0} - (int)scores->fills_score, of_bias, of_score));
       if (a->grad_bias) {
         store_partial(grad_bias_of(a, b, b.live.begin + i), j, of_bias, s.keys - j, false);
       }

@@ -111,5 +111,6 @@ INLINE vfloat dropped(const Scores *s, Row row, vfloat values, long j, long keys
   if (!row.dropout) {
     return values;
   }
-  return values * (CONVERT(load_bytes(row.dropout + j, keys - j), vfloat) * (float)s->dropout_scale);
+  return values *
+         (CONVERT(load_bytes(row.dropout + j, keys - j), vfloat) * (float)s->dropout_scale);
 }

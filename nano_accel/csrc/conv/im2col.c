@@ -196,7 +196,7 @@ static void backward_weight_thread(const void *args, long thread) {
   Buffers own = buffers_of(b->workspace, s, 0, thread);
   long weights = window_size(s) * s.out_channels;
   Matrix sums = row_major(b->grad_weights + thread * weights, s.out_channels, false);
-  memset(sums.data, 0, weights * sizeof(float));
+  memset((void *)sums.data, 0, weights * sizeof(float));
   Range windows = split(s.images * windows_per_image(s), thread, b->threads);
   for (long first = windows.begin; first < windows.end; first += CHUNK) {
     long count = min(CHUNK, windows.end - first);

@@ -201,9 +201,8 @@ static void macrokernel(const Block *shared, long index, float *packed_a, Prefet
   for (long i = top; i < bottom; i += MR, tile.a += MR * PACKED_ROW) {
     Matrix addend_rows = submatrix(block.addend, i, 0);
     Matrix out_rows = submatrix(block.out, i, 0);
-    bool is_whole = i + MR <= s.rows &&
-                    row_offset(out_rows, MR - 1) - row_offset(out_rows, 0) ==
-                        (MR - 1) * out_rows.row_stride;
+    bool is_whole = i + MR <= s.rows && row_offset(out_rows, MR - 1) - row_offset(out_rows, 0) ==
+                                            (MR - 1) * out_rows.row_stride;
     if (is_whole) {
       addend_rows = without_index(addend_rows);
       out_rows = without_index(out_rows);
@@ -356,8 +355,8 @@ long KERNEL(gemm_workspace)(bool out_bf16, GemmShape shape, long threads) {
   return (threads * GEMM_WORKSPACE_FLOATS + partial_sums) * sizeof(float);
 }
 
-void KERNEL(gemm)(Matrix a, Matrix b, const float *bias, void *out, bool out_bf16, long out_rows, GemmShape shape,
-                  void *workspace, long threads) {
+void KERNEL(gemm)(Matrix a, Matrix b, const float *bias, void *out, bool out_bf16, long out_rows,
+                  GemmShape shape, void *workspace, long threads) {
   void *partial_sums = out;
   if (needs_partial_sums(shape, out_bf16)) {
     partial_sums = (float *)workspace + threads * GEMM_WORKSPACE_FLOATS;
@@ -378,7 +377,7 @@ void KERNEL(gemm)(Matrix a, Matrix b, const float *bias, void *out, bool out_bf1
   for (long thread = 0; thread < threads; thread++) {
     queue_fill(queues + thread, 0, 0);
   }
-  ParallelGemm p = {whole,  grid_columns_for(shape, threads), last_blocks, queues, workspace,
-                    threads, out_rows};
+  ParallelGemm p = {
+      whole, grid_columns_for(shape, threads), last_blocks, queues, workspace, threads, out_rows};
   parallel_threads(gemm_thread, &p, threads);
 }

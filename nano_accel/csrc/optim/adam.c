@@ -172,7 +172,8 @@ void KERNEL(adam_step)(const AdamTensors *tensors, long count, AdamOptions optio
     values += tensors[n].count;
   }
   long tasks = min(TASKS_PER_THREAD * threads, values / TASK_SIZE + 1);
-  parallel_tasks(step_task, &(Step){tensors, count, options, tasks}, tasks, tasks > 1 ? threads : 1);
+  parallel_tasks(step_task, &(Step){tensors, count, options, tasks}, tasks,
+                 tasks > 1 ? threads : 1);
 }
 
 // A message holds blocks of new values, and then their indices. An unused one's tensor is -1.

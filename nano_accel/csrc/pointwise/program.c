@@ -197,9 +197,7 @@ INLINE vfloat evaluate(int operation, vfloat v[4], vfloat low, vfloat high) {
   vfloat b = v[1];
   vfloat c = v[2];
   vfloat d = v[3];
-  switch (operation) {
-    POINTWISE(AS_CASE)
-  }
+  switch (operation) { POINTWISE(AS_CASE) }
   return a;
 }
 

@@ -3,7 +3,14 @@
 from __future__ import annotations
 
 from nano_accel.graph.nodes import Graph
-from nano_accel.graph.rewrites import attention, copies, message_passing, padding, pointwise, rotation
+from nano_accel.graph.rewrites import (
+    attention,
+    copies,
+    message_passing,
+    padding,
+    pointwise,
+    rotation,
+)
 
 # In this order: the patterns come before fusion, which would take their parts.
 _REWRITES = (

@@ -47,7 +47,9 @@ class _Match:
     def _add_whole(self, bias: Node) -> bool:
         is_free = "addend" not in self.terms and _is_constant(bias)
         replaces_bias = "mask" in self.terms and not self.settings["fills_score"]
-        return self._add("addend", bias) if is_free else not replaces_bias and self._add("bias", bias)
+        return (
+            self._add("addend", bias) if is_free else not replaces_bias and self._add("bias", bias)
+        )
 
     def _add(self, name: str, term: Node) -> bool:
         is_new = name not in self.terms and term.meta.dtype is torch.float32
@@ -93,7 +95,10 @@ def fuse(graph: Graph) -> bool:
         options = {"kernel": kernel, "operator": "attention"}
         name = "+".join(["attention", *match.terms])
         plain = _plain(node, inputs)
-        node.call, node.inputs = Call("fused", name, node.meta, plain, options, kernel.saves), inputs
+        node.call, node.inputs = (
+            Call("fused", name, node.meta, plain, options, kernel.saves),
+            inputs,
+        )
         changed = True
     return changed
 
@@ -115,7 +120,10 @@ def _built_in(node: Node) -> tuple[_Match, Node, Node, Node] | None:
     elif options["has_mask"] and not match.add_bias(node.inputs[3]):
         return None
     if "dropout" in options:
-        match.terms["dropout"], match.settings["dropout_scale"] = node.inputs[-1], options["dropout"]
+        match.terms["dropout"], match.settings["dropout_scale"] = (
+            node.inputs[-1],
+            options["dropout"],
+        )
     return match, *node.inputs[:3]
 
 
@@ -194,4 +202,6 @@ def _keeps_order(node: Node) -> bool:
     strides, offset = node.options["window"]
     walked = [(n, step) for n, step in zip(node.meta.shape, strides, strict=True) if n > 1 and step]
     sizes = [size for size, _ in walked]
-    return not offset and tuple(step for _, step in walked) == dense_strides(sizes, range(len(sizes)))
+    return not offset and tuple(step for _, step in walked) == dense_strides(
+        sizes, range(len(sizes))
+    )

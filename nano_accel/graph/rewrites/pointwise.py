@@ -21,7 +21,9 @@ def fuse(graph: Graph) -> bool:
     taken: set[Node] = set()
     order = {node: place for place, node in enumerate(graph.nodes)}
     for root in reversed(graph.of_kind("pointwise", "norm")):
-        is_reduction = root.options.get("is_by_rows") and root.meta.shape != root.inputs[0].meta.shape
+        is_reduction = (
+            root.options.get("is_by_rows") and root.meta.shape != root.inputs[0].meta.shape
+        )
         if root in taken or is_reduction:
             continue
         group = _group(root, order)
@@ -34,7 +36,11 @@ def fuse(graph: Graph) -> bool:
 
 def is_simple(node: Node) -> bool:
     form = node.options.get("form")
-    return form is not None and form.operation in _SIMPLE and not any(a.arguments for a in form.arguments)
+    return (
+        form is not None
+        and form.operation in _SIMPLE
+        and not any(a.arguments for a in form.arguments)
+    )
 
 
 def _group(root: Node, order: dict[Node, int]) -> list[Node]:
@@ -81,7 +87,9 @@ def _replace(root: Node, group: list[Node]) -> None:
         expressions[node] = build(*map(expressions.get, node.inputs[: 1 if node is norm else None]))
     learning = tuple(slot for slot, node in enumerate(inputs) if node.meta.requires_grad)
     described = norm and _described(norm, inputs)
-    kernel = _kernel(described, expressions[root], root.meta.shape, learning * root.meta.requires_grad)
+    kernel = _kernel(
+        described, expressions[root], root.meta.shape, learning * root.meta.requires_grad
+    )
     names = [node.call.name for node in group if node.call]
     options = {"kernel": kernel, "operator": norm.call.name if norm and norm.call else "pointwise"}
     call = Call("fused", "+".join(names), root.meta, replay(root, inputs), options, kernel.saves)
@@ -100,7 +108,9 @@ def _described(norm: Node, inputs: list[Node]) -> fused_norm.Norm:
     names = "weight", "bias", "running_mean", "running_var"
     found: Any = (places.get(name) and inputs.index(norm.inputs[places[name]]) for name in names)
     numbers = settings.get("training", True), settings.get("momentum", 0.0), settings["eps"]
-    return fused_norm.Norm(inputs.index(norm.inputs[0]), *found, settings.get("num_groups"), *numbers)
+    return fused_norm.Norm(
+        inputs.index(norm.inputs[0]), *found, settings.get("num_groups"), *numbers
+    )
 
 
 @functools.lru_cache(maxsize=4096)

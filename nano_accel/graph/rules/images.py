@@ -35,7 +35,9 @@ def _pair(value: Any, rank: int, filler: int) -> tuple[int, ...]:
     return (filler,) * (2 - rank) + sizes * (rank // len(sizes))
 
 
-def _convolution(site: Site, input: Tensor, weight: Tensor, bias: Any = None, *_: Any, **__: Any) -> Any:
+def _convolution(
+    site: Site, input: Tensor, weight: Tensor, bias: Any = None, *_: Any, **__: Any
+) -> Any:
     name, rank = site.function.__name__, int(site.function.__name__[-2])
     if not {"convolution", "channels_last"} <= {*site.passes} or input.dim() != rank + 2:
         return None
@@ -56,7 +58,10 @@ def _convolution(site: Site, input: Tensor, weight: Tensor, bias: Any = None, *_
         return None
     found = signature.other(site, order_of(input) or order_of(weight))
     call = found.call
-    call.kind, call.options = "convolution", {"settings": settings, "transposed": "transpose" in name}
+    call.kind, call.options = (
+        "convolution",
+        {"settings": settings, "transposed": "transpose" in name},
+    )
     found.starts = call.output.numel // outputs * weight.numel() >= _FEWEST_MACS
     return found
 
@@ -69,7 +74,9 @@ def _image_function(site: Site, input: Tensor, *_: Any, **kwargs: Any) -> Signat
     if site.function is F.max_pool2d:
         call.kind, call.options = "pooling", {"args": site.args[1:], "kwargs": kwargs}
     elif "adaptive_avg" in call.name and len(dims) == int(call.name[-2]):
-        if call.output.numel == input.shape[:2].numel():  # the gradient of a sum is never written out
+        if (
+            call.output.numel == input.shape[:2].numel()
+        ):  # the gradient of a sum is never written out
             count = input.shape[2:].numel()
             call.plain = lambda x: x.sum(dims, True) / count
     return found
@@ -126,12 +133,24 @@ def _batch_norm(
     running = [each for each in (running_mean, running_var) if each is not None]
     if len(running) == 1 or not (training or running) or any(t.requires_grad for t in running):
         return None
-    given = {"running_mean": running_mean, "running_var": running_var, "weight": weight, "bias": bias}
-    return _norm(site, input, given, training=bool(training), momentum=float(momentum), eps=float(eps))
+    given = {
+        "running_mean": running_mean,
+        "running_var": running_var,
+        "weight": weight,
+        "bias": bias,
+    }
+    return _norm(
+        site, input, given, training=bool(training), momentum=float(momentum), eps=float(eps)
+    )
 
 
 def _group_norm(
-    site: Site, input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    site: Site,
+    input: Tensor,
+    num_groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
 ) -> Signature | None:
     if type(num_groups) is not int or num_groups < 1 or input.shape[1] % num_groups:
         return None

@@ -59,7 +59,9 @@ def _matmul(site: Site, input: Tensor, other: Tensor) -> Any:
         return None
     if input.shape[:-2] != other.shape[:-2] or input.shape[-1] != other.shape[-2]:
         return None
-    call = Call("matmul", name, result((*input.shape[:-1], other.shape[-1]), input, other), torch.matmul)
+    call = Call(
+        "matmul", name, result((*input.shape[:-1], other.shape[-1]), input, other), torch.matmul
+    )
     for place, (own, partner) in enumerate(((input, other), (other, input))):
         is_kept = own.dim() == 3 or own.is_contiguous() or own.mT.is_contiguous()
         call.saves = [*call.saves, *[place] * (is_kept and signature.learns(partner))]
@@ -99,7 +101,9 @@ def _attention(
     is_flash = torch_private.takes_flash_kernel(*real, dropout_p, is_causal, enable_gqa=enable_gqa)
     order = program.order_of(torch.empty_like(query).stride()) if is_flash else ()
     plain = _with_dropout(options) if dropout_p else site.bound()
-    call = Call("attention", "attention", result(query.shape, *operands, order=order), plain, options)
+    call = Call(
+        "attention", "attention", result(query.shape, *operands, order=order), plain, options
+    )
     if is_flash and call.output.requires_grad:
         call.saves = [OUTPUT, *(n for n, each in enumerate(operands) if each.is_floating_point())]
     backends = _backends()
@@ -110,7 +114,9 @@ def _attention(
         strides = program.dense_strides(of_scores, range(4))
         return [dropout.kept(of_scores, strides, dropout_p)] if dropout_p else []
 
-    return site.signature(call, operands, starts=query.numel() * keys >= _FEWEST_MACS, prepare=prepare)
+    return site.signature(
+        call, operands, starts=query.numel() * keys >= _FEWEST_MACS, prepare=prepare
+    )
 
 
 def _backends() -> tuple[bool, bool]:
@@ -139,7 +145,9 @@ def _with_dropout(options: dict[str, Any]) -> Any:
         if options["causal"]:
             mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device="cpu").tril()
         if mask is not None:
-            scores = scores + (mask if mask.is_floating_point() else torch.where(mask, 0, -math.inf))
+            scores = scores + (
+                mask if mask.is_floating_point() else torch.where(mask, 0, -math.inf)
+            )
         return (torch_private.safe_softmax(scores) * (masks[-1] * options["dropout"])) @ value
 
     return plain
@@ -163,7 +171,9 @@ def _cross_entropy(
     meta, classes = result(target.shape if reduction == "none" else (), input), input.shape[1]
     options = {"settings": (ignore_index, float(label_smoothing), reduction)}
     is_large = input.numel() >= _FEWEST_LOGITS
-    call = Call("cross_entropy" if is_large else "other", "cross_entropy", meta, site.bound(), options)
+    call = Call(
+        "cross_entropy" if is_large else "other", "cross_entropy", meta, site.bound(), options
+    )
     call.saves = [1] * meta.requires_grad
 
     def prepare(_: Tensor, labels: Tensor) -> list[Tensor] | None:

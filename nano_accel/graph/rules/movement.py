@@ -11,7 +11,15 @@ from torch import Tensor
 
 from nano_accel.graph.nodes import Call, Meta
 from nano_accel.graph.rules import images
-from nano_accel.graph.rules.signature import SAME, Rule, Signature, Site, are_floats, result, spelled
+from nano_accel.graph.rules.signature import (
+    SAME,
+    Rule,
+    Signature,
+    Site,
+    are_floats,
+    result,
+    spelled,
+)
 
 
 def _meta_of(output: Tensor) -> Meta:
@@ -112,7 +120,11 @@ def _cat(site: Site, tensors: Sequence[Tensor], dim: int = 0) -> Signature | Non
     if any(each.dtype is not torch.float32 for each in tensors):
         return None
     orders = {images.order_of(each) for each in tensors}
-    shape = *parts[0].shape[:dim], sum(each.shape[dim] for each in parts), *parts[0].shape[dim + 1 :]
+    shape = (
+        *parts[0].shape[:dim],
+        sum(each.shape[dim] for each in parts),
+        *parts[0].shape[dim + 1 :],
+    )
     meta = result(shape, *parts, order=orders.pop() if len(orders) == 1 else ())
     if len(parts) == 1:
         return copy(site, parts[0], meta)
@@ -177,7 +189,9 @@ def _scatter_add(site: Site, input: Tensor, dim: int, index: Tensor, src: Tensor
 
 _METHODS = torch, Tensor
 _BY_RULE: dict[Rule, list[Any]] = {
-    _reshape: spelled("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze", _METHODS),
+    _reshape: spelled(
+        "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze", _METHODS
+    ),
     _copy: spelled("contiguous clone", _METHODS),
     _cast: spelled("to float cpu type_as", [Tensor]),
     _detach: spelled("detach", _METHODS),

@@ -13,7 +13,15 @@ from torch import Tensor
 
 from nano_accel.graph.nodes import OUTPUT, Call, Meta
 from nano_accel.graph.rules import signature
-from nano_accel.graph.rules.signature import SAME, Rule, Signature, Site, are_floats, result, spelled
+from nano_accel.graph.rules.signature import (
+    SAME,
+    Rule,
+    Signature,
+    Site,
+    are_floats,
+    result,
+    spelled,
+)
 from nano_accel.ops import dropout, program
 from nano_accel.ops.expression import Expression, load, make, where
 
@@ -127,7 +135,9 @@ def _miniature(tensor: Tensor) -> Tensor:
     return values.requires_grad_(tensor.requires_grad).clone().as_strided(shape, strides)
 
 
-def _dropout(site: Site, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+def _dropout(
+    site: Site, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Any:
     if p == 0 or (not training and 0 <= p <= 1):
         return SAME
     if not (are_floats(input) and "dropout" in site.passes and dropout.can_draw(p)):
@@ -150,7 +160,9 @@ def _dropout(site: Site, input: Tensor, p: float = 0.5, training: bool = True, i
 
 def _row_call(site: Site, meta: Meta, build: Callable[..., Any], saves: list[int]) -> Signature:
     """`build` takes the tensors."""
-    call = Call("other", site.function.__name__, meta, site.bound(), saves=saves * meta.requires_grad)
+    call = Call(
+        "other", site.function.__name__, meta, site.bound(), saves=saves * meta.requires_grad
+    )
     if site.tensors[0].shape[-1] <= _LONGEST_ROW:
         _give_expression(call, build, len(site.tensors))
         call.options["is_by_rows"] = True
@@ -176,7 +188,9 @@ def _norm(
     shape, is_rms = input.shape[-1:], site.function is F.rms_norm
     if not are_floats(input, weight, bias) or tuple(normalized_shape) != shape:
         return None
-    if any(each.shape != shape for each in site.tensors[1:]) or (is_rms and not input.is_contiguous()):
+    if any(each.shape != shape for each in site.tensors[1:]) or (
+        is_rms and not input.is_contiguous()
+    ):
         return None
     epsilon = torch.finfo(torch.float32).eps if eps is None else float(eps)
 
@@ -189,7 +203,9 @@ def _norm(
     return _row_call(site, result(input.shape, *site.tensors), build, [*range(len(site.tensors))])
 
 
-def _softmax(site: Site, input: Tensor, dim: Any = None, dtype: Any = None, _stacklevel: int = 3) -> Any:
+def _softmax(
+    site: Site, input: Tensor, dim: Any = None, dtype: Any = None, _stacklevel: int = 3
+) -> Any:
     if dim is None or dtype not in (None, torch.float32) or not are_floats(input):
         return None
     if not _is_last(dim, input):

@@ -70,11 +70,15 @@ Rule = Callable[..., Any]
 
 
 def spelled(names: str, owners: Sequence[Any] = (torch, Tensor, F)) -> list[Any]:
-    return [getattr(owner, name) for name in names.split() for owner in owners if hasattr(owner, name)]
+    return [
+        getattr(owner, name) for name in names.split() for owner in owners if hasattr(owner, name)
+    ]
 
 
 def learns(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+    return torch.is_grad_enabled() and any(
+        each is not None and each.requires_grad for each in tensors
+    )
 
 
 def are_floats(*tensors: Any) -> bool:
@@ -121,4 +125,6 @@ def other(site: Site, order: Sequence[int] = ()) -> Signature:
     if type(output) is not Tensor or not are_floats(output):
         raise TypeError("it gives no float32 tensor")
     meta, saves = result(output.shape, output, order=order), places_of(saved, site.tensors, output)
-    return site.signature(Call("other", site.function.__name__, meta, plain, saves=saves), site.tensors)
+    return site.signature(
+        Call("other", site.function.__name__, meta, plain, saves=saves), site.tensors
+    )
