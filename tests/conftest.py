@@ -85,3 +85,6 @@ def every_pass_applies(monkeypatch):
         if setting[1] != "_FEWEST_TO_SKIP":
             monkeypatch.setattr(*setting)
     monkeypatch.setattr(Tuner, "choose", lambda _, key, names, measure: names["PyTorch" in names])
+    forcing.cache.for_passes.cache_clear()
+    yield
+    forcing.cache.for_passes.cache_clear()

@@ -6,16 +6,20 @@ import warnings
 
 from nano_accel import accelerate
 from nano_accel.autotune import Tuner
+from nano_accel.graph import cache
+from nano_accel.graph.rewrites import attention
+from nano_accel.graph.rules import images, layers, movement, pointwise
 from nano_accel.ops import catalog, gemm, linear
 from nano_accel.passes import channels_last, fused
 from nano_accel.system import native_library
 from nano_accel.system.patching import patched
 
 _OPERATORS = {sys.modules[operator.candidates.__module__] for operator in catalog.operators()}
+_OF_GRAPH = attention, images, layers, movement, pointwise
 THRESHOLDS = [
     *(
         (module, name, 1)
-        for module in (*_OPERATORS, gemm, channels_last, fused)
+        for module in (*_OPERATORS, *_OF_GRAPH, gemm, channels_last, fused)
         for name in vars(module)
         if name.startswith("_FEWEST_")
     ),
@@ -70,9 +74,11 @@ def _force(turn, lowered):
         tuner.choices[key] = choice
         return choice
 
+    cache.for_passes.cache_clear()  # the rules have read the thresholds
     for setting in (*(THRESHOLDS if lowered else ()), (Tuner, "choose", choose)):
         _in_force.enter_context(patched(*setting))
 
 
 def _release():
     _in_force.close()
+    cache.for_passes.cache_clear()

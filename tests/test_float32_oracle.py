@@ -78,7 +78,7 @@ STRADDLING = {
     "pooling": (lambda: after_convolution(nn.MaxPool2d(2)), (3, 40, 40), 2),
     "gelu": (lambda: nn.Sequential(nn.Linear(4, 512), nn.GELU()), (100, 4), 2),
     "attention": (lambda: Attention(4, 192), (60, 4), 18),
-    "lstm": (lambda: Lstm(64, 64, batch_first=True), (30, 64), 17),
+    "lstm": (lambda: Lstm(16, 16, batch_first=True), (7, 16), 18),
 }
 
 

@@ -2,38 +2,43 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
-import os
-import sys
 import weakref
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from nano_accel.graph import deferred, recorder
+from nano_accel.graph import cache, deferred, recorder
 from nano_accel.graph.deferred import Source
 from nano_accel.graph.demand import Demand
-from nano_accel.graph.nodes import Graph, Input
-from nano_accel.graph.recorder import Recorder, Signatures
+from nano_accel.graph.nodes import Input
+from nano_accel.graph.recorder import Recorder
 from nano_accel.graph.recording import Recording
 from nano_accel.graph.remainder import Remainder
 from nano_accel.graph.rules import RULES, SAME, Signature
-from nano_accel.graph.run import Host, Plan, Run
+from nano_accel.graph.run import Plan, Run
 from nano_accel.hooks.calls import WeakTensorSet, can_replace
+from nano_accel.ops.candidates import Candidates
 from nano_accel.system import copy_on_write
 
-PRINT_VARIABLE = "NANO_ACCEL_PRINT_GRAPHS"
-# In all the cached plans together.
-_MOST_NODES = 100_000
 # Each holds the weights as they were, so only this many calls' outputs stay uncomputed.
 _MOST_UNRESOLVED = 2
 # Copying a byte of the weights takes about as long as this many multiply-accumulates.
 _MACS_FOR_A_BYTE = 20
 # From this many outputs on, a model's last layer waits for a loss that is computed outside it.
 _FEWEST_CLASSES = 1000
+
+
+class Call(Protocol):
+    """What the engine needs from the accelerated call."""
+
+    def fastest(self, operator: str, candidates: Candidates | None) -> Tensor | None: ...
+
+    def note(self, operator: str) -> None: ...
+
+    def failed(self, operator: str, error: Exception) -> None: ...
 
 
 @dataclasses.dataclass
@@ -54,11 +59,9 @@ class Habits:
 
 
 class Engine:
-    def __init__(self, host: Host, passes: Collection[str], timed: Callable[..., Any]) -> None:
-        self.host, self.signatures, self.timed = host, Signatures(passes), timed
+    def __init__(self, host: Call, passes: Collection[str], timed: Callable[..., Any]) -> None:
+        self.host, self.cache, self.timed = host, cache.for_passes(frozenset(passes)), timed
         self._models: weakref.WeakKeyDictionary[nn.Module, Model] = weakref.WeakKeyDictionary()
-        self._plans: collections.OrderedDict[Any, Plan] = collections.OrderedDict()
-        self._nodes = 0
         self._unresolved: list[weakref.ref[Source]] = []
         self._shared = WeakTensorSet()
 
@@ -66,21 +69,6 @@ class Engine:
         if module not in self._models:
             self._models[module] = Model(self)
         return self._models[module]
-
-    def plan(self, model: Model, entries: list[Any], visible: Collection[int]) -> Plan:
-        key = model, tuple(entries), tuple(visible)
-        plan = self._plans.pop(key, None)
-        if plan is None:
-            graph = Graph(entries, visible)
-            before = os.environ.get(PRINT_VARIABLE) and str(graph)
-            plan = Plan(graph, model.on_fallback)
-            if before:
-                print(f"Recorded:\n{before}\n\nRewritten:\n{graph}\n", file=sys.stderr)
-            self._nodes += len(entries)
-            while self._nodes > _MOST_NODES and self._plans:
-                self._nodes -= len(self._plans.popitem(last=False)[0][1])
-        self._plans[key] = plan
-        return plan
 
     def leave(self, source: Source, inputs: Collection[Tensor]) -> None:
         """Takes note of deferred tensors that outlive their model's call."""
@@ -113,10 +101,11 @@ class Model:
 
     def __init__(self, engine: Engine) -> None:
         self.habits, self._engine = Habits(), engine
+        self.fastest, self.note = engine.host.fastest, engine.host.note
 
     def start(self) -> Recorder:
         self.habits.calls += 1
-        return Recorder(self, self._engine.signatures)
+        return Recorder(self, self._engine.cache.signatures)
 
     def end(self, recording: Recording | None, has_returned: bool) -> None:
         if recording is None or not recording.is_open:
@@ -139,7 +128,7 @@ class Model:
         tensors: list[Any] = []
         if function not in RULES or not can_replace() or torch.is_autocast_enabled("cpu"):
             return None
-        found = self._engine.signatures.of(function, args, kwargs, tensors)
+        found = self._engine.cache.signatures.of(function, args, kwargs, tensors)
         if found is SAME:
             return args[0]
         kinds = "reshape", "strided", "copy", "cross_entropy"
@@ -158,11 +147,11 @@ class Model:
         engine, visible = self._engine, recording.visible()
         if recording.progress is None:
             plan, inputs = (
-                engine.plan(self, recording.entries, visible),
+                engine.cache.plan(recording.entries, visible),
                 recording.inputs_as_recorded(),
             )
             recording.progress = (
-                Run(plan, inputs, engine.host, self._rows(plan, inputs, is_last)),
+                Run(plan, inputs, self, self._rows(plan, inputs, is_last)),
                 inputs,
             )
         run, inputs = recording.progress
@@ -174,7 +163,7 @@ class Model:
                 node.number: copy_on_write.copy_of(x.detach()) if node.is_held else x
                 for node, x in zip(run.plan.inputs, used, strict=True)
             }
-            remainder = Remainder(run, copies, engine.host, self.habits.was_read_late)
+            remainder = Remainder(run, copies, self, self.habits.was_read_late)
         for node in run.plan.visible:
             placeholder = visible.get(node.number)
             if placeholder is None or placeholder._source is not recording:

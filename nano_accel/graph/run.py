@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -18,13 +18,12 @@ from nano_accel.system import torch_private
 
 
 class Host(Protocol):
-    """What a run needs from the accelerated call."""
+    """As in `steps.Context`."""
 
-    def fastest(self, operator: str, candidates: Candidates | None) -> Tensor | None: ...
+    fastest: Callable[[str, Candidates | None], Tensor | None]
+    note: Callable[[str], None]
 
-    def note(self, operator: str) -> None: ...
-
-    def failed(self, operator: str, error: Exception) -> None: ...
+    def on_fallback(self, operator: str, error: Exception | None) -> None: ...
 
 
 class _Step(NamedTuple):
@@ -38,7 +37,7 @@ class _Step(NamedTuple):
 
 
 class Plan:
-    def __init__(self, graph: Graph, on_fallback: steps.OnFallback) -> None:
+    def __init__(self, graph: Graph) -> None:
         rewrites.apply(graph)
         self.graph, self.can_skip = graph, demand.can_skip(graph)
         self.inputs = [node for node in graph.nodes if node.call is None]
@@ -48,7 +47,7 @@ class Plan:
             if not node.is_visible:
                 ends[node.users[-1] if node.users else node].append(node)
         self.steps = [
-            _Step(n, steps.step_for(n, on_fallback), n.call.plain, n.is_held, ends[n])
+            _Step(n, steps.step_for(n), n.call.plain, n.is_held, ends[n])
             for n in graph.nodes
             if n.call
         ]
@@ -83,8 +82,8 @@ class Run:
     ) -> None:
         self.plan, self.rows, self.keeps = plan, rows, fills is not None
         self.gaps: dict[tuple[Node, int], Gap] = {}
-        self.fastest, self.note = host.fastest, host.note
-        self._inputs, self._host, self._fills = inputs, host, fills
+        self.fastest, self.note, self.on_fallback = host.fastest, host.note, host.on_fallback
+        self._inputs, self._fills = inputs, fills
         self._start()
 
     def _start(self) -> None:
@@ -130,7 +129,7 @@ class Run:
             failure = error
         # If the operands are at fault, this raises PyTorch's own error. Otherwise we are.
         output = plain(*operands)
-        self._host.failed(node.options.get("operator", node.kind), failure)
+        self.on_fallback(node.options.get("operator", node.kind), failure)
         return None if self.rows else output
 
     def _note_gaps(self, node: Node, output: Tensor, operands: list[Tensor]) -> None:

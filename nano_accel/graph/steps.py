@@ -14,7 +14,7 @@ from nano_accel.graph.nodes import Call, Node
 from nano_accel.ops import convolution, layouts, linear, pooling
 from nano_accel.ops.candidates import Candidates
 from nano_accel.ops.cross_entropy import CrossEntropy
-from nano_accel.ops.fusion import Fusion, Kernel
+from nano_accel.ops.fusion import Fusion, Kernel, OnFallback
 from nano_accel.ops.rows import LiveRows
 from nano_accel.system import torch_private
 
@@ -27,28 +27,27 @@ class Context(Protocol):
     # The results of each split, for its other parts.
     parts: dict[Any, Any]
 
-    def fastest(self, operator: str, candidates: Candidates | None) -> Tensor | None:
-        """The result of the fastest of them. None if that is PyTorch's."""
-
-    def note(self, operator: str) -> None:
-        """Counts an operator for the report."""
+    # Given an operator's candidates, the result of the fastest. None if that is PyTorch's.
+    fastest: Callable[[str, Candidates | None], Tensor | None]
+    # Counts an operator for the report.
+    note: Callable[[str], None]
+    on_fallback: OnFallback
 
     def track(self, *tensors: Tensor) -> None:
         """Is told of the tensors, besides its result, in which a step may have skipped rows."""
 
 
 Step = Callable[..., Tensor]
-OnFallback = Callable[[str, Exception | None], None]
 
 
-def step_for(node: Node, on_fallback: OnFallback) -> Step | None:
+def step_for(node: Node) -> Step | None:
     """It takes a context, the live rows, and the operands. None leaves the node to `call.plain`."""
     call = node.call
     assert call is not None
     if call.kind == "fused":
-        return _fused(node, call.options["kernel"], call.options["operator"], on_fallback)
+        return _fused(node, call.options["kernel"], call.options["operator"])
     if call.kind == "cross_entropy":
-        return _fused(node, CrossEntropy(*call.options["settings"]), call.kind, on_fallback)
+        return _fused(node, CrossEntropy(*call.options["settings"]), call.kind)
     if "whole" in call.options:
         return functools.partial(
             _part, (node.inputs[0], call.options["whole"]), call.options["place"]
@@ -56,14 +55,14 @@ def step_for(node: Node, on_fallback: OnFallback) -> Step | None:
     return functools.partial(_STEPS[call.kind], call) if call.kind in _STEPS else None
 
 
-def _fused(node: Node, kernel: Kernel, operator: str, on_fallback: OnFallback) -> Step:
+def _fused(node: Node, kernel: Kernel, operator: str) -> Step:
     assert node.call is not None
     guarded = (n for n, each in enumerate(node.inputs) if each.base.is_held and each.base.is_saved)
-    saves, told = {*kernel.saves, *guarded}, functools.partial(on_fallback, operator)
-    fusion = Fusion(kernel, node.call.plain, saves, node.is_held and node.is_saved, told)
+    saves_output = node.is_held and node.is_saved
+    fusion = Fusion(operator, kernel, node.call.plain, {*kernel.saves, *guarded}, saves_output)
 
     def run(context: Context, rows: LiveRows | None, *operands: Tensor) -> Tensor:
-        forward = fusion.run(operands, rows, context.keeps)
+        forward = fusion.run(operands, rows, context.keeps, context.on_fallback)
         context.note(operator)
         context.track(*forward.kept)
         return forward.output
@@ -87,9 +86,10 @@ def _linear(
         context.track(x)
         return F.linear(x, weight, bias) if output is None else output
     matrix = x.reshape(-1, x.shape[-1]).contiguous()
-    context.note("matmul")
     context.track(matrix)
-    return torch_private.unsafe_view(linear.of_rows(matrix, weight, bias, rows), shape)
+    output = context.fastest("matmul", linear.candidates_for_rows(matrix, weight, bias, rows))
+    assert output is not None
+    return torch_private.unsafe_view(output, shape)
 
 
 def _convolution(

@@ -130,6 +130,8 @@ class Calls:
         self.kernels: dict[Any, Any] = {}
         # Given an operator's name and candidates, runs the fastest. None if that is PyTorch's.
         self.fastest: Callable[[str, Any], Any] = lambda *_: None
+        # By an operator's name, what may give more candidates, as their `then` does, or None.
+        self.refinements: dict[str, Callable[[Any, str], Any]] = {}
         # Runs a model or a layer at any depth, also in checks, which go past `models`.
         self.layer: Proceed = _own_call
         # Is told of a model call that runs as in plain, and why.

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from nano_accel.ops.rows import LiveRows
 
 Implementation = Callable[..., Any]
 
@@ -26,6 +28,8 @@ class Candidates(NamedTuple):
     timed: Callable[[], tuple[Any, ...]] | None = None
     # Given the fastest implementation, gives more candidates that start from it.
     then: Callable[[Candidates, str], Candidates] | None = None
+    # The only rows of the first operand that are needed. The result's others must be finite.
+    rows: LiveRows | None = None
 
 
 class Operator(NamedTuple):
@@ -38,13 +42,6 @@ class Operator(NamedTuple):
     # For the report: what the pass does, and what it does without the native library, if anything.
     does: str
     does_without_ours: str | None = None
-    # Why a call with these models and parameters has no use for it.
-    skip_reason: Callable[[Sequence[nn.Module], Sequence[Tensor]], str | None] = lambda *_: None
-
-
-def needs_convolution(models: Sequence[nn.Module], parameters: Sequence[Tensor]) -> str | None:
-    found = any(nn.parameter.is_lazy(each) or each.dim() == 4 for each in parameters)
-    return None if found else "the model has no 2-D convolution"
 
 
 def are_plain(*tensors: Any) -> bool:

@@ -18,7 +18,6 @@ from nano_accel.ops.candidates import (
     Implementation,
     Operator,
     gemm_dtype,
-    needs_convolution,
 )
 from nano_accel.ops.convolution_algorithms import (
     Algorithm,
@@ -307,6 +306,5 @@ OPERATORS = [
         F.conv2d,
         _conv2d_candidates,
         "large convolutions run in the fastest of oneDNN and our own algorithms",
-        skip_reason=needs_convolution,
     ),
 ]

@@ -15,6 +15,9 @@ from nano_accel.ops.fallback import recomputed
 from nano_accel.ops.rows import LiveRows, current
 
 Gradients = Sequence[Tensor | None]
+# Is told when PyTorch's operators stand in for an operator's kernel: with its error, or with None
+# for a second derivative.
+OnFallback = Callable[[str, Exception | None], None]
 
 
 class Unfit(Exception):
@@ -54,27 +57,30 @@ class Kernel(abc.ABC):
 class Fusion:
     """A kernel in one place of a graph."""
 
+    operator: str
     kernel: Kernel
     # The same in PyTorch's operators.
     plain: Callable[..., Tensor]
     # The kernel's, and those that plain saves and the user can change: that must raise here too.
     saves: Collection[int]
     saves_output: bool
-    # Is told when `plain` is differentiated instead, with the kernel's error if it had one.
-    on_fallback: Callable[[Exception | None], None]
 
-    def run(self, operands: Sequence[Tensor], rows: LiveRows | None, keeps: bool) -> Forward:
+    def run(
+        self, operands: Sequence[Tensor], rows: LiveRows | None, keeps: bool, told: OnFallback
+    ) -> Forward:
         if not (torch.is_grad_enabled() and any(each.requires_grad for each in operands)):
             return self.kernel.forward(operands, rows, keeps)
         forward: list[Forward] = []
-        _Fused.apply((self, rows, forward), *operands)
+        _Fused.apply((self, rows, told, forward), *operands)
         return forward.pop()
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, given: tuple[Fusion, Any, list[Forward]], *operands: Tensor) -> Tensor:
-        fusion, rows, results = given
+    def forward(
+        ctx: Any, given: tuple[Fusion, Any, Any, list[Forward]], *operands: Tensor
+    ) -> Tensor:
+        fusion, rows, ctx.told, results = given
         results.append(forward := fusion.kernel.forward(operands, rows, True))
         saved = (each if place in fusion.saves else None for place, each in enumerate(operands))
         ctx.save_for_backward(
@@ -95,9 +101,9 @@ class _Fused(torch.autograd.Function):
             except Unfit:
                 pass
             except Exception as error:
-                fusion.on_fallback(error)
+                ctx.told(fusion.operator, error)
         elif torch.is_grad_enabled():
-            fusion.on_fallback(None)
+            ctx.told(fusion.operator, None)
         whole = [
             torch.zeros(shape, dtype=dtype, device="cpu") if each is None else each
             for each, (shape, dtype) in zip(operands, forms, strict=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import nn
 
 from nano_accel.ops import recurrent
 from nano_accel.ops.candidates import Candidates, Operator, gemm_dtype
@@ -31,6 +30,5 @@ OPERATORS = [
         torch.gru,
         candidates,
         "GRUs run in the faster of PyTorch's loop and our own kernel",
-        skip_reason=lambda models, _: recurrent.needs(nn.GRU, models),
     ),
 ]

@@ -88,9 +88,14 @@ def _linear(
     return torch_private.unsafe_view(output, (*x.shape[:-1], len(weight)))
 
 
-def of_rows(x: Tensor, weight: Tensor, bias: Tensor | None, rows: LiveRows) -> Tensor:
+def candidates_for_rows(x: Tensor, weight: Tensor, bias: Any, rows: LiveRows) -> Candidates:
     """A float32 layer on some rows of a contiguous matrix. The others become zeros."""
-    return _Linear.apply(gemm.multiply, x.dtype, x, weight, bias, rows.index)
+
+    def ours(*operands: Any) -> Tensor:
+        return _Linear.apply(gemm.multiply, x.dtype, *operands, rows.index)
+
+    key = f"linear {weight.shape[1]} to {weight.shape[0]} on {magnitude(rows.count)} listed rows"
+    return Candidates(key, (x, weight, bias), {"GEMM": ours}, {"GEMM"}, rows=rows)
 
 
 def _is_column_major(matrix: Tensor) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import nn
 
 from nano_accel.ops import recurrent
 from nano_accel.ops.candidates import Candidates, Operator, gemm_dtype
@@ -36,6 +35,5 @@ OPERATORS = [
         torch.lstm,
         candidates,
         "LSTMs run in the faster of PyTorch's kernel and our own",
-        skip_reason=lambda models, _: recurrent.needs(nn.LSTM, models),
     ),
 ]

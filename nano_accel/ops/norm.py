@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel.ops import layouts
-from nano_accel.ops.candidates import Candidates, Operator, are_plain, needs_convolution
+from nano_accel.ops.candidates import Candidates, Operator, are_plain
 from nano_accel.ops.fallback import recomputed
 from nano_accel.system import native_library
 
@@ -209,13 +209,11 @@ OPERATORS = [
         F.batch_norm,
         batch_norm_candidates,
         "BatchNorm of NHWC images runs in our own kernel",
-        skip_reason=needs_convolution,
     ),
     Operator(
         "group_norm",
         F.group_norm,
         group_norm_candidates,
         "GroupNorm of NHWC images runs in our own kernel",
-        skip_reason=needs_convolution,
     ),
 ]

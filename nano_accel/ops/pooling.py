@@ -16,7 +16,6 @@ from nano_accel.ops.candidates import (
     Implementation,
     Operator,
     are_plain,
-    needs_convolution,
 )
 from nano_accel.ops.convolution import is_dense_nhwc, pair
 from nano_accel.ops.convolution_algorithms import ConvShape, Side
@@ -151,6 +150,5 @@ OPERATORS = [
         F.max_pool2d,
         candidates,
         "max pooling runs in the faster of PyTorch's kernel and ours",
-        skip_reason=needs_convolution,
     ),
 ]

@@ -31,6 +31,7 @@ _SCALARS = {
     "double": ctypes.c_double,
     "const char *": ctypes.c_char_p,
 }
+_LARGEST_KEPT = 2 << 20
 _OPENMP = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
 # The magic number of an ELF64 file, and its e_shoff, e_shentsize and e_shnum.
 _ELF_HEADER = struct.Struct("=4s36xQ10xHH")
@@ -83,29 +84,57 @@ class Library:
         raise OSError("this build of PyTorch has no OpenMP")
 
     def _bind(self, name: str) -> Callable[..., Any]:
-        names = self._parameter_names(name)
-        # The last two, where it has them.
-        given = [each for each in names if each not in ("workspace", "threads")]
-        function, size_of = self._typed(name), None
-        if "workspace" in names:
-            size_of = self._typed(f"{name}_workspace")
-            wanted = self._parameter_names(f"{name}_workspace")
-            places = [[*given, "threads"].index(each) for each in wanted]
+        """Writes a function for this one kernel. Walking its types on each call takes longer than
+        a small kernel does."""
         parameters = self.manifest["functions"][name]["parameters"]
-        convert = self._converter_of_all(parameters[: len(given)], name)
+        given = [(kind, each) for kind, each in parameters if each not in ("workspace", "threads")]
+        scope = {
+            "library": self,
+            "kernel": self._typed(name),
+            "count_threads": torch.get_num_threads,
+        }
+        lines = [f"def {name}({', '.join(each for _, each in given)}):"]
+        for kind, each in given:
+            lines += self._converting(kind, each, f"{each} of {name}", scope)
+        names = self._parameter_names(name)
+        if "threads" in names:
+            lines.append("threads = count_threads()")
+        if "workspace" in names:
+            scope["size_of"] = self._typed(f"{name}_workspace")
+            wanted = ", ".join(
+                f"c_{n}" if n != "threads" else n
+                for n in self._parameter_names(f"{name}_workspace")
+            )
+            lines += (
+                f"workspace = library._workspace(size_of({wanted}))",
+                "c_workspace = workspace.data_ptr()",
+            )
+        lines.append(
+            f"return kernel({', '.join(f'c_{n}' if n != 'threads' else n for n in names)})"
+        )
+        exec("\n    ".join(lines), scope)
+        return scope[name]  # type: ignore[return-value]
 
-        has_threads = "threads" in names
+    def _converting(self, kind: str, name: str, label: str, scope: dict[str, Any]) -> list[str]:
+        """The lines that make `c_<name>` of `name`, which keeps its tensors alive meanwhile."""
+        if kind in _SCALARS:
+            return [f"c_{name} = {name}"]
+        if kind.endswith("*"):
+            scope[f"to_{name}"] = self._pointer(kind, label)
+            return [f"c_{name} = None if {name} is None else to_{name}({name})"]
+        fields = [(each, f"{name}_{field}") for each, field in self.manifest["structs"][kind]]
+        scope[kind], scope["refuse"] = self._ctype(kind), self._refuse
+        lines = [
+            f"if len({name}) != {len(fields)}: refuse({kind!r}, {name})",
+            f"{''.join(f'{own}, ' for _, own in fields)}= {name}",
+        ]
+        for each, own in fields:
+            lines += self._converting(each, own, f"{own.removeprefix(f'{name}_')} of {kind}", scope)
+        return [*lines, f"c_{name} = {kind}({', '.join(f'c_{own}' for _, own in fields)})"]
 
-        def bound(*arguments: Any) -> Any:
-            values = convert(arguments)
-            if has_threads:
-                values.append(torch.get_num_threads())
-            if size_of is not None:
-                workspace = self._workspace(size_of(*[values[place] for place in places]))
-                values.insert(len(given), self._address(workspace))
-            return function(*values)
-
-        return bound
+    def _refuse(self, kind: str, given: Sequence[Any]) -> None:
+        expected = ", ".join(name for _, name in self.manifest["structs"][kind])
+        raise TypeError(f"{kind} takes ({expected}), but got {len(given)} values")
 
     def _parameter_names(self, function: str) -> list[str]:
         return [name for _, name in self.manifest["functions"][function]["parameters"]]
@@ -127,48 +156,33 @@ class Library:
         fields = self.manifest["structs"][kind]
         return _structure(kind, tuple((name, self._ctype(each)) for each, name in fields))
 
-    def _converter_of_all(self, variables: Sequence[Sequence[str]], owner: str) -> Convert:
-        """For a function's arguments, or a struct's fields. ctypes converts the scalars."""
-        converters = [
-            (place, self._converter(kind, f"{name} of {owner}"))
-            for place, (kind, name) in enumerate(variables)
-            if kind not in _SCALARS
-        ]
-
-        def convert(given: Sequence[Any]) -> list[Any]:
-            if len(given) != len(variables):
-                expected = ", ".join(name for _, name in variables)
-                raise TypeError(f"{owner} takes ({expected}), but got {len(given)} values")
-            values = list(given)
-            for place, converter in converters:
-                values[place] = converter(values[place])
-            return values
-
-        return convert
-
-    def _converter(self, kind: str, label: str) -> Convert:
-        if not kind.endswith("*"):
-            structure = self._ctype(kind)
-            fields = self._converter_of_all(self.manifest["structs"][kind], kind)
-            return lambda given: structure(*fields(given))
+    def _pointer(self, kind: str, label: str) -> Convert:
         is_read, is_float = kind.startswith("const "), kind.endswith("float *")
+
+        is_shared = torch_private.is_copy_on_write
 
         def pointer(given: Any) -> Any:
             if not isinstance(given, Tensor):
-                return given and self._address(given)
+                return self._address(given)
             if is_float and given.dtype is not torch.float32:
                 raise TypeError(f"{label} must be float32, not {given.dtype}")
-            return torch_private.address_to_read(given) if is_read else given.data_ptr()
+            if is_read and is_shared(given):
+                return torch_private.address_to_read(given)
+            return given.data_ptr()
 
         return pointer
 
     def _address(self, given: Any) -> Any:
-        if isinstance(given, Tensor):
-            return given.data_ptr()
-        return given.buffer_info()[0] if isinstance(given, array.array) else given
+        return given.buffer_info()[0] if type(given) is array.array else given
 
     def _workspace(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8, device="cpu")
+        """A thread keeps a small one, which then stays in its caches."""
+        if size > _LARGEST_KEPT:
+            return torch.empty(size, dtype=torch.uint8, device="cpu")
+        if _local.workspace is None:
+            with torch_private.unobserved():
+                _local.workspace = torch.empty(_LARGEST_KEPT, dtype=torch.uint8, device="cpu")
+        return _local.workspace
 
 
 @functools.cache
@@ -210,13 +224,14 @@ class Meter:
 class _Local(threading.local):
     def __init__(self) -> None:
         self.meter = Meter()
+        self.workspace: Tensor | None = None
 
 
 _local = _Local()
 
 
 def metered(function: Callable[..., T]) -> Callable[..., T]:
-    """For our kernels, and for another library's that we choose in place of PyTorch's."""
+    """For another library's kernel that we choose in place of PyTorch's."""
 
     def timed(*arguments: Any) -> T:
         started = time.perf_counter()
@@ -231,12 +246,14 @@ def meter() -> Meter:
     return _local.meter
 
 
-@metered
 def call(name: str, *arguments: Any) -> Any:
     library = _load()
-    if isinstance(library, str):
+    if type(library) is str:
         raise RuntimeError(why_missing())
-    return library.call(name, *arguments)
+    started = time.perf_counter()
+    result = library.call(name, *arguments)  # type: ignore[union-attr]
+    _local.meter.seconds += time.perf_counter() - started
+    return result
 
 
 def why_missing() -> str | None:

@@ -68,7 +68,7 @@ def assert_as_pytorch(function, case, tolerance=1e-4):
     """The same values, shapes, strides and random state, or the same error."""
     expected = _outcome(_exercise, function, case)
     with forcing.forced(case.turn):
-        found = _outcome(accelerate(_exercise), function, case)
+        found = _outcome(accelerate(_exercise, disable="graph"), function, case)
     if isinstance(expected, tuple) or isinstance(found, tuple):
         assert type(found) is type(expected), [x for x in (found, expected) if type(x) is tuple]
         assert found == expected

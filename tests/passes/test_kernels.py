@@ -67,7 +67,7 @@ def test_every_way_of_differentiating_works(both, function, monkeypatch):
     monkeypatch.setattr(native_library, "call", lambda *a: seen.add(a[0]) or call(*a))
     x = torch.randn(2, 2, 8, 8, requires_grad=True)
     assert_close(*both(function, network(), x, channels_last=True), atol=1e-5, rtol=1e-4)
-    ours = {"winograd", "max_pool", "norm", "im2col", "depthwise", "direct"}
+    ours = {"winograd", "max_pool", "norm", "depthwise", "direct"}
     forwards = {name.removesuffix("_forward") for name in seen if name.endswith("_forward")}
     assert (forwards, "gelu" in seen) == ((set(), False) if function is tangent else (ours, True))
 

@@ -152,6 +152,18 @@ INLINE vint load_bytes(const uint8_t *data, long count) {
 #endif
 }
 
+// sums += values, in float64.
+INLINE void add_widened(double *sums, vfloat values) {
+#if defined(__AVX2__) && LANES == 8
+  __m256d low = _mm256_cvtps_pd(_mm256_castps256_ps128(values));
+  __m256d high = _mm256_cvtps_pd(_mm256_extractf128_ps(values, 1));
+  _mm256_storeu_pd(sums, _mm256_loadu_pd(sums) + low);
+  _mm256_storeu_pd(sums + 4, _mm256_loadu_pd(sums + 4) + high);
+#else
+  *(vdouble *)sums += CONVERT(values, vdouble);
+#endif
+}
+
 INLINE vfloat splat(float value) {
   return value - (vfloat){0};  // a sum would turn -0 into 0
 }

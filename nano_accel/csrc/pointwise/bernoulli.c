@@ -2,10 +2,10 @@
 #include "api/pointwise.h"
 #include "arch/base.h"
 
-// The parameters n and m of MT19937.
 enum {
-  N = 624,
+  N = 624,  // these two are MT19937's parameters n and m
   M = 397,
+  STATES = 6,
 };
 
 // As `Generator.get_state` gives it. `left` is one more than the words that are unused.
@@ -21,16 +21,12 @@ INLINE uint32_t twist_word(uint32_t own, uint32_t next, uint32_t far) {
   return far ^ ((own & 0x80000000) | (next & 0x7fffffff)) >> 1 ^ (-(next & 1) & 0x9908b0df);
 }
 
-static void twist(uint32_t *words) {
-#pragma omp simd safelen(16)
-  for (int i = 0; i < N - M; i++) {
-    words[i] = twist_word(words[i], words[i + 1], words[i + M]);
+// Appends `count` words to the state that `stream` begins with.
+static void twist(uint32_t *stream, long count) {
+#pragma omp simd safelen(64)
+  for (long i = 0; i < count; i++) {
+    stream[i + N] = twist_word(stream[i], stream[i + 1], stream[i + M]);
   }
-#pragma omp simd safelen(16)
-  for (int i = N - M; i < N - 1; i++) {
-    words[i] = twist_word(words[i], words[i + 1], words[i + M - N]);
-  }
-  words[N - 1] = twist_word(words[N - 1], words[0], words[M - 1]);
 }
 
 INLINE uint32_t temper(uint32_t y) {
@@ -40,46 +36,48 @@ INLINE uint32_t temper(uint32_t y) {
   return y ^ y >> 18;
 }
 
+INLINE uint8_t is_below(uint32_t first, uint32_t second, long threshold) {
+  return ((long)(temper(first) & 0x1fffff) << 32 | temper(second)) < threshold;
+}
+
+// From pairs of words. The first of a pair nearly always decides.
+static void draw(const uint32_t *words, long count, long threshold, uint8_t *mask) {
+  int32_t high = threshold >> 32;
+  int32_t ties = 0;
+#pragma omp simd reduction(| : ties)
+  for (long i = 0; i < count; i++) {
+    int32_t first = temper(words[2 * i]) & 0x1fffff;
+    mask[i] = first < high;
+    ties |= first == high;
+  }
+  for (long i = 0; ties && i < count; i++) {
+    mask[i] = is_below(words[2 * i], words[2 * i + 1], threshold);
+  }
+}
+
 void KERNEL(bernoulli)(void *generator_state, uint8_t *mask, long count, long threshold) {
   Mt19937 *state = generator_state;
-  uint32_t words[N];
-  uint32_t drawn[N + 1];
-  uint32_t threshold_high = threshold >> 32;
-  uint32_t threshold_low = threshold;
-  long next = state->next;
-  long left = state->left - 1;
-  long carried = 0;  // 1 if a sample's first word was the last before a twist
+  // Several states in a row, so that the loops are long and a pair may lie across two.
+  uint32_t stream[(STATES + 1) * N];
+  long next = N - (state->left - 1);
+  long end = N;
   for (int i = 0; i < N; i++) {
-    words[i] = state->words[i];
+    stream[i] = state->words[i];
   }
   while (count) {
-    if (!left) {
-      twist(words);
-      next = 0;
-      left = N;
-    }
-    long taken = min(left, 2 * count - carried);
-    long samples = (carried + taken) / 2;
-#pragma omp simd
-    for (long i = 0; i < taken; i++) {
-      drawn[carried + i] = temper(words[next + i]);
-    }
-#pragma omp simd
-    for (long i = 0; i < samples; i++) {
-      uint32_t high = drawn[2 * i] & 0x1fffff;
-      mask[i] =
-          (high < threshold_high) | ((high == threshold_high) & (drawn[2 * i + 1] < threshold_low));
-    }
-    drawn[0] = drawn[carried + taken - 1];
-    carried = (carried + taken) % 2;
-    next += taken;
-    left -= taken;
+    memmove(stream, stream + end - N, N * sizeof *stream);
+    next -= end - N;
+    end = N + min(STATES, ceil_div(max(0, next + 2 * count - N), N)) * N;
+    twist(stream, end - N);
+    long samples = min(count, (end - next) / 2);
+    draw(stream + next, samples, threshold, mask);
+    next += 2 * samples;
     mask += samples;
     count -= samples;
   }
   for (int i = 0; i < N; i++) {
-    state->words[i] = words[i];
+    state->words[i] = stream[end - N + i];
   }
-  state->next = next;
-  state->left = left + 1;
+  state->next = next - (end - N);
+  state->left = end - next + 1;
 }

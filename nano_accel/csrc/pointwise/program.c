@@ -7,9 +7,10 @@
 
 enum {
   DIMENSIONS = 4,
-  TILE = 1024,  // floats in a register, unless a whole row is longer
+  TILE = 768,  // floats in a register, unless a whole row is longer
   TILE_WIDTH = 256,
-  TASK_SIZE = 1 << 13,  // at least
+  SUMMED_TILE_WIDTH = 96,  // a taller tile goes to float64 less often
+  TASK_SIZE = 1 << 13,     // at least
   TASKS_PER_THREAD = 4,
 };
 
@@ -91,6 +92,7 @@ typedef struct {
   Register *registers;
   float *storage;
   double *sums;
+  long prefetched;  // operands
 } Tile;
 
 INLINE long offset_in(const Tile *t, const Operand *o) {
@@ -201,8 +203,24 @@ INLINE vfloat evaluate(int operation, vfloat v[4], vfloat low, vfloat high) {
   return a;
 }
 
+// Each operation prefetches the next tile of one operand, so that waiting for memory and computing
+// overlap. With none left, it names memory that is in the cache already.
+INLINE Register next_to_prefetch(Tile *t, Register in_cache) {
+  const Program *p = t->program;
+  while (t->prefetched < p->space.operands) {
+    const Operand *o = p->operands + t->prefetched++;
+    if (o->column_stride == 1 && !o->is_bytes && !o->sums &&
+        (o->strides[DIMENSIONS - 1] || p->rows == 1)) {
+      Register next = in_memory(t, t->prefetched - 1);
+      next.data += p->rows == 1 ? t->columns : t->rows * next.row_stride;
+      return next;
+    }
+  }
+  return in_cache;
+}
+
 // `operation` and `count` are constants.
-INLINE Register map(const Tile *t, Instruction in, int operation, int count) {
+INLINE Register map(Tile *t, Instruction in, int operation, int count) {
   int32_t indices[] = {in.a, in.b, in.c, in.d};
   Register from[4];
   bool by_row = false;
@@ -226,6 +244,7 @@ INLINE Register map(const Tile *t, Instruction in, int operation, int count) {
     width *= rows;
     rows = 1;
   }
+  Register ahead = out.step && (out.row_stride || t->rows == 1) ? next_to_prefetch(t, out) : out;
   vfloat low = splat(in.low);
   vfloat high = splat(in.high);
   for (long i = 0; i < rows; i++) {
@@ -243,6 +262,7 @@ INLINE Register map(const Tile *t, Instruction in, int operation, int count) {
         values[n] = load_f32(next[n]);
         next[n] += from[n].step;
       }
+      __builtin_prefetch(ahead.data + i * ahead.row_stride + j, 0, 2);
       store_f32(to + j, evaluate(operation, values, low, high));
     }
   }
@@ -307,6 +327,21 @@ static Register rotate_half(const Tile *t, Instruction in) {
   return out;
 }
 
+// Adds some rows' first `vectors` vectors to `sums`.
+INLINE void add_columns(const float *from, Register r, long rows, int vectors, double *sums) {
+  vfloat own[4] = {0};
+  for (long i = 0; i < rows; i++, from += r.row_stride) {
+    UNROLL
+    for (int v = 0; v < vectors; v++) {
+      own[v] += load_f32(from + v * r.step);
+    }
+  }
+  UNROLL
+  for (int v = 0; v < vectors; v++) {
+    add_widened(sums + v * LANES, own[v]);
+  }
+}
+
 // The gradient of an operand that was broadcast. A tile is summed in float32, and then in float64.
 static void accumulate(const Tile *t, Instruction in) {
   const Operand *o = t->program->operands + in.memory;
@@ -321,17 +356,17 @@ static void accumulate(const Tile *t, Instruction in) {
     return;
   }
   for (long first = 0; first < t->rows; first += together, sums += row_stride) {
-    for (long j = 0; j < t->columns; j += LANES) {
-      vfloat sum = vector_at(from, first, j);
-      for (long i = 1; i < together; i++) {
-        sum += vector_at(from, first + i, j);
-      }
-      if (o->column_stride == 1 && j + LANES <= t->columns) {
-        *(vdouble *)(sums + j) += CONVERT(sum, vdouble);
-        continue;
-      }
-      for (long lane = 0; lane < min(LANES, t->columns - j); lane++) {
-        sums[(j + lane) * o->column_stride] += sum[lane];
+    const float *row = from.data + first * from.row_stride;
+    long j = 0;
+    for (; o->column_stride == 1 && j + 4 * LANES <= t->columns; j += 4 * LANES) {
+      add_columns(row + (from.step ? j : 0), from, together, 4, sums + j);
+    }
+    for (; o->column_stride == 1 && j + LANES <= t->columns; j += LANES) {
+      add_columns(row + (from.step ? j : 0), from, together, 1, sums + j);
+    }
+    for (; j < t->columns; j++) {
+      for (long i = 0; i < together; i++) {
+        sums[j * o->column_stride] += value_at(from, first + i, j);
       }
     }
   }
@@ -342,7 +377,8 @@ static void accumulate(const Tile *t, Instruction in) {
     *result = map(t, in, OP_##name, arguments); \
     break;
 
-static void run_tile(const Tile *t) {
+static void run_tile(Tile *t) {
+  t->prefetched = 0;
   for (long n = 0; n < t->program->length; n++) {
     Instruction in = t->program->code[n];
     Register *result = t->registers + in.result;
@@ -395,6 +431,14 @@ static bool keep_like_rows(Tile *t) {
   return live[0];
 }
 
+INLINE long tile_width(const Program *p) {
+  if (p->rows == 1) {
+    return TILE;
+  }
+  long widest = p->space.sums ? SUMMED_TILE_WIDTH : TILE_WIDTH;
+  return round_up(ceil_div(p->space.columns, ceil_div(p->space.columns, widest)), LINE_FLOATS);
+}
+
 INLINE long sums_stride(Space s) {
   return round_up(s.sums, LINE_FLOATS);
 }
@@ -404,7 +448,7 @@ static void run_task(const void *args, long task, long thread) {
   Space s = p->space;
   Range rows = split(p->rows, task / p->column_parts, p->tasks / p->column_parts);
   Range columns = split_aligned(s.columns, LINE_FLOATS, task % p->column_parts, p->column_parts);
-  long widest = s.whole_rows ? s.columns : min(length(columns), p->rows > 1 ? TILE_WIDTH : TILE);
+  long widest = s.whole_rows ? s.columns : min(length(columns), tile_width(p));
   Register registers[s.registers];
   Tile t = {.program = p,
             .registers = registers,

@@ -8,14 +8,21 @@ from nano_accel.ops import attention
 
 
 def attention_by_head(dtype):
-    for queries, keys, width, causal in [(37, 37, 32, True), (20, 50, 48, False)]:
+    for queries, keys, width, causal in [
+        (37, 37, 32, True),
+        (20, 70, 21, False),
+        (9, 50, 8, False),
+    ]:
         options = attention._Options(causal, 0.2, 0.0)
+        mask = None if causal else torch.randn(2, 1, 1, keys).index_fill(3, torch.arange(20), -1e30)
         operands = [torch.randn(2, n, 3, width).transpose(1, 2) for n in (queries, keys, keys)]
         yield from with_gradients(
-            lambda *given, options=options: attention._as_flash(
-                attention._Fused, options, *given, None
+            lambda *given, options=options, mask=mask: attention._as_flash(
+                attention._Fused, options, *given, mask
             ),
-            functools.partial(F.scaled_dot_product_attention, is_causal=causal, scale=0.2),
+            functools.partial(
+                F.scaled_dot_product_attention, attn_mask=mask, is_causal=causal, scale=0.2
+            ),
             *(each.to(dtype) for each in operands),
         )
 
