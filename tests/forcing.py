@@ -28,9 +28,9 @@ THRESHOLDS = [
 ]
 # What wins in each turn, wherever it is a candidate. Every candidate of ours is in some turn.
 TURNS = {
-    "first": ("NHWC", "GEMM", "Winograd", "direct", "depthwise", "fused", "ours", "ours"),
+    "first": ("NHWC", "GEMM", "Winograd", "direct", "depthwise", "fused", "ours"),
     "second": ("NHWC", "oneDNN", "im2col", "bmm"),
-    "third": ("NHWC", "sparse GEMM"),
+    "third": ("NHWC", "CSR", "sparse GEMM"),
 }
 _in_force = contextlib.ExitStack()
 

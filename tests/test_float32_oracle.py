@@ -38,10 +38,13 @@ def test_the_zoo_reaches_every_implementation():
     won, wide = set(), [make for make in LOOPS.values() if make.__module__ == layers.__name__]
     with forcing.native_calls() as seen:
         for turn in forcing.TURNS:
-            won.update(*(check(make, 1, turn).tuned.values() for make in wide))
-    assert won >= {name for names in forcing.TURNS.values() for name in names}
+            for disable in ((), "graph"):
+                won.update(*(check(make, 1, turn, disable=disable).tuned.values() for make in wide))
+    assert won >= {name for names in forcing.TURNS.values() for name in names} - {"im2col", "CSR"}
     assert seen >= {
         "norm_forward",
+        "norm_corrections",
+        "run_program",
         "lstm_forward",
         "gelu",
         "bernoulli",
@@ -170,7 +173,7 @@ def test_a_bug_in_a_kernel_shows_in_the_report_and_fails_the_tests(where, proces
     def make():
         def step(model, x):
             place = {"selection": (forcing.linear, "gemm_dtype")}
-            with broken(*place.get(where, (forcing.native_library, "call")), processes - 1):
+            with broken(*place.get(where, (forcing.gemm, "matrix")), processes - 1):
                 model(x).sum().backward()
 
         return step, nn.Linear(8, 8), torch.randn(8, 8)

@@ -8,42 +8,17 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from nano_accel.errors import NanoAccelError
 from nano_accel.graph.nodes import Meta
 from nano_accel.system import pytree, torch_private
 
 # What these give does not depend on the values.
-METADATA = {
-    *(
-        getattr(Tensor, name).__get__
-        for name in [
-            "is_cpu",
-            "is_cuda",
-            "is_meta",
-            "is_mps",
-            "is_nested",
-            "is_quantized",
-            "is_sparse",
-            "layout",
-        ]
-    ),
-    *(
-        getattr(owner, name)
-        for name in [
-            "__len__",
-            "element_size",
-            "get_device",
-            "is_complex",
-            "is_contiguous",
-            "is_floating_point",
-            "ndimension",
-            "nelement",
-            "numel",
-            "stride",
-        ]
-        for owner in (Tensor, torch)
-        if hasattr(owner, name)
-    ),
+_PROPERTIES = "is_cpu is_cuda is_meta is_mps is_nested is_quantized is_sparse layout"
+_METHODS = "__len__ element_size get_device is_complex is_contiguous is_floating_point numel stride"
+METADATA = {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()} | {
+    getattr(owner, name)
+    for name in _METHODS.split()
+    for owner in (Tensor, torch)
+    if hasattr(owner, name)
 }
 _CPU = torch.device("cpu")
 
@@ -100,9 +75,9 @@ class Deferred(Tensor):
         kwargs = kwargs or {}
         if function not in METADATA:
             first = args[0] if args else None
-            if type(first) is Deferred:
-                if (output := first._source.extend(function, args, kwargs)) is not None:
-                    return output
+            source = first._source if type(first) is Deferred else None
+            if source and (output := source.extend(function, args, kwargs)) is not None:
+                return output
             if resolve(pytree.tensors((args, kwargs))):
                 return function(*args, **kwargs)
         with torch_private.without_subclasses():
@@ -121,12 +96,11 @@ class Deferred(Tensor):
 
 def resolved(tensor: Tensor) -> Tensor:
     while type(tensor) is Deferred:
-        if "_source" not in vars(tensor):
-            raise NanoAccelError(
-                "Native code has kept a tensor from before it was computed.\n"
-                'Pass disable=["graph"], and please report this bug.'
-            )
-        tensor._source.resolve()
+        if (successor := vars(tensor).get("_successor")) is None:
+            tensor._source.resolve()
+            continue
+        with torch_private.unobserved(), torch.enable_grad():
+            fill(tensor, successor.view_as(successor))
     return tensor
 
 
@@ -140,7 +114,10 @@ def fill(placeholder: Deferred, value: Tensor) -> None:
     own = vars(placeholder)
     torch_private.swap(placeholder, value)
     placeholder.__class__, value.__class__ = Tensor, Deferred
-    del own["_source"], own["_number"], own["_meta"]
+    # Native code may have kept the tensor without memory, as checkpointing does with its inputs.
+    vars(value).update(_meta=own.pop("_meta"), _source=None, _successor=placeholder)
+    for name in ("_source", "_number", "_successor"):
+        own.pop(name, None)
 
 
 def defer(tensor: Tensor, source: Source, number: int) -> Tensor:
@@ -158,6 +135,8 @@ def _resolve_from_below(placeholder: Deferred) -> None:
     with torch_private.unobserved():
         if learns:
             placeholder.register_hook(lambda grad: placeholder.backward(grad, retain_graph=True))
+    first = torch_private.next_sequence_number()
     resolved(placeholder)
     if learns:
+        torch_private.run_last(placeholder.grad_fn, first)  # after the leaf's gradient has come
         torch_private.forget_hook_table(placeholder)

@@ -146,16 +146,13 @@ class Model:
     def _compute(self, recording: Recording, is_last: bool) -> None:
         engine, visible = self._engine, recording.visible()
         if recording.progress is None:
-            plan, inputs = (
-                engine.cache.plan(recording.entries, visible),
-                recording.inputs_as_recorded(),
-            )
-            recording.progress = (
-                Run(plan, inputs, self, self._rows(plan, inputs, is_last)),
-                inputs,
-            )
-        run, inputs = recording.progress
+            plan = engine.cache.plan(recording.entries, visible)
+            inputs, stale = recording.inputs_as_recorded()
+            run = Run(plan, inputs, self, self._rows(plan, inputs, is_last))
+            recording.progress = run, inputs, stale
+        run, inputs, stale = recording.progress
         run.finish()
+        torch.autograd.graph.increment_version(stale)  # so that backward raises, as in plain
         remainder = None
         if any(node.base in run.rows for node in run.plan.visible):
             used = [inputs[node.number] for node in run.plan.inputs]

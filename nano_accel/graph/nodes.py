@@ -48,6 +48,8 @@ class Call:
     # The places of the operands that autograd saves, and of those that the call writes to.
     saves: Collection[int] = ()
     writes: Collection[int] = ()
+    # Of a call that stands for several: what it saves itself. `saves` is what those would save.
+    needs: Collection[int] = ()
     is_view: bool = False
 
 
@@ -60,7 +62,7 @@ class Input(NamedTuple):
 class Node:
     """A value, and the call that gives it. An input has no call."""
 
-    __slots__ = "call", "inputs", "is_held", "is_saved", "is_visible", "meta", "number", "users"
+    __slots__ = "call", "inputs", "is_held", "is_visible", "meta", "number", "users"
 
     def __init__(self, call: Call | None, inputs: Sequence[Node], meta: Meta | None = None) -> None:
         self.call, self.inputs = call, tuple(inputs)
@@ -70,9 +72,8 @@ class Node:
         self.users: list[Node] = []
         # Whether Python holds this value.
         self.is_visible = False
-        # Of a value that is no view: whether the user can reach its memory, and whether the plain
-        # call saves that for backward.
-        self.is_held = self.is_saved = False
+        # Of a value that is no view: whether the user can reach its memory.
+        self.is_held = False
 
     @property
     def kind(self) -> str:
@@ -88,6 +89,11 @@ class Node:
         while node.call and node.call.is_view:
             node = node.inputs[0]
         return node
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether its own call saves it for backward, in plain."""
+        return self.call is not None and OUTPUT in self.call.saves
 
     @property
     def is_private(self) -> bool:
@@ -107,8 +113,6 @@ class Graph:
                 node.is_held = entry.is_held
             else:
                 node = Node(entry[0], [self.nodes[number] for number in entry[1:]])
-                for place in entry[0].saves:
-                    (node if place == OUTPUT else node.inputs[place]).base.is_saved = True
             node.number = len(self.nodes)
             self.nodes.append(node)
         for number in visible:
@@ -152,8 +156,20 @@ class Graph:
         )
 
 
-def replay(root: Node, operands: Sequence[Node]) -> Callable[..., Tensor]:
-    """The calls that lead from `operands` to `root` now, as a function in PyTorch's operators."""
+def merged(root: Node, operands: Sequence[Node], kind: str, name: str, **options: Any) -> Call:
+    """One call for those that lead from `operands` to `root`."""
+    saved, waiting = set(), [root]
+    for node in waiting:
+        assert node.call is not None
+        saved |= {(node if n == OUTPUT else node.inputs[n]).base for n in node.call.saves}
+        waiting += {each for each in node.inputs if each not in operands and each not in waiting}
+    saves = [place for place, each in enumerate(operands) if each.base in saved]
+    return Call(
+        kind, name, root.meta, _replay(root, operands), options, saves + [OUTPUT] * (root in saved)
+    )
+
+
+def _replay(root: Node, operands: Sequence[Node]) -> Callable[..., Tensor]:
     places = {node: place for place, node in reversed([*enumerate(operands)])}
     steps: list[tuple[Callable[..., Tensor], list[int]]] = []
 

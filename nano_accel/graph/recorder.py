@@ -178,7 +178,7 @@ class Recorder:
         continues = False
         for place in first.places:
             if type(tensor := tensors[place]) is Deferred:
-                if tensor._source is recording and recording.is_open:  # type: ignore[union-attr]
+                if recording and tensor._source is recording and recording.is_open:
                     continues = True
                 else:
                     deferred.resolved(tensor)

@@ -33,8 +33,8 @@ class Recording:
         self.state, self.is_open, self.lock = ThreadState(), True, threading.RLock()
         # What the owner has made of it, so that an interrupted run can go on.
         self.progress: Any = None
-        # The inputs as they were, if it outlives the model's call.
-        self.copies: dict[int, Tensor] | None = None
+        # The inputs as they were, with their versions, if it outlives the model's call.
+        self.copies: dict[int, tuple[Tensor, int]] | None = None
         self._owner = owner
         self._numbers: dict[int, int] = {}
         self._placeholders: dict[int, weakref.ref[Deferred]] = {}
@@ -73,6 +73,8 @@ class Recording:
         for place in signature.call.writes:
             if type(operands[place]) is Deferred or self.conflicts([operands[place]], True):
                 return False
+        if signature.in_place and any(each is operands[0] for each in operands[1:]):
+            return False
         return not signature.in_place or self._can_replace(operands[0], signature)
 
     def _can_replace(self, target: Any, signature: Signature) -> bool:
@@ -142,19 +144,26 @@ class Recording:
         """No mode sees the loop's functions, so from here on the inputs may change unseen."""
         self.copies = {}
         for number, tensor in self.inputs.items():
-            if tensor.is_leaf:
-                self.copies[number] = copy_on_write.copy_of(tensor.detach())
-            else:  # a change in place would move it in autograd's graph too
-                self.inputs[number] = copy_on_write.copy_of(tensor)
+            self.copies[number] = (
+                copy_on_write.copy_of(tensor.detach()),
+                torch_private.version(tensor),
+            )
+            if not tensor.is_leaf:  # a change in place would move it in autograd's graph too
+                self.inputs[number] = layouts.Relaid.apply(tensor, None)
 
-    def inputs_as_recorded(self) -> dict[int, Tensor]:
-        inputs = dict(self.inputs)
-        for number, copy in (self.copies or {}).items():
+    def inputs_as_recorded(self) -> tuple[dict[int, Tensor], list[Tensor]]:
+        """Also gives those of them that count as changed in place once they have been used."""
+        inputs, stale = dict(self.inputs), []
+        for number, (copy, version) in (self.copies or {}).items():
+            tensor = inputs[number]
             if not self.entries[number].meta.requires_grad:
-                inputs[number] = copy if inputs[number].requires_grad else inputs[number]
-            if not copy_on_write.is_unchanged(inputs[number], copy):
-                inputs[number] = _with_values(inputs[number], copy)
-        return inputs
+                inputs[number] = tensor = tensor.detach()
+            if torch_private.version(tensor) != version:
+                inputs[number] = _Replaced.apply(tensor, [copy])
+                stale.append(inputs[number])
+            elif not copy_on_write.is_unchanged(tensor, copy):
+                inputs[number] = _with_values(tensor, copy)
+        return inputs, stale
 
     def extend(self, function: Any, args: Any, kwargs: Any) -> Any:
         if self.copies is None or not self.is_open:
@@ -167,6 +176,18 @@ class Recording:
             if self.entries:
                 self._owner.compute(self, is_last)
                 self.entries, self.inputs, self.copies, self.progress = [], {}, None, None
+
+
+class _Replaced(torch.autograd.Function):
+    """As `_with_values`, but with a version counter of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, values: list[Tensor]) -> Tensor:
+        return values[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
 
 
 def _with_values(tensor: Tensor, values: Tensor) -> Tensor:

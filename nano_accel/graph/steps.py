@@ -57,7 +57,9 @@ def step_for(node: Node) -> Step | None:
 
 def _fused(node: Node, kernel: Kernel, operator: str) -> Step:
     assert node.call is not None
-    guarded = (n for n, each in enumerate(node.inputs) if each.base.is_held and each.base.is_saved)
+    guarded = (
+        n for n, each in enumerate(node.inputs) if each.base.is_held and n in node.call.saves
+    )
     saves_output = node.is_held and node.is_saved
     fusion = Fusion(operator, kernel, node.call.plain, {*kernel.saves, *guarded}, saves_output)
 

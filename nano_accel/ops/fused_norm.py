@@ -57,6 +57,7 @@ class FusedNorm(pointwise.Pointwise):
         statistics = () if norm.training else (norm.running_mean, norm.running_var)
         own = {place for place in (*norm[:3], *statistics) if place is not None}
         self.norm, self.saves = norm, self._operands & {*self.saves} | own
+        self.writes = (norm.running_mean, norm.running_var) if norm.training else ()
         images, channels = shape[0] if norm.groups else 1, shape[1]
         # As `NormShape` in csrc/api/norm.h.
         self._sizes = images, math.prod(shape) // images // channels, channels, False

@@ -36,6 +36,8 @@ class Forward:
 class Kernel(abc.ABC):
     # The operands on which the gradients depend. Backward gets None for the others.
     saves: Collection[int]
+    # Those that forward updates, as BatchNorm does its statistics.
+    writes: Collection[int | None] = ()
 
     @abc.abstractmethod
     def forward(self, operands: Sequence[Tensor], rows: LiveRows | None, keeps: bool) -> Forward:
@@ -104,6 +106,7 @@ class _Fused(torch.autograd.Function):
                 ctx.told(fusion.operator, error)
         elif torch.is_grad_enabled():
             ctx.told(fusion.operator, None)
+        operands = [None if n in fusion.kernel.writes else each for n, each in enumerate(operands)]
         whole = [
             torch.zeros(shape, dtype=dtype, device="cpu") if each is None else each
             for each, (shape, dtype) in zip(operands, forms, strict=True)

@@ -364,6 +364,19 @@ def sequence_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def next_sequence_number() -> int:
+    return torch._C._autograd._get_sequence_nr()
+
+
+def run_last(root: Any, first: int) -> None:
+    """Gives the nodes under `root`, from that sequence number on, the lowest priority in backward."""
+    waiting = [root]
+    for node in waiting:
+        if node is not None and node.next_functions and node._sequence_nr() >= max(first, 1):
+            node._set_sequence_nr(0)
+            waiting += [edge[0] for edge in node.next_functions]
+
+
 def embedded_rows(node: Any) -> Tensor | None:
     """The rows that a dense embedding's backward node will write to. None for any other node."""
     if node.name() != "EmbeddingBackward0" or node._saved_sparse:

@@ -112,7 +112,7 @@ def test_layers_really_get_nhwc_and_view_still_works():
             return x.is_contiguous(memory_format=torch.channels_last), x.view(len(x), -1)
 
     model, x = Net([]), torch.randn(2, 3, 4, 4)
-    was_nhwc, output = accelerate(lambda: model(x))()
+    was_nhwc, output = accelerate(lambda: model(x), disable="graph")()
     assert was_nhwc
     assert_close(output, model(x)[1])
 
@@ -136,7 +136,7 @@ def test_what_only_autograd_holds_is_not_copied_back(monkeypatch):
     copies, copy = [], channels_last._nchw_copy
     monkeypatch.setattr(channels_last, "_nchw_copy", lambda t: copies.append(1) or copy(t))
     model = Chain(["relu in place", "conv", "batch norm", "conv", "max pool"])
-    accelerate(lambda: model(torch.randn(2, 3, 4, 4)))()
+    accelerate(lambda: model(torch.randn(2, 3, 4, 4)), disable="graph")()
     assert len(copies) == 1
 
 

@@ -32,7 +32,9 @@ def test_an_encoder_with_dropout_draws_the_plain_masks(both, monkeypatch):
     seen, products = [], attention._as_math
     monkeypatch.setattr(attention, "_as_math", lambda *a: seen.append(1) or products(*a))
     model, linear = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), F.linear
-    assert_close(*both(gradients, model, torch.randn(3, 5, 16)), atol=1e-5, rtol=1e-4)
+    assert_close(
+        *both(gradients, model, torch.randn(3, 5, 16), disable="graph"), atol=1e-5, rtol=1e-4
+    )
     assert seen
     assert F.linear is linear
 
@@ -62,14 +64,19 @@ def tangent(model, x):
 
 @needs_library
 @pytest.mark.parametrize("function", [gradients, penalty, jacobian, tangent])
-def test_every_way_of_differentiating_works(both, function, monkeypatch):
+@pytest.mark.parametrize("disable", [(), "graph"])
+def test_every_way_of_differentiating_works(both, function, disable, monkeypatch):
     seen, call = set(), native_library.call
     monkeypatch.setattr(native_library, "call", lambda *a: seen.add(a[0]) or call(*a))
     x = torch.randn(2, 2, 8, 8, requires_grad=True)
-    assert_close(*both(function, network(), x, channels_last=True), atol=1e-5, rtol=1e-4)
+    assert_close(
+        *both(function, network(), x, channels_last=True, disable=disable), atol=1e-5, rtol=1e-4
+    )
     ours = {"winograd", "max_pool", "norm", "depthwise", "direct"}
     forwards = {name.removesuffix("_forward") for name in seen if name.endswith("_forward")}
-    assert (forwards, "gelu" in seen) == ((set(), False) if function is tangent else (ours, True))
+    forwards |= {"norm"} if "norm_coefficients" in seen else set()
+    assert forwards == (set() if function is tangent else ours)
+    assert seen.isdisjoint(["gelu", "run_program"]) == (function is tangent)
 
 
 def test_without_the_library_pytorchs_kernels_run_and_the_report_says_so(both, monkeypatch):

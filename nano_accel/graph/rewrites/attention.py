@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nano_accel.graph.nodes import Call, Graph, Node, replay
+from nano_accel.graph.nodes import Call, Graph, Node, merged
 from nano_accel.graph.rules import movement
 from nano_accel.ops.expression import load
 from nano_accel.ops.fused_attention import Attention, Scores
@@ -92,24 +91,23 @@ def fuse(graph: Graph) -> bool:
         places = {name: place for place, name in enumerate(match.terms, 3)}
         scores = Scores(**places, **match.settings)
         kernel = Attention(scores, query.meta.shape, key.meta.shape, False)
-        options = {"kernel": kernel, "operator": "attention"}
-        name = "+".join(["attention", *match.terms])
-        plain = _plain(node, inputs)
         node.call, node.inputs = (
-            Call("fused", name, node.meta, plain, options, kernel.saves),
+            _call(node, inputs, "+".join(["attention", *match.terms]), kernel),
             inputs,
         )
         changed = True
     return changed
 
 
-def _plain(node: Node, inputs: tuple[Node, ...]) -> Callable[..., Tensor]:
+def _call(node: Node, inputs: tuple[Node, ...], name: str, kernel: Attention) -> Call:
     """The key may be a new node, the transpose of the one that was recorded."""
     transposed = inputs[1].options.get("transposes")
-    if transposed is None:
-        return replay(node, inputs)
-    run = replay(node, (inputs[0], transposed, *inputs[2:]))
-    return lambda query, key, *others: run(query, key.mT, *others)
+    recorded = inputs[0], transposed or inputs[1], *inputs[2:]
+    call = merged(node, recorded, "fused", name, kernel=kernel, operator="attention")
+    call.needs, plain = kernel.saves, call.plain
+    if transposed is not None:
+        call.plain = lambda query, key, *others: plain(query, key.mT, *others)
+    return call
 
 
 def _built_in(node: Node) -> tuple[_Match, Node, Node, Node] | None:

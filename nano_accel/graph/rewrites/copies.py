@@ -42,7 +42,7 @@ def protect(graph: Graph) -> bool:
         for place, each in enumerate(inputs):
             if not each.base.is_held:
                 continue
-            is_exposed = place in node.call.saves and not each.base.is_saved
+            is_exposed = place in node.call.needs and place not in node.call.saves
             is_image = has_images and _is_image(each) and (node.kind, place) != ("convolution", 1)
             if is_exposed or is_image:
                 if (each, is_exposed) not in made:

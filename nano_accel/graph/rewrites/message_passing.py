@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nano_accel.graph.nodes import Call, Graph, Node, replay
+from nano_accel.graph.nodes import Graph, Node, merged
 from nano_accel.ops import message_passing
 from nano_accel.ops.expression import load
 from nano_accel.ops.fusion import Unfit
@@ -22,7 +22,7 @@ def fuse(graph: Graph) -> bool:
             continue
         inputs = base, target, *gathered.inputs, *weights
         options = {"run": _runner(node.options["column"]), "operator": "message_passing"}
-        call = Call("native", "gather+scale+scatter", node.meta, replay(node, inputs), options)
+        call = merged(node, inputs, "native", "gather+scale+scatter", **options)
         node.call, node.inputs, changed = call, inputs, True
     return changed
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
-
-from nano_accel.graph.nodes import Graph, replay
+from nano_accel.graph.nodes import Graph, merged
 
 
 def fold(graph: Graph) -> bool:
@@ -19,7 +17,7 @@ def fold(graph: Graph) -> bool:
         assert node.call is not None
         inputs = padded.inputs[0], *weights
         options = node.options | {"margins": (*margins, 0, 0)[:4]}
-        call = dataclasses.replace(node.call, plain=replay(node, inputs), options=options)
-        call.name = f"pad+{call.name}"
+        call = merged(node, inputs, "convolution", f"pad+{node.call.name}", **options)
+        call.needs = [0]
         node.call, node.inputs, changed = call, inputs, True
     return changed

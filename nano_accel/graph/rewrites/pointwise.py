@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from nano_accel.graph.nodes import Call, Graph, Node, replay
+from nano_accel.graph.nodes import OUTPUT, Call, Graph, Node, merged
 from nano_accel.graph.rules import pointwise as rules
 from nano_accel.ops import fused_norm, layouts
 from nano_accel.ops.expression import Expression, load
@@ -24,7 +24,7 @@ def fuse(graph: Graph) -> bool:
         is_reduction = (
             root.options.get("is_by_rows") and root.meta.shape != root.inputs[0].meta.shape
         )
-        if root in taken or is_reduction:
+        if root in taken or is_reduction or _is_watched(root):
             continue
         group = _group(root, order)
         has_norm = any(node.kind == "norm" for node in group)
@@ -32,6 +32,13 @@ def fuse(graph: Graph) -> bool:
             taken.update(group)
             _replace(root, sorted(group, key=order.__getitem__))
     return bool(taken)
+
+
+def _is_watched(node: Node) -> bool:
+    """A second derivative passes through the result that it saves, where a hook would see it."""
+    assert node.call is not None
+    is_linear = node.call.name in ("relu", "leaky_relu")
+    return node.is_held and OUTPUT in node.call.saves and not is_linear
 
 
 def is_simple(node: Node) -> bool:
@@ -92,7 +99,8 @@ def _replace(root: Node, group: list[Node]) -> None:
     )
     names = [node.call.name for node in group if node.call]
     options = {"kernel": kernel, "operator": norm.call.name if norm and norm.call else "pointwise"}
-    call = Call("fused", "+".join(names), root.meta, replay(root, inputs), options, kernel.saves)
+    call = merged(root, inputs, "fused", "+".join(names), **options)
+    call.needs = kernel.saves
     if norm and norm.call:
         call.writes = [inputs.index(norm.inputs[place]) for place in norm.call.writes]
         x = norm.inputs[0]

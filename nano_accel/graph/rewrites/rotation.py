@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nano_accel.graph.nodes import Call, Graph, Node, replay
+from nano_accel.graph.nodes import Graph, Node, merged
 from nano_accel.ops.expression import Expression, load, make
 from nano_accel.ops.program import dense_strides
 
@@ -19,7 +19,7 @@ def recognise(graph: Graph) -> bool:
         source = _whole_of(first, 0)
         if source is not None and source is _whole_of(second, half):
             options = {"build": _rotated, "form": _rotated(load(0)), "is_by_rows": True}
-            call = Call("pointwise", "rotate_half", node.meta, replay(node, [source]), options)
+            call = merged(node, [source], "pointwise", "rotate_half", **options)
             node.call, node.inputs, changed = call, (source,), True
     return changed
 

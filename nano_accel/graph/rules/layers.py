@@ -174,7 +174,7 @@ def _cross_entropy(
     call = Call(
         "cross_entropy" if is_large else "other", "cross_entropy", meta, site.bound(), options
     )
-    call.saves = [1] * meta.requires_grad
+    call.saves, call.needs = [1] * meta.requires_grad, [0] * is_large
 
     def prepare(_: Tensor, labels: Tensor) -> list[Tensor] | None:
         low, high = labels.masked_fill(labels == ignore_index, 0).aminmax()

@@ -1,0 +1,199 @@
+"""However a deferred tensor is reached, it has its value and its place in autograd's graph."""
+
+import copy
+import ctypes
+import pickle
+import subprocess
+import sys
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from models import Through, gradients, learn
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from nano_accel import accelerate
+from nano_accel.graph.deferred import Deferred
+
+
+class Doubling(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: torch.from_numpy(x.detach().numpy() * 2))
+    backward = staticmethod(lambda ctx, grad: grad * 2)
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def scripted(x):
+    return x.sin() * x
+
+
+def by_address(x):
+    return torch.tensor([*(ctypes.c_float * x.numel()).from_address(x.data_ptr())])
+
+
+def in_another_thread(x):
+    with ThreadPoolExecutor(1) as threads:
+        return threads.submit(torch.sin, x).result()
+
+
+def under(context):
+    def function(x):
+        with context():
+            y = x.sum()
+        return x * y.float().clone()
+
+    return function
+
+
+BOUND_EARLY = Doubling.apply
+WAYS = {
+    "data_ptr": by_address,
+    "numpy": lambda x: torch.tensor(np.asarray(x.detach())),
+    "dlpack": lambda x: torch.from_dlpack(x.detach()),
+    "capsule": lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x.detach())),
+    "storage": lambda x: torch.tensor(x.untyped_storage().nbytes()),
+    "repr": lambda x: torch.tensor(len(repr(x.detach().round()))),
+    "pickle": lambda x: pickle.loads(pickle.dumps(x.detach())),
+    "deepcopy": lambda x: copy.deepcopy(x.detach()),
+    "data": lambda x: x.data * x,
+    "parameter": lambda x: nn.Parameter(x) * x,
+    "variable": lambda x: torch.autograd.Variable(x) * x,
+    "constructor": lambda x: torch.Tensor(x) * x,
+    "subclass": lambda x: x.as_subclass(Subclass).sin().as_subclass(torch.Tensor),
+    "custom function": BOUND_EARLY,
+    "script": lambda x: torch.jit.script(scripted)(x),
+    "compile": lambda x: torch.compile(scripted, backend="eager")(x),
+    "vmap": torch.func.vmap(scripted),
+    "jacobian": lambda x: torch.func.jacrev(lambda y: y * x)(x[0]),
+    "checkpoint": lambda x: checkpoint(scripted, x, use_reentrant=False),
+    "reentrant checkpoint": lambda x: checkpoint(scripted, x, use_reentrant=True),
+    "thread": in_another_thread,
+    "no_grad": under(torch.no_grad),
+    "inference": under(torch.inference_mode),
+    "autocast": under(lambda: torch.autocast("cpu")),
+    "gradient": lambda x: torch.autograd.grad(x.square().sum(), x, create_graph=True)[0],
+    "requires_grad": lambda x: x.detach().requires_grad_() * x,
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*(deprecated|torch.jit)")
+@pytest.mark.parametrize("name", WAYS)
+def test_it_is_computed_when_it_is_reached(as_plain, name):
+    def way(x):
+        kinds.append(type(x))
+        return WAYS[name](x)
+
+    kinds = []
+    as_plain(learn, Through(way))
+    assert kinds == [torch.Tensor, Deferred]
+
+
+def test_its_metadata_needs_no_value_and_its_object_stays():
+    def look(x):
+        x.note = x.shape, x.size(-1), x.stride(), x.dtype, x.device.type, len(x), x.requires_grad
+        kept.extend([x, type(torch.zeros_like(x).type_as(x)), type(x)])
+        return x
+
+    kept, model = [], Through(look)
+    output = accelerate(lambda: model(torch.ones(4, 8)))()
+    assert output is kept[0] and kept[1:] == [torch.Tensor, Deferred]
+    assert type(output) is torch.Tensor
+    assert vars(output) == {"note": ((4, 8), 8, (8, 1), torch.float32, "cpu", 4, True)}
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x: x + torch.ones(3),
+        lambda x: x.t().view(-1),
+        lambda x: F.linear(x, torch.ones(3, 3)),
+        lambda x: F.cross_entropy(x, torch.full((4,), 8)),
+        lambda x: x.index_select(0, torch.tensor([4])),
+        lambda x: F.conv1d(x[None], torch.ones(2, 4, 9)),
+        lambda x: F.dropout(x, 1.5),
+        lambda x: torch.cat([x, x[0]]),
+    ],
+)
+def test_an_error_is_pytorchs_and_comes_from_the_users_line(mistake):
+    errors, model = [], Through(mistake)
+    for function in (learn, accelerate(learn)):
+        with pytest.raises((RuntimeError, IndexError, ValueError)) as raised:
+            function(model)
+        errors.append((raised.type, str(raised.value)))
+        assert "<lambda>" in [frame.name for frame in traceback.extract_tb(raised.tb)]
+    assert errors[0] == errors[1]
+
+
+def test_an_input_that_changes_later_in_the_call_is_read_as_it_was(as_plain):
+    class Reusing(nn.Linear):
+        def forward(self, array):
+            x = torch.from_numpy(array)
+            first = super().forward(x).relu()
+            array += 1
+            second = super().forward(x).relu()
+            self.weight.data.mul_(2)
+            return first + second * super().forward(x)
+
+    as_plain(torch.no_grad()(lambda model, x: model(x)), Reusing(8, 8), np.ones((4, 8), np.float32))
+
+
+def test_a_draw_that_nobody_reads_keeps_its_place(as_plain):
+    as_plain(learn, Through(lambda x: (F.dropout(x), F.dropout(x) + torch.rand(8))[1]))
+
+
+def test_statistics_are_updated_though_the_call_fails(as_plain):
+    def function(model):
+        with pytest.raises(ZeroDivisionError):
+            model(torch.randn(4, 8))
+        return model.norm.running_mean
+
+    model = Through(None)
+    model.norm = nn.BatchNorm1d(8)
+    type(model).failing = lambda self, x: (self.norm(x), 1 / 0)
+    model.function = model.failing
+    assert "batch_norm" in as_plain(function, model).operators
+
+
+def test_a_run_that_is_interrupted_goes_on_when_its_value_is_read(as_plain, monkeypatch):
+    def interrupt_once(self, *tensors):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    def function(model):
+        model.function = lambda x: kept.append(x) or x
+        try:
+            model(torch.randn(4, 8))
+        except KeyboardInterrupt:
+            kept.insert(0, "interrupted")
+        kept[-1].sum().backward()
+        return kept[-1], gradients(model)
+
+    kept, monkeypatch = [], pytest.MonkeyPatch()
+    monkeypatch.setattr("nano_accel.graph.run.Run.track", interrupt_once)
+    as_plain(function, Through(None))
+    assert kept[0] == "interrupted"
+
+
+def test_nothing_is_deferred_beside_an_extension_that_takes_tensors(tmp_path):
+    (tmp_path / "own.c").write_text(
+        "extern void *THPVariableClass; void *f(void) { return THPVariableClass; }"
+    )
+    folder = f"{torch.__path__[0]}/lib"
+    command = ["cc", "-shared", "-fPIC", "own.c", "-o", "own.so", f"-L{folder}", "-ltorch_python"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    script = """
+import ctypes, torch, nano_accel
+fast = nano_accel.accelerate(lambda: torch.nn.Linear(256, 64)(torch.ones(256, 256)), disable="tuning")
+fast()
+assert "graph" in fast.report.applied
+ctypes.CDLL("./own.so")
+fast()
+assert "own.so can read a tensor" in fast.report.skipped["graph"]
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

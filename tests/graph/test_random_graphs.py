@@ -1,0 +1,107 @@
+"""Random graphs, with views, changes in place, hooks and late reads, against plain."""
+
+import os
+import random
+
+import forcing
+import pytest
+import torch
+from random_graphs import RandomModel
+from torch.testing import assert_close
+
+from nano_accel import accelerate
+from nano_accel.graph import engine
+
+pytestmark = pytest.mark.usefixtures("kernels")
+SEEDS = int(os.environ.get("RANDOM_GRAPHS", 400))
+
+
+def exercise(model):
+    r, found = random.Random(-model.seed), {}
+    shape = r.choice([(3, 9, 8), (3, 9, 8), (2, 12, 16), (2, 4, 6, 6), (2, 16, 5, 4), (10, 8)])
+    leaf = torch.randn(shape, requires_grad=r.random() < 0.7)
+    x = leaf * 1
+    if len(shape) == 4 and r.random() < 0.2:
+        x = x.contiguous(memory_format=torch.channels_last)
+    pool, ending = (
+        model(x),
+        r.choice(["plain", "plain", "late", "late", "early", "changed", "twice"]),
+    )
+    model.names.append(ending)
+    # With a loss of its own, the other values are only looked at.
+    roots = pool.results or pool.values[-1:]
+    if ending == "early":
+        roots = [*roots, *pool.values]
+    if ending == "changed":
+        r.choice([x, *pool.values]).detach().mul_(0.5)
+    loss = sum((each * torch.randn(each.shape)).sum() for each in roots)
+    leaves = [each for each in (leaf, *pool.parameters) if each.requires_grad]
+    try:
+        if loss.requires_grad and ending == "twice":
+            grads = torch.autograd.grad(loss, leaves, create_graph=True, allow_unused=True)
+            loss = loss + sum(each.square().sum() for each in grads if each is not None) / 10
+        if loss.requires_grad:
+            loss.backward()
+    except RuntimeError as error:
+        return {"error": "in place" if "inplace" in str(error) else str(error)}
+    if ending == "late":
+        for each in (*pool.parameters, x):
+            each.data.add_(1)
+    for name, tensors in vars(pool).items():
+        if isinstance(tensors, list):
+            tensors = (
+                sorted(tensors, key=lambda t: (t.shape, t.abs().sum()))
+                if name == "seen"
+                else tensors
+            )
+            found |= {f"{name} {n}": each.detach() for n, each in enumerate(tensors)}
+    learning = enumerate((*leaves, *pool.retained))
+    found |= {f"gradient {n}": each.grad for n, each in learning if each.grad is not None}
+    storages = [each.untyped_storage() for each in (x, *pool.values)]
+    return found | {
+        "operations": model.names,
+        "aliases": [[a is b for a in storages] for b in storages],
+        "strides": [
+            [s for n, s in zip(v.shape, v.stride(), strict=True) if n > 1] for v in pool.values
+        ],
+        "learns": [each.requires_grad for each in pool.values],
+        "draw": torch.rand(1).item(),
+    }
+
+
+def compare(seed, fast):
+    outcomes = []
+    for function in (exercise, fast):
+        torch.manual_seed(seed)
+        outcomes.append(function(model := RandomModel(seed)))
+    expected, found = outcomes
+    label = f"seed {seed}, {model.names}"
+    assert found.get("error") == expected.get("error"), label
+    assert found.keys() == expected.keys(), label
+    tensors = [
+        each for each in expected.values() if isinstance(each, torch.Tensor) and each.numel()
+    ]
+    limit = 2e-4 * max([1, *(each.nan_to_num(0, 0, 0).abs().max().item() for each in tensors)])
+    for name, value in expected.items():
+        if isinstance(value, torch.Tensor):
+            message = lambda text, name=name: f"{label}, {name}: {text}"  # noqa: E731
+            assert_close(found[name], value, atol=limit, rtol=0, equal_nan=True, msg=message)
+        else:
+            assert found[name] == value, f"{label}, {name}"
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_a_random_graph_gives_plains_values_gradients_and_errors(part, monkeypatch):
+    monkeypatch.setattr(engine, "_MACS_FOR_A_BYTE", 0)
+    fast, used, failures = accelerate(exercise, disable="allocator"), set(), []
+    with forcing.forced("first"):
+        for seed in range(part, SEEDS, 4):
+            try:
+                compare(seed, fast)
+            except Exception as error:
+                failures.append(
+                    f"{seed}: {type(error).__name__}: {' '.join(str(error).split())[:400]}"
+                )
+            used |= {*fast.report.operators, *fast.report.uses}
+    assert not failures, "\n".join(failures)
+    assert used >= {"pointwise", "attention", "batch_norm", "convolution", "skipped_rows"}

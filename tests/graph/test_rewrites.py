@@ -1,0 +1,106 @@
+"""What is written out by hand is fused as the built-in layers are. The graphs are read as printed."""
+
+import math
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models import learn
+from torch import nn
+
+from nano_accel.graph import cache
+
+
+class Written(nn.Module):
+    def __init__(self, function, *shapes):
+        super().__init__()
+        self.function = function
+        self.weights = nn.ParameterList(torch.randn(shape) / 3 for shape in shapes)
+
+    def forward(self, x):
+        return self.function(x * 1.5, *self.weights) * 2
+
+
+def gelu(x):
+    return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))))
+
+
+def attention(x, bias):
+    scores = (x @ x.transpose(-1, -2)) / 4 + bias
+    scores = scores.masked_fill(torch.ones(10, 10).triu(1).bool(), -math.inf)
+    return F.dropout(F.softmax(scores, dim=-1), 0.2) @ x
+
+
+def grouped(x, weight):
+    key = (x[:, :1] @ weight)[:, :, None].expand(-1, -1, 2, -1, -1).reshape(x.shape)
+    return F.scaled_dot_product_attention(x, key, key, is_causal=True)
+
+
+def block(x, weight, scale, shift):
+    y = F.batch_norm(F.conv2d(F.pad(x, (0, 2, 1, 1)), weight), None, None, scale, shift, True)
+    y += x
+    return F.relu(y, inplace=True)
+
+
+def messages(x, weight):
+    source, target = torch.arange(30).view(2, 15) % 2
+    return torch.zeros_like(x[0]).index_add_(0, target, x[0][source] * weight)
+
+
+CASES = {
+    "gelu": (lambda x, _: gelu(x), [(1,)], ["mul+mul+pow+mul+add+mul+tanh+add+mul+mul"]),
+    "rms norm": (
+        lambda x, w: w * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)),
+        [(8,)],
+        ["mul+pow+mean+add+rsqrt+mul+mul+mul"],
+    ),
+    "swiglu": (
+        lambda x, a, b: F.silu(x @ a) * (x @ b),
+        [(8, 8), (8, 8)],
+        ["mul", "linear", "linear", "silu+mul+mul"],
+    ),
+    "rotary": (
+        lambda x, w: x * w + torch.cat([-x[..., 4:], x[..., :4]], -1),
+        [(8,)],
+        ["mul+mul+rotate_half+add+mul"],
+    ),
+    "attention": (
+        attention,
+        [(2, 10, 10)],
+        ["mul", "transpose", "attention+dropout+mask+bias", "mul"],
+    ),
+    "grouped heads": (grouped, [(8, 8)], ["mul", "__getitem__", "linear", "attention", "mul"]),
+    "residual block": (
+        block,
+        [(2, 2, 3, 3), (2,), (2,)],
+        ["mul", "pad+conv2d", "batch_norm+add+relu+mul"],
+    ),
+    "messages": (messages, [(15, 1, 1)], ["mul", "__getitem__", "gather+scale+scatter", "mul"]),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_becomes_few_calls_with_plains_result(as_plain, capsys, monkeypatch, name):
+    monkeypatch.setenv(cache.PRINT_VARIABLE, "1")
+    function, shapes, expected = CASES[name]
+    as_plain(learn, Written(function, *shapes), torch.randn(3, 2, 10, 8, requires_grad=True))
+    recorded, rewritten = capsys.readouterr().err.split("Rewritten:")
+    calls = re.findall(r"= (\S+)\(", rewritten)
+    service = "input", "snapshot", "channels_last", "contiguous_gradient"
+    assert [each for each in calls if each not in service] == expected
+    assert "+" not in recorded
+
+
+def test_plans_are_reused_and_bounded(as_plain, monkeypatch):
+    def function(model):
+        return [learn(model, torch.ones(rows, 8))[0] for rows in (*range(1, 40), 39, 39)]
+
+    made, make = [], cache.Plan
+    monkeypatch.setattr(cache, "_MOST_NODES", 50)
+    monkeypatch.setattr(cache, "Plan", lambda graph: made.append(1) or make(graph))
+    monkeypatch.setattr(cache, "for_passes", lambda passes: own.setdefault(0, cache.Cache(passes)))
+    own = {}
+    as_plain(function, Written(lambda x, w: gelu(x @ w), (8, 8)))
+    monkeypatch.undo()
+    assert len(made) == 39 and len(own[0]._plans) < 5

@@ -1,0 +1,188 @@
+"""Rows that nothing reads are not computed, and whatever the loop does read has plain's value."""
+
+import gc
+import weakref
+
+import forcing
+import pytest
+import torch
+import torch.nn.functional as F
+from models import Language, gradients, padded
+
+from nano_accel import accelerate
+from nano_accel.graph.deferred import Deferred
+from nano_accel.graph.remainder import Remainder
+from nano_accel.ops import gemm
+from nano_accel.system import torch_private
+
+
+def forward(model, where):
+    tokens, labels = padded()
+    if where == "inside":
+        return model(tokens, labels)
+    outputs = model(tokens)
+    logits = outputs["logits"][:, :-1].contiguous()
+    return outputs | {"loss": F.cross_entropy(logits.view(-1, 30), labels[:, 1:].reshape(-1))}
+
+
+PLACES = pytest.mark.parametrize("where", ["inside", "outside"])
+
+
+@PLACES
+def test_no_product_runs_on_padding_or_on_an_ignored_label(as_plain, where, monkeypatch):
+    def function(model):
+        outputs = forward(model, where)
+        outputs["loss"].backward()
+        return outputs["loss"], gradients(model)
+
+    counts, multiply = [], gemm.multiply
+    monkeypatch.setattr(
+        gemm, "multiply", lambda *a: counts.append(len(a[4] if a[4:] else a[0])) or multiply(*a)
+    )
+    assert as_plain(function, Language()).uses["skipped_rows"] == 1
+    assert counts and max(counts) == 18  # of 30 tokens
+
+
+CHANGES = {
+    "step": lambda model: torch.optim.Adam(model.parameters(), 0.5, eps=0.1).step(),
+    "data": lambda model: [each.data.mul_(2) for each in model.parameters()],
+    "numpy": lambda model: model.head.weight.detach().numpy().fill(3),
+    "loaded": lambda model: model.load_state_dict(Language().state_dict()),
+    "cast": lambda model: model.double(),
+}
+
+
+@PLACES
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_late_read_sees_the_weights_as_they_were(as_plain, where, change):
+    def function(model):
+        outputs = forward(model, where)
+        outputs["loss"].backward()
+        CHANGES[change](model)
+        kinds.append(type(outputs["logits"]))
+        return outputs, [*model.parameters()]
+
+    kinds = []
+    as_plain(function, Language())
+    assert kinds == [torch.Tensor, Deferred]
+
+
+def test_a_weight_that_numpy_already_holds_is_copied(as_plain):
+    def function(model):
+        array = model.head.weight.detach().numpy()
+        outputs = forward(model, "inside")
+        array.fill(3)
+        return outputs, model.head.weight
+
+    as_plain(function, Language())
+
+
+@pytest.mark.parametrize("change", ["data", "numpy", "loaded"])
+def test_weights_may_change_between_the_model_and_its_loss(as_plain, change):
+    def function(model):
+        tokens, labels = padded()
+        logits = model(tokens)["logits"]
+        CHANGES[change](model)
+        return F.cross_entropy(logits.view(-1, 30), labels.view(-1)), logits
+
+    as_plain(function, Language())
+
+
+@PLACES
+@pytest.mark.parametrize("twice", [False, True])
+def test_a_skipped_row_may_be_learned_from_after_all(as_plain, where, twice):
+    def function(model):
+        outputs = forward(model, where)
+        loss = outputs["loss"]
+        if twice:
+            grads = torch.autograd.grad(loss, [*model.parameters()], create_graph=True)
+            loss = loss + sum(each.square().sum() for each in grads)
+        outputs["hidden"].retain_grad()
+        (loss + outputs["logits"].square().mean()).backward()
+        return gradients(model), outputs["hidden"].grad
+
+    as_plain(function, Language())
+
+
+def test_a_step_between_the_model_and_its_loss_raises_as_in_plain():
+    def function(model):
+        forward(model, "inside")["loss"].backward()
+        logits = model(padded()[0])["logits"]
+        CHANGES["step"](model)
+        logits.sum().backward()
+
+    for each in (function, accelerate(function)):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            each(Language())
+
+
+def test_a_nan_in_the_padding_spreads_as_in_plain(as_plain):
+    def function(model):
+        tokens, labels = padded()
+        embedded = torch.randn(3, 10, 16).masked_fill((tokens == 0)[..., None], torch.nan)
+        model(tokens, labels, embedded)["loss"].backward()
+        return gradients(model)
+
+    as_plain(function, Language())
+
+
+def test_a_loop_that_always_reads_or_keeps_its_outputs_soon_computes_them_at_once(
+    as_plain, monkeypatch
+):
+    def function(model, reads):
+        kept = []
+        for _ in range(24):
+            kept.append(forward(model, "inside")["logits"])
+            kept[-1] = kept[-1].argmax(-1) if reads else kept[-1]
+            assert sum(type(each) is Deferred for each in kept) <= 2
+        return kept
+
+    made, make = [], Remainder.__init__
+    monkeypatch.setattr(Remainder, "__init__", lambda *a: made.append(1) or make(*a))
+    for reads in (True, False):
+        as_plain(function, Language(), reads)
+        assert 0 < len(made) <= 8
+        made.clear()
+
+
+def test_the_call_leaves_ordinary_tensors_and_no_shared_weight():
+    model = Language()
+    outputs = accelerate(forward)(model, "inside")
+    assert {type(each) for each in outputs.values()} == {torch.Tensor}
+    assert not any(map(torch_private.is_copy_on_write, model.parameters()))
+
+
+@PLACES
+def test_outputs_that_are_dropped_are_freed_without_the_collector(where):
+    @accelerate
+    def function(model):
+        gc.disable()
+        try:
+            source = weakref.ref(forward(model, where)["logits"]._source)
+        finally:
+            gc.enable()
+        return source()
+
+    assert function(Language()) is None
+
+
+def test_one_token_of_the_last_layer_is_enough(as_plain):
+    class Classifier(Language):
+        def forward(self, tokens):
+            return super().forward(tokens)["logits"][:, 0].tanh()
+
+    def function(model):
+        model(padded()[0]).sum().backward()
+        return gradients(model)
+
+    assert as_plain(function, Classifier()).uses["skipped_rows"] == 1
+
+
+def test_rows_whose_gradient_is_zero_are_skipped_also_without_the_graph(as_plain):
+    def function(model):
+        model(padded()[0])["hidden"][:, 0].square().sum().backward()
+        return gradients(model)
+
+    with forcing.native_calls() as seen:
+        as_plain(function, Language(), disable="graph")
+    assert "nonzero_rows" in seen
