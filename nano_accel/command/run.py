@@ -19,7 +19,7 @@ import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import nano_accel
+from nano_accel.errors import ConfigError
 
 _SWITCHES = "use_ipex compile sync_batchnorm exact_random auto_lr split_batches shard_embeddings"
 _VALUES = {
@@ -70,9 +70,11 @@ def main(parser: argparse.ArgumentParser, given: argparse.Namespace) -> None:
     reports: list[object] = []
 
     def start() -> None:
+        from nano_accel.api import accelerate
+
         try:
-            reports.append(stack.enter_context(nano_accel.accelerate(**flags)))
-        except nano_accel.ConfigError as error:
+            reports.append(stack.enter_context(accelerate(**flags)))
+        except ConfigError as error:
             reports.append(f"{parser.prog}: {error}")
             sys.exit(2)
 

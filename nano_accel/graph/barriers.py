@@ -99,7 +99,7 @@ def _obstacle(objects_loaded: int) -> str | None:
 @functools.cache
 def _sees_apply() -> bool:
     class Probe(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: None)  # type: ignore[assignment]
+        forward = staticmethod(lambda ctx, x: None)
 
     class Seen(Exception):
         def resolve(self) -> None:
@@ -108,7 +108,9 @@ def _sees_apply() -> bool:
     source: Any = Seen()
     try:
         with _PATCHES[0].held(), torch_private.unobserved():
-            Probe.apply(Deferred.new(source, 0, deferred.Meta((1,), (1,), torch.float32, False)))
+            Probe.apply(
+                deferred.placeholder_for(source, 0, deferred.Meta((1,), (1,), torch.float32, False))
+            )
     except Seen:
         return True
     return False

@@ -38,12 +38,6 @@ class Deferred(Tensor):
     _number: int
     _meta: Meta
 
-    @staticmethod
-    def new(source: Source, number: int, meta: Meta) -> Deferred:
-        own = torch_private.tensor_without_memory(Deferred, *meta)
-        own._source, own._number, own._meta = source, number, meta
-        return own
-
     # Models ask for these all the time, and here that costs less than in a function mode.
     shape = property(lambda self: self._meta.shape)
     dtype = property(lambda self: self._meta.dtype)
@@ -53,11 +47,11 @@ class Deferred(Tensor):
     def dim(self) -> int:
         return len(self._meta.shape)
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         with torch_private.unobserved():
             return self._meta.shape if dim is None else Tensor.size(self, dim)
 
-    @property  # type: ignore[override]
+    @property
     def requires_grad(self) -> bool:
         return self._meta.requires_grad
 
@@ -84,7 +78,7 @@ class Deferred(Tensor):
             return function(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """Native code has got hold of one, below autograd, as in `torch.Tensor(x)`."""
@@ -92,6 +86,12 @@ class Deferred(Tensor):
             if type(tensor) is Deferred:
                 _resolve_from_below(tensor)
         return operator(*args, **(kwargs or {}))
+
+
+def placeholder_for(source: Source, number: int, meta: Meta) -> Deferred:
+    own = torch_private.tensor_without_memory(Deferred, *meta)
+    own._source, own._number, own._meta = source, number, meta
+    return own
 
 
 def resolved(tensor: Tensor) -> Tensor:
@@ -109,7 +109,7 @@ def resolve(values: Iterable[Any]) -> bool:
     return bool([resolved(each) for each in values if type(each) is Deferred])
 
 
-def fill(placeholder: Deferred, value: Tensor) -> None:
+def fill(placeholder: Tensor, value: Tensor) -> None:
     """`value` is used up: nothing else in Python may hold it."""
     own = vars(placeholder)
     torch_private.swap(placeholder, value)

@@ -80,7 +80,7 @@ class Demand:
         if kind == "strided":
             return [self._once(_through_window, node, rows)]
         if kind == "cross_entropy":
-            labels = self._inputs[node.inputs[1].base.number]
+            labels = self._inputs[node.inputs[1].number]
             return [self._live(labels != node.options["settings"][0]), None]
         if isinstance(kernel, Attention):
             keys = self._keys(kernel, node, rows)
@@ -101,11 +101,11 @@ class Demand:
 
     def _keys(self, kernel: Attention, node: Node, rows: Rows) -> Rows:
         sources = [_source(each) if place > 2 else None for place, each in enumerate(node.inputs)]
-        known = [each and self._inputs.get(each.number) for each in sources]
+        known = [None if each is None else self._inputs[each.number] for each in sources]
         terms = [known[place] for place in kernel.scores[:3] if place]
         if not (kernel.scores.causal or any(each is not None for each in terms)):
             return None
-        key = node.inputs[0].meta.shape, node.inputs[1].meta.shape, kernel.scores, rows
+        key: Any = node.inputs[0].meta.shape, node.inputs[1].meta.shape, kernel.scores, rows
         if (key := (*key, *map(id, terms))) not in self._memo:
             self._memo[key] = self._live(kernel.needed_keys(known, rows))
         return self._memo[key]

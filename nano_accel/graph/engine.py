@@ -101,7 +101,8 @@ class Model:
 
     def __init__(self, engine: Engine) -> None:
         self.habits, self._engine = Habits(), engine
-        self.fastest, self.note = engine.host.fastest, engine.host.note
+        self.fastest: Callable[[str, Candidates | None], Tensor | None] = engine.host.fastest
+        self.note: Callable[[str], None] = engine.host.note
 
     def start(self) -> Recorder:
         self.habits.calls += 1
@@ -154,7 +155,7 @@ class Model:
         run.finish()
         torch.autograd.graph.increment_version(stale)  # so that backward raises, as in plain
         remainder = None
-        if any(node.base in run.rows for node in run.plan.visible):
+        if run.leaves_gaps:
             used = [inputs[node.number] for node in run.plan.inputs]
             copies = {
                 node.number: copy_on_write.copy_of(x.detach()) if node.is_held else x

@@ -117,7 +117,7 @@ class Recording:
         for place in call.writes:
             self._written.add(_address(operands[place]))
         if not signature.in_place:
-            target = Deferred.new(self, number, call.output)
+            target = deferred.placeholder_for(self, number, call.output)
         else:
             self._placeholders.pop(target._number, None)
             target._number, target._meta = number, call.output

@@ -87,6 +87,8 @@ class Run:
         self._start()
 
     def _start(self) -> None:
+        # Whether rows are skipped in a value that Python holds.
+        self.leaves_gaps = any(node.base in self.rows for node in self.plan.visible)
         self.values = {node: self._inputs[node.number] for node in self.plan.inputs}
         self.parts: dict[Any, Any] = {}
         self._tracked: list[Tensor] = []
@@ -108,7 +110,7 @@ class Run:
             if is_promised:
                 self._tracked.append(output)
                 output = steps.as_promised(node, output, operands)
-            if self._fills is not None or node in self.rows:
+            if self._fills is not None or (self.leaves_gaps and node in self.rows):
                 self._note_gaps(node, output, operands)
             self._tracked.clear()
             values[node] = output

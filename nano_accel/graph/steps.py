@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel.graph.nodes import Call, Node
-from nano_accel.ops import convolution, layouts, linear, pooling
+from nano_accel.ops import convolution, layouts, linear
 from nano_accel.ops.candidates import Candidates
 from nano_accel.ops.cross_entropy import CrossEntropy
 from nano_accel.ops.fusion import Fusion, Kernel, OnFallback
@@ -115,8 +115,7 @@ def _convolution(
 
 
 def _pooling(call: Call, context: Context, rows: Any, x: Tensor) -> Tensor:
-    candidates = pooling.candidates(x, *call.options["args"], **call.options["kwargs"])
-    output = context.fastest("pooling", candidates)
+    output = context.fastest("pooling", call.options["candidates"](x))
     return call.plain(x) if output is None else output
 
 

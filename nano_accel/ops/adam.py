@@ -45,9 +45,9 @@ def step_group(optimizer: Optimizer, group: dict[str, Any], gather: Callable[...
     step(rows, group, idle)
     if not group.get("fused"):  # PyTorch's fused step bumps no version
         torch.autograd.graph.increment_version([t for row in rows for t in (row[0], *row[2:4])])
-    for known, row in zip(idle, rows, strict=False):
+    for known, stepped in zip(idle, rows, strict=False):
         if known:
-            known.stepped(*row[2:4])
+            known.stepped(*stepped[2:4])
     return True
 
 

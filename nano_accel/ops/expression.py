@@ -124,7 +124,7 @@ _DERIVATIVES: dict[str, Callable[..., tuple[Expression | None, ...]]] = {
 
 
 def gradients(root: Expression, seed: Expression, slots: Collection[int]) -> dict[int, Expression]:
-    """By reverse-mode differentiation. That of an operand that is broadcast must still be summed."""
+    """By reverse-mode differentiation. A broadcast operand's must still be summed."""
     parts, learning = in_order([root]), {*map(load, slots)}
     for part in parts:
         if not learning.isdisjoint(part.arguments):

@@ -47,7 +47,7 @@ def multiply_transposed(left: Tensor, right: Tensor, rows: Tensor) -> Tensor:
 
 
 def nonzero_rows(grad: Tensor, x: Tensor | None) -> Tensor | None:
-    """The rows that matter to a product's gradients. None if there are few others, or none at all."""
+    """The rows that matter to a product's gradients. None if few others are left, or no row is."""
     (count, width), index = grad.shape, torch.empty(len(grad), dtype=torch.int64, device="cpu")
     of_x = (None, 0, 0, False, None, None) if x is None else matrix(x)
     shape = count, 0 if x is None else x.shape[1], width

@@ -369,7 +369,7 @@ def next_sequence_number() -> int:
 
 
 def run_last(root: Any, first: int) -> None:
-    """Gives the nodes under `root`, from that sequence number on, the lowest priority in backward."""
+    """Gives the nodes under `root`, from that sequence number on, the lowest priority."""
     waiting = [root]
     for node in waiting:
         if node is not None and node.next_functions and node._sequence_nr() >= max(first, 1):
@@ -443,18 +443,21 @@ def address_to_read(tensor: Tensor) -> int:
     return storage_address(tensor) + tensor.storage_offset() * tensor.element_size()
 
 
+_CPU = torch.device("cpu")
+
+
 def tensor_without_memory(kind: Any, shape: Any, strides: Any, dtype: Any, learns: bool) -> Any:
     """Asking for its memory is an error."""
     tensor = Tensor._make_wrapper_subclass(
-        kind, shape, strides, dtype=dtype, device="cpu", requires_grad=learns
+        kind, shape, strides, dtype=dtype, device=_CPU, requires_grad=learns
     )
-    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 
 
 def swap(first: Tensor, second: Tensor) -> None:
     """Each Python object gets the other's tensor, with its place in autograd's graph."""
-    torch._C._swap_tensor_impl(first, second)  # type: ignore[attr-defined]
+    torch._C._swap_tensor_impl(first, second)
 
 
 def forget_hook_table(tensor: Tensor) -> None:

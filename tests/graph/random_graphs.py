@@ -112,9 +112,15 @@ def _without_gradient(r, pool, x):
 
 # With how often each is drawn. They take a `Random`, the pool, and one of its values.
 OPERATIONS = {
-    "linear": (8, lambda r, p, x: F.linear(x, p.weight(n := r.choice([8, 16, 20]), x.shape[-1]), p.weight(n))),
+    "linear": (
+        8,
+        lambda r, p, x: F.linear(x, p.weight(n := r.choice([8, 16, 20]), x.shape[-1]), p.weight(n)),
+    ),
     "matmul": (2, lambda r, p, x: x @ p.weight(x.shape[-1], 8)),
-    "addmm": (1, lambda r, p, x: torch.addmm(p.weight(8), x.flatten(0, -2), p.weight(x.shape[-1], 8))),
+    "addmm": (
+        1,
+        lambda r, p, x: torch.addmm(p.weight(8), x.flatten(0, -2), p.weight(x.shape[-1], 8)),
+    ),
     "add": (4, lambda r, p, x: x + _like(r, p, x)),
     "subtract": (1, lambda r, p, x: _like(r, p, x) - x),
     "multiply": (3, lambda r, p, x: x * _like(r, p, x)),
@@ -123,33 +129,75 @@ OPERATIONS = {
     "where": (1, lambda r, p, x: torch.where(_flags(p, x.shape[-1:]), x, _like(r, p, x))),
     "masked_fill": (1, lambda r, p, x: x.masked_fill(_flags(p, x.shape), 0.5)),
     "dropout": (2, lambda r, p, x: F.dropout(x, 0.3, True, r.random() < 0.2)),
-    "layer_norm": (2, lambda r, p, x: F.layer_norm(x, x.shape[-1:], p.weight(x.shape[-1]), p.weight(x.shape[-1]), 0.1)),
+    "layer_norm": (
+        2,
+        lambda r, p, x: F.layer_norm(
+            x, x.shape[-1:], p.weight(x.shape[-1]), p.weight(x.shape[-1]), 0.1
+        ),
+    ),
     "rms_norm": (1, _rms_norm),
-    "variance": (1, lambda r, p, x: (x - x.mean(-1, True)) / (x.var(-1, keepdim=True, unbiased=False) + 0.1).sqrt()),
+    "variance": (
+        1,
+        lambda r, p, x: (
+            (x - x.mean(-1, True)) / (x.var(-1, keepdim=True, unbiased=False) + 0.1).sqrt()
+        ),
+    ),
     "softmax": (1, lambda r, p, x: x.softmax(r.choice([-1, -1, 0]))),
     "rotated": (1, _rotated),
     "transpose": (2, lambda r, p, x: x.transpose(r.randrange(x.dim()), r.randrange(x.dim()))),
-    "reshape": (2, lambda r, p, x: r.choice([lambda: x.flatten(0, 1).unsqueeze(1), lambda: x.view(len(x), -1), lambda: x.reshape(len(x), 2, -1)])()),
-    "slice": (2, lambda r, p, x: r.choice([lambda: x[:, 1:], lambda: x[:, 0], lambda: x[..., ::2], lambda: x[:1]])()),
+    "reshape": (
+        2,
+        lambda r, p, x: r.choice(
+            [
+                lambda: x.flatten(0, 1).unsqueeze(1),
+                lambda: x.view(len(x), -1),
+                lambda: x.reshape(len(x), 2, -1),
+            ]
+        )(),
+    ),
+    "slice": (
+        2,
+        lambda r, p, x: r.choice(
+            [lambda: x[:, 1:], lambda: x[:, 0], lambda: x[..., ::2], lambda: x[:1]]
+        )(),
+    ),
     "split": (1, lambda r, p, x: torch.mul(*x.chunk(2, r.choice([0, -1])))),
     "cat": (1, lambda r, p, x: torch.cat([x, x.tanh()], r.randrange(x.dim()))),
     "copy": (2, lambda r, p, x: r.choice([x.contiguous, x.clone, x.detach, x.float])()),
-    "in place": (3, lambda r, p, x: r.choice([x.relu_, x.tanh_, lambda: x.add_(_like(r, p, x)), lambda: x.mul_(_like(r, p, x))])()),
+    "in place": (
+        3,
+        lambda r, p, x: r.choice(
+            [x.relu_, x.tanh_, lambda: x.add_(_like(r, p, x)), lambda: x.mul_(_like(r, p, x))]
+        )(),
+    ),
     "assign": (0.5, lambda r, p, x: x.__setitem__(0, 0.25)),
     "attention": (4, _attention),
     "convolution": (4, _convolution),
     "batch_norm": (2, _batch_norm),
-    "group_norm": (1, lambda r, p, x: F.group_norm(x.contiguous(), 2, p.weight(x.shape[1]), p.weight(x.shape[1]), 0.1)),
-    "pooling": (1, lambda r, p, x: r.choice([F.avg_pool2d, F.max_pool2d, F.adaptive_avg_pool2d])(x, r.choice([1, 2]))),
+    "group_norm": (
+        1,
+        lambda r, p, x: F.group_norm(
+            x.contiguous(), 2, p.weight(x.shape[1]), p.weight(x.shape[1]), 0.1
+        ),
+    ),
+    "pooling": (
+        1,
+        lambda r, p, x: r.choice([F.avg_pool2d, F.max_pool2d, F.adaptive_avg_pool2d])(
+            x, r.choice([1, 2])
+        ),
+    ),
     "messages": (1.5, _messages),
     "loss": (1.5, _loss),
     "unknown": (0.5, lambda r, p, x: x.cumsum(-1) / 4),
     "read": (0.3, lambda r, p, x: p.results.append(torch.tensor(x.tolist()))),
-    "statistics": (0.3, lambda r, p, x: p.results.append(sum(each.sum() for each in p.buffers) + torch.zeros(()))),
+    "statistics": (
+        0.3,
+        lambda r, p, x: p.results.append(sum(each.sum() for each in p.buffers) + torch.zeros(())),
+    ),
     "hook": (1, _hooked),
     "behind autograd": (0.4, _changed_behind_autograd),
     "no_grad": (0.4, _without_gradient),
-}  # fmt: skip
+}
 _ACTIVATIONS = [
     *(F.relu, F.relu6, F.gelu, F.silu, F.leaky_relu, F.hardswish, F.elu, torch.tanh, torch.erf),
     *(torch.sigmoid, torch.abs, torch.sin, lambda x: x.clamp(-0.5, 1), lambda x: (-x.abs()).exp()),

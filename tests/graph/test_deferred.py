@@ -189,7 +189,7 @@ def test_nothing_is_deferred_beside_an_extension_that_takes_tensors(tmp_path):
     subprocess.run(command, cwd=tmp_path, check=True)
     script = """
 import ctypes, torch, nano_accel
-fast = nano_accel.accelerate(lambda: torch.nn.Linear(256, 64)(torch.ones(256, 256)), disable="tuning")
+fast = nano_accel.accelerate(lambda: torch.nn.Linear(256, 64)(torch.ones(256, 256)))
 fast()
 assert "graph" in fast.report.applied
 ctypes.CDLL("./own.so")

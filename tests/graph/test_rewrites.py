@@ -1,4 +1,4 @@
-"""What is written out by hand is fused as the built-in layers are. The graphs are read as printed."""
+"""What is written out by hand is fused as the built-in layers are."""
 
 import math
 import re

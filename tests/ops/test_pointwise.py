@@ -1,4 +1,4 @@
-"""Fused programs, attention and cross-entropy against PyTorch, at awkward sizes and thread counts."""
+"""Fused programs, attention and cross-entropy against PyTorch, at awkward sizes."""
 
 import math
 

@@ -61,7 +61,7 @@ def _is_constant(node: Node) -> bool:
 
 
 def _filling(node: Node) -> tuple[Node, Node, bool, float] | None:
-    """Of `where` or `masked_fill` with a number: the tensor, the mask, where it fills, and with what."""
+    """Of a `where` or a `masked_fill`: the tensor, the mask, where it fills, and the number."""
     form = node.options.get("form")
     if form is None or form.operation != "if_greater" or len(node.inputs) != 2:
         return None
@@ -88,7 +88,7 @@ def fuse(graph: Graph) -> bool:
             continue
         key, value = _ungrouped(key, value)
         inputs = query, key, value, *match.terms.values()
-        places = {name: place for place, name in enumerate(match.terms, 3)}
+        places: dict[str, Any] = {name: place for place, name in enumerate(match.terms, 3)}
         scores = Scores(**places, **match.settings)
         kernel = Attention(scores, query.meta.shape, key.meta.shape, False)
         node.call, node.inputs = (
@@ -122,7 +122,7 @@ def _built_in(node: Node) -> tuple[_Match, Node, Node, Node] | None:
             node.inputs[-1],
             options["dropout"],
         )
-    return match, *node.inputs[:3]
+    return match, node.inputs[0], node.inputs[1], node.inputs[2]
 
 
 def _written_out(node: Node) -> tuple[_Match, Node, Node, Node] | None:
@@ -162,7 +162,7 @@ def _transposed(node: Node) -> Node:
     meta = meta._replace(shape=shape, strides=(*meta.strides[:-2], *meta.strides[:-3:-1]))
     source, first = node, Tensor.positive
     if node.call and node.kind == "strided" and "whole" not in node.options and not node.is_visible:
-        source, first = node.inputs[0], node.call.plain  # type: ignore[assignment]
+        source, first = node.inputs[0], node.call.plain
     call = movement.strided("transpose", source.meta, meta, lambda x: first(x).mT)
     call.options["transposes"] = node
     return Node(call, [source])

@@ -51,7 +51,7 @@ def is_simple(node: Node) -> bool:
 
 
 def _group(root: Node, order: dict[Node, int]) -> list[Node]:
-    """With the nodes that only it needs. The latest first, so that a node's users come before it."""
+    """With the nodes that only it needs. The latest first, so that users come before a node."""
     shape, group = root.meta.shape, [root]
     waiting = set() if root.kind == "norm" else {*root.inputs}
     while waiting and len(group) < _LARGEST_GROUP:
@@ -90,7 +90,7 @@ def _replace(root: Node, group: list[Node]) -> None:
     norm = next((node for node in group if node.kind == "norm"), None)
     expressions: dict[Node, Expression] = {node: load(slot) for slot, node in enumerate(inputs)}
     for node in group:
-        build = fused_norm.normalised if node is norm else node.options["build"]
+        build: Any = fused_norm.normalised if node is norm else node.options["build"]
         expressions[node] = build(*map(expressions.get, node.inputs[: 1 if node is norm else None]))
     learning = tuple(slot for slot, node in enumerate(inputs) if node.meta.requires_grad)
     described = norm and _described(norm, inputs)
@@ -116,8 +116,8 @@ def _described(norm: Node, inputs: list[Node]) -> fused_norm.Norm:
     names = "weight", "bias", "running_mean", "running_var"
     found: Any = (places.get(name) and inputs.index(norm.inputs[places[name]]) for name in names)
     numbers = settings.get("training", True), settings.get("momentum", 0.0), settings["eps"]
-    return fused_norm.Norm(
-        inputs.index(norm.inputs[0]), *found, settings.get("num_groups"), *numbers
+    return fused_norm.Norm._make(
+        (inputs.index(norm.inputs[0]), *found, settings.get("num_groups"), *numbers)
     )
 
 

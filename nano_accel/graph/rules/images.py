@@ -11,10 +11,15 @@ from torch import Tensor
 from nano_accel.graph.nodes import Call
 from nano_accel.graph.rules import signature
 from nano_accel.graph.rules.signature import Rule, Signature, Site, are_floats, result, spelled
+from nano_accel.ops import pooling
 
 _FEWEST_MACS = 1 << 22
 _FEWEST_VALUES = 1 << 15
 _NHWC = 0, 2, 3, 1
+_POOLING: dict[Any, Any] = {
+    F.max_pool2d: pooling.candidates,
+    F.avg_pool2d: pooling.average_candidates,
+}
 
 
 def order_of(tensor: Tensor) -> tuple[int, ...]:
@@ -71,14 +76,16 @@ def _image_function(site: Site, input: Tensor, *_: Any, **kwargs: Any) -> Signat
         return None
     found = signature.other(site, order_of(input))
     call, dims = found.call, tuple(range(2, input.dim()))
-    if site.function is F.max_pool2d:
-        call.kind, call.options = "pooling", {"args": site.args[1:], "kwargs": kwargs}
-    elif "adaptive_avg" in call.name and len(dims) == int(call.name[-2]):
-        if (
-            call.output.numel == input.shape[:2].numel()
-        ):  # the gradient of a sum is never written out
-            count = input.shape[2:].numel()
-            call.plain = lambda x: x.sum(dims, True) / count
+    is_global = (
+        len(dims) == call.name.count("2d") + 1 and call.output.numel == input.shape[:2].numel()
+    )
+    if site.function in _POOLING:
+        options = site.args[1:]
+        call.kind = "pooling"
+        call.options["candidates"] = lambda x: _POOLING[site.function](x, *options, **kwargs)
+    elif "adaptive_avg" in call.name and is_global:  # the gradient of a sum is never written out
+        count = input.shape[2:].numel()
+        call.plain = lambda x: x.sum(dims, True) / count
     return found
 
 
@@ -102,7 +109,9 @@ def _norm(site: Site, x: Tensor, given: dict[str, Any], **settings: Any) -> Sign
         return None
     if not (x.is_contiguous() or order_of(x)) or (x.is_contiguous() and order_of(x)):
         return None
-    places = dict.fromkeys(given) | {name: place for place, name in enumerate(by_channel, 1)}
+    places: dict[str, Any] = dict.fromkeys(given) | {
+        name: place for place, name in enumerate(by_channel, 1)
+    }
     function, options = site.function, {"places": places, "settings": settings}
 
     def plain(x: Tensor, *others: Tensor) -> Tensor:

@@ -67,7 +67,7 @@ def _detach(site: Site, x: Tensor) -> Signature:
 
 
 def strided(name: str, source: Meta, output: Meta, plain: Callable[[Tensor], Tensor]) -> Call:
-    """Its option `window` has the strides and the offset that it would have in a contiguous source."""
+    """The option `window` has its strides and its offset in a contiguous source."""
     window = plain(torch.empty(source.shape, device="meta"))
     options = {"window": (window.stride(), window.storage_offset())}
     return Call("strided", name, output, plain, options, is_view=True)
@@ -166,10 +166,10 @@ def _scatter(site: Site, input: Tensor, dim: int, index: Tensor, source: Tensor)
         return None
     if not (are_floats(input, source) and input.is_contiguous() and index.dtype is torch.int64):
         return None
-    meta, count, first = result(input.shape, input, source), len(input), (0,) * (index.dim() - 1)
+    meta, count = result(input.shape, input, source), len(input)
 
     def column(index: Tensor) -> Tensor:
-        return index[(slice(None), *first)] if first else index
+        return index.as_strided(index.shape[:1], index.stride()[:1])
 
     def plain(base: Tensor, index: Tensor, source: Tensor) -> Tensor:
         return base.index_add(0, column(index), source)

@@ -117,7 +117,7 @@ def _pointwise(build: Any, twin: Any, site: Site, *_: Any, **kwargs: Any) -> Sig
 
 
 def _give_expression(call: Call, build: Callable[..., Any], count: int) -> None:
-    """The option `build` takes an expression for each operand, and `form` is that of their loads."""
+    """The option `build` takes an expression for each operand. `form` is that of loads."""
     try:
         form = build(*map(load, range(count)))
     except (TypeError, KeyError, ZeroDivisionError):
