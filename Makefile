@@ -42,7 +42,7 @@ lint: install
 
 benchmark: install
 	$(BIN)/pip install --quiet --editable ".[peers]"
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks --contenders all
 
 install-ipex: $(IPEX)/.installed
 

@@ -4,25 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from nano_accel.graph import deferred
-from nano_accel.graph.deferred import Deferred
 from nano_accel.hooks import patches, seats
 from nano_accel.system import native_library, pytree, torch_private
 
+# Each computes all that one thread's model calls have deferred.
+_settlers: list[Callable[[], None]] = []
 
-def _before_apply(plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def unwrap(args: Any) -> Any:
-        for each in args:
-            if type(each) is Deferred:
-                deferred.resolved(each)
-        return plain(args)
 
-    return unwrap
+def _before_apply(_: Any) -> Callable[[type, str], Any]:
+    """`apply` itself may have been bound long ago, but it always looks this attribute up."""
+
+    def attribute(kind: type, name: str) -> Any:
+        if name == torch_private.FIRST_OF_APPLY and _is_foreign(kind):
+            _settle()
+        return type.__getattribute__(kind, name)
+
+    torch_private.hide_from_dynamo(attribute)
+    return attribute
+
+
+def _is_foreign(kind: type) -> bool:
+    is_ours = kind.__module__.startswith("nano_accel.")
+    return not is_ours and issubclass(kind, torch.autograd.Function)
 
 
 def _before_call(plain: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,15 +64,19 @@ def _before_compiled(plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _settle() -> None:
-    if not torch.compiler.is_dynamo_compiling() and (hooks := seats.local.seat.hooks) is not None:
-        hooks.settle()
+    if not torch.compiler.is_dynamo_compiling():
+        hooks = seats.local.seat.hooks
+        # A thread that has no call of its own may have been handed any call's tensors.
+        for settle in _settlers[:] if hooks is None else [hooks.settle]:
+            settle()
 
 
 _PATCHES = [
-    patches.shared(torch_private.APPLY_ARGUMENTS, _before_apply),
+    patches.shared(torch_private.FUNCTION_ATTRIBUTES, _before_apply),
     *(patches.shared(name, _before_call) for name in torch_private.HIDDEN_CALLS),
     *(patches.shared(name, _before_start) for name in torch_private.TRANSFORM_STARTS),
 ]
+os.register_at_fork(after_in_child=_settlers.clear)
 _OF_DYNAMO = patches.shared(torch_private.COMPILED_START, _before_compiled)
 
 
@@ -72,6 +86,10 @@ class Barriers(contextlib.ExitStack):
         self._covers_dynamo = False
         for patch in _PATCHES:
             self.enter_context(patch.held())
+
+    def guard(self, settle: Callable[[], None]) -> None:
+        _settlers.append(settle)
+        self.callback(lambda: settle in _settlers and _settlers.remove(settle))
 
     def lacks_dynamo(self) -> bool:
         """Importing it takes a second, so it is patched only once something else has."""
@@ -98,19 +116,18 @@ def _obstacle(objects_loaded: int) -> str | None:
 
 @functools.cache
 def _sees_apply() -> bool:
-    class Probe(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: None)
+    """Whether `apply` looks the attribute up before it looks at its arguments."""
+    with torch.inference_mode(False):
+        x = torch.ones((), dtype=torch.float32, device="cpu")
 
-    class Seen(Exception):
-        def resolve(self) -> None:
-            raise self
+    class Watching(type(torch.autograd.Function)):  # type: ignore[misc]
+        def __getattribute__(cls, name: str) -> Any:
+            if name == torch_private.FIRST_OF_APPLY:
+                x.requires_grad_()
+            return super().__getattribute__(name)
 
-    source: Any = Seen()
-    try:
-        with _PATCHES[0].held(), torch_private.unobserved():
-            Probe.apply(
-                deferred.placeholder_for(source, 0, deferred.Meta((1,), (1,), torch.float32, False))
-            )
-    except Seen:
-        return True
-    return False
+    class Probe(torch.autograd.Function, metaclass=Watching):
+        forward = staticmethod(lambda ctx, x: x + 1)
+
+    with torch_private.unobserved(), torch.inference_mode(False), torch.enable_grad():
+        return Probe.apply(x.requires_grad_(False)).requires_grad

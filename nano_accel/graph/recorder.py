@@ -172,7 +172,7 @@ class Recorder:
     def _deferred(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         tensors: list[Any] = []
         found, recording = self._signatures.of(function, args, kwargs, tensors), self.recording
-        if found is None or found is SAME:
+        if not found or found is SAME:
             return args[0] if found and args and type(args[0]) is Deferred else None
         first: Signature = found[0] if type(found) is list else found
         continues = False
@@ -185,7 +185,7 @@ class Recorder:
                     return self._deferred(function, args, kwargs)
         if not (continues or first.starts) or torch.is_autocast_enabled("cpu") or not can_replace():
             return None
-        if recording is None or not recording.is_open:
+        if recording is None or not (continues or recording.is_open):
             recording = self.recording = Recording(self._owner)
         self.has_deferred = True
         return record(recording, found, tensors)

@@ -24,7 +24,7 @@ PATCHES = (
     torch_private.TOTAL_NORM,
     torch_private.CLIP_WITH_NORM,
     "optim.Optimizer.zero_grad",
-    torch_private.APPLY_ARGUMENTS,
+    torch_private.FUNCTION_ATTRIBUTES,
     *torch_private.HIDDEN_CALLS,
     *torch_private.TRANSFORM_STARTS,
     torch_private.COMPILED_START,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nano_accel.engine.job import Job, record_failure
-from nano_accel.graph import barriers
+from nano_accel.graph import barriers, deferred
 from nano_accel.graph.engine import Engine
 from nano_accel.graph.recorder import Recorder
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, can_replace
@@ -39,6 +39,7 @@ class Graph(Automatic):
             host = _Host(job, patched)
             job.hooks.calls.models.add(Order.GRAPH, host.call)
             job.hooks.settle = host.settle
+            patched.guard(host.settle)
             with job.reporting_use(self.name, lambda: host.reason):
                 try:
                     yield "model calls are recorded, fused, and spared the rows that nothing reads"
@@ -55,6 +56,7 @@ class _Host:
         self.reason = "no float32 model call was large enough"
 
     def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        deferred.resolve((*args, *kwargs.values()))  # they may be another thread's
         calls, kind = self._calls, self._no_ops.kind(module, args, kwargs)
         if kind is None:
             return proceed(module, args, kwargs)

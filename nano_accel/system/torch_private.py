@@ -478,9 +478,11 @@ def without_saved_tensor_hooks() -> Iterator[None]:
             autograd._push_saved_tensors_default_hooks(*pair)
 
 
-# Each hands tensors on past `__torch_function__`. The first is how `autograd.Function.apply` does,
-# the next take them as arguments too, and the last start code that may find them anywhere.
-APPLY_ARGUMENTS = "_functorch.utils.unwrap_dead_wrappers"
+# `autograd.Function.apply` looks this up on its class before it looks at its arguments.
+FIRST_OF_APPLY = "setup_context"
+FUNCTION_ATTRIBUTES = "autograd.function.FunctionMeta.__getattribute__"
+# Like it, these hand their arguments on past `__torch_function__`, and the next start code that
+# may find tensors anywhere.
 HIDDEN_CALLS = (
     "_C.ScriptFunction.__call__",
     "_C.ScriptMethod.__call__",

@@ -37,9 +37,9 @@ def by_address(x):
     return torch.tensor([*(ctypes.c_float * x.numel()).from_address(x.data_ptr())])
 
 
-def in_another_thread(x):
+def in_another_thread(x, function=torch.sin):
     with ThreadPoolExecutor(1) as threads:
-        return threads.submit(torch.sin, x).result()
+        return threads.submit(function, x).result()
 
 
 def under(context):
@@ -70,10 +70,12 @@ WAYS = {
     "script": lambda x: torch.jit.script(scripted)(x),
     "compile": lambda x: torch.compile(scripted, backend="eager")(x),
     "vmap": torch.func.vmap(scripted),
+    "no parts": lambda x: torch.stack([x, *x[:0].unbind()]),
     "jacobian": lambda x: torch.func.jacrev(lambda y: y * x)(x[0]),
     "checkpoint": lambda x: checkpoint(scripted, x, use_reentrant=False),
     "reentrant checkpoint": lambda x: checkpoint(scripted, x, use_reentrant=True),
     "thread": in_another_thread,
+    "custom function in a thread": lambda x: in_another_thread(x, BOUND_EARLY),
     "no_grad": under(torch.no_grad),
     "inference": under(torch.inference_mode),
     "autocast": under(lambda: torch.autocast("cpu")),

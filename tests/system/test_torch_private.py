@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
+from nano_accel.hooks import patches
 from nano_accel.hooks.backward import Request
 from nano_accel.system import torch_private
 
@@ -473,3 +474,91 @@ def test_the_other_fused_steps_are_found_by_name_too(monkeypatch, kind):
     ((weights, grads, *states),) = seen
     assert (weights[0] is weight, grads[0] is weight.grad) == (True, True)
     assert all(isinstance(state, list) for state in states)
+
+
+def test_a_lazy_clone_shares_memory_until_it_is_written_to():
+    clone = torch_private.lazy_clone(x := torch.arange(4.0))
+    assert torch_private.address_to_read(clone[1:]) == torch_private.storage_address(x) + 4
+    assert torch_private.is_copy_on_write(x)
+    x.add_(1)
+    assert not torch_private.is_copy_on_write(x)
+    assert clone.tolist() == [0, 1, 2, 3]
+
+
+def test_a_tensor_without_memory_shows_none_until_it_is_swapped():
+    class Hollow(torch.Tensor):
+        __torch_dispatch__ = classmethod(ignore)
+
+    hollow = torch_private.tensor_without_memory(Hollow, (2,), (1,), torch.float32, False)
+    with pytest.raises(RuntimeError, match="data pointer"):
+        hollow.data_ptr()
+    address = (x := torch.ones(2)).data_ptr()
+    torch_private.swap(hollow, x)
+    assert hollow.data_ptr() == address
+
+
+def test_a_node_can_be_put_after_older_ones_in_backward():
+    x, order = torch.ones(1, requires_grad=True), []
+    first = torch_private.next_sequence_number()
+    results = {"older": x.sin(), "newer": x.cos()}
+    assert torch_private.sequence_number(results["older"].grad_fn) == first
+    torch_private.run_last(results["newer"].grad_fn, first + 1)
+    for name, each in results.items():
+        each.grad_fn.register_hook(lambda *_, name=name: order.append(name))
+    sum(results.values()).backward()
+    assert order == ["older", "newer"]
+
+
+def test_saved_tensor_hooks_can_be_lifted_and_come_back():
+    with torch.autograd.graph.saved_tensors_hooks(ignore, ignore):
+        with torch_private.without_saved_tensor_hooks():
+            assert not torch_private.saved_tensors_are_hooked()
+        assert torch_private.saved_tensors_are_hooked()
+
+
+def test_dispatch_keys_carry_autocast():
+    keys = torch_private.dispatch_keys()
+    with torch.autocast("cpu"):
+        with torch_private.with_dispatch_keys(keys):
+            assert not torch.is_autocast_enabled("cpu")
+        assert torch.is_autocast_enabled("cpu")
+
+
+def test_the_profiler_is_noticed():
+    assert not torch_private.is_profiled()
+    with torch.profiler.profile():
+        assert torch_private.is_profiled()
+
+
+def test_apply_asks_its_class_before_it_looks_at_its_arguments(monkeypatch):
+    class Next(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x + 1)
+
+    def attribute(kind, name):
+        if name == torch_private.FIRST_OF_APPLY:
+            x.requires_grad_()
+        return type.__getattribute__(kind, name)
+
+    x, bound_early = torch.ones(1), Next.apply
+    with patches.wrap(torch_private.FUNCTION_ATTRIBUTES, lambda _: attribute):
+        assert bound_early(x).requires_grad
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("path", "use"),
+    [
+        (torch_private.TRANSFORM_STARTS[0], torch.func.vmap(torch.sin)),
+        (torch_private.TRANSFORM_STARTS[1], torch.func.grad(torch.sum)),
+        (torch_private.TRANSFORM_STARTS[2], lambda x: torch.func.jvp(torch.sin, (x,), (x,))),
+        (torch_private.COMPILED_START, lambda x: torch.compile(torch.sin, backend="eager")(x)),
+        (torch_private.TOTAL_NORM, lambda x: nn.utils.clip_grad_norm_([x], 1)),
+        (torch_private.CLIP_WITH_NORM, lambda x: nn.utils.clip_grad_norm_([x], 1)),
+    ],
+)
+def test_pytorch_finds_each_patched_function_by_its_name(monkeypatch, path, use):
+    use(x := torch.ones(2))
+    plain, seen = attrgetter(path)(torch), []
+    monkeypatch.setattr(f"torch.{path}", lambda *args: seen.append(path) or plain(*args))
+    use(x)
+    assert seen

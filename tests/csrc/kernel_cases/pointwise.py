@@ -1,7 +1,9 @@
+import forcing
 import torch
 import torch.nn.functional as F
 
 from kernel_cases.comparison import with_gradients
+from nano_accel import accelerate
 from nano_accel.ops import dropout, gelu
 from nano_accel.sparse import zeroing
 
@@ -27,5 +29,24 @@ def apply_mask(dtype):
         yield values, expected
 
 
-CASES = {"exact_gelu": exact_gelu, "bernoulli": bernoulli, "apply_mask": apply_mask}
-FLOAT32_ONLY = ["bernoulli"]
+def program(dtype):
+    def chain(x, scale):
+        y = F.gelu(F.layer_norm(x, x.shape[-1:], scale)) + F.silu(x).tanh()
+        return (y * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1)).softmax(-1) + y.relu()
+
+    layer = torch.nn.Linear(1, 1)
+    layer.forward, fast = chain, accelerate(lambda *given: layer(*given), disable="allocator")
+    for shape in [(3, 11, 37), (5, 1100)]:
+        with forcing.forced("first"):
+            operands = torch.randn(shape), torch.randn(shape[-1])
+            yield from with_gradients(fast, chain, *operands)
+        assert "pointwise" in fast.report.operators
+
+
+CASES = {
+    "exact_gelu": exact_gelu,
+    "bernoulli": bernoulli,
+    "apply_mask": apply_mask,
+    "program": program,
+}
+FLOAT32_ONLY = ["bernoulli", "program"]
