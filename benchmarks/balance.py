@@ -114,11 +114,14 @@ def main() -> None:
         job = real_workloads.build(name, 1)
         with counting(library, options.threads) as kernels:
             accelerate(real_workloads.train, num_processes=1)(*job)
-        total = sum(work.all for work in kernels.values())
-        for kernel, work in sorted(kernels.items(), key=lambda item: -item[1].all):
+        whole = Work(*map(sum, zip(*map(dataclasses.astuple, kernels.values()), strict=True)))
+        whole.largest_workspace = max(work.largest_workspace for work in kernels.values())
+        for kernel, work in sorted(
+            {"all": whole, **kernels}.items(), key=lambda each: -each[1].all
+        ):
             if work.parallel:
                 print(
-                    f"| {name} | {kernel} | {work.calls} | {work.all / total:.1%} "
+                    f"| {name} | {kernel} | {work.calls} | {work.all / whole.all:.1%} "
                     f"| {work.imbalance(options.threads):.2f} | {1 - work.parallel / work.all:.2%} "
                     f"| {work.largest_workspace / 1e6:.1f} |",
                     flush=True,

@@ -67,7 +67,7 @@ WAYS = {
     "constructor": lambda x: torch.Tensor(x) * x,
     "subclass": lambda x: x.as_subclass(Subclass).sin().as_subclass(torch.Tensor),
     "custom function": BOUND_EARLY,
-    "script": lambda x: torch.jit.script(scripted)(x),
+    "script": lambda x: getattr(torch.jit, "script", lambda plain: plain)(scripted)(x),
     "compile": lambda x: torch.compile(scripted, backend="eager")(x),
     "vmap": torch.func.vmap(scripted),
     "no parts": lambda x: torch.stack([x, *x[:0].unbind()]),

@@ -9,8 +9,6 @@
 // threads then run one after another, and none steals.
 #ifdef COUNT_WORK
 #define NEIGHBOURS 0
-#else
-#define NEIGHBOURS 3  // whom a thread may steal from: looking at every queue would take too long
 #endif
 
 static struct {
@@ -131,6 +129,34 @@ void parallel_tasks(TaskBody *body, const void *args, long tasks, long threads) 
   for (long thread = 0; thread < threads; thread++) {
     Range own = split(tasks, thread, threads);
     queue_fill(queues + thread, own.begin, own.end);
+  }
+  parallel_threads(run_tasks, &(TaskLoop){body, args, queues, threads}, threads);
+}
+
+void split_by_cost(Cost *cost, const void *args, long items, long parts, long *cuts) {
+  long total = 0;
+  for (long item = 0; item < items; item++) {
+    total += cost(args, item);
+  }
+  long part = 0;
+  for (long item = 0, before = 0; item < items; item++) {
+    long own = cost(args, item);
+    while (part < parts && (2 * before + own) * parts >= 2 * total * part) {
+      cuts[part++] = item;
+    }
+    before += own;
+  }
+  while (part <= parts) {
+    cuts[part++] = items;
+  }
+}
+
+void parallel_uneven_tasks(TaskBody *body, Cost *cost, const void *args, long tasks, long threads) {
+  TaskQueue queues[threads];
+  long cuts[threads + 1];
+  split_by_cost(cost, args, tasks, threads, cuts);
+  for (long thread = 0; thread < threads; thread++) {
+    queue_fill(queues + thread, cuts[thread], cuts[thread + 1]);
   }
   parallel_threads(run_tasks, &(TaskLoop){body, args, queues, threads}, threads);
 }

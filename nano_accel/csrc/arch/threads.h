@@ -7,6 +7,11 @@
 
 #include "arch/base.h"
 
+// Whom a thread may steal from: looking at every queue would take too long.
+enum {
+  NEIGHBOURS = 3
+};
+
 typedef void ThreadBody(const void *args, long thread);
 typedef void TaskBody(const void *args, long task, long thread);
 
@@ -15,6 +20,24 @@ void parallel_threads(ThreadBody *body, const void *args, long threads);
 
 // Calls `body` once for each task in [0, tasks), with work stealing.
 void parallel_tasks(TaskBody *body, const void *args, long tasks, long threads);
+
+// What an item costs, in any unit, where rows are skipped or the like.
+typedef long Cost(const void *args, long item);
+
+// Cuts [0, items) into parts of equal cost. Part n goes from `cuts[n]` to `cuts[n + 1]`.
+void split_by_cost(Cost *cost, const void *args, long items, long parts, long *cuts);
+
+// As `parallel_tasks`, where each thread starts with an equal cost.
+void parallel_uneven_tasks(TaskBody *body, Cost *cost, const void *args, long tasks, long threads);
+
+enum {
+  MOST_TASKS_PER_THREAD = 4
+};
+
+// How many tasks of about `size` to cut the work into: one, or equally many for each thread.
+INLINE long tasks_for(long work, long size, long threads) {
+  return work < 2 * size ? 1 : threads * max(1, min(MOST_TASKS_PER_THREAD, work / size / threads));
+}
 
 // The first task that is left is in the low half, and the end in the high half.
 typedef struct {

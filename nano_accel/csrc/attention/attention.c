@@ -12,6 +12,7 @@ enum {
   LARGEST_BLOCK = 48,
   SMALLEST_BLOCK = 6,
   TASKS_PER_THREAD = 4,
+  LOADING_COST = 8,  // of a task's keys and values, in queries
 };
 
 INLINE long padded(long count) {
@@ -281,6 +282,25 @@ INLINE void report(const Attention *a, Found found) {
   }
 }
 
+// In products of a query and a key. Padded keys are taken to begin where the live queries end.
+static long task_cost(const void *args, long task) {
+  const Attention *a = args;
+  AttentionShape s = a->shape;
+  long per_head = ceil_div(s.queries, s.block);
+  long cost = LOADING_COST * s.keys;
+  for (long index = task % a->parts; index < blocks_of(s); index += a->parts) {
+    long head = task / a->parts * (s.heads / s.key_heads) + index / per_head;
+    long first = index % per_head * s.block;
+    long end = min(s.queries, first + s.block);
+    const uint8_t *live = a->scores.live ? a->scores.live + head * s.queries : NULL;
+    const uint8_t *padding = live ? memchr(live + first, 0, s.queries - first) : NULL;
+    long used = padding ? padding - live : s.queries;
+    long keys = a->scores.causal ? end : s.queries == s.keys ? used : s.keys;
+    cost += (min(end, used) - first) * padded(keys);
+  }
+  return cost;
+}
+
 static void forward_task(const void *args, long task, long thread) {
   const Attention *a = args;
   AttentionShape s = a->shape;
@@ -322,7 +342,8 @@ bool KERNEL(attention_forward)(AttentionTensors tensors, Scores scores, float *p
                  .parts = parts_of(shape, threads),
                  .workspace = workspace,
                  .is_finite = &is_finite};
-  parallel_tasks(forward_task, &a, shape.batch * shape.key_heads * a.parts, threads);
+  parallel_uneven_tasks(forward_task, task_cost, &a, shape.batch * shape.key_heads * a.parts,
+                        threads);
   return is_finite;
 }
 
@@ -470,7 +491,7 @@ bool KERNEL(attention_backward)(AttentionTensors tensors, AttentionTensors grads
                  .partial_sums = (float *)workspace + threads * thread_floats(shape, true),
                  .is_finite = &is_finite};
   long tasks = shape.batch * shape.key_heads * a.parts;
-  parallel_tasks(backward_task, &a, tasks, threads);
+  parallel_uneven_tasks(backward_task, task_cost, &a, tasks, threads);
   if (a.parts > 1) {
     parallel_tasks(total_task, &a, tasks, threads);
   }

@@ -5,7 +5,7 @@
 
 enum {
   CHUNK = 128,          // values between two looks at the result
-  TASK_SIZE = 1 << 17,  // values, if the rows are zero
+  TASK_SIZE = 1 << 16,  // values, if the rows are zero
 };
 
 INLINE bool has_any(const float *row, long count, bool only_not_finite) {
@@ -32,8 +32,8 @@ typedef struct {
 
 static void scan_task(const void *args, long task, long thread) {
   Scan s = *(const Scan *)args;
-  Range rows = split(s.shape.rows, task, s.tasks);
-  for (long i = rows.begin; i < rows.end; i++) {
+  // Rows of zeros take the time, and they come in runs, so the tasks take turns.
+  for (long i = task; i < s.shape.rows; i += s.tasks) {
     const float *grad = element(s.grad_output.data, i * s.grad_output.row_stride, false);
     s.matters[i] = grad[0] != 0 || has_any(grad, s.shape.columns, false);
     if (!s.matters[i] && s.input.data) {
@@ -45,7 +45,7 @@ static void scan_task(const void *args, long task, long thread) {
 
 long KERNEL(nonzero_rows)(Matrix grad_output, Matrix input, GemmShape shape, long *index,
                           long threads) {
-  long tasks = min(shape.rows, ceil_div(shape.rows * (shape.depth + shape.columns), TASK_SIZE));
+  long tasks = tasks_for(shape.rows * (shape.depth + shape.columns), TASK_SIZE, threads);
   parallel_tasks(scan_task, &(Scan){grad_output, input, shape, index, tasks}, tasks,
                  tasks > 1 ? threads : 1);
   long count = 0;

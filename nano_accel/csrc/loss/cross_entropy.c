@@ -75,9 +75,24 @@ static void forward_row(const void *args, long i, long thread) {
   }
 }
 
+static long row_cost(const void *args, long i) {
+  const CrossEntropy *p = args;
+  return p->labels[i] == p->ignore_index && p->skips_ignored ? 1 : 16;
+}
+
+// `args` starts with the problem.
+static void each_row(TaskBody *body, const void *args, long threads) {
+  const CrossEntropy *p = args;
+  if (p->classes < BLOCK) {  // weighing such rows would take as long as they do
+    parallel_tasks(body, args, p->rows, threads);
+  } else {
+    parallel_uneven_tasks(body, row_cost, args, p->rows, threads);
+  }
+}
+
 void KERNEL(cross_entropy_forward)(CrossEntropy problem, float *losses, float *normalizers,
                                    long threads) {
-  parallel_tasks(forward_row, &(Forward){problem, losses, normalizers}, problem.rows, threads);
+  each_row(forward_row, &(Forward){problem, losses, normalizers}, threads);
 }
 
 typedef struct {
@@ -115,5 +130,5 @@ void KERNEL(cross_entropy_backward)(CrossEntropy problem, const float *normalize
                                     const float *grad_losses, long grad_stride, float *grad_logits,
                                     long threads) {
   Backward b = {problem, normalizers, grad_losses, grad_stride, grad_logits};
-  parallel_tasks(backward_row, &b, problem.rows, threads);
+  each_row(backward_row, &b, threads);
 }

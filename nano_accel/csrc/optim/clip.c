@@ -4,9 +4,8 @@
 #include "arch/vector.h"
 
 enum {
-  BLOCK = 512,          // values that are summed in float32, or skipped, together
-  TASK_SIZE = 1 << 16,  // at least
-  TASKS_PER_THREAD = 4,
+  BLOCK = 512,  // values that are summed in float32, or skipped, together
+  TASK_SIZE = 1 << 15,
 };
 
 typedef struct {
@@ -69,13 +68,13 @@ static long sweep(Sweep s, long threads) {
   for (long n = 0; n < s.count; n++) {
     s.values += s.spans[n].count;
   }
-  s.tasks = min(TASKS_PER_THREAD * threads, s.values / TASK_SIZE + 1);
+  s.tasks = tasks_for(s.values, TASK_SIZE, threads);
   parallel_tasks(sweep_task, &s, s.tasks, s.tasks > 1 ? threads : 1);
   return s.tasks;
 }
 
 double KERNEL(sum_of_squares)(const Span *spans, long count, long threads) {
-  double sums[TASKS_PER_THREAD * threads];
+  double sums[MOST_TASKS_PER_THREAD * threads];
   double total = 0;
   long tasks = sweep((Sweep){.spans = spans, .count = count, .sums = sums}, threads);
   for (long task = 0; task < tasks; task++) {

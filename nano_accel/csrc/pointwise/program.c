@@ -10,8 +10,7 @@ enum {
   TILE = 768,  // floats in a register, unless a whole row is longer
   TILE_WIDTH = 256,
   SUMMED_TILE_WIDTH = 96,  // a taller tile goes to float64 less often
-  TASK_SIZE = 1 << 13,     // at least
-  TASKS_PER_THREAD = 4,
+  TASK_SIZE = 1 << 13,
 };
 
 // With the number of arguments, which are a, b, c and d.
@@ -70,12 +69,14 @@ typedef struct {
 typedef struct {
   const Instruction *code;
   long length;
+  long stores;
   Space space;
   const Operand *operands;
   void *const *addresses;
   long rows;
   long tasks;
   long column_parts;
+  const long *cuts;  // of the rows, if some are skipped
   long register_floats;
   float *registers;  // [threads][registers][register_floats]
   double *sums;      // [tasks][sums, padded], so that it doesn't matter who runs a task
@@ -405,11 +406,15 @@ static void run_tile(Tile *t) {
   }
 }
 
+INLINE bool is_stored(Instruction in) {
+  return in.memory >= 0 && in.operation < OP_load;
+}
+
 static void zero_tile(const Tile *t) {
   float zeros[LANES] = {0};
   for (long n = 0; n < t->program->length; n++) {
     Instruction in = t->program->code[n];
-    if (in.memory >= 0 && in.operation < OP_load) {
+    if (is_stored(in)) {
       store_operand(t, (Register){zeros, 0, 0}, in.memory);
     }
   }
@@ -443,10 +448,21 @@ INLINE long sums_stride(Space s) {
   return round_up(s.sums, LINE_FLOATS);
 }
 
+static long row_cost(const void *args, long row) {
+  const Program *p = args;
+  const uint8_t *live = p->addresses[p->space.live];
+  for (long d = DIMENSIONS - 1; row; row /= p->space.sizes[d--]) {
+    live += row % p->space.sizes[d] * p->operands[p->space.live].strides[d];
+  }
+  return p->stores + (*live ? p->length : 0);
+}
+
 static void run_task(const void *args, long task, long thread) {
   const Program *p = args;
   Space s = p->space;
-  Range rows = split(p->rows, task / p->column_parts, p->tasks / p->column_parts);
+  long part = task / p->column_parts;
+  Range rows = p->cuts ? (Range){p->cuts[part], p->cuts[part + 1]}
+                       : split(p->rows, part, p->tasks / p->column_parts);
   Range columns = split_aligned(s.columns, LINE_FLOATS, task % p->column_parts, p->column_parts);
   long widest = s.whole_rows ? s.columns : min(length(columns), tile_width(p));
   Register registers[s.registers];
@@ -502,8 +518,9 @@ static void total_task(const void *args, long part, long thread) {
 
 static Program plan(Space s, long threads) {
   long rows = s.sizes[0] * s.sizes[1] * s.sizes[2] * s.sizes[3];
-  long per_task = max(TASK_SIZE, 2 * s.sums);  // so that the sums take less memory than an operand
-  long tasks = max(1, min(TASKS_PER_THREAD * threads, rows * s.columns / per_task));
+  long tasks = tasks_for(rows * s.columns, max(TASK_SIZE, 2 * s.sums), threads);
+  // The sums take no more memory than an operand.
+  tasks = max(1, min(tasks, rows * s.columns / max(1, 2 * s.sums)));
   long row_parts = min(rows, tasks);
   long column_parts = s.whole_rows ? 1 : tasks / row_parts;
   // Padded, or all the registers would compete for the same cache sets.
@@ -531,9 +548,17 @@ void KERNEL(run_program)(const Instruction *code, long length, const Space *spac
   p.addresses = addresses;
   p.registers = workspace;
   p.sums = (double *)(p.registers + threads * space->registers * p.register_floats);
+  long cuts[p.tasks + 1];
+  if (space->live >= 0 && threads > NEIGHBOURS + 1) {  // among fewer, stealing evens it out
+    for (long n = 0; n < length; n++) {
+      p.stores += is_stored(code[n]);
+    }
+    split_by_cost(row_cost, &p, p.rows, p.tasks / p.column_parts, cuts);
+    p.cuts = cuts;
+  }
   parallel_tasks(run_task, &p, p.tasks, p.tasks > 1 ? threads : 1);
   if (space->sums) {
-    long parts = min(threads, ceil_div(space->sums * p.tasks, TASK_SIZE));
+    long parts = min(threads, tasks_for(space->sums * p.tasks, TASK_SIZE, threads));
     parallel_tasks(total_task, &(Totals){&p, parts}, parts, parts > 1 ? threads : 1);
   }
 }
