@@ -37,7 +37,7 @@ class Variant(NamedTuple):
 
     name: str
     flags: tuple[str, ...] = ()
-    # Until some source tests this macro, the variant shares the code of the one before it.
+    # Of a source that does not test this macro, it shares the code of the variant before it.
     macro: str | None = None
 
 
@@ -85,7 +85,7 @@ def build(
     variants, code_of = _plan(command, only)
     shared = sorted(SOURCES.glob("arch/*.c"))
     kernels = sorted(set(SOURCES.glob("*/*.c")) - set(shared), key=lambda f: (-len(_text(f)), f))
-    units = [(file, each) for file in kernels for each in variants]
+    units, aliases = _units(kernels, variants)
     units += [(file, Variant("shared")) for file in shared]
     objects.mkdir(parents=True, exist_ok=True)
 
@@ -108,7 +108,7 @@ def build(
     text = json.dumps(json.dumps(manifest))
     source = f'#include "api/arch.h"\nconst char *nano_manifest(void) {{ return {text}; }}\n'
     # Without -lm: `pow` would get a symbol version that is newer than PyTorch's oldest glibc.
-    link = [*command, f"-I{SOURCES}", "-shared", *map(str, compiled), "-x", "c", "-"]
+    link = [*command, f"-I{SOURCES}", "-shared", *map(str, compiled), *aliases, "-x", "c", "-"]
     output.parent.mkdir(parents=True, exist_ok=True)
     _produce(output, link, source)
 
@@ -157,6 +157,24 @@ def _plan(command: Sequence[str], only: Sequence[str]) -> tuple[list[Variant], d
             compiled.append(variant)
         code_of[variant.name] = compiled[-1].name
     return compiled, code_of
+
+
+def _units(
+    kernels: Sequence[Path], variants: Sequence[Variant]
+) -> tuple[list[tuple[Path, Variant]], list[str]]:
+    """What to compile, and the linker's flags that give shared code each variant's names."""
+    units: list[tuple[Path, Variant]] = []
+    aliases = []
+    for file in kernels:
+        text = _text(file)
+        defined = re.findall(r"^\w[\w ]*[ *]KERNEL\((\w+)\)\([^;{]*\{", text, re.MULTILINE)
+        for variant in variants:
+            if variant is variants[0] or variant.macro is None or variant.macro in text:
+                units.append((file, variant))
+                continue
+            own, shared = variant.name, units[-1][1].name
+            aliases += [f"-Wl,--defsym=nano_{name}_{own}=nano_{name}_{shared}" for name in defined]
+    return units, aliases
 
 
 def _text(file: Path) -> str:

@@ -28,6 +28,16 @@ void KERNEL(gemm)(Matrix a, Matrix b, const float *bias, void *out, bool out_bf1
                   GemmShape shape, void *workspace, long threads);
 long KERNEL(gemm_workspace)(bool out_bf16, GemmShape shape, long threads);
 
+// The same for float32 matrices, which are rounded to bf16 as they are packed.
+void KERNEL(bf16_gemm)(Matrix a, Matrix b, const float *bias, float *out, long out_rows,
+                       GemmShape shape, void *workspace, long threads);
+long KERNEL(bf16_gemm_workspace)(GemmShape shape, long threads);
+
+// The same in block-scaled int16. Gives the share of the work that needed float32.
+double KERNEL(int16_gemm)(Matrix a, Matrix b, const float *bias, float *out, long out_rows,
+                          GemmShape shape, void *workspace, long threads);
+long KERNEL(int16_gemm_workspace)(long threads);
+
 // The same in float32, skipping the zeros of `a`. False if `b` holds an infinity or a NaN: zero
 // times that is a NaN, which `out` then lacks.
 bool KERNEL(sparse_gemm)(Matrix a, Matrix b, const float *bias, float *out, GemmShape shape,

@@ -304,20 +304,6 @@ typedef struct {
   long out_rows;
 } ParallelGemm;
 
-static void zero_unlisted_rows(const ParallelGemm *p, long thread) {
-  Matrix out = p->whole.out;
-  long bytes = out.row_stride * element_size(out.bf16);
-  Range own = split(p->out_rows - p->whole.shape.rows, thread, p->threads);
-  long listed = 0;
-  for (long row = 0; row < p->out_rows; row++) {
-    if (listed < p->whole.shape.rows && out.row_index[listed] == row) {
-      listed++;
-    } else if (row - listed >= own.begin && row - listed < own.end) {
-      memset((char *)out.data + row * bytes, 0, bytes);
-    }
-  }
-}
-
 static void gemm_thread(const void *args, long thread) {
   const ParallelGemm *p = args;
   Gemm g = p->whole;
@@ -326,7 +312,7 @@ static void gemm_thread(const void *args, long thread) {
   Range columns = split_aligned(g.shape.columns, NR, thread % p->grid_columns, p->grid_columns);
   float *workspace = p->workspace + thread * GEMM_WORKSPACE_FLOATS;
   if (g.out.row_index) {
-    zero_unlisted_rows(p, thread);
+    zero_unlisted_rows(g.out, g.shape.rows, p->out_rows, thread, p->threads);
   }
   g.a = submatrix(g.a, rows.begin, 0);
   g.b = submatrix(g.b, 0, columns.begin);
@@ -355,8 +341,9 @@ long KERNEL(gemm_workspace)(bool out_bf16, GemmShape shape, long threads) {
   return (threads * GEMM_WORKSPACE_FLOATS + partial_sums) * sizeof(float);
 }
 
-void KERNEL(gemm)(Matrix a, Matrix b, const float *bias, void *out, bool out_bf16, long out_rows,
-                  GemmShape shape, void *workspace, long threads) {
+static void parallel_gemm(Matrix a, Matrix b, const float *bias, void *out, bool out_bf16,
+                          long out_rows, GemmShape shape, bool bf16_pairs, void *workspace,
+                          long threads) {
   void *partial_sums = out;
   if (needs_partial_sums(shape, out_bf16)) {
     partial_sums = (float *)workspace + threads * GEMM_WORKSPACE_FLOATS;
@@ -368,7 +355,7 @@ void KERNEL(gemm)(Matrix a, Matrix b, const float *bias, void *out, bool out_bf1
       .partial_sums = row_major(partial_sums, shape.columns, false),
       .out = row_major(out, shape.columns, out_bf16),
       .shape = shape,
-      .bf16_pairs = a.bf16 || out_bf16,
+      .bf16_pairs = bf16_pairs,
   };
   whole.out.row_index = a.row_index;
   whole.partial_sums.row_index = partial_sums == out ? a.row_index : NULL;
@@ -380,4 +367,18 @@ void KERNEL(gemm)(Matrix a, Matrix b, const float *bias, void *out, bool out_bf1
   ParallelGemm p = {
       whole, grid_columns_for(shape, threads), last_blocks, queues, workspace, threads, out_rows};
   parallel_threads(gemm_thread, &p, threads);
+}
+
+void KERNEL(gemm)(Matrix a, Matrix b, const float *bias, void *out, bool out_bf16, long out_rows,
+                  GemmShape shape, void *workspace, long threads) {
+  parallel_gemm(a, b, bias, out, out_bf16, out_rows, shape, a.bf16 || out_bf16, workspace, threads);
+}
+
+long KERNEL(bf16_gemm_workspace)(GemmShape shape, long threads) {
+  return KERNEL(gemm_workspace)(false, shape, threads);
+}
+
+void KERNEL(bf16_gemm)(Matrix a, Matrix b, const float *bias, float *out, long out_rows,
+                       GemmShape shape, void *workspace, long threads) {
+  parallel_gemm(a, b, bias, out, false, out_rows, shape, true, workspace, threads);
 }

@@ -26,3 +26,17 @@ typedef struct {
 
 // `next` is what the caller will read next.
 void KERNEL(serial_gemm)(const Gemm *gemm, float *workspace, Prefetch next);
+
+// Of the `rows` rows of `out`, its index lists `count`. This zeroes one part of the others.
+INLINE void zero_unlisted_rows(Matrix out, long count, long rows, long part, long parts) {
+  long bytes = out.row_stride * element_size(out.bf16);
+  Range own = split(rows - count, part, parts);
+  long listed = 0;
+  for (long row = 0; row < rows; row++) {
+    if (listed < count && out.row_index[listed] == row) {
+      listed++;
+    } else if (row - listed >= own.begin && row - listed < own.end) {
+      memset((char *)out.data + row * bytes, 0, bytes);
+    }
+  }
+}
