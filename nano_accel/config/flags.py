@@ -73,7 +73,7 @@ class Config:
     # Until a call resolves it, this is 1 where the flag was None or "auto".
     num_processes: int = 1
     counted_by: Literal["user", "launcher", "measuring"] = "launcher"
-    precision: torch.dtype | Literal["auto"] | None = None
+    precision: torch.dtype | Literal["auto", "int16"] | None = None
     channels_last: bool | Literal["auto"] = "auto"
     use_ipex: bool = False
     sparsity: Any = None
@@ -170,14 +170,14 @@ def _precision(flag: Setting) -> torch.dtype | str | None:
     if flag.value is None:
         return None
     spelled = str(flag.value).strip().lower().removeprefix("torch.")
-    if spelled == "auto":
+    if spelled in ("auto", "int16"):
         return spelled
     for dtype, spellings in _PRECISIONS.items():
         if spelled in spellings:
             return dtype
     raise flag.refused(
-        "None, 64, 32, 16, 'bf16', 'auto', or the same spelled as 'fp32', 'bf16-mixed' or "
-        "torch.bfloat16"
+        "None, 64, 32, 16, 'bf16', 'int16', 'auto', or the same spelled as 'fp32', 'bf16-mixed' "
+        "or torch.bfloat16"
     )
 
 

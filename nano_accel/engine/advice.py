@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 
 from nano_accel.engine.job import Job
-from nano_accel.system import cpus, native_library
+from nano_accel.ops import arithmetic
+from nano_accel.system import native_library
 
 # A part of the step that is smaller than this is not worth a change to the program.
 _LARGE_SHARE = 0.25
@@ -23,9 +24,13 @@ def for_job(job: Job) -> list[str]:
         advice = f"fewer processes: exchange and waiting are {shares['exchange']:.0%} of a step"
         found.append((shares["exchange"], advice))
     multiplies = not {"matmul", "convolution"}.isdisjoint(report.operators)
-    if job.config.precision is None and cpus.has_native(torch.bfloat16) and multiplies:
-        advice = f'precision="auto": this CPU has bf16, and the model is {in_models:.0%} of a step'
-        found += [(in_models / 2, advice)] * (in_models > 2 * _LARGE_SHARE)
+    if job.config.precision is None and (fast := arithmetic.fast_here()) and multiplies:
+        names = " and ".join(fast)
+        advice = (
+            f'precision="auto": this CPU has {names}, and the model is {in_models:.0%} of a step'
+        )
+        saved = in_models / (2 if arithmetic.BF16 in fast else 4)
+        found += [(saved, advice)] * (in_models > 2 * _LARGE_SHARE)
     if report.steps and shares["other"] > 2 * _LARGE_SHARE:
         advice = f"a profiler: {shares['other']:.0%} of the time is in code that is not training"
         found.append((shares["other"] / 2, advice))

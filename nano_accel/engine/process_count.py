@@ -83,7 +83,7 @@ def _guesses(batch: Any) -> Iterator[tuple[Args, Kwargs]]:
 def _fastest(
     config: Config, model: nn.Module, loader: DataLoader[Any], counts: list[str], cores: int
 ) -> str:
-    lowered = config.precision in (torch.bfloat16, "auto") and cpus.has_native(torch.bfloat16)
+    lowered = config.precision is torch.bfloat16 and cpus.has_native(torch.bfloat16)
     precision = torch.bfloat16 if lowered and _is_float32(model) else None
     alone = Config(precision=precision, channels_last=config.channels_last, disable=("tuning",))
     batch, threads = loader.batch_size or 1, torch.get_num_threads()

@@ -28,6 +28,8 @@ class Hooks:
         self.timed: Callable[..., Any] | None = None
         # Set where gradients are clipped by our kernels, and told each time.
         self.on_clip: Callable[[], None] | None = None
+        # The coarse arithmetics that operators may offer for float32 tensors.
+        self.arithmetics: tuple[str, ...] = ()
         # Computes every deferred tensor of this thread.
         self.settle: Callable[[], None] = lambda: None
         # The running call that made these.

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel.autotune import magnitude
-from nano_accel.ops import layouts
+from nano_accel.ops import arithmetic, layouts
 from nano_accel.ops.candidates import Candidates, Implementation, Operator, are_plain, gemm_dtype
 from nano_accel.ops.dropout import dropped
 from nano_accel.ops.fallback import recomputed
@@ -56,7 +56,9 @@ def candidates(
         return None
     if attn_mask is not None and (is_causal or not _is_usual(attn_mask, query, keys, dtype)):
         return None
-    if keys > _LONGEST_BY_WIDTH * width and not dropout_p:
+    is_long = keys > _LONGEST_BY_WIDTH * width and not dropout_p
+    may_round = dtype is torch.float32 and arithmetic.BF16 in arithmetic.allowed() and not dropout_p
+    if is_long and not may_round:
         return None
     if attn_mask is not None and attn_mask.is_floating_point() and torch.is_autocast_enabled("cpu"):
         attn_mask = attn_mask.to(dtype)
@@ -73,7 +75,10 @@ def candidates(
     implementations |= {
         name: functools.partial(_if_finite, implementation, options)
         for name, implementation in ours.items()
+        if not is_long
     }
+    if may_round:
+        implementations["bf16 PyTorch"] = functools.partial(arithmetic.in_bf16, options.plain)
     size = f"{magnitude(count * head_count)}x{magnitude(length)}x{magnitude(keys)}x{width}"
     kind = "causal " * is_causal + "masked " * (attn_mask is not None) + "math " * (not is_flash)
     return Candidates(f"{kind}attention on {size} {dtype}", operands, implementations, {"fused"})

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel.autotune import magnitude
-from nano_accel.ops import gemm, layouts
+from nano_accel.ops import arithmetic, gemm, layouts
 from nano_accel.ops.candidates import (
     Candidates,
     Implementation,
@@ -21,6 +21,7 @@ from nano_accel.ops.candidates import (
 )
 from nano_accel.ops.convolution_algorithms import (
     Algorithm,
+    CoarseGemm,
     ConvShape,
     Depthwise,
     Direct,
@@ -102,6 +103,8 @@ def _offer(
     }
     for name, algorithm in algorithms.items():
         implementations[name] = functools.partial(_convolve, algorithm, s)
+    if groups == 1:
+        implementations |= _onednn_in_bf16(s, plain, margins)
     key = _key("depthwise conv" if groups > 1 else "conv", s) + " with margins" * any(margins)
     return Candidates(key, operands, implementations, algorithms, lowers=True)
 
@@ -144,6 +147,7 @@ def transposed_candidates(
     implementations: dict[str, Implementation] = {
         "PyTorch": functools.partial(_in_nhwc, plain, _NO_MARGINS),
         "direct": lambda x, *weights: TransposedConvolution.apply(s, x.to(dtype), *weights),
+        **_onednn_in_bf16(s, plain, _NO_MARGINS),
     }
     key = _key("transposed conv", s)
     return Candidates(key, (input, weight, bias), implementations, {"direct"}, lowers=True)
@@ -191,6 +195,8 @@ def _algorithms(s: ConvShape, groups: int) -> dict[str, Algorithm]:
         offered = {"Winograd": Winograd} if Winograd.fits(s) else {"direct": Direct}
         if s.bf16:
             offered["im2col"] = Im2col
+        else:
+            offered |= {name: CoarseGemm(each) for name, each in gemm.coarse().items()}
     return {name: algorithm for name, algorithm in offered.items() if algorithm.fits(s)}
 
 
@@ -227,6 +233,15 @@ def _in_nhwc(
     x = _with_nhwc_strides(x)
     y = function(F.pad(x, margins) if any(margins) else x, *weights)
     return _with_nhwc_strides(y.contiguous(memory_format=torch.channels_last))
+
+
+def _onednn_in_bf16(
+    s: ConvShape, plain: Callable[..., Tensor], margins: Margins
+) -> dict[str, Implementation]:
+    if s.bf16 or arithmetic.BF16 not in arithmetic.allowed():
+        return {}
+    coarse = functools.partial(arithmetic.in_bf16, plain)
+    return {"bf16 oneDNN": functools.partial(_in_nhwc, coarse, margins)}
 
 
 def _convolve(algorithm: Algorithm, s: ConvShape, x: Tensor, *weights: Tensor | None) -> Tensor:

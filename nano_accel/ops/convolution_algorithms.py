@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nano_accel.ops import layouts
+from nano_accel.ops import gemm, layouts
 from nano_accel.system import native_library
 
 # Of the sums that im2col's threads keep by themselves: a weight gradient each, or an image's.
@@ -19,6 +21,8 @@ _MOST_TAPS = 1024
 _NARROWEST_ROW_FILTER = {3: 32, 5: 64, 7: 64}
 # With more, each thread's own gradient would pass 2 MB.
 _MOST_ROW_FILTERS = 256 * 256
+# Of the channels, with which a coarse GEMM gains more than im2col's copies cost.
+_NARROWEST_TO_COPY = 64
 
 Gradients = tuple[Tensor | None, Tensor | None]
 
@@ -229,6 +233,82 @@ class Im2col:
             grad_weight = sums.sum(0).permute(3, 2, 0, 1)
             grad_weight = grad_weight.clone(memory_format=torch.contiguous_format)
         return grad_x, grad_weight
+
+
+class CoarseGemm:
+    """One GEMM over all the windows, in a coarse arithmetic. A 1x1 filter's need no copy."""
+
+    def __init__(self, multiply: gemm.Coarse) -> None:
+        self._multiply = multiply
+
+    @staticmethod
+    def fits(s: ConvShape) -> bool:
+        if _is_pointwise(s):
+            return True
+        floats = s.images * s.y.out_size * s.x.out_size * s.taps * s.in_channels
+        # Winograd's method saves more than any of the arithmetics.
+        is_wide = min(s.in_channels, s.out_channels) >= _NARROWEST_TO_COPY and not Winograd.fits(s)
+        return is_wide and floats <= _MOST_FLOATS
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, s: ConvShape) -> Tensor:
+        y = self._multiply(_im2col(x, s), _by_pixel(weight, len(weight)).t(), bias)
+        # Detached, because autograd forbids in-place changes to a view made in here.
+        return _as_images(y, s.output).detach()
+
+    def backward(
+        self, x: Tensor, weight: Tensor, grad: Tensor, wanted: tuple[bool, bool], s: ConvShape
+    ) -> Gradients:
+        rows, grad_x, grad_weight = _by_pixel(grad, grad.numel() // s.out_channels), None, None
+        if wanted[0]:
+            grad_x = _col2im(self._multiply(rows, _by_pixel(weight, len(weight)), None), s)
+        if wanted[1]:
+            sums = self._multiply(rows.t(), _im2col(x, s), None)
+            grad_weight = sums.view(weight.shape) if s.taps == 1 else _as_images(sums, weight.shape)
+            grad_weight = grad_weight.contiguous() if weight.is_contiguous() else grad_weight
+        return grad_x, grad_weight
+
+
+def _is_pointwise(s: ConvShape) -> bool:
+    return all(side == (side.size, side.size, 1, 1, side.dilation, 0) for side in (s.y, s.x))
+
+
+def _by_pixel(images: Tensor, rows: int) -> Tensor:
+    """A matrix with the memory of NHWC images."""
+    return images.permute(0, 2, 3, 1).contiguous().view(rows, -1)
+
+
+def _as_images(matrix: Tensor, shape: Sequence[int]) -> Tensor:
+    images, channels, height, width = shape
+    return matrix.view(images, height, width, channels).permute(0, 3, 1, 2)
+
+
+def _margins(s: ConvShape) -> tuple[int, ...]:
+    return 0, 0, s.x.padding, max(s.x.overhang, 0), s.y.padding, max(s.y.overhang, 0)
+
+
+def _windows(padded: Tensor, s: ConvShape) -> Tensor:
+    """A view of (image, row, column, channel) as (image, row, column, tap, tap, channel)."""
+    image, row, column, channel = padded.stride()
+    steps = row * s.y.stride, column * s.x.stride, row * s.y.dilation, column * s.x.dilation
+    shape = s.images, s.y.out_size, s.x.out_size, s.y.taps, s.x.taps, s.in_channels
+    return padded.as_strided(shape, (image, *steps, channel))
+
+
+def _im2col(x: Tensor, s: ConvShape) -> Tensor:
+    pixels, margins = x.permute(0, 2, 3, 1), _margins(s)
+    windows = _windows(F.pad(pixels, margins) if any(margins) else pixels, s)
+    return windows.contiguous().view(-1, s.taps * s.in_channels)
+
+
+def _col2im(rows: Tensor, s: ConvShape) -> Tensor:
+    if _is_pointwise(s):
+        return _as_images(rows, s.input)
+    *_, left, right, top, bottom = _margins(s)
+    sums = rows.new_zeros(s.images, top + s.y.size + bottom, left + s.x.size + right, s.in_channels)
+    windows = _windows(sums, s)
+    for i, j in itertools.product(range(s.y.taps), range(s.x.taps)):
+        windows[:, :, :, i, j].add_(rows.view(windows.shape)[:, :, :, i, j])
+    return _as_images(sums.narrow(1, top, s.y.size).narrow(2, left, s.x.size).contiguous(), s.input)
 
 
 class Depthwise:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nano_accel.ops import layouts
+from nano_accel.ops import arithmetic, layouts
 from nano_accel.ops.candidates import Implementation
 from nano_accel.system import native_library
 
@@ -19,6 +20,8 @@ MOST_SPARSE_VALUES = 1 << 23
 _MOST_PERCENT = 60
 # With more rows than this that are not zero, skipping the others gains less than the tuned GEMM.
 _MOST_PERCENT_OF_ROWS = 90
+# With a side below this, rounding the other operand costs more than a coarse product saves.
+_FEWEST_TO_ROUND = 32
 
 
 def multiply(
@@ -39,15 +42,51 @@ def multiply(
 def multiply_transposed(left: Tensor, right: Tensor, rows: Tensor) -> Tensor:
     """`left[rows].T @ right[rows]`, of row-major float32 matrices."""
     out = layouts.floats(left.shape[1], right.shape[1])
-    factors = (left, 1, left.stride(0), False, None, rows), matrix(right, rows)
+    factors = _transposed(left, rows), matrix(right, rows)
     native_library.call(
         "gemm", *factors, None, out, False, len(out), (len(out), len(rows), out.shape[1])
     )
     return out
 
 
+@dataclasses.dataclass(frozen=True)
+class Coarse:
+    """`multiply` and `multiply_transposed` of float32 matrices, in a coarse arithmetic."""
+
+    arithmetic: str
+
+    def __call__(
+        self,
+        left: Tensor,
+        right: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype = torch.float32,
+        rows: Tensor | None = None,
+    ) -> Tensor:
+        shape = len(left if rows is None else rows), *right.shape
+        if min(shape) < _FEWEST_TO_ROUND:
+            return multiply(left, right, bias, dtype, rows)
+        return self._product(matrix(left, rows), matrix(right), bias, len(left), shape)
+
+    def transposed(self, left: Tensor, right: Tensor, rows: Tensor) -> Tensor:
+        shape = left.shape[1], len(rows), right.shape[1]
+        if min(shape) < _FEWEST_TO_ROUND:
+            return multiply_transposed(left, right, rows)
+        return self._product(_transposed(left, rows), matrix(right, rows), None, shape[0], shape)
+
+    def _product(self, left: Any, right: Any, bias: Any, count: int, shape: Any) -> Tensor:
+        out, bias = layouts.floats(count, shape[2]), layouts.as_floats(bias)
+        native_library.call(f"{self.arithmetic}_gemm", left, right, bias, out, count, shape)
+        return out
+
+
+def coarse() -> dict[str, Coarse]:
+    """Those that `precision` allows, by name."""
+    return {name: Coarse(name) for name in arithmetic.allowed()}
+
+
 def nonzero_rows(grad: Tensor, x: Tensor | None) -> Tensor | None:
-    """The rows that matter to a product's gradients. None if there are few others, or none at all."""
+    """The rows that matter to a product's gradients. None if nearly all do, or none."""
     (count, width), index = grad.shape, torch.empty(len(grad), dtype=torch.int64, device="cpu")
     of_x = (None, 0, 0, False, None, None) if x is None else matrix(x)
     shape = count, 0 if x is None else x.shape[1], width
@@ -58,6 +97,10 @@ def nonzero_rows(grad: Tensor, x: Tensor | None) -> Tensor | None:
 def matrix(tensor: Tensor, rows: Tensor | None = None) -> tuple[Any, ...]:
     """As `Matrix` in csrc/api/gemm.h."""
     return tensor, *tensor.stride(), tensor.dtype is torch.bfloat16, rows, None
+
+
+def _transposed(tensor: Tensor, rows: Tensor) -> tuple[Any, ...]:
+    return tensor, 1, tensor.stride(0), False, None, rows
 
 
 def rows_of(tensor: Tensor) -> Tensor:

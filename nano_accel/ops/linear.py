@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel.autotune import magnitude
-from nano_accel.ops import gemm, layouts
+from nano_accel.ops import arithmetic, gemm, layouts
 from nano_accel.ops.candidates import Candidates, Implementation, Operator, gemm_dtype
 from nano_accel.ops.rows import LiveRows
 from nano_accel.system import native_library, torch_private
@@ -19,6 +19,7 @@ from nano_accel.system import native_library, torch_private
 _FEWEST_MACS = 1 << 23
 _NARROWEST = 32
 _FEWEST_TO_SKIP = 1 << 25
+_NATIVE = "GEMM", arithmetic.INT16, arithmetic.BF16
 
 
 def candidates(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Candidates | None:
@@ -34,26 +35,39 @@ def candidates(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Can
         return None
     if not weight.requires_grad and input.stride(-1) != 1 and 1 in input.shape[:-1]:
         return None  # the strides of its gradient differ among PyTorch's versions
-    implementations: dict[str, Implementation] = {"PyTorch": F.linear}
+    products: dict[str, Implementation] = {}
     if dtype is torch.float32 and torch_private.has_onednn_linear():
-        implementations["oneDNN"] = functools.partial(_linear, _onednn, dtype)
-    implementations["GEMM"] = functools.partial(_linear, gemm.multiply, dtype)
+        products["oneDNN"] = _onednn
+    products["GEMM"] = gemm.multiply
+    if dtype is torch.float32:
+        products |= _coarse_products()
+    implementations: dict[str, Implementation] = {"PyTorch": F.linear}
+    implementations |= {name: functools.partial(_linear, f, dtype) for name, f in products.items()}
     key = f"linear {inputs} to {out} on {magnitude(rows)} {dtype}"
     may_skip = dtype is torch.float32 and rows * inputs * out >= _FEWEST_TO_SKIP
     then = _with_zeros if may_skip and rows * max(inputs, out) <= gemm.MOST_SPARSE_VALUES else None
-    return Candidates(key, (input, weight, bias), implementations, {"GEMM"}, lowers=True, then=then)
+    return Candidates(key, (input, weight, bias), implementations, _NATIVE, lowers=True, then=then)
+
+
+def _coarse_products() -> dict[str, Implementation]:
+    products: dict[str, Implementation] = {**gemm.coarse()}
+    if arithmetic.BF16 in products:
+        products["bf16 oneDNN"] = _onednn_in_bf16
+    return products
 
 
 def _with_zeros(first: Candidates, fastest: str) -> Candidates:
     """Zeros come and go as a model learns, so this is timed on an input that is made for it."""
     x, weight, _ = first.operands
-    dense = {"PyTorch": _pytorch, "oneDNN": _onednn, "GEMM": gemm.multiply}[fastest]
+    products = {"PyTorch": _pytorch, "oneDNN": _onednn, "GEMM": gemm.multiply}
+    dense = (products | _coarse_products())[fastest]
     sparse = functools.partial(_linear, functools.partial(gemm.sparse_multiply, dense), x.dtype)
+    name = f"{fastest} or sparse GEMM" if arithmetic.of(fastest) else "sparse GEMM"
     return Candidates(
         f"zeros in {first.key}",
         first.operands,
-        {fastest: first.implementations[fastest], "sparse GEMM": sparse},
-        {*first.native, "sparse GEMM"},
+        {fastest: first.implementations[fastest], name: sparse},
+        {*first.native, name},
         timed=lambda: (_half_zeros(x.shape), weight.detach(), None),
     )
 
@@ -69,6 +83,12 @@ def _onednn(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype
     if bias is None and left.stride(1) != 1 and min(left.shape) > right.shape[1]:
         return torch_private.onednn_linear(right.t(), left).t().contiguous()
     return torch_private.onednn_linear(left, right.t(), bias)
+
+
+def _onednn_in_bf16(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """For AMX. PyTorch hands bf16 products to oneDNN, which rounds the result to bf16 too."""
+    product = _pytorch(left.bfloat16(), right.bfloat16(), None, dtype).float()
+    return product if bias is None else product.add_(bias)
 
 
 def _differentiable(left: Tensor, right: Tensor, bias: None, dtype: torch.dtype) -> Tensor:
@@ -91,11 +111,15 @@ def _linear(
 def candidates_for_rows(x: Tensor, weight: Tensor, bias: Any, rows: LiveRows) -> Candidates:
     """A float32 layer on some rows of a contiguous matrix. The others become zeros."""
 
-    def ours(*operands: Any) -> Tensor:
-        return _Linear.apply(gemm.multiply, x.dtype, *operands, rows.index)
+    def ours(multiply: Implementation, *operands: Any) -> Tensor:
+        return _Linear.apply(multiply, x.dtype, *operands, rows.index)
 
+    products: dict[str, Implementation] = {"GEMM": gemm.multiply}
+    if rows.count * weight.numel() >= _FEWEST_MACS and min(rows.count, *weight.shape) >= _NARROWEST:
+        products |= gemm.coarse()
+    implementations = {name: functools.partial(ours, each) for name, each in products.items()}
     key = f"linear {weight.shape[1]} to {weight.shape[0]} on {magnitude(rows.count)} listed rows"
-    return Candidates(key, (x, weight, bias), {"GEMM": ours}, {"GEMM"}, rows=rows)
+    return Candidates(key, (x, weight, bias), implementations, _NATIVE, rows=rows)
 
 
 def _is_column_major(matrix: Tensor) -> bool:
@@ -133,19 +157,31 @@ class _Linear(torch.autograd.Function):
         is_float32 = grad.dtype is dtypes[0] is dtypes[1] is torch.float32
         if is_float32 and multiply is not _differentiable and native_library.loaded():
             rows = gemm.nonzero_rows(grad, x)
+        on_rows, transposed_on_rows = _on_listed_rows(multiply)
         if weight is not None:
             factors = grad, _dense(weight), None, dtypes[0]
-            grad_x = multiply(*factors) if rows is None else gemm.multiply(*factors, rows)
+            grad_x = multiply(*factors) if rows is None else on_rows(*factors, rows)
             grad_x = grad_x.t().contiguous().t() if ctx.transposed[0] else grad_x
         if x is not None:
             left, right = (x.to(grad.dtype), grad) if ctx.transposed[1] else (grad, x)
             if rows is None:
                 grad_weight = multiply(left.t(), right, None, dtypes[1])
             else:
-                grad_weight = gemm.multiply_transposed(left, right, rows)
+                grad_weight = transposed_on_rows(left, right, rows)
             grad_weight = grad_weight.t() if ctx.transposed[1] else grad_weight
         grad_bias = gemm.bias_gradient(grad) if ctx.needs_input_grad[4] else None
         return None, None, grad_x, grad_weight, grad_bias, None
+
+
+def _on_listed_rows(multiply: Implementation) -> tuple[Implementation, Implementation]:
+    """Our own GEMMs in the same arithmetic, since no other kernel takes an index."""
+    if isinstance(multiply, functools.partial) and multiply.func is gemm.sparse_multiply:
+        multiply = multiply.args[0]
+    if multiply is _onednn_in_bf16:
+        multiply = gemm.Coarse(arithmetic.BF16)
+    if isinstance(multiply, gemm.Coarse):
+        return multiply, multiply.transposed
+    return gemm.multiply, gemm.multiply_transposed
 
 
 def _dense(matrix: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,10 +15,14 @@ from nano_accel.autotune import timer, with_mode
 from nano_accel.engine.job import Job, record_failure
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, by_parts, can_replace
 from nano_accel.hooks.chain import Order
+from nano_accel.ops import arithmetic
 from nano_accel.ops.candidates import Candidates, Operator
 from nano_accel.passes.interface import Automatic
 from nano_accel.passes.no_op_cache import NoOpCache
 from nano_accel.system import native_library, pytree
+
+# "auto" gives up float32's digits only for this gain, and "int16" keeps them only for as much.
+_LEAST_GAIN = 1.05
 
 
 class Kernel(Automatic):
@@ -48,7 +52,7 @@ class _Dispatcher:
     def __init__(self, job: Job) -> None:
         self._job, self._calls, self._tuner = job, job.hooks.calls, job.tuner
         self._no_ops = NoOpCache(self._calls)
-        self._casts = job.config.precision in (torch.bfloat16, "auto")
+        self._casts = job.config.precision is torch.bfloat16
 
     def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         kind = self._no_ops.kind(module, args, kwargs)
@@ -115,23 +119,32 @@ class _Dispatcher:
         return candidates.implementations[chosen](*operands)
 
     def _choose(self, candidates: Candidates) -> str:
-        implementations = [
+        names = [
             name
             for name in candidates.implementations
             if name not in candidates.native or native_library.loaded()
         ]
-        if len(implementations) < 2:
-            return implementations[0] if implementations else "PyTorch"
+        if not arithmetic.allowed():
+            return self._measured(candidates, candidates.key, names, timer.fastest)
+        # The choice in float32 comes first, so that it is the same as without `precision`.
+        exact = [name for name in names if arithmetic.of(name) is None]
+        best = [self._measured(candidates, candidates.key, exact, timer.fastest)] if exact else []
+        # Another call's thread may be computing our deferred tensors.
+        coarse = [name for name in names if arithmetic.of(name) in self._job.hooks.arithmetics]
+        names = coarse + best if self._job.config.precision == "int16" else best + coarse
+        fastest = functools.partial(timer.fastest, margin=_LEAST_GAIN)
+        return self._measured(candidates, f"precision of {candidates.key}", names, fastest)
+
+    def _measured(
+        self, candidates: Candidates, key: str, names: list[str], fastest: Callable[[Any], str]
+    ) -> str:
+        if len(names) < 2:
+            return names[0] if names else "PyTorch"
 
         def measure() -> str:
             given = candidates.timed() if candidates.timed else candidates.operands
-            return timer.fastest(
-                {
-                    name: timer.step_of(candidates.implementations[name], given)
-                    for name in implementations
-                }
+            return fastest(
+                {name: timer.step_of(candidates.implementations[name], given) for name in names}
             )
 
-        return self._tuner.choose(
-            with_mode(candidates.key, candidates.operands), implementations, measure
-        )
+        return self._tuner.choose(with_mode(key, candidates.operands), names, measure)

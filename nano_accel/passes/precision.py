@@ -1,29 +1,25 @@
-"""Trains in float64 or float32 by casting the model, and in bf16 or float16 by autocast."""
+"""Trains in float64 or float32 by casting the model, and in bf16 or float16 by autocast.
+
+"int16" and "auto" leave the tensors alone, and let each operator multiply in a coarse arithmetic.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
 
-from nano_accel.autotune import magnitude
 from nano_accel.config.flags import Config
 from nano_accel.engine.job import Job
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
-from nano_accel.hooks.chain import Chain, Order
-from nano_accel.passes import dry_run
+from nano_accel.hooks.chain import Order
+from nano_accel.ops import arithmetic
 from nano_accel.passes.casting import cast
 from nano_accel.passes.interface import Pass
-from nano_accel.system import cpus, pytree, torch_private
-from nano_accel.system.patching import patched
-
-# "auto" gives up float32's digits only for at least this gain.
-_LEAST_GAIN = 1.05
+from nano_accel.system import cpus, pytree
 
 
 class Precision(Pass):
@@ -35,19 +31,19 @@ class Precision(Pass):
     def skip_reason(self, job: Job) -> str | None:
         if job.config.precision is None:
             return "not asked for"
-        if job.config.precision == "auto":
-            if not cpus.has_native(torch.bfloat16):
-                return "this CPU has no native bf16"
-            if _has_own_precision(job.parameters()):
-                return "the model has a precision of its own"
+        if job.config.precision == "auto" and not arithmetic.fast_here():
+            return "this CPU multiplies neither bf16 nor int16 faster than float32"
+        if isinstance(job.config.precision, str) and _has_own_precision(job.parameters()):
+            return "the model has a precision of its own"
         return None
 
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
         dtype = job.config.precision
         if not isinstance(dtype, torch.dtype):
-            job.hooks.calls.models.add(Order.AUTOCAST, _Faster(job).call)
-            yield "each kind of model call runs in the faster of float32 and bf16"
+            job.hooks.arithmetics = arithmetic.fast_here() if dtype == "auto" else _int16(job)
+            names = " or ".join(job.hooks.arithmetics)
+            yield f"large products run in {names} where that is faster, on float32 tensors"
             return
         name = str(dtype).removeprefix("torch.")
         if dtype in (torch.float64, torch.float32):
@@ -66,8 +62,18 @@ class Precision(Pass):
             yield f"{name} autocast in each model call, with float32 weights and outputs"
 
 
+def _int16(job: Job) -> tuple[str, ...]:
+    if arithmetic.INT16 not in arithmetic.fast_here():
+        job.warn(
+            "Here int16 is no faster than float32: that takes our native library, and AVX2 or "
+            'VNNI. Leave `precision` out, or use precision="auto".'
+        )
+    return (arithmetic.INT16,)
+
+
 def _has_own_precision(parameters: Iterable[torch.Tensor]) -> bool:
-    return any(p.is_floating_point() and p.dtype != torch.float32 for p in parameters)
+    dtypes = {p.dtype for p in parameters if p.is_floating_point()}
+    return bool(dtypes) and torch.float32 not in dtypes
 
 
 def _lowered(
@@ -83,44 +89,3 @@ def _lowered(
     with torch.autocast("cpu", dtype=dtype):
         output = proceed(module, args, kwargs)
     return pytree.map_tensors(lambda t: t.float() if t.dtype is dtype else t, output, objects=True)
-
-
-class _Faster:
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._keys: weakref.WeakKeyDictionary[nn.Module, dict[Any, str]]
-        self._keys = weakref.WeakKeyDictionary()
-
-    def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        job, inputs = self._job, pytree.tensors((args, kwargs))
-        learns = torch.is_grad_enabled()
-        kind = (learns, *(magnitude(tensor.numel()) for tensor in inputs))
-        keys = self._keys.setdefault(module, {})
-        if may_run_again() or torch.is_autocast_enabled("cpu") or torch_private.is_observed():
-            return proceed(module, args, kwargs)
-        if kind not in keys:
-            is_lazy = any(map(nn.parameter.is_lazy, module.parameters()))
-            if is_lazy or _has_own_precision(module.parameters()):
-                return proceed(module, args, kwargs)
-            mode = "training" if learns else "inference"
-            keys[kind] = f"precision for {dry_run.described(module, inputs)}, {mode}"
-        implementations: dict[str, dry_run.Implementation] = {
-            "bf16": functools.partial(_lowered, job, torch.bfloat16, proceed, module),
-            "float32": functools.partial(proceed, module),
-        }
-        # A split table's lookups need all the workers, so such a model gets no dry run.
-        measure = functools.partial(self._measure, module, args, kwargs, implementations)
-        chosen = (
-            "bf16" if job.sharded else job.tuner.choose(keys[kind], [*implementations], measure)
-        )
-        return implementations[chosen](args, kwargs)
-
-    def _measure(self, module: nn.Module, args: Args, kwargs: Kwargs, implementations: Any) -> str:
-        calls = self._job.hooks.calls
-        # Alone: what follows this worker's rows, or all-gathers statistics, must not see it.
-        with patched(calls, "functions", Chain()), patched(calls, "inside", True):
-            try:
-                seconds = dry_run.times(module, args, kwargs, implementations)
-            except Exception:  # such as `numpy()` on a bf16 tensor; or the call itself will raise
-                return "float32"
-        return "bf16" if seconds["bf16"] * _LEAST_GAIN < seconds["float32"] else "float32"

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from nano_accel import accelerate, all_gather, autotune
 from nano_accel.autotune import Tuner, cache, contention, timer
 from nano_accel.engine import execute, process_count
+from nano_accel.ops import arithmetic
 from nano_accel.passes import dry_run
 from nano_accel.system import cpus, native_library
 from nano_accel.system.patching import patched
@@ -249,26 +250,11 @@ def favour(monkeypatch, seconds):
     monkeypatch.setattr(dry_run, "times", lambda *a: real(*a) and seconds(*a))
 
 
-@pytest.mark.filterwarnings("ignore:This CPU has no native")
-@pytest.mark.parametrize("faster", ["bf16", "float32"])
-def test_auto_precision_is_the_faster_one_bit_for_bit(faster, monkeypatch):
-    monkeypatch.setattr(cpus, "has_native", lambda dtype: True)
-    favour(monkeypatch, lambda *a: {"bf16": 2.0, "float32": 2.0, faster: 1.0})
-    actual, wrapped = outcome(precision="auto")
-    oracle.assert_same(actual, outcome(precision=faster)[0], 0)
-    assert faster in wrapped.report.tuned.values()
-
-
-def test_auto_precision_works_in_workers():
-    report = oracle.check(make, 2, dtype=torch.float32, tolerance=0.05, precision="auto")
-    assert any(q.startswith("precision") for q in report.tuned) == cpus.has_native(torch.bfloat16)
-
-
 def test_auto_precision_avoids_emulation_and_leaves_float64_alone(monkeypatch):
-    monkeypatch.setattr(cpus, "has_native", lambda dtype: True)
+    monkeypatch.setattr(arithmetic, "fast_here", lambda: ("int16",))
     assert "of its own" in oracle.check(make, 1, precision="auto").skipped["precision"]
-    monkeypatch.setattr(cpus, "has_native", lambda dtype: False)
-    assert "no native bf16" in outcome(precision="auto")[1].report.skipped["precision"]
+    monkeypatch.setattr(arithmetic, "fast_here", tuple)
+    assert "neither bf16 nor" in outcome(precision="auto")[1].report.skipped["precision"]
 
 
 several_cores = pytest.mark.skipif(len(cpus.assign(1, None)[0]) < 2, reason="there is one core")
@@ -331,4 +317,4 @@ def test_the_command_describes_the_machine():
     text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert cpus.name() in text
     assert os.environ["XDG_CACHE_HOME"] in text
-    assert ('precision="auto"' in text) == cpus.has_native(torch.bfloat16)
+    assert ('precision="auto"' in text) == bool(arithmetic.fast_here())

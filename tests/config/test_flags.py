@@ -37,6 +37,10 @@ def test_a_precision_has_several_spellings(dtype, spellings):
     assert {parse(precision=each).precision for each in (dtype, *spellings)} == {dtype}
 
 
+def test_int16_is_an_arithmetic_and_no_dtype_to_cast_to():
+    assert {parse(precision=each).precision for each in ("int16", torch.int16)} == {"int16"}
+
+
 def test_values_take_one_form():
     parsed = parse(
         num_processes=numpy.int64(2),

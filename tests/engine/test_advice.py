@@ -8,21 +8,22 @@ from nano_accel import NanoAccelWarning, accelerate
 from nano_accel.config.flags import Config
 from nano_accel.engine import advice
 from nano_accel.engine.job import Job
-from nano_accel.system import cpus
+from nano_accel.ops import arithmetic
 
 
 @pytest.mark.parametrize(
-    ("spent", "processes", "has_bf16", "expected"),
+    ("spent", "processes", "fast", "expected"),
     [
-        ({"data": 6, "forward": 4}, 1, False, ["more num_workers"]),
-        ({"data": 1, "forward": 9}, 1, False, []),
-        ({"data": 1, "forward": 9}, 1, True, ['precision="auto"']),
-        ({"exchange": 4, "data": 3, "forward": 3}, 2, False, ["fewer processes", "more num_"]),
-        ({"other": 8, "forward": 2, "tuning": 90}, 1, True, ["a profiler"]),
+        ({"data": 6, "forward": 4}, 1, (), ["more num_workers"]),
+        ({"data": 1, "forward": 9}, 1, (), []),
+        ({"data": 1, "forward": 9}, 1, ("bf16",), ['precision="auto"']),
+        ({"data": 1, "forward": 9}, 1, ("int16",), ['precision="auto"']),
+        ({"exchange": 4, "data": 3, "forward": 3}, 2, (), ["fewer processes", "more num_"]),
+        ({"other": 8, "forward": 2, "tuning": 90}, 1, ("bf16",), ["a profiler"]),
     ],
 )
-def test_the_advice_follows_the_time(monkeypatch, spent, processes, has_bf16, expected):
-    monkeypatch.setattr(cpus, "has_native", lambda _: has_bf16)
+def test_the_advice_follows_the_time(monkeypatch, spent, processes, fast, expected):
+    monkeypatch.setattr(arithmetic, "fast_here", lambda: fast)
     job = Job(Config())
     job.report.spent |= spent
     job.report.num_processes, job.report.steps, job.report.operators = processes, 5, {"matmul": 1}

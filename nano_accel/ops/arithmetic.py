@@ -1,0 +1,42 @@
+"""The coarse arithmetics in which an operator may multiply float32 tensors. See docs/precision.md.
+
+An implementation in one of them has a name that begins with the arithmetic's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from nano_accel.hooks import seats
+from nano_accel.system import cpus, native_library
+
+INT16, BF16 = "int16", "bf16"
+# The others take as many instructions for a product of integers as for one of floats, or more.
+_FAST_IN_INT16 = "avx2", "avx_vnni", "avx512_vnni", "avx512_bf16"
+
+
+def allowed() -> tuple[str, ...]:
+    """Those that `precision` allows in this thread's call."""
+    hooks = seats.local.seat.hooks
+    return () if hooks is None else hooks.arithmetics
+
+
+def fast_here() -> tuple[str, ...]:
+    """Those that this CPU may multiply faster than float32."""
+    library = native_library.loaded()
+    has_int16 = library is not None and library.variant in _FAST_IN_INT16
+    return (INT16,) * has_int16 + (BF16,) * cpus.has_native(torch.bfloat16)
+
+
+def of(implementation: str) -> str | None:
+    """None if it multiplies in its operands' own dtype."""
+    return next((each for each in (INT16, BF16) if implementation.startswith(each)), None)
+
+
+def in_bf16(function: Callable[..., Tensor], *operands: Tensor | None) -> Tensor:
+    """Calls one of PyTorch's kernels on bf16 copies of the float32 operands."""
+    copies = (x.bfloat16() if x is not None and x.is_floating_point() else x for x in operands)
+    return function(*copies).float()
