@@ -8,42 +8,17 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from nano_accel.errors import NanoAccelError
 from nano_accel.graph.nodes import Meta
 from nano_accel.system import pytree, torch_private
 
 # What these give does not depend on the values.
-METADATA = {
-    *(
-        getattr(Tensor, name).__get__
-        for name in [
-            "is_cpu",
-            "is_cuda",
-            "is_meta",
-            "is_mps",
-            "is_nested",
-            "is_quantized",
-            "is_sparse",
-            "layout",
-        ]
-    ),
-    *(
-        getattr(owner, name)
-        for name in [
-            "__len__",
-            "element_size",
-            "get_device",
-            "is_complex",
-            "is_contiguous",
-            "is_floating_point",
-            "ndimension",
-            "nelement",
-            "numel",
-            "stride",
-        ]
-        for owner in (Tensor, torch)
-        if hasattr(owner, name)
-    ),
+_PROPERTIES = "is_cpu is_cuda is_meta is_mps is_nested is_quantized is_sparse layout"
+_METHODS = "__len__ element_size get_device is_complex is_contiguous is_floating_point numel stride"
+METADATA = {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()} | {
+    getattr(owner, name)
+    for name in _METHODS.split()
+    for owner in (Tensor, torch)
+    if hasattr(owner, name)
 }
 _CPU = torch.device("cpu")
 
@@ -63,12 +38,6 @@ class Deferred(Tensor):
     _number: int
     _meta: Meta
 
-    @staticmethod
-    def new(source: Source, number: int, meta: Meta) -> Deferred:
-        own = torch_private.tensor_without_memory(Deferred, *meta)
-        own._source, own._number, own._meta = source, number, meta
-        return own
-
     # Models ask for these all the time, and here that costs less than in a function mode.
     shape = property(lambda self: self._meta.shape)
     dtype = property(lambda self: self._meta.dtype)
@@ -78,11 +47,11 @@ class Deferred(Tensor):
     def dim(self) -> int:
         return len(self._meta.shape)
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         with torch_private.unobserved():
             return self._meta.shape if dim is None else Tensor.size(self, dim)
 
-    @property  # type: ignore[override]
+    @property
     def requires_grad(self) -> bool:
         return self._meta.requires_grad
 
@@ -100,16 +69,16 @@ class Deferred(Tensor):
         kwargs = kwargs or {}
         if function not in METADATA:
             first = args[0] if args else None
-            if type(first) is Deferred:
-                if (output := first._source.extend(function, args, kwargs)) is not None:
-                    return output
+            source = first._source if type(first) is Deferred else None
+            if source and (output := source.extend(function, args, kwargs)) is not None:
+                return output
             if resolve(pytree.tensors((args, kwargs))):
                 return function(*args, **kwargs)
         with torch_private.without_subclasses():
             return function(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """Native code has got hold of one, below autograd, as in `torch.Tensor(x)`."""
@@ -119,14 +88,19 @@ class Deferred(Tensor):
         return operator(*args, **(kwargs or {}))
 
 
+def placeholder_for(source: Source, number: int, meta: Meta) -> Deferred:
+    own = torch_private.tensor_without_memory(Deferred, *meta)
+    own._source, own._number, own._meta = source, number, meta
+    return own
+
+
 def resolved(tensor: Tensor) -> Tensor:
     while type(tensor) is Deferred:
-        if "_source" not in vars(tensor):
-            raise NanoAccelError(
-                "Native code has kept a tensor from before it was computed.\n"
-                'Pass disable=["graph"], and please report this bug.'
-            )
-        tensor._source.resolve()
+        if (successor := vars(tensor).get("_successor")) is None:
+            tensor._source.resolve()
+            continue
+        with torch_private.unobserved(), torch.enable_grad():
+            fill(tensor, successor.view_as(successor))
     return tensor
 
 
@@ -135,12 +109,15 @@ def resolve(values: Iterable[Any]) -> bool:
     return bool([resolved(each) for each in values if type(each) is Deferred])
 
 
-def fill(placeholder: Deferred, value: Tensor) -> None:
+def fill(placeholder: Tensor, value: Tensor) -> None:
     """`value` is used up: nothing else in Python may hold it."""
     own = vars(placeholder)
     torch_private.swap(placeholder, value)
     placeholder.__class__, value.__class__ = Tensor, Deferred
-    del own["_source"], own["_number"], own["_meta"]
+    # Native code may have kept the tensor without memory, as checkpointing does with its inputs.
+    vars(value).update(_meta=own.pop("_meta"), _source=None, _successor=placeholder)
+    for name in ("_source", "_number", "_successor"):
+        own.pop(name, None)
 
 
 def defer(tensor: Tensor, source: Source, number: int) -> Tensor:
@@ -158,6 +135,8 @@ def _resolve_from_below(placeholder: Deferred) -> None:
     with torch_private.unobserved():
         if learns:
             placeholder.register_hook(lambda grad: placeholder.backward(grad, retain_graph=True))
+    first = torch_private.next_sequence_number()
     resolved(placeholder)
     if learns:
+        torch_private.run_last(placeholder.grad_fn, first)  # after the leaf's gradient has come
         torch_private.forget_hook_table(placeholder)

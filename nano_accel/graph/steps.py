@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel.graph.nodes import Call, Node
-from nano_accel.ops import convolution, layouts, linear, pooling
+from nano_accel.ops import convolution, layouts, linear
 from nano_accel.ops.candidates import Candidates
 from nano_accel.ops.cross_entropy import CrossEntropy
 from nano_accel.ops.fusion import Fusion, Kernel, OnFallback
@@ -57,7 +57,9 @@ def step_for(node: Node) -> Step | None:
 
 def _fused(node: Node, kernel: Kernel, operator: str) -> Step:
     assert node.call is not None
-    guarded = (n for n, each in enumerate(node.inputs) if each.base.is_held and each.base.is_saved)
+    guarded = (
+        n for n, each in enumerate(node.inputs) if each.base.is_held and n in node.call.saves
+    )
     saves_output = node.is_held and node.is_saved
     fusion = Fusion(operator, kernel, node.call.plain, {*kernel.saves, *guarded}, saves_output)
 
@@ -113,8 +115,7 @@ def _convolution(
 
 
 def _pooling(call: Call, context: Context, rows: Any, x: Tensor) -> Tensor:
-    candidates = pooling.candidates(x, *call.options["args"], **call.options["kwargs"])
-    output = context.fastest("pooling", candidates)
+    output = context.fastest("pooling", call.options["candidates"](x))
     return call.plain(x) if output is None else output
 
 

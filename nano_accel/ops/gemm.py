@@ -86,7 +86,7 @@ def coarse() -> dict[str, Coarse]:
 
 
 def nonzero_rows(grad: Tensor, x: Tensor | None) -> Tensor | None:
-    """The rows that matter to a product's gradients. None if nearly all do, or none."""
+    """The rows that matter to a product's gradients. None if few others are left, or no row is."""
     (count, width), index = grad.shape, torch.empty(len(grad), dtype=torch.int64, device="cpu")
     of_x = (None, 0, 0, False, None, None) if x is None else matrix(x)
     shape = count, 0 if x is None else x.shape[1], width

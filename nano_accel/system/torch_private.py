@@ -364,6 +364,19 @@ def sequence_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def next_sequence_number() -> int:
+    return torch._C._autograd._get_sequence_nr()
+
+
+def run_last(root: Any, first: int) -> None:
+    """Gives the nodes under `root`, from that sequence number on, the lowest priority."""
+    waiting = [root]
+    for node in waiting:
+        if node is not None and node.next_functions and node._sequence_nr() >= max(first, 1):
+            node._set_sequence_nr(0)
+            waiting += [edge[0] for edge in node.next_functions]
+
+
 def embedded_rows(node: Any) -> Tensor | None:
     """The rows that a dense embedding's backward node will write to. None for any other node."""
     if node.name() != "EmbeddingBackward0" or node._saved_sparse:
@@ -430,18 +443,21 @@ def address_to_read(tensor: Tensor) -> int:
     return storage_address(tensor) + tensor.storage_offset() * tensor.element_size()
 
 
+_CPU = torch.device("cpu")
+
+
 def tensor_without_memory(kind: Any, shape: Any, strides: Any, dtype: Any, learns: bool) -> Any:
     """Asking for its memory is an error."""
     tensor = Tensor._make_wrapper_subclass(
-        kind, shape, strides, dtype=dtype, device="cpu", requires_grad=learns
+        kind, shape, strides, dtype=dtype, device=_CPU, requires_grad=learns
     )
-    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 
 
 def swap(first: Tensor, second: Tensor) -> None:
     """Each Python object gets the other's tensor, with its place in autograd's graph."""
-    torch._C._swap_tensor_impl(first, second)  # type: ignore[attr-defined]
+    torch._C._swap_tensor_impl(first, second)
 
 
 def forget_hook_table(tensor: Tensor) -> None:
@@ -462,9 +478,11 @@ def without_saved_tensor_hooks() -> Iterator[None]:
             autograd._push_saved_tensors_default_hooks(*pair)
 
 
-# Each hands tensors on past `__torch_function__`. The first is how `autograd.Function.apply` does,
-# the next take them as arguments too, and the last start code that may find them anywhere.
-APPLY_ARGUMENTS = "_functorch.utils.unwrap_dead_wrappers"
+# `autograd.Function.apply` looks this up on its class before it looks at its arguments.
+FIRST_OF_APPLY = "setup_context"
+FUNCTION_ATTRIBUTES = "autograd.function.FunctionMeta.__getattribute__"
+# Like it, these hand their arguments on past `__torch_function__`, and the next start code that
+# may find tensors anywhere.
 HIDDEN_CALLS = (
     "_C.ScriptFunction.__call__",
     "_C.ScriptMethod.__call__",

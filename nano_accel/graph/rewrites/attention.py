@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nano_accel.graph.nodes import Call, Graph, Node, replay
+from nano_accel.graph.nodes import Call, Graph, Node, merged
 from nano_accel.graph.rules import movement
 from nano_accel.ops.expression import load
 from nano_accel.ops.fused_attention import Attention, Scores
@@ -62,7 +61,7 @@ def _is_constant(node: Node) -> bool:
 
 
 def _filling(node: Node) -> tuple[Node, Node, bool, float] | None:
-    """Of `where` or `masked_fill` with a number: the tensor, the mask, where it fills, and with what."""
+    """Of a `where` or a `masked_fill`: the tensor, the mask, where it fills, and the number."""
     form = node.options.get("form")
     if form is None or form.operation != "if_greater" or len(node.inputs) != 2:
         return None
@@ -89,27 +88,26 @@ def fuse(graph: Graph) -> bool:
             continue
         key, value = _ungrouped(key, value)
         inputs = query, key, value, *match.terms.values()
-        places = {name: place for place, name in enumerate(match.terms, 3)}
+        places: dict[str, Any] = {name: place for place, name in enumerate(match.terms, 3)}
         scores = Scores(**places, **match.settings)
         kernel = Attention(scores, query.meta.shape, key.meta.shape, False)
-        options = {"kernel": kernel, "operator": "attention"}
-        name = "+".join(["attention", *match.terms])
-        plain = _plain(node, inputs)
         node.call, node.inputs = (
-            Call("fused", name, node.meta, plain, options, kernel.saves),
+            _call(node, inputs, "+".join(["attention", *match.terms]), kernel),
             inputs,
         )
         changed = True
     return changed
 
 
-def _plain(node: Node, inputs: tuple[Node, ...]) -> Callable[..., Tensor]:
+def _call(node: Node, inputs: tuple[Node, ...], name: str, kernel: Attention) -> Call:
     """The key may be a new node, the transpose of the one that was recorded."""
     transposed = inputs[1].options.get("transposes")
-    if transposed is None:
-        return replay(node, inputs)
-    run = replay(node, (inputs[0], transposed, *inputs[2:]))
-    return lambda query, key, *others: run(query, key.mT, *others)
+    recorded = inputs[0], transposed or inputs[1], *inputs[2:]
+    call = merged(node, recorded, "fused", name, kernel=kernel, operator="attention")
+    call.needs, plain = kernel.saves, call.plain
+    if transposed is not None:
+        call.plain = lambda query, key, *others: plain(query, key.mT, *others)
+    return call
 
 
 def _built_in(node: Node) -> tuple[_Match, Node, Node, Node] | None:
@@ -124,7 +122,7 @@ def _built_in(node: Node) -> tuple[_Match, Node, Node, Node] | None:
             node.inputs[-1],
             options["dropout"],
         )
-    return match, *node.inputs[:3]
+    return match, node.inputs[0], node.inputs[1], node.inputs[2]
 
 
 def _written_out(node: Node) -> tuple[_Match, Node, Node, Node] | None:
@@ -164,7 +162,7 @@ def _transposed(node: Node) -> Node:
     meta = meta._replace(shape=shape, strides=(*meta.strides[:-2], *meta.strides[:-3:-1]))
     source, first = node, Tensor.positive
     if node.call and node.kind == "strided" and "whole" not in node.options and not node.is_visible:
-        source, first = node.inputs[0], node.call.plain  # type: ignore[assignment]
+        source, first = node.inputs[0], node.call.plain
     call = movement.strided("transpose", source.meta, meta, lambda x: first(x).mT)
     call.options["transposes"] = node
     return Node(call, [source])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from nano_accel.graph.nodes import Call, Graph, Node, replay
+from nano_accel.graph.nodes import OUTPUT, Call, Graph, Node, merged
 from nano_accel.graph.rules import pointwise as rules
 from nano_accel.ops import fused_norm, layouts
 from nano_accel.ops.expression import Expression, load
@@ -24,7 +24,7 @@ def fuse(graph: Graph) -> bool:
         is_reduction = (
             root.options.get("is_by_rows") and root.meta.shape != root.inputs[0].meta.shape
         )
-        if root in taken or is_reduction:
+        if root in taken or is_reduction or _is_watched(root):
             continue
         group = _group(root, order)
         has_norm = any(node.kind == "norm" for node in group)
@@ -32,6 +32,13 @@ def fuse(graph: Graph) -> bool:
             taken.update(group)
             _replace(root, sorted(group, key=order.__getitem__))
     return bool(taken)
+
+
+def _is_watched(node: Node) -> bool:
+    """A second derivative passes through the result that it saves, where a hook would see it."""
+    assert node.call is not None
+    is_linear = node.call.name in ("relu", "leaky_relu")
+    return node.is_held and OUTPUT in node.call.saves and not is_linear
 
 
 def is_simple(node: Node) -> bool:
@@ -44,7 +51,7 @@ def is_simple(node: Node) -> bool:
 
 
 def _group(root: Node, order: dict[Node, int]) -> list[Node]:
-    """With the nodes that only it needs. The latest first, so that a node's users come before it."""
+    """With the nodes that only it needs. The latest first, so that users come before a node."""
     shape, group = root.meta.shape, [root]
     waiting = set() if root.kind == "norm" else {*root.inputs}
     while waiting and len(group) < _LARGEST_GROUP:
@@ -83,7 +90,7 @@ def _replace(root: Node, group: list[Node]) -> None:
     norm = next((node for node in group if node.kind == "norm"), None)
     expressions: dict[Node, Expression] = {node: load(slot) for slot, node in enumerate(inputs)}
     for node in group:
-        build = fused_norm.normalised if node is norm else node.options["build"]
+        build: Any = fused_norm.normalised if node is norm else node.options["build"]
         expressions[node] = build(*map(expressions.get, node.inputs[: 1 if node is norm else None]))
     learning = tuple(slot for slot, node in enumerate(inputs) if node.meta.requires_grad)
     described = norm and _described(norm, inputs)
@@ -92,7 +99,8 @@ def _replace(root: Node, group: list[Node]) -> None:
     )
     names = [node.call.name for node in group if node.call]
     options = {"kernel": kernel, "operator": norm.call.name if norm and norm.call else "pointwise"}
-    call = Call("fused", "+".join(names), root.meta, replay(root, inputs), options, kernel.saves)
+    call = merged(root, inputs, "fused", "+".join(names), **options)
+    call.needs = kernel.saves
     if norm and norm.call:
         call.writes = [inputs.index(norm.inputs[place]) for place in norm.call.writes]
         x = norm.inputs[0]
@@ -108,8 +116,8 @@ def _described(norm: Node, inputs: list[Node]) -> fused_norm.Norm:
     names = "weight", "bias", "running_mean", "running_var"
     found: Any = (places.get(name) and inputs.index(norm.inputs[places[name]]) for name in names)
     numbers = settings.get("training", True), settings.get("momentum", 0.0), settings["eps"]
-    return fused_norm.Norm(
-        inputs.index(norm.inputs[0]), *found, settings.get("num_groups"), *numbers
+    return fused_norm.Norm._make(
+        (inputs.index(norm.inputs[0]), *found, settings.get("num_groups"), *numbers)
     )
 
 
