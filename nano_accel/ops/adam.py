@@ -22,6 +22,8 @@ Row = tuple[Tensor, ...]
 
 # By the address of the gradient, for the length of a step.
 _declared: dict[int, IdleRows] = {}
+# By the id of the parameter, likewise.
+_masks: dict[int, Tensor] = {}
 
 
 def step_group(optimizer: Optimizer, group: dict[str, Any], gather: Callable[..., Any]) -> bool:
@@ -42,7 +44,8 @@ def step_group(optimizer: Optimizer, group: dict[str, Any], gather: Callable[...
     if aliases.overlap(weights):
         return False
     idle = [_take(*row[1:4]) for row in rows] if _declared else []
-    step(rows, group, idle)
+    masks = [_take_mask(weight) for weight in weights] if _masks else []
+    step(rows, group, idle, masks)
     if not group.get("fused"):  # PyTorch's fused step bumps no version
         torch.autograd.graph.increment_version([t for row in rows for t in (row[0], *row[2:4])])
     for known, row in zip(idle, rows, strict=False):
@@ -51,10 +54,33 @@ def step_group(optimizer: Optimizer, group: dict[str, Any], gather: Callable[...
     return True
 
 
-def step(rows: list[Row], settings: dict[str, Any], idle: Sequence[IdleRows | None] = ()) -> None:
-    """It advances the step counts too."""
-    table = _table(rows, idle or itertools.repeat(None))
+def step(
+    rows: list[Row],
+    settings: dict[str, Any],
+    idle: Sequence[IdleRows | None] = (),
+    masks: Sequence[Tensor | None] = (),
+) -> None:
+    """It advances the step counts too. Where a mask is false, weights and moments end as 0."""
+    table = _table(rows, idle, masks)
     native_library.call("adam_step", table, len(rows), _options(settings))
+
+
+def offer_mask(parameter: Tensor, mask: Tensor) -> None:
+    """Lets the coming step skip what is pruned. Call `withdraw_mask` after it."""
+    _masks[id(parameter)] = mask
+
+
+def withdraw_mask(parameter: Tensor) -> bool:
+    """Whether our kernel has used the offered mask, and so has left every pruned value 0."""
+    return _masks.pop(id(parameter), None) is None
+
+
+def _take_mask(weight: Tensor) -> Tensor | None:
+    mask = _masks.get(id(weight))
+    if mask is None or mask.dtype is not torch.bool or not mask.is_cpu:
+        return None
+    is_alike = (mask.shape, mask.stride()) == (weight.shape, weight.stride())
+    return _masks.pop(id(weight)) if is_alike else None
 
 
 def has_usual_options(settings: dict[str, Any]) -> bool:
@@ -93,7 +119,7 @@ class Shard:
     """
 
     def __init__(self, settings: dict[str, Any], rows: list[Row], index: int, count: int) -> None:
-        self._table, self._rows = _table(rows, itertools.repeat(None)), len(rows)
+        self._table, self._rows = _table(rows), len(rows)
         self._progress = array.array("i", [0, 0] * torch.get_num_threads())
         self._given = _options(settings), index, count
         torch_private.foreach.add_([row[-1] for row in rows], 1)
@@ -109,12 +135,15 @@ class Shard:
         native_library.call("adam_receive_shard", self._table, buffer, buffer.nbytes)
 
 
-def _table(rows: Iterable[Row], idle: Iterable[IdleRows | None]) -> array.array[int]:
+def _table(
+    rows: Iterable[Row], idle: Iterable[IdleRows | None] = (), masks: Iterable[Tensor | None] = ()
+) -> array.array[int]:
     """An array of csrc/api/optim.h's `AdamTensors`."""
     table = array.array("q")
-    for row, known in zip(rows, idle, strict=False):
+    for row, known, mask in itertools.zip_longest(rows, idle, masks):
         flags = known.flags.data_ptr() if known else 0
-        table.extend((*map(Tensor.data_ptr, row), row[0].numel(), flags))
+        kept = 0 if mask is None else mask.data_ptr()
+        table.extend((*map(Tensor.data_ptr, row), row[0].numel(), flags, kept))
     return table
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +22,7 @@ from nano_accel.engine.job import Job
 from nano_accel.hooks.backward import Proceed, Request
 from nano_accel.hooks.chain import Order
 from nano_accel.passes.interface import Pass
-from nano_accel.sparse import SparsityAlgorithm, attachment, configure, links
+from nano_accel.sparse import SparsityAlgorithm, attachment, configure, execution, links
 from nano_accel.sparse.masked import unhook
 
 
@@ -64,6 +65,7 @@ class _Driver:
         self._algorithms: weakref.WeakKeyDictionary[SparsityAlgorithm, bool]
         self._algorithms = weakref.WeakKeyDictionary()
         self._described: dict[str, None] = {}
+        self._layers = execution.Layers(is_alone=job.group is None)
 
     @property
     def algorithms(self) -> list[SparsityAlgorithm]:
@@ -87,6 +89,8 @@ class _Driver:
             self.start(is_early)
 
     def stop(self) -> None:
+        for name in execution.OFFERS:
+            self._job.hooks.calls.refinements.pop(name, None)
         for algorithm, is_ours in [*self._algorithms.items()]:
             if is_ours:
                 _release(algorithm)
@@ -96,16 +100,22 @@ class _Driver:
         if Order.SPARSITY not in hooks.steps:
             hooks.backward.add(Order.SPARSITY, self.backward)
             hooks.steps.add(Order.SPARSITY, self.step)
+            for name, offer in execution.OFFERS.items():
+                hooks.calls.refinements[name] = functools.partial(self._layers.refine, offer)
 
     def backward(self, proceed: Proceed, request: Request) -> Any:
-        if self._in_backward or not request.accumulates:
+        if not request.accumulates:
+            with execution.masking(()):
+                return proceed(request)
+        if self._in_backward:
             return proceed(request)
         layers = [masked for algorithm in self.algorithms for masked in algorithm._all()]
         for masked in layers:
             masked.before_backward()
         self._in_backward = True
         try:
-            result = proceed(request)
+            with execution.masking(layers):
+                result = proceed(request)
         finally:
             self._in_backward = False
         for masked in layers:
@@ -125,7 +135,10 @@ class _Driver:
         own = [link.algorithm for link in links.of(optimizer) if link.algorithm in self.algorithms]
         for algorithm in own:
             algorithm._before_step(optimizer)
-        yield
+        # A closure may change the masks.
+        layers = [] if has_closure else [m for each in own for m in each.masked(optimizer)]
+        with execution.skipping_pruned(optimizer, layers):
+            yield
         for algorithm in own:
             algorithm._after_step(optimizer)
 
@@ -146,6 +159,7 @@ class _Driver:
                 self._settled.add(model)
         for model in self._job.modules:
             for algorithm in attachment.within(model):
+                self._layers.add(algorithm.masked())
                 if algorithm not in self._algorithms:
                     self._hook()
                     self._algorithms[algorithm] = algorithm not in links.driven

@@ -17,6 +17,9 @@ from nano_accel.system import torch_private
 # The attribute of a model that holds its algorithm, so that copies and pickles have it too.
 ALGORITHM = "_sparsity_algorithm"
 
+# A write to a mask's `.data` shows in no version, so its density is also counted this often.
+_STEPS_PER_COUNT = 100
+
 Place = tuple[nn.Module, str]
 
 
@@ -32,6 +35,14 @@ class _Scratch:
     version: int = 0
     # Whether autograd is making the gradient anew, perhaps in memory that has other uses too.
     is_new: bool = False
+    # The memory of a gradient that this backward pass has computed only where the mask keeps it,
+    # and the mask's id and version then.
+    sparse: tuple[weakref.ref[torch.UntypedStorage], int, int] | None = None
+    density: float = 1.0
+    # When that was counted: the mask's id, its version, and the period of steps.
+    counted: tuple[int, int, int] | None = None
+    # Whether this step's optimizer has left every pruned value 0.
+    is_zeroed: bool = False
 
 
 _scratch: weakref.WeakKeyDictionary[Masked, _Scratch] = weakref.WeakKeyDictionary()
@@ -75,6 +86,15 @@ class Masked:
     @property
     def actual(self) -> float:
         return 1 - int(self.mask.count_nonzero()) / self.mask.numel()
+
+    @property
+    def density(self) -> float:
+        """The kept fraction, for choosing kernels. It costs little, but may lag behind the mask."""
+        scratch, mask = self._scratch, self.mask
+        now = id(mask), torch_private.version(mask), self.step // _STEPS_PER_COUNT
+        if scratch.counted != now:
+            scratch.density, scratch.counted = 1 - self.actual, now
+        return scratch.density
 
     @property
     def dense_gradient(self) -> Tensor | None:
@@ -124,9 +144,13 @@ class Masked:
     def before_backward(self) -> None:
         """After `zero_grad`, the dense gradient starts anew too."""
         scratch, gradient = self._scratch, self._raw_gradient()
-        scratch.is_new = gradient is None
+        scratch.is_new, scratch.sparse = gradient is None, None
         if scratch.dense is not None and (gradient is None or not gradient.to_dense().any()):
             scratch.dense = None
+
+    def note_masked(self, gradient: Tensor) -> None:
+        """If this new tensor becomes `grad` unchanged, `after_backward` need not pass over it."""
+        self._scratch.sparse = self._mark(gradient)
 
     def after_backward(self) -> None:
         if self.keeps_dense and (gradient := self.parameter.grad) is not None:
@@ -156,9 +180,14 @@ class Masked:
         scratch, tensors = self._scratch, self._mask_and_state(optimizer)
         sealed = scratch.seal is not None and scratch.seal.is_on(tensors)
         trusted = sealed and type(optimizer) in optimizer_state.KEEP_ZEROS
-        if zeroing.zero(self.parameter, self.mask) or not trusted:
+        is_zeroed, scratch.is_zeroed = scratch.is_zeroed, False
+        if not is_zeroed and (zeroing.zero(self.parameter, self.mask) or not trusted):
             self._zero_state(optimizer)
         scratch.seal = optimizer_state.Seal(tensors)
+
+    def note_zeroed(self) -> None:
+        """Spares `after_step` its pass over the weights."""
+        self._scratch.is_zeroed = True
 
     def forget_dense(self) -> None:
         self._scratch.dense = None
@@ -177,6 +206,7 @@ class Masked:
     def _mask_gradient(self) -> None:
         scratch, gradient = self._scratch, self._raw_gradient()
         is_new, scratch.is_new = scratch.is_new, False
+        sparse, scratch.sparse = scratch.sparse, None
         if gradient is None:
             return
         if gradient.is_sparse:
@@ -185,11 +215,15 @@ class Masked:
         elif gradient.requires_grad:
             with torch.enable_grad():
                 gradient = self.parameter.grad = torch.where(self.mask, gradient, 0)
-        else:
+        elif not sparse or torch_private.version(gradient) or sparse != self._mark(gradient):
             if is_new and torch_private.other_views(gradient):
                 gradient.data = gradient.clone()
             zeroing.zero(gradient, self.mask)
         scratch.gradient, scratch.version = weakref.ref(gradient), torch_private.version(gradient)
+
+    def _mark(self, gradient: Tensor) -> tuple[weakref.ref[torch.UntypedStorage], int, int]:
+        mask = self.mask
+        return weakref.ref(gradient.untyped_storage()), id(mask), torch_private.version(mask)
 
     def _zero_state(self, optimizer: optim.Optimizer) -> None:
         for tensor in optimizer_state.maskable(optimizer, self.parameter):

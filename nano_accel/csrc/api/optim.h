@@ -5,7 +5,7 @@
 
 #pragma GCC visibility push(default)
 
-// Seven 64-bit words.
+// Eight 64-bit words.
 typedef struct {
   float *param;
   const float *grad;
@@ -14,6 +14,7 @@ typedef struct {
   float *step;
   long count;
   uint8_t *idle_flags;  // one for each block, or null
+  const uint8_t *mask;  // or null. Where it is 0, `adam_step` leaves the weight and its moments 0.
 } AdamTensors;
 
 typedef struct {

@@ -3,6 +3,8 @@
 // A block is idle if its gradient, exp_avg and exp_avg_sq are all zero, as in the rows of an
 // embedding that no batch has used. The step changes nothing there but for weight decay, so such a
 // block is only read. With flags that are kept between steps, it is not even read.
+//
+// With a mask, a vector whose weights are all pruned is likewise only read.
 #include "api/optim.h"
 #include "arch/threads.h"
 #include "arch/vector_math.h"
@@ -10,6 +12,7 @@
 enum {
   BLOCK = 64,  // values that are skipped together, or sent together
   PREFETCH_DISTANCE = 512,
+  MASKED_BLOCK = 512,
   TASKS_PER_THREAD = 12,
   TASK_SIZE = 1 << 15,  // at least
 };
@@ -45,7 +48,8 @@ INLINE Coefficients coefficients(AdamOptions o, double step) {
   return c;
 }
 
-INLINE void update(AdamTensors t, Coefficients c, long index, long count) {
+// The lanes that are not `kept` become 0.
+INLINE void update_lanes(AdamTensors t, Coefficients c, long index, long count, vint kept) {
   vfloat param = load_partial(t.param, index, count, false);
   vfloat grad = load_partial(t.grad, index, count, false);
   vfloat exp_avg = load_partial(t.exp_avg, index, count, false);
@@ -61,9 +65,13 @@ INLINE void update(AdamTensors t, Coefficients c, long index, long count) {
   exp_avg += c.one_minus_beta1 * (grad - exp_avg);
   exp_avg_sq += c.one_minus_beta2 * grad * grad;
   param -= c.step_size * exp_avg / (vsqrt(exp_avg_sq) * c.inverse_sqrt_correction2 + c.eps);
-  store_partial(t.param, index, param, count, false);
-  store_partial(t.exp_avg, index, exp_avg, count, false);
-  store_partial(t.exp_avg_sq, index, exp_avg_sq, count, false);
+  store_partial(t.param, index, (vfloat)((vint)param & kept), count, false);
+  store_partial(t.exp_avg, index, (vfloat)((vint)exp_avg & kept), count, false);
+  store_partial(t.exp_avg_sq, index, (vfloat)((vint)exp_avg_sq & kept), count, false);
+}
+
+INLINE void update(AdamTensors t, Coefficients c, long index, long count) {
+  update_lanes(t, c, index, count, ~(vint){0});
 }
 
 INLINE void update_block(AdamTensors t, Coefficients c, long start) {
@@ -139,6 +147,49 @@ INLINE void step_flagged_block(AdamTensors t, Coefficients c, long start) {
   }
 }
 
+INLINE void update_kept(AdamTensors t, Coefficients c, long index, long count) {
+  update_lanes(t, c, index, count, load_bytes(t.mask + index, count) > 0);
+}
+
+// It first lists the vectors that need a step, since a branch on each would be mispredicted. One
+// whose pruned values are not zero is among them.
+INLINE void step_masked_block(AdamTensors t, Coefficients c, long start) {
+  int listed[MASKED_BLOCK / LANES];
+  long count = 0;
+  for (int line = 0; line < MASKED_BLOCK; line += LINE_FLOATS) {
+    long ahead = start + line + PREFETCH_DISTANCE;
+    __builtin_prefetch(t.grad + ahead);
+    __builtin_prefetch(t.param + ahead);
+    __builtin_prefetch(t.exp_avg + ahead);
+    __builtin_prefetch(t.exp_avg_sq + ahead);
+    UNROLL
+    for (int part = 0; part < LINE_FLOATS; part += LANES) {
+      long i = start + line + part;
+      vuint all = (vuint)load_bytes(t.mask + i, LANES) | (vuint)load_f32(t.param + i) |
+                  (vuint)load_f32(t.exp_avg + i) | (vuint)load_f32(t.exp_avg_sq + i);
+      listed[count] = line + part;
+#if LANES == 8 && defined(__AVX2__)
+      count += !_mm256_testz_si256((__m256i)all, (__m256i)all);
+#else
+      count += any_bit(all);
+#endif
+    }
+  }
+  for (long n = 0; n < count; n++) {
+    update_kept(t, c, start + listed[n], LANES);
+  }
+}
+
+NOINLINE void step_masked(AdamTensors t, Coefficients c, Range own) {
+  long start = own.begin;
+  for (; start + MASKED_BLOCK <= own.end; start += MASKED_BLOCK) {
+    step_masked_block(t, c, start);
+  }
+  for (; start < own.end; start += LANES) {
+    update_kept(t, c, start, own.end - start);
+  }
+}
+
 typedef struct {
   const AdamTensors *tensors;
   long count;
@@ -155,6 +206,10 @@ static void step_task(const void *args, long task, long thread) {
       continue;
     }
     Coefficients c = coefficients(step->options, *t.step);
+    if (t.mask) {
+      step_masked(t, c, own);
+      continue;
+    }
     for (long start = own.begin; start < own.end; start += BLOCK) {
       if (t.idle_flags && start + BLOCK <= t.count) {
         step_flagged_block(t, c, start);

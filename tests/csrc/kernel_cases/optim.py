@@ -18,5 +18,18 @@ def adam_step(dtype):
         yield ours, theirs
 
 
-CASES = {"adam_step": adam_step}
-FLOAT32_ONLY = ["adam_step"]
+def masked_adam_step(dtype):
+    theirs, mask = torch.randn(5003, requires_grad=True), torch.rand(5003) < 0.1
+    ours, state, step = theirs.detach().clone(), torch.zeros(2, 5003), torch.zeros(())
+    optimizer = torch.optim.AdamW([theirs], 0.1)
+    for _ in range(3):
+        theirs.grad = torch.randn(5003)
+        optimizer.step()
+        adam.step([(ours, theirs.grad, *state, step)], optimizer.param_groups[0], masks=[mask])
+    yield ours, theirs * mask
+    yield state[0], optimizer.state[theirs]["exp_avg"] * mask
+    yield state[1], optimizer.state[theirs]["exp_avg_sq"] * mask
+
+
+CASES = {"adam_step": adam_step, "masked_adam_step": masked_adam_step}
+FLOAT32_ONLY = [*CASES]
