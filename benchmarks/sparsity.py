@@ -1,6 +1,6 @@
-"""What masks cost in a training step, and what `compact` gains in inference.
+"""What each sparsity gains over our dense step, what masks cost, and what `compact` gains.
 
-    python -m benchmarks.sparsity [--workloads mlp cnn] [--processes 1] [--precision bf16]
+    python -m benchmarks.sparsity [--workloads mlp gpt] [--sparsities 0.9 0.95] [--tables gain]
 
 `prune` is the plain loop with `torch.nn.utils.prune` on the parameters that we mask. Steps between
 updates cost the same under every algorithm, so one update of RigL is timed by itself.
@@ -26,6 +26,8 @@ from nano_accel.system import cpus
 _STEPS = {"mlp": 24, "cnn": 10, "resnet": 4, "gpt": 3}
 _WARM_UP_STEPS = 2
 _SPARSITY, _NEURON_SPARSITY = 0.9, 0.75
+_SPARSITIES = 0.5, 0.7, 0.8, 0.9, 0.95, 0.98
+_TABLES = "gain", "cost", "compact"
 _INFERENCE_BATCHES = (1, 256, 2048)
 
 # One turn of a contender. It gives ms.
@@ -54,6 +56,34 @@ def _ms(function: Callable[..., object], *args: Any, calls: int = 1) -> float:
     for _ in range(calls):
         function(*args)
     return (time.perf_counter() - started) / calls * 1e3
+
+
+def _evaluate(model: torch.nn.Module, optimizer: Any, loader: Any) -> dict[str, Any]:
+    model.eval()
+    sums, clock = [], []
+    with torch.no_grad():
+        for inputs, _ in loader:
+            sums.append(model(inputs).sum().item())
+            clock.append(time.perf_counter())
+    return {"losses": sums, "clock": clock}
+
+
+def gains(
+    workload: str, sparsities: Sequence[float], steps: int, rounds: int, **flags: Any
+) -> list[list[str]]:
+    """For training and for inference: our dense time, and that over each sparsity's."""
+    measure.say(workload)
+    levels = [None, *sparsities]
+    parts = [workloads.build(workload, steps + _WARM_UP_STEPS) for _ in levels]
+    ratios, rows = [(0, place) for place in range(1, len(levels))], []
+    for name, loop in (("training", workloads.train), ("inference", _evaluate)):
+        turns: list[Turn] = [
+            functools.partial(_epoch, accelerate(loop, sparsity=level, **flags), own)
+            for level, own in zip(levels, parts, strict=True)
+        ]
+        row = _row(f"{workload}, {name}", turns, rounds, *ratios)
+        rows.append([*row[:2], *row[-len(ratios) :]])
+    return rows
 
 
 def training(workload: str, steps: int, rounds: int, **flags: Any) -> list[str]:
@@ -106,6 +136,8 @@ def inference(rounds: int) -> list[list[str]]:
 def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Times sparse steps and compacted inference.")
     parser.add_argument("--workloads", nargs="+", choices=list(_STEPS), default=list(_STEPS))
+    parser.add_argument("--sparsities", nargs="+", type=float, default=_SPARSITIES)
+    parser.add_argument("--tables", nargs="+", choices=_TABLES, default=_TABLES)
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--precision", choices=["bf16"], help="float32 if left out")
     parser.add_argument("--rounds", type=int, default=4)
@@ -114,15 +146,20 @@ def main(words: Sequence[str] | None = None) -> None:
     if min(given.rounds, 1 if given.steps is None else given.steps) < 1:
         parser.error("--rounds and --steps must be at least 1")
     flags = {"num_processes": given.processes, "precision": given.precision}
-    rows = [
-        training(name, given.steps or _STEPS[name], given.rounds, **flags)
-        for name in given.workloads
-    ]
-    compacted = inference(given.rounds)
-    print(f"{cpus.name()}, {len(cpus.allowed())} cores, {flags}\n")
-    head = ["ms a step", "dense", "90% sparse", "prune", "one RigL update"]
-    print(markdown.table([*head, "sparse / dense", "sparse / prune"], rows), end="\n\n")
-    print(markdown.table(["ms a call", "dense", "compacted", "dense / compacted"], compacted))
+    runs = [(name, given.steps or _STEPS[name]) for name in given.workloads]
+    tables = []
+    if "gain" in given.tables:
+        head = ["dense / sparse", "dense ms", *(f"{level:.0%}" for level in given.sparsities)]
+        pairs = (gains(name, given.sparsities, n, given.rounds, **flags) for name, n in runs)
+        tables.append(markdown.table(head, [row for pair in pairs for row in pair]))
+    if "cost" in given.tables:
+        head = ["ms a step", "dense", "90% sparse", "prune", "one RigL update"]
+        rows = [training(name, n, given.rounds, **flags) for name, n in runs]
+        tables.append(markdown.table([*head, "sparse / dense", "sparse / prune"], rows))
+    if "compact" in given.tables:
+        head = ["ms a call", "dense", "compacted", "dense / compacted"]
+        tables.append(markdown.table(head, inference(given.rounds)))
+    print(f"{cpus.name()}, {len(cpus.allowed())} cores, {flags}", *tables, sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -45,10 +45,10 @@ def is_worth(density: float) -> bool:
 
 
 def linear_candidates(dense: Candidates, fastest: str, pruning: Pruning) -> Candidates | None:
-    weight, rows = dense.operands[1], dense.rows
+    weight, rows = dense.operands[1], None if dense.rows is None else dense.rows.index
     if not (weight.is_contiguous() or weight.t().is_contiguous()):
         return None
-    return _offer(dense, fastest, pruning, functools.partial(_linear, rows and rows.index))
+    return _offer(dense, fastest, pruning, functools.partial(_linear, rows))
 
 
 def convolution_candidates(dense: Candidates, fastest: str, pruning: Pruning) -> Candidates | None:

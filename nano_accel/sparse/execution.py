@@ -117,7 +117,8 @@ def _parameter_of(weight: Tensor) -> Tensor:
 
 def _source_of(view: Tensor) -> Tensor | None:
     """The leaf to which its gradient goes next."""
-    return view.grad_fn and getattr(view.grad_fn.next_functions[0][0], "variable", None)
+    node = view.grad_fn
+    return None if node is None else getattr(node.next_functions[0][0], "variable", None)
 
 
 def _leads_straight_to(weight: Tensor, parameter: Tensor) -> bool:
