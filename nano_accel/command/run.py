@@ -24,7 +24,7 @@ from nano_accel.errors import ConfigError
 _SWITCHES = "use_ipex compile sync_batchnorm exact_random auto_lr split_batches shard_embeddings"
 _VALUES = {
     "num_processes": "a number, or auto",
-    "precision": "64, 32, 16, bf16 or auto",
+    "precision": "64, 32, 16, bf16, int16 or auto",
     "channels_last": "auto, true or false",
     "sparsity": "a fraction, a file, or JSON",
     "cpu_for_each_process": "JSON, such as [[0,1],[2,3]]",

@@ -41,6 +41,8 @@ def multiply(
 
 def multiply_transposed(left: Tensor, right: Tensor, rows: Tensor) -> Tensor:
     """`left[rows].T @ right[rows]`, of row-major float32 matrices."""
+    if 1 in (left.shape[1], right.shape[1]):  # both its strides are 1, which hides its layout
+        return multiply(left[rows].t(), right[rows], None, torch.float32)
     out = layouts.floats(left.shape[1], right.shape[1])
     factors = _transposed(left, rows), matrix(right, rows)
     native_library.call(

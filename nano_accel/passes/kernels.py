@@ -107,8 +107,10 @@ class _Dispatcher:
         if candidates.then and native_library.loaded():
             candidates = candidates.then(candidates, chosen)
             chosen = self._choose(candidates)
-        if (refine := self._calls.refinements.get(name)) and (more := refine(candidates, chosen)):
-            candidates, chosen = more, self._choose(more)
+        if refine := self._calls.refinements.get(name):
+            self._no_ops.worked = True  # a later call may be sparse enough
+            if more := refine(candidates, chosen):
+                candidates, chosen = more, self._choose(more)
         if chosen == "PyTorch":
             return None
         self._no_ops.worked, operands = True, candidates.operands

@@ -242,3 +242,14 @@ def test_it_is_tuned_for_a_large_layer_and_draws_no_number(tmp_path, monkeypatch
     assert_close(function(model), model(x))
     assert torch.equal(state, torch.get_rng_state())
     assert any(key.startswith("zeros in linear 512") for key in function.report.tuned)
+
+
+@pytest.mark.parametrize("widths", [(1, 1), (1, 20), (20, 1), (2, 2)])
+def test_listed_rows_may_be_one_column_wide(widths):
+    left, right = (torch.randn(40, width) for width in widths)
+    rows, weight = torch.tensor([1, 2, 5, 17, 18, 19, 30, 39]), torch.randn(widths)
+    found = gemm.multiply_transposed(left, right, rows)
+    torch.testing.assert_close(found, left[rows].T @ right[rows])
+    expected = torch.zeros_like(right).index_copy_(0, rows, left[rows] @ weight)
+    for each in (weight, weight.T.contiguous().T):
+        torch.testing.assert_close(gemm.multiply(left, each, None, torch.float32, rows), expected)

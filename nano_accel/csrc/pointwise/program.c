@@ -414,7 +414,12 @@ static void zero_tile(const Tile *t) {
   float zeros[LANES] = {0};
   for (long n = 0; n < t->program->length; n++) {
     Instruction in = t->program->code[n];
-    if (is_stored(in)) {
+    if (is_stored(in) && t->program->operands[in.memory].column_stride == 1) {
+      Register to = in_memory(t, in.memory);
+      for (long i = 0; i < t->rows; i++) {
+        memset(to.data + i * to.row_stride, 0, t->columns * sizeof(float));
+      }
+    } else if (is_stored(in)) {
       store_operand(t, (Register){zeros, 0, 0}, in.memory);
     }
   }
