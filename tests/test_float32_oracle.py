@@ -75,7 +75,7 @@ STRADDLING = {
     "linear's rows": (lambda: nn.Linear(1024, 512), (1024,), 31),
     "zero skipping": (lambda: nn.Sequential(nn.ReLU(), nn.Linear(256, 256)), (200, 256), 2),
     "bias gradient": (lambda: nn.Linear(128, 256), (200, 128), 2),
-    "convolution": (lambda: nn.Conv2d(32, 32, 3, padding=1), (32, 27, 27), 2),
+    "convolution": (lambda: nn.Conv2d(32, 32, 3, padding=1), (32, 14, 14), 2),
     "batch norm": (lambda: after_convolution(nn.BatchNorm2d(32)), (3, 15, 15), 2),
     "group norm": (lambda: after_convolution(nn.GroupNorm(4, 32)), (3, 15, 15), 2),
     "pooling": (lambda: after_convolution(nn.MaxPool2d(2)), (3, 40, 40), 2),

@@ -13,21 +13,32 @@ import torch
 from nano_accel.graph import deferred
 from nano_accel.hooks import patches, seats
 from nano_accel.system import native_library, pytree, torch_private
+from nano_accel.system.patching import patched
 
 # Each computes all that one thread's model calls have deferred.
 _settlers: list[Callable[[], None]] = []
 
 
-def _before_apply(_: Any) -> Callable[[type, str], Any]:
+def _before_apply(_: Any) -> property:
     """`apply` itself may have been bound long ago, but it always looks this attribute up."""
+    name, metaclass = torch_private.FIRST_OF_APPLY, type(torch.autograd.Function)
 
-    def attribute(kind: type, name: str) -> Any:
-        if name == torch_private.FIRST_OF_APPLY and _is_foreign(kind):
+    def get(kind: type) -> Any:
+        if _is_foreign(kind):
             _settle()
-        return type.__getattribute__(kind, name)
+        for base in kind.__mro__:
+            if (found := base.__dict__.get(name, own)) is not own:
+                return found.__get__(None, kind) if hasattr(type(found), "__get__") else found
+        raise AttributeError(name)
 
-    torch_private.hide_from_dynamo(attribute)
-    return attribute
+    def change(kind: type, *value: Any) -> None:
+        with patched(metaclass, name, None):
+            (setattr if value else delattr)(kind, name, *value)
+
+    for each in (get, _is_foreign):
+        torch_private.hide_from_dynamo(each)
+    own = property(get, change, change)
+    return own
 
 
 def _is_foreign(kind: type) -> bool:
@@ -72,7 +83,7 @@ def _settle() -> None:
 
 
 _PATCHES = [
-    patches.shared(torch_private.FUNCTION_ATTRIBUTES, _before_apply),
+    patches.shared(torch_private.ON_APPLY, _before_apply),
     *(patches.shared(name, _before_call) for name in torch_private.HIDDEN_CALLS),
     *(patches.shared(name, _before_start) for name in torch_private.TRANSFORM_STARTS),
 ]

@@ -24,7 +24,7 @@ PATCHES = (
     torch_private.TOTAL_NORM,
     torch_private.CLIP_WITH_NORM,
     "optim.Optimizer.zero_grad",
-    torch_private.FUNCTION_ATTRIBUTES,
+    torch_private.ON_APPLY,
     *torch_private.HIDDEN_CALLS,
     *torch_private.TRANSFORM_STARTS,
     torch_private.COMPILED_START,
@@ -40,11 +40,11 @@ PATCHES = (
 
 
 def wrap(path: str, wrapper: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
-    """Inside the block, the attribute is `wrapper(what it was)`."""
+    """Inside the block, the attribute is `wrapper(what it was, or None)`."""
     assert path in PATCHES, f"torch.{path} is not in the list of patches"
     *parents, name = path.split(".")
     owner = functools.reduce(getattr, parents, torch)
-    return patched(owner, name, wrapper(getattr(owner, name)))
+    return patched(owner, name, wrapper(getattr(owner, name, None)))
 
 
 def shared(path: str, wrapper: Callable[[Any], Any]) -> Shared:

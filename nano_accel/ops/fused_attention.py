@@ -16,7 +16,7 @@ from nano_accel.system import native_library
 
 # Up to this many keys for each value of a head, the probabilities are no larger than the other
 # activations, and are kept. Beyond it backward computes them again.
-_KEPT_BY_WIDTH = 4
+_KEPT_BY_WIDTH = 2
 
 
 class Scores(NamedTuple):

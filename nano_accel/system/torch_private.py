@@ -480,7 +480,7 @@ def without_saved_tensor_hooks() -> Iterator[None]:
 
 # `autograd.Function.apply` looks this up on its class before it looks at its arguments.
 FIRST_OF_APPLY = "setup_context"
-FUNCTION_ATTRIBUTES = "autograd.function.FunctionMeta.__getattribute__"
+ON_APPLY = f"autograd.function.FunctionMeta.{FIRST_OF_APPLY}"
 # Like it, these hand their arguments on past `__torch_function__`, and the next start code that
 # may find tensors anywhere.
 HIDDEN_CALLS = (

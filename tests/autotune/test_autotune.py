@@ -62,7 +62,7 @@ def outcome(**flags):
 
 def test_tuning_leaves_no_trace_and_a_cached_choice_repeats_bit_for_bit(monkeypatch):
     report = oracle.check(make, 1, dtype=torch.float32, tolerance=1e-4)
-    assert {"layout", "linear"} <= {key.split()[0] for key in report.tuned}
+    assert {"conv", "linear"} <= {key.split()[0] for key in report.tuned}
     first, _ = outcome()
     monkeypatch.setattr(timer, "times", None)
     second, again = outcome()
@@ -95,7 +95,7 @@ def test_tuning_and_training_free_tensors_and_datasets_without_the_collector():
 
 def test_the_parts_of_multi_head_attention_are_tuned():
     layer, x = nn.MultiheadAttention(128, 2), torch.randn(64, 16, 128)
-    fast = accelerate(lambda: layer(x, x, x, need_weights=False)[0])
+    fast = accelerate(lambda: layer(x, x, x, need_weights=False)[0], disable="graph")
     torch.testing.assert_close(fast(), fast.__wrapped__(), atol=1e-5, rtol=0)
     kinds = {key.split()[0] for key in fast.report.tuned}
     assert kinds == {"linear", "zeros", "attention"}

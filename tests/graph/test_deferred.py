@@ -199,3 +199,15 @@ fast()
 assert "own.so can read a tensor" in fast.report.skipped["graph"]
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_a_custom_function_may_get_its_context_during_the_call(as_plain):
+    def late(x):
+        class Late(torch.autograd.Function):
+            forward = staticmethod(lambda x: x * x)
+            backward = staticmethod(lambda ctx, grad: 2 * grad * ctx.saved_tensors[0])
+
+        Late.setup_context = staticmethod(lambda ctx, inputs, _: ctx.save_for_backward(*inputs))
+        return Late.apply(x)
+
+    as_plain(learn, Through(late))

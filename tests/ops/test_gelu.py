@@ -21,11 +21,12 @@ def test_it_behaves_as_pytorchs(data, shape):
     operators.assert_as_pytorch(lambda x: F.gelu(x), case)
 
 
-def test_a_dead_unit_gives_exactly_zero():
+@pytest.mark.parametrize(("kernel", "disabled"), [("gelu", "graph"), ("run_program", ())])
+def test_a_dead_unit_gives_exactly_zero(kernel, disabled):
     x = torch.linspace(-20, -4, 1 << 14, requires_grad=True)
     with forcing.forced("first"), forcing.native_calls() as seen:
-        ours = accelerate(lambda layer: layer(x))(operators.Layer(F.gelu))
-    assert "gelu" in seen
+        ours = accelerate(lambda layer: layer(x), disable=disabled)(operators.Layer(F.gelu))
+    assert kernel in seen
     assert not ours[F.gelu(x) == 0].any()
 
 

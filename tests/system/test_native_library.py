@@ -73,7 +73,7 @@ def test_a_library_that_is_cut_short_is_not_loaded(kept, tmp_path, monkeypatch):
 @needs_library
 def test_arguments_are_checked_against_the_declaration():
     x = torch.ones(16)
-    with pytest.raises(TypeError, match=r"percent_nonzero takes \(values, count\), but got 3"):
+    with pytest.raises(TypeError, match=r"percent_nonzero\(\) takes 2 .* but 3"):
         native_library.call("percent_nonzero", x, 16, 1)
     with pytest.raises(TypeError, match="values of percent_nonzero must be float32"):
         native_library.call("percent_nonzero", x.bfloat16(), 16)
@@ -101,7 +101,7 @@ model, x = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.GELU()), torc
 fast = accelerate(lambda: model(x).sum().backward())
 fast()
 assert not started, started
-assert any(key.startswith("gelu") for key in fast.report.tuned)
+assert "pointwise" in fast.report.operators
 """
 
 

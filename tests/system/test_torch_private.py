@@ -534,13 +534,12 @@ def test_apply_asks_its_class_before_it_looks_at_its_arguments(monkeypatch):
     class Next(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x + 1)
 
-    def attribute(kind, name):
-        if name == torch_private.FIRST_OF_APPLY:
-            x.requires_grad_()
-        return type.__getattribute__(kind, name)
+    def attribute(kind):
+        x.requires_grad_()
+        return plain
 
-    x, bound_early = torch.ones(1), Next.apply
-    with patches.wrap(torch_private.FUNCTION_ATTRIBUTES, lambda _: attribute):
+    x, bound_early, plain = torch.ones(1), Next.apply, Next.setup_context
+    with patches.wrap(torch_private.ON_APPLY, lambda _: property(attribute)):
         assert bound_early(x).requires_grad
 
 

@@ -87,4 +87,4 @@ def _check_under_launcher(config: Config, rank_info: variables.RankInfo) -> None
         )
     if rank_info.rank == 0:
         message = f"{mismatch}, so those run the call. Leave num_processes out to take its count."
-        warnings.warn(message, NanoAccelWarning, stacklevel=5)
+        warnings.warn(message, NanoAccelWarning, stacklevel=6)
