@@ -101,6 +101,8 @@ def _convolution(
     x = layouts.channels_last(x)
     if is_flat:
         x, weight = x.unsqueeze(2), weight.unsqueeze(2)
+    if x.shape[1] == 1:  # only its strides tell PyTorch that the result is to be NHWC
+        x = x.squeeze(1).unsqueeze(-1).movedim(-1, 1)
     if call.options["transposed"]:
         candidates = convolution.transposed_candidates(x, weight, bias, **settings)
     else:

@@ -44,20 +44,20 @@ class WeakTensorSet:
     """A set of tensors that neither keeps them alive nor leaves anything on them."""
 
     def __init__(self) -> None:
-        self._known: dict[int, weakref.ref[Tensor]] = {}
+        self.known: dict[int, weakref.ref[Tensor]] = {}
 
     def add(self, tensor: Tensor) -> None:
-        self._known[id(tensor)] = weakref.ref(tensor)
+        self.known[id(tensor)] = weakref.ref(tensor)
 
     def discard(self, tensor: Tensor) -> None:
-        self._known.pop(id(tensor), None)
+        self.known.pop(id(tensor), None)
 
     def __contains__(self, tensor: object) -> bool:
-        reference = self._known.get(id(tensor))
+        reference = self.known.get(id(tensor))
         return reference is not None and reference() is tensor
 
     def __iter__(self) -> Iterator[Tensor]:
-        alive = [reference() for reference in self._known.values()]
+        alive = [reference() for reference in self.known.values()]
         return (tensor for tensor in alive if tensor is not None)
 
 
@@ -144,7 +144,7 @@ class Calls:
         # The time in calls that went past the wrappers.
         self.idle_seconds = 0.0
         self._hooks = hooks
-        self._known: dict[int, _Known] = {}
+        self.known: dict[int, _Known] = {}
 
     def run(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """Calls `module` past the wrappers, with the current `functions` in force."""
@@ -173,18 +173,6 @@ class Calls:
     def enter(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         if self.inside:
             return self._inner(module, args, kwargs)
-        known = self._known.get(id(module))
-        if known is None or not known.idle or kind_of(module, args, kwargs) not in known.idle:
-            return self._outermost(module, args, kwargs)
-        started = time.perf_counter()
-        try:
-            self.passing = True
-            return getattr(module, torch_private.OWN_CALL)(*args, **kwargs)
-        finally:
-            self.passing = False
-            self.idle_seconds += time.perf_counter() - started
-
-    def _outermost(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         if torch_private.is_bare(module) or torch_private.in_functional_transform():
             return _own_call(module, args, kwargs)
         known = self._about(module)
@@ -217,10 +205,10 @@ class Calls:
             self.passing = False
 
     def _about(self, module: nn.Module) -> _Known:
-        known = self._known.get(id(module))
+        known = self.known.get(id(module))
         if known is None:
-            forget = functools.partial(self._known.pop, id(module))
-            known = self._known[id(module)] = _Known(module, forget)
+            forget = functools.partial(self.known.pop, id(module))
+            known = self.known[id(module)] = _Known(module, forget)
         return known
 
     def _inner(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
@@ -270,22 +258,44 @@ def transformer_encoder(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def _wrap(plain: Callable[..., Any]) -> Callable[..., Any]:
     local, slot, own = seats.local, torch_private.CALL_SLOT, torch_private.OWN_CALL
-    is_pytorchs, dynamo = torch_private.is_module_call(plain), torch_private.dynamo_callback
+    dynamo, is_compiling = torch_private.dynamo_callback, torch.compiler.is_dynamo_compiling
+    tables, for_all, now = torch_private.own_tables, torch_private.GLOBAL_TABLES, time.perf_counter
+    usual = torch_private.PYTORCHS_OWN_CALL
+    is_pytorchs = torch_private.is_module_call(plain)
 
-    # It runs for every layer, in place of PyTorch's own frame, and is as short.
+    # It runs for every layer. In a call that gains nothing it stands in for two of PyTorch's
+    # frames, so that a tiny model is no slower.
     @functools.wraps(plain)
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if is_compiling() or getattr(module, slot) is not None:
             return plain(module, *args, **kwargs)
         hooks = local.seat.hooks
-        if hooks is not None and hooks.calls.passing:
-            if is_pytorchs and getattr(module, slot) is None:
-                return getattr(module, own)(*args, **kwargs)
-        elif not dynamo() and getattr(module, slot) is None:
-            hooks = hooks or seats.hooks(module)
-            if hooks is not None:
-                return hooks.calls.enter(module, args, kwargs)
-        return plain(module, *args, **kwargs)
+        is_layer = hooks is not None and hooks.calls.passing
+        if not is_layer:
+            if dynamo() or (hooks := hooks or seats.hooks(module)) is None:
+                return plain(module, *args, **kwargs)
+            calls = hooks.calls
+            known = None if calls.inside else calls.known.get(id(module))
+            if known is None or not known.idle or kind_of(module, args, kwargs) not in known.idle:
+                return calls.enter(module, args, kwargs)
+        elif not is_pytorchs:
+            return plain(module, *args, **kwargs)
+        is_usual = getattr(type(module), own) is usual and own not in module.__dict__
+        if is_usual and not any(tables(module) + for_all):
+            if is_layer and len(args) == 1 and not kwargs:
+                return module.forward(args[0])  # Python makes such a call fastest
+            run = module.forward
+        else:
+            run = getattr(module, own)
+        if is_layer:
+            return run(*args, **kwargs)
+        started = now()
+        try:
+            calls.passing = True
+            return run(*args, **kwargs)
+        finally:
+            calls.passing = False
+            calls.idle_seconds += now() - started
 
     torch_private.hide_from_dynamo(call)
     return call

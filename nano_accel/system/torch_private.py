@@ -9,6 +9,7 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -101,16 +102,18 @@ def submodules(module: nn.Module) -> list[nn.Module]:
 
 
 def module_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    return [
-        *module._forward_pre_hooks.values(),
-        *module._forward_hooks.values(),
-        *module._backward_pre_hooks.values(),
-        *module._backward_hooks.values(),
-    ]
+    return [hook for table in own_tables(module) for hook in table.values()]
+
+
+# If these are all empty, and its `OWN_CALL` is this one, calling a module just calls `forward`.
+_HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+own_tables = attrgetter(*_HOOK_TABLES)
+GLOBAL_TABLES = tuple(getattr(nn.modules.module, f"_global{name}") for name in _HOOK_TABLES)
+PYTORCHS_OWN_CALL = nn.Module._call_impl
 
 
 def has_global_module_hooks() -> bool:
-    return bool(nn.modules.module._has_any_global_hook())
+    return any(GLOBAL_TABLES)
 
 
 def tensor_hooks(tensor: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:

@@ -10,6 +10,7 @@ from models import learn
 from torch import nn
 
 from nano_accel.graph import cache
+from nano_accel.ops import convolution
 
 
 class Written(nn.Module):
@@ -104,3 +105,11 @@ def test_plans_are_reused_and_bounded(as_plain, monkeypatch):
     as_plain(function, Written(lambda x, w: gelu(x @ w), (8, 8)))
     monkeypatch.undo()
     assert len(made) == 39 and len(own[0]._plans) < 5
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_pytorchs_convolution_gives_nhwc_too(as_plain, monkeypatch, channels):
+    monkeypatch.setattr(convolution, "candidates", lambda *given, **settings: None)
+    model = nn.Sequential(nn.Conv2d(channels, 16, 3), nn.MaxPool2d(2))
+    report = as_plain(learn, model, torch.randn(2, channels, 8, 8))
+    assert "pooling" in report.operators  # ours takes only NHWC

@@ -7,6 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from nano_accel import accelerate
 from nano_accel.hooks import Hooks
 from nano_accel.hooks.calls import WeakTensorSet
 from nano_accel.hooks.chain import Order
@@ -113,3 +114,21 @@ def test_marks_go_by_identity_and_keep_nothing_alive():
     assert tensor.detach() not in marks
     del tensor
     assert list(marks) == []
+
+
+def test_hooks_that_come_late_run_in_calls_that_gain_nothing():
+    def act(model):
+        seen = []
+        for _ in range(3):
+            model(torch.ones(1, 2))
+        for register in (
+            model.register_forward_pre_hook,
+            model[0].register_forward_hook,
+            nn.modules.module.register_module_forward_hook,
+        ):
+            with register(lambda module, *_: seen.append(type(module))):
+                model(torch.ones(1, 2))
+        return seen
+
+    model = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
+    assert accelerate(act)(model) == act(model)
