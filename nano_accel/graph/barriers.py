@@ -16,7 +16,7 @@ from nano_accel.system import native_library, pytree, torch_private
 from nano_accel.system.patching import patched
 
 # Each computes all that one thread's model calls have deferred.
-_settlers: list[Callable[[], None]] = []
+_settlers: set[Callable[[], None]] = set()
 
 
 def _before_apply(_: Any) -> property:
@@ -78,7 +78,7 @@ def _settle() -> None:
     if not torch.compiler.is_dynamo_compiling():
         hooks = seats.local.seat.hooks
         # A thread that has no call of its own may have been handed any call's tensors.
-        for settle in _settlers[:] if hooks is None else [hooks.settle]:
+        for settle in [*_settlers] if hooks is None else [hooks.settle]:
             settle()
 
 
@@ -99,8 +99,8 @@ class Barriers(contextlib.ExitStack):
             self.enter_context(patch.held())
 
     def guard(self, settle: Callable[[], None]) -> None:
-        _settlers.append(settle)
-        self.callback(lambda: settle in _settlers and _settlers.remove(settle))
+        _settlers.add(settle)
+        self.callback(_settlers.discard, settle)
 
     def lacks_dynamo(self) -> bool:
         """Importing it takes a second, so it is patched only once something else has."""

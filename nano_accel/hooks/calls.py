@@ -259,8 +259,9 @@ def transformer_encoder(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 def _wrap(plain: Callable[..., Any]) -> Callable[..., Any]:
     local, slot, own = seats.local, torch_private.CALL_SLOT, torch_private.OWN_CALL
     dynamo, is_compiling = torch_private.dynamo_callback, torch.compiler.is_dynamo_compiling
-    tables, for_all, now = torch_private.own_tables, torch_private.GLOBAL_TABLES, time.perf_counter
-    usual = torch_private.PYTORCHS_OWN_CALL
+    usual, now = torch_private.PYTORCHS_OWN_CALL, time.perf_counter
+    before, after, before_grad, after_grad = torch_private.HOOK_TABLES
+    all_before, all_after, all_before_grad, all_after_grad = torch_private.GLOBAL_TABLES
     is_pytorchs = torch_private.is_module_call(plain)
 
     # It runs for every layer. In a call that gains nothing it stands in for two of PyTorch's
@@ -280,13 +281,18 @@ def _wrap(plain: Callable[..., Any]) -> Callable[..., Any]:
                 return calls.enter(module, args, kwargs)
         elif not is_pytorchs:
             return plain(module, *args, **kwargs)
-        is_usual = getattr(type(module), own) is usual and own not in module.__dict__
-        if is_usual and not any(tables(module) + for_all):
-            if is_layer and len(args) == 1 and not kwargs:
-                return module.forward(args[0])  # Python makes such a call fastest
-            run = module.forward
-        else:
+        state = module.__dict__
+        if (
+            before not in state
+            or (state[before] or state[after] or state[before_grad] or state[after_grad])
+            or (all_before or all_after or all_before_grad or all_after_grad)
+            or (own in state or getattr(type(module), own) is not usual)
+        ):
             run = getattr(module, own)
+        elif is_layer and len(args) == 1 and not kwargs:
+            return module.forward(args[0])  # Python makes such a call fastest
+        else:
+            run = module.forward
         if is_layer:
             return run(*args, **kwargs)
         started = now()

@@ -9,7 +9,6 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -102,13 +101,12 @@ def submodules(module: nn.Module) -> list[nn.Module]:
 
 
 def module_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    return [hook for table in own_tables(module) for hook in table.values()]
+    return [hook for name in HOOK_TABLES for hook in getattr(module, name).values()]
 
 
 # If these are all empty, and its `OWN_CALL` is this one, calling a module just calls `forward`.
-_HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-own_tables = attrgetter(*_HOOK_TABLES)
-GLOBAL_TABLES = tuple(getattr(nn.modules.module, f"_global{name}") for name in _HOOK_TABLES)
+HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+GLOBAL_TABLES = tuple(getattr(nn.modules.module, f"_global{name}") for name in HOOK_TABLES)
 PYTORCHS_OWN_CALL = nn.Module._call_impl
 
 
