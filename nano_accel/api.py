@@ -234,12 +234,12 @@ def _call(
         return function(*args, **kwargs)
     _check_job(job, function)
     with _reported(job, said):
-        if job.config.counted_by == "measuring" and not launch.is_needed(job.config):
+        if job.config.counted_by == "measuring" and job.config.num_processes == 1:
             with _measuring:
                 count, how = interrupts.held(process_count.measured, job)
             job.config = dataclasses.replace(job.config, num_processes=count)
             job.counted = f"{count}; {how}"
-        if launch.is_needed(job.config):
+        if launch.repeats_function(job):
             return launch.run(job, function, args, kwargs)
         return interrupts.held(_call_here, job, function, args, kwargs)
 
@@ -256,13 +256,13 @@ def _block(settings: Config, report: Report) -> Iterator[None]:
             "worker, and a block or a script can't be run again.\nPut the loop in a function "
             "under @accelerate, or leave these flags out."
         )
-    if launch.is_needed(job.config):
-        raise ConfigError(
-            f"{job.config.num_processes} processes need a function to run, and a block or a "
-            "script is none.\nPut the loop in a function under @accelerate, or use one process."
-        )
-    with _reported(job, set()), _cores(job), execute.in_force(job):
-        yield
+    with _reported(job, set()):
+        if launch.repeats_function(job):
+            with launch.as_rank(job), execute.on_every_rank(job, is_block=True):
+                yield
+        else:
+            with _cores(job), launch.team(job), execute.in_force(job):
+                yield
 
 
 def _outer_call(report: Report) -> execute.Running | None:
@@ -313,20 +313,22 @@ def _check_job(job: Job, function: Callable[..., Any]) -> None:
 
 
 def _call_here(job: Job, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    with _cores(job):
+    with _cores(job), launch.team(job):
         return execute.run(job, function, args, kwargs)
 
 
 @contextlib.contextmanager
 def _cores(job: Job) -> Iterator[None]:
-    """One process keeps its cores and threads, unless the user or a CPU quota says otherwise."""
+    """The caller keeps its cores and threads, unless the user or a CPU quota says otherwise."""
     chosen = job.config.cpu_for_each_process
     threads = torch.get_num_threads()
     with contextlib.ExitStack() as stack:
-        if chosen is None:
+        if chosen is None or job.config.distributed_backend == "ray":
             cores, wanted = cpus.allowed(), min(threads, cpus.quota() or threads)
         else:
-            cores = list(cpus.assign(1, chosen)[0])
+            cores = [
+                *dict.fromkeys(core for own in cpus.assign(len(chosen), chosen) for core in own)
+            ]
             wanted = len(cores)
             stack.enter_context(cpus.pinned(cores))
         job.report.cores, job.report.pinned = [cores], chosen is not None and cpus.CAN_PIN

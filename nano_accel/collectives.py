@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from nano_accel.distributed.comm.group import Group
+from nano_accel.distributed.ddp.whole_batches import WholeBatches
 from nano_accel.engine import execute
 from nano_accel.errors import ConfigError
 
@@ -32,7 +33,7 @@ def rank() -> int:
 
 
 def world_size() -> int:
-    """How many workers run this call."""
+    """How many workers run the function. In split mode that is 1, except under a launcher."""
     running = execute.current()
     return running.job.world_size if running else 1
 
@@ -56,7 +57,7 @@ def all_gather(value: T) -> list[T]:
 def all_reduce(value: Any, op: Literal["mean", "sum", "min", "max"] = "mean") -> Any:
     """A new number or tensor, combined over the workers: `correct = all_reduce(correct, "sum")`.
 
-    It is for whole-batch mode. In split mode every worker already has the totals.
+    It is for whole-batch mode. In split mode the function already has the totals.
     """
     if op not in _OPERATIONS:
         raise ConfigError(f"op is {op!r}.\nAllowed: {', '.join(map(repr, _OPERATIONS))}.")
@@ -89,9 +90,10 @@ def no_sync() -> contextlib.AbstractContextManager[None]:
     ...     loss.backward()
     """
     running = execute.current()
-    if running is None or running.data_parallel is None:
-        return contextlib.nullcontext()
-    return running.data_parallel.gradients.deferring()
+    mode = running.data_parallel if running else None
+    return (
+        mode.gradients.deferring() if isinstance(mode, WholeBatches) else contextlib.nullcontext()
+    )
 
 
 def _group() -> Group | None:

@@ -2,10 +2,12 @@
 
 import contextlib
 import sys
-import warnings
 
-from nano_accel import accelerate
 from nano_accel.autotune import Tuner
+from nano_accel.config.flags import parse
+from nano_accel.distributed.launch import warm
+from nano_accel.distributed.launch.split.messages import Done
+from nano_accel.distributed.launch.split.pool import SplitPoolSpec
 from nano_accel.graph import cache
 from nano_accel.graph.rewrites import attention
 from nano_accel.graph.rules import images, layers, movement, pointwise
@@ -56,14 +58,14 @@ def native_calls():
 def _on_each(workers, function, *args):
     if workers == 1:
         return function(*args)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "No model was found")
-        accelerate(_in_worker, num_processes=workers)(function.__name__, *args)
+    pool = warm.current.pool(SplitPoolSpec.of(parse({"num_processes": workers})))
+    for channel in pool.channels:
+        channel.send((_in_worker, (function, *args)))
+    assert all(type(channel.receive()) is Done for channel in pool.channels)
 
 
-def _in_worker(name, *args):
-    """By name: the module's own state must change, not that of a copy sent with the call."""
-    getattr(__import__(__name__), name)(*args)
+def _in_worker(worker, function, *args):
+    function(*args)
 
 
 def _force(turn, lowered):

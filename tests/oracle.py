@@ -94,8 +94,14 @@ def outcome(make, wrap, dtype):
         return {"returned": returned, "args": args, "closure": function, "draws": draws}, wrapped
 
 
+def sharing(disable=(), **flags):
+    """Flags under which even a tiny call is shared."""
+    return {**flags, "disable": ["tuning", *([disable] if isinstance(disable, str) else disable)]}
+
+
 def check(make, workers, *, shared=True, dtype=torch.float64, tolerance=1e-9, **flags):
     """`make()` gives `(function, *args)`. Gives the report."""
+    flags = sharing(**flags) if workers > 1 else flags
     expected, _ = outcome(make, lambda function: function, dtype)
     with warnings.catch_warnings() if shared else contextlib.nullcontext():
         if shared:

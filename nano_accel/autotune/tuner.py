@@ -33,7 +33,7 @@ class Tuner:
         self._chosen: dict[str, str] = {}
         # The call's processes on this host, once they have met.
         self.workers: list[int] = []
-        self._measures = False
+        self._measures = 0
         self.fixed: Mapping[str, str] | None = None
         self._prepares = False
         # Calls a function, and counts its time for a part of the step.
@@ -49,13 +49,14 @@ class Tuner:
 
     @contextlib.contextmanager
     def measuring(self) -> Iterator[None]:
-        self._measures = True
+        self._measures += 1
         cache.listeners[id(self)] = self._chosen
         try:
             yield
         finally:
-            self._measures = False
-            cache.listeners.pop(id(self), None)
+            self._measures -= 1
+            if not self._measures:
+                cache.listeners.pop(id(self), None)
 
     def choose(self, key: str, candidates: Sequence[str], measure: Callable[[], str]) -> str:
         if not self._measures:

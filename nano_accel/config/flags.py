@@ -98,6 +98,20 @@ class Config:
     def scales_lr(self) -> bool:
         return self.whole_batches and self.auto_lr is not False
 
+    def for_a_share(self) -> Config:
+        """The flags under which a worker computes its rows. A stage has its own dtypes."""
+        # These act on the user's own objects.
+        others = "loss_scale", "fused", "gradients", "loader", "timing"
+        others += ("precision",) * isinstance(self.precision, torch.dtype)  # type: ignore[assignment]
+        added = [each.name for each in self.passes]
+        return Config(
+            precision=self.precision,
+            channels_last=self.channels_last,
+            use_ipex=self.use_ipex,
+            compile=self.compile,
+            disable=(*others, *(name for name in self.disable if name not in added)),
+        )
+
 
 def parse(flags: Flags) -> Config:
     """Checks `flags`. A bad one raises a `ConfigError` that lists the allowed values."""

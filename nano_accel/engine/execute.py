@@ -11,16 +11,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from nano_accel.config.flags import Config
 from nano_accel.distributed import modes
 from nano_accel.distributed.comm.group import Group
 from nano_accel.distributed.comm.transport import Cancelled
+from nano_accel.distributed.split.ranks import Ranks
+from nano_accel.distributed.split.split_calls import SplitCalls
 from nano_accel.engine.followers import Followers
 from nano_accel.engine.job import Job
 from nano_accel.engine.step_tracker import StepTracker
 from nano_accel.hooks import Hooks, seats
 from nano_accel.passes import registry
 from nano_accel.passes.interface import Pass
-from nano_accel.report import ModelCalls, Report
+from nano_accel.report import SPLIT, ModelCalls, Report
 from nano_accel.system import interrupts
 
 
@@ -30,6 +33,8 @@ class Running:
     def __init__(self, job: Job, tracker: StepTracker | None = None) -> None:
         self.job, self.tracker = job, tracker or StepTracker()
         self.data_parallel = modes.for_job(job)
+        # In a block, every model that is called is taken to be on all the ranks.
+        self.is_block = False
         # The user's own passes are applied again for each new object, and ours only by `setup`.
         self.applied, self._added = contextlib.ExitStack(), contextlib.ExitStack()
 
@@ -47,10 +52,18 @@ class Running:
         if self.data_parallel is not None:
             self.tracker.attach(job.hooks)
             self.applied.enter_context(self.data_parallel.attached())
+        if job.mode == SPLIT:
+            self.applied.enter_context(SplitCalls(job, job.team or self._ranks()).attached())
         passes = registry.in_order(job.config)
         self._apply([each for each in passes if each not in job.config.passes], self.applied)
         self.applied.push(self._added)
         self._apply_added()
+
+    def _ranks(self) -> Ranks:
+        job, enter = self.job, self.applied.enter_context
+        assert job.group is not None
+        ranks = Ranks(job.group, enter(share_job(job.config.for_a_share(), job)))
+        return enter(contextlib.closing(ranks))
 
     def _apply(self, passes: Iterable[Pass], stack: contextlib.ExitStack) -> None:
         report = self.job.report
@@ -76,6 +89,11 @@ class Running:
         if job.has(new):
             return
         if job.group is None:
+            interrupts.held(self._add_here, [new], False)
+        elif isinstance(new, nn.Module) and self.is_block and not job.group.alone:
+            held = [*new.parameters(), *new.buffers()]
+            assert self.data_parallel is not None
+            self.data_parallel.adopt([each for each in held if not nn.parameter.is_lazy(each)])
             interrupts.held(self._add_here, [new], False)
         elif isinstance(new, nn.Module):
             # The workers' job is what they all have, and only `setup` says that they all have it.
@@ -119,14 +137,10 @@ class Running:
         self.apply()
         self.applied.enter_context(self.job.hooks.installed())
 
-    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        with self.shielded():
-            self.start()
-        result = interrupts.released(function, *args, **kwargs)
+    def finish(self) -> None:
         # A closed transport: the function has caught a Ctrl-C that hit each worker somewhere else.
         if self.data_parallel is not None and not self.data_parallel.group.transport.closed:
             self.data_parallel.finish()
-        return result
 
     def regroup(self, group: Group, error: BaseException | None) -> None:
         """Readies the workers for the passes' last collectives, and records any half-made step."""
@@ -167,8 +181,9 @@ def current() -> Running | None:
 
 @contextlib.contextmanager
 def in_force(job: Job) -> Iterator[None]:
-    """The passes of a call with one process, in this thread and in those that follow it."""
-    job.report.num_processes, job.report.threads = 1, torch.get_num_threads()
+    """The passes of a call that runs in this process alone, in its thread and in its followers."""
+    job.report.num_processes = job.config.num_processes
+    job.report.threads = job.report.threads or torch.get_num_threads()
     running = Running(job)
     followers = Followers(job, _following)
     with contextlib.ExitStack() as stack:
@@ -177,6 +192,19 @@ def in_force(job: Job) -> Iterator[None]:
         running.start()
         stack.enter_context(followers.admitted())
         yield
+
+
+@contextlib.contextmanager
+def share_job(config: Config, caller: Job | None = None) -> Iterator[Job]:
+    """A job with its passes applied, in which a worker computes its rows of the shared calls."""
+    job = Job(config)
+    job.is_a_share = True
+    if caller is not None:
+        own = caller.report
+        job.report = Report(operators=own.operators, uses=own.uses, failed=own.failed)
+        job.tuner, job.warned = caller.tuner, caller.warned
+    with _following(job):
+        yield job
 
 
 def _following(job: Job) -> contextlib.ExitStack:
@@ -195,18 +223,28 @@ def run(
     tracker: StepTracker | None = None,
 ) -> Any:
     """The whole of one call, in the caller or in a worker. Fills `job.report` as it goes."""
+    with in_force(job) if job.group is None else on_every_rank(job, tracker):
+        return interrupts.released(function, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def on_every_rank(
+    job: Job, tracker: StepTracker | None = None, is_block: bool = False
+) -> Iterator[None]:
+    """The passes of a call that all the ranks of `job.group` make."""
     global _in_worker
-    if job.group is None:
-        with in_force(job):
-            return interrupts.released(function, *args, **kwargs)
+    assert job.group is not None
     job.report.num_processes, job.report.threads = job.world_size, torch.get_num_threads()
     running = Running(job, tracker)
-    failure: BaseException | None = None
+    running.is_block, failure = is_block, None
     try:
         _in_worker = running
         with running.applied:
             try:
-                return running.call(function, args, kwargs)
+                with running.shielded():
+                    running.start()
+                yield
+                running.finish()
             except BaseException as error:
                 failure = error
                 raise

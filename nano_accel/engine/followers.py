@@ -63,8 +63,9 @@ class Followers:
             self._all.append(_Follower(job, threading.current_thread(), seats.take(job.hooks)))
 
     def _new_job(self) -> Job:
-        # An added pass is applied once, by the call itself.
-        job = Job(dataclasses.replace(self._job.config, passes=()), notes=self._job.notes)
+        # An added pass is applied once, by the call itself. The workers serve its thread alone.
+        config = dataclasses.replace(self._job.config, passes=(), num_processes=1)
+        job = Job(config, notes=self._job.notes)
         self._undo.enter_context(self._apply(job))
         job.hooks.leader, job.hooks.follows = self._follow, True
         return job

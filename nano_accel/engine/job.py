@@ -70,6 +70,14 @@ class Job:
         # worker 0's objects are not written back.
         self.scattered: set[str] = set()
         self.join = Join()
+        # What computes the shared calls, where the function runs only in the caller.
+        self.team: Any = None
+        # By the id of each table of which workers get only some rows: what is told how many.
+        self.tables: dict[int, Callable[[int], None]] = {}
+        # Whether it is one worker's, for its rows of the shared calls.
+        self.is_a_share = False
+        # Given a stage's key, what runs it and its inputs: the same compiled, or None.
+        self.compiled: Callable[..., Any] = lambda *_: None
         # Whether the weights are copies in another dtype for the length of the call.
         self.recast = False
         # Of the first parameter of each model that has been called.
@@ -124,6 +132,8 @@ class Job:
     def mode(self) -> str:
         if self.config.num_processes == 1:
             return report.SINGLE
+        if self.team is not None:
+            return report.SPLIT
         has_sampler = any(isinstance(loader.sampler, DistributedSampler) for loader in self.loaders)
         if self.config.whole_batches or (has_sampler and self.config.split_batches is None):
             return report.WHOLE_BATCHES

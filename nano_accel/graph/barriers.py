@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -98,10 +98,6 @@ class Barriers(contextlib.ExitStack):
         for patch in _PATCHES:
             self.enter_context(patch.held())
 
-    def guard(self, settle: Callable[[], None]) -> None:
-        _settlers.add(settle)
-        self.callback(_settlers.discard, settle)
-
     def lacks_dynamo(self) -> bool:
         """Importing it takes a second, so it is patched only once something else has."""
         return not self._covers_dynamo and torch_private.has_dynamo()
@@ -109,6 +105,16 @@ class Barriers(contextlib.ExitStack):
     def cover_dynamo(self) -> None:
         self.enter_context(_OF_DYNAMO.held())
         self._covers_dynamo = True
+
+
+@contextlib.contextmanager
+def guarded(settle: Callable[[], None]) -> Iterator[None]:
+    """Inside, a thread that has no call of its own settles this one too."""
+    try:
+        _settlers.add(settle)
+        yield
+    finally:
+        _settlers.discard(settle)
 
 
 def obstacle() -> str | None:

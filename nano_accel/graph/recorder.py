@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -56,6 +56,9 @@ class _Unusual(Exception):
 class Signatures:
     """What the rules have said of each function, for each set of shapes and options."""
 
+    rules: Mapping[object, Any] = RULES
+    takes_autocast = False
+
     def __init__(self, passes: Collection[str]) -> None:
         self._passes = passes
         self._known: dict[Any, Any] = {}
@@ -63,19 +66,26 @@ class Signatures:
     def of(self, function: Any, args: Args, kwargs: Kwargs, tensors: list[Any]) -> Any:
         """A signature, a list of them, `SAME` or None. It fills `tensors` with the function's."""
         try:
-            key = function, torch.is_grad_enabled(), _described(args, tensors)
+            key: Any = function, _described(args, tensors)
             if kwargs:
-                key = *key, *kwargs, _described(kwargs.values(), tensors)  # type: ignore[assignment]
+                key = *key, *kwargs, _described(kwargs.values(), tensors)
         except _Unusual:
             return None
+        key = key, self.context(tensors)
         found = self._known.get(key, self)
         if found is self:
+            if not can_replace():  # a mode or a hook would see the rule's own operations
+                return None
             if len(self._known) > _MOST_SIGNATURES:
                 self._known.clear()
-            found = self._known[key] = self._infer(function, args, kwargs)
+            found = self._known[key] = self.infer(function, args, kwargs)
         return found
 
-    def _infer(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    def context(self, tensors: list[Any]) -> Any:
+        """What else a rule's answer depends on."""
+        return torch.is_grad_enabled()
+
+    def infer(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         learns = torch.is_grad_enabled()
         with (
             torch_private.unobserved(),
@@ -140,7 +150,8 @@ def record(recording: Recording, found: Any, tensors: list[Any]) -> Any:
         if not recording.is_open or not recording.state.has_same_autograd():
             return None
         if type(found) is list:
-            return tuple(recording.add(each, tensors, ()) for each in found)
+            operands = [tensors[place] for place in found[0].places]
+            return tuple(recording.add(each, operands, ()) for each in found)
         operands = [tensors[place] for place in found.places]
         if recording.has_writes and recording.conflicts(operands, False):
             return None
@@ -159,7 +170,7 @@ class Recorder:
         self._owner, self._signatures = owner, signatures
 
     def function(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
-        if function in RULES:
+        if function in self._signatures.rules:
             output = self._deferred(function, args, kwargs)
             if output is not None:
                 return output
@@ -183,7 +194,9 @@ class Recorder:
                 else:
                     deferred.resolved(tensor)
                     return self._deferred(function, args, kwargs)
-        if not (continues or first.starts) or torch.is_autocast_enabled("cpu") or not can_replace():
+        if not (continues or first.starts) or not can_replace():
+            return None
+        if torch.is_autocast_enabled("cpu") and not self._signatures.takes_autocast:
             return None
         if recording is None or not (continues or recording.is_open):
             recording = self.recording = Recording(self._owner)

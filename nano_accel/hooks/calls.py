@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -73,18 +72,9 @@ class _Functions(torch_private.FunctionMode):
         return self._run(function, args, kwargs or {})
 
 
-class _Parts(_Functions):
-    """With code of its own, since `call_site` must not stop at it."""
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Any:
-        return self._run(function, args, kwargs or {})
-
-
 def by_parts(run: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """Calls one of torch's Python functions, which a mode sees whole, so that `run` sees inside."""
-    return _under(_Parts(run), torch_private.opened(function), args, kwargs)
+    return _under(_Functions(run), torch_private.opened(function), args, kwargs)
 
 
 def _under(mode: _Functions, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
@@ -132,7 +122,7 @@ class Calls:
         self.fastest: Callable[[str, Any], Any] = lambda *_: None
         # By an operator's name, what may give more candidates, as their `then` does, or None.
         self.refinements: dict[str, Callable[[Any, str], Any]] = {}
-        # Runs a model or a layer at any depth, also in checks, which go past `models`.
+        # Runs a model or a layer at any depth.
         self.layer: Proceed = _own_call
         # Is told of a model call that runs as in plain, and why.
         self.on_plain: Callable[[nn.Module, str], None] = lambda *_: None
@@ -237,19 +227,6 @@ def _own_call(module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
 
 
 _PROBE = torch.empty(0)
-_INNERMOST, _OUTERMOST = _Functions.__torch_function__.__code__, Calls.run.__code__
-
-
-def call_site() -> int:
-    """Identifies the lines of code between the model call and the function being intercepted."""
-    frame: Any = sys._getframe(1)
-    while frame.f_code is not _INNERMOST:
-        frame = frame.f_back
-    lines: list[int] = []
-    while frame.f_code is not _OUTERMOST:
-        lines += (id(frame.f_code), frame.f_lineno)
-        frame = frame.f_back
-    return hash(tuple(lines))
 
 
 def transformer_encoder(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

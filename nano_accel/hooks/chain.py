@@ -29,9 +29,10 @@ class Order(enum.IntEnum):
     LOSS_SCALE = enum.auto()
     # Data parallelism must learn first of a table that is unsharded.
     EMBEDDINGS = enum.auto()
-    # Of the wrappers of torch functions, only this one sees the user's own tensors.
     DATA_PARALLEL = enum.auto()
     AUTOCAST = enum.auto()
+    # A share of its recording goes down the rest of the list, with hooks of its own.
+    SPLIT = enum.auto()
     COMPILE = enum.auto()
     GRAPH = enum.auto()
     CHANNELS_LAST = enum.auto()

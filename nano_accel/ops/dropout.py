@@ -50,6 +50,10 @@ def can_draw(p: float) -> bool:
 
 def kept(shape: Sequence[int], strides: Sequence[int], p: float) -> Tensor:
     """The mask of dropout on a dense tensor that lies so, as bytes."""
+    if not can_draw(p):
+        return torch.empty_strided(shape, strides, dtype=torch.uint8, device="cpu").bernoulli_(
+            1 - p
+        )
     return _mask((math.prod(shape),), 1 - p, torch.default_generator).as_strided(shape, strides)
 
 

@@ -7,8 +7,9 @@ the scale and the shift, and then for that of `x`, with what flows through the s
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -36,6 +37,23 @@ class Norm(NamedTuple):
     training: bool
     momentum: float
     eps: float
+
+
+class Batch(Protocol):
+    """A larger batch, of which a BatchNorm's input is a part."""
+
+    def moments(self, own: Tensor, count: int, *running: Any) -> tuple[Tensor, int]:
+        """Its means and variances and its count of pixels, given the part's."""
+
+    def total(self, sums: Tensor) -> Tensor:
+        """Its gradients of the weight and the bias, given the part's."""
+
+
+class _Local(threading.local):
+    batch: Batch | None = None
+
+
+local = _Local()
 
 
 def normalised(x: Expression) -> Expression:
@@ -71,9 +89,13 @@ class FusedNorm(pointwise.Pointwise):
     def forward(self, operands: Sequence[Tensor], rows: LiveRows | None, keeps: bool) -> Forward:
         norm, (images, _, channels, _) = self.norm, self._sizes
         x, weight, bias, mean, variance = (n if n is None else operands[n] for n in norm[:5])
+        batch, count = local.batch if norm.training and not norm.groups else None, None
         if norm.training:
             found, running = layouts.floats(images, 2, channels), (mean, variance, norm.momentum)
-            native_library.call("norm_statistics", x, self._group_size, found, running, self._sizes)
+            own = running if batch is None else (None, None, 0.0)
+            native_library.call("norm_statistics", x, self._group_size, found, own, self._sizes)
+            if batch is not None:
+                found[0], count = batch.moments(found[0], self._sizes[1], *running)
             mean, variance = found, found[0, 1]
         coefficients = layouts.floats(3, images, channels)
         given = mean, variance, 2 * channels, weight, bias, norm.eps
@@ -81,7 +103,7 @@ class FusedNorm(pointwise.Pointwise):
         slots = {slot: program.read(operands[slot]) for slot in self._operands}
         forward = self.run_forward(slots | self._slots(coefficients, _MEAN), self._order, None)
         assert variance is not None
-        forward.kept = coefficients, variance
+        forward.kept, forward.state = (coefficients, variance), (forward.state, count)
         return forward
 
     def backward(
@@ -94,7 +116,7 @@ class FusedNorm(pointwise.Pointwise):
         rows: LiveRows | None,
     ) -> Gradients:
         norm, (images, _, channels, _), (coefficients, variance) = self.norm, self._sizes, kept
-        slots, affine = self._slots(coefficients, _MEAN), {}
+        slots, affine, (state, count) = self._slots(coefficients, _MEAN), {}, state
         expressions = dict(pointwise.derivatives(self.root, wanted))
         learning = [place for place in norm[1:3] if place is not None and wanted[place]]
         if learning or (norm.training and wanted[norm.x]):
@@ -106,6 +128,13 @@ class FusedNorm(pointwise.Pointwise):
             native_library.call(
                 "norm_corrections", *given, self._group_size, *found, corrections, self._sizes
             )
+            if count is not None and local.batch is not None:
+                torch.mul(
+                    local.batch.total(torch.stack(found)),
+                    coefficients[1] / -count,
+                    out=corrections[:, 0],
+                )
+                corrections[0] *= (variance + norm.eps).rsqrt_()
             affine = {n: each for n, each in zip(norm[1:3], found, strict=True) if n in learning}
             if norm.training and wanted[norm.x]:
                 slots |= self._slots(corrections, _SLOPE)

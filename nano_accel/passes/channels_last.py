@@ -25,6 +25,8 @@ from nano_accel.passes.no_op_cache import NoOpCache
 from nano_accel.system import native_library, pytree, torch_private
 
 _NHWC = torch.channels_last
+# A recorded call is laid out when its recording runs.
+_RECORDERS = Order.SPLIT, Order.GRAPH
 _CONVOLUTIONS = {F.conv2d, F.conv_transpose2d}
 # Under "auto", a smaller convolution is not worth following the call for.
 _FEWEST_MACS = 1 << 20
@@ -80,7 +82,7 @@ class ChannelsLast(Pass):
         def call(proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
             if module not in convolving:
                 convolving[module] = _has_filters(module, any_dtype=tuner is None)
-            is_ours = convolving[module] and Order.GRAPH not in calls.functions
+            is_ours = convolving[module] and not any(each in calls.functions for each in _RECORDERS)
             kind = no_ops.kind(module, args, kwargs) if is_ours else None
             if kind is None:
                 return proceed(module, args, kwargs)

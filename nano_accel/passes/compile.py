@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shutil
 import sys
 from collections.abc import Iterator
 
-from nano_accel.backends.torch_compile import compile_graphs
+from nano_accel.backends.torch_compile import compile_graphs, compile_stages
 from nano_accel.backends.torch_compile.compile_blocks import Blocks
 from nano_accel.config.flags import Config
 from nano_accel.engine.job import Job
@@ -39,6 +40,7 @@ class Compile(Pass):
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
         blocks = Blocks(job)
+        job.compiled = functools.partial(compile_stages.compiled, job)
         job.hooks.calls.models.add(Order.COMPILE, blocks.model_call)
         job.on_model.append(lambda model, _: blocks.name(model))
         job.hooks.calls.layer = blocks.layer_call
@@ -47,4 +49,5 @@ class Compile(Pass):
             with compile_graphs.admitting(blocks.admits):
                 yield str(blocks)
         finally:
-            job.report.applied[self.name] = str(blocks)
+            shared = "compiled each worker's share of the shared calls; elsewhere "
+            job.report.applied[self.name] = shared * (self.name in job.report.uses) + str(blocks)

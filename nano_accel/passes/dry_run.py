@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from nano_accel.autotune import magnitude, timer
-from nano_accel.distributed.split.trial import Surroundings, is_dense
 from nano_accel.hooks.calls import Args, Kwargs
+from nano_accel.passes.trial import Surroundings, is_dense
 from nano_accel.system import pytree, torch_private
 
 Implementation = Callable[[Args, Kwargs], Any]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import cast
 
@@ -28,15 +29,43 @@ class ShardEmbeddings(Pass):
         if not self.is_requested(job.config):
             return "not asked for"
         found = obstacles.chosen(job)
-        if not found:
+        if not found and job.team is None:
             return "no such embedding table was found"
-        if job.world_size == 1:
+        if job.config.num_processes == 1:
             return "there is only one process"
+        if job.group is None:
+            return None
         reasons = {name: obstacles.in_job(job, module) for name, module in found.items()}
         return _describe([], reasons) if all(reasons.values()) else None
 
+    def apply(self, job: Job) -> contextlib.AbstractContextManager[str]:
+        return self._picking(job) if job.group is None else self._over_ranks(job)
+
     @contextlib.contextmanager
-    def apply(self, job: Job) -> Iterator[str]:
+    def _picking(self, job: Job) -> Iterator[str]:
+        """The caller holds each table, and the workers get a batch's distinct rows."""
+        counts: dict[str, tuple[int, int]] = {}
+
+        def note(name: str, rows: int, picked: int) -> None:
+            counts[name] = max(counts.get(name, (0, 0))[0], picked), rows
+
+        def take_in(*_: object) -> None:
+            for name, module in obstacles.chosen(job).items():
+                job.tables[id(module.weight)] = functools.partial(note, name, len(module.weight))
+                job.tables[id(module.weight)](-(-len(module.weight) // job.config.num_processes))
+
+        take_in()
+        job.on_model.append(take_in)
+        try:
+            yield "workers get only the rows that a batch looks up"
+        finally:
+            job.report.applied[self.name] = "; ".join(_split(n, *c) for n, c in counts.items())
+            if not counts:
+                del job.report.applied[self.name]
+                job.report.skipped[self.name] = "no such embedding table was found"
+
+    @contextlib.contextmanager
+    def _over_ranks(self, job: Job) -> Iterator[str]:
         found = obstacles.chosen(job)
         reasons = {name: obstacles.in_job(job, module) for name, module in found.items()}
         tables = [
@@ -62,5 +91,9 @@ def _describe(tables: list[Table], reasons: dict[str, str | None]) -> str:
 def _state(table: Table) -> str:
     if not table.is_split:
         return f"{table.name} was made whole, because {table.unsharded_because}"
-    text = f"{table.name} is split, at most {table.bounds[1]} of {table.shape[0]} rows in a worker"
+    text = _split(table.name, table.bounds[1], table.shape[0])
     return text + (f" (whole copies made: {table.whole_reads})" if table.whole_reads else "")
+
+
+def _split(name: str, most: int, rows: int) -> str:
+    return f"{name} is split, at most {most} of {rows} rows in a worker"

@@ -39,7 +39,7 @@ class Graph(Automatic):
             host = _Host(job, patched)
             job.hooks.calls.models.add(Order.GRAPH, host.call)
             job.hooks.settle = host.settle
-            patched.guard(host.settle)
+            patched.enter_context(barriers.guarded(host.settle))
             with job.reporting_use(self.name, lambda: host.reason):
                 try:
                     yield "model calls are recorded, fused, and spared the rows that nothing reads"

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn, optim
 
 from nano_accel.distributed.comm.shm_group import SharedMemoryGroup
-from nano_accel.distributed.split import trial, zero
+from nano_accel.distributed.split import zero
 from nano_accel.engine.job import Job
 from nano_accel.hooks.chain import Order
-from nano_accel.passes import fused
+from nano_accel.passes import fused, trial
 from nano_accel.passes.interface import Automatic
 from nano_accel.system import aliases, torch_private
 
@@ -33,7 +33,8 @@ class SharedStep(Automatic):
 
     def skip_reason(self, job: Job) -> str | None:
         if job.group is None:
-            return "there is one process"
+            is_alone = job.config.num_processes == 1
+            return "there is one process" if is_alone else "the caller steps, on all the cores"
         if not isinstance(job.group, SharedMemoryGroup):
             return "the workers have no memory in common to keep the state in"
         if job.config.passes:

@@ -6,7 +6,9 @@ import contextlib
 import copy
 import functools
 import inspect
+import logging
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -518,3 +520,78 @@ def dispatch_keys() -> tuple[Any, Any]:
 
 def with_dispatch_keys(keys: tuple[Any, Any]) -> contextlib.AbstractContextManager[Any]:
     return torch._C._ForceDispatchKeyGuard(*keys)
+
+
+@contextlib.contextmanager
+def observed_anew() -> Iterator[None]:
+    """Undoes `unobserved`, and sets aside the function modes that are in force."""
+    keys = torch._C.DispatchKey.Python, torch._C.DispatchKey.PythonTLSSnapshot
+    with contextlib.ExitStack() as stack:
+        while torch._C._len_torch_function_stack():
+            stack.callback(
+                torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack()
+            )
+        stack.enter_context(torch._C._EnableTorchFunction())
+        for key in keys:
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield
+
+
+@functools.cache
+def _fake_mode() -> Any:
+    from torch._subclasses import fake_tensor
+
+    return fake_tensor.FakeTensorMode()
+
+
+_faking = threading.RLock()
+
+
+@contextlib.contextmanager
+def faking() -> Iterator[None]:
+    """Inside, new tensors have no values, and have the dtypes and strides that real ones would."""
+    log = logging.getLogger("torch._subclasses.fake_tensor")  # it logs what it raises
+    with _faking, observed_anew(), _fake_mode():
+        before, log.disabled = log.disabled, True
+        try:
+            yield
+        finally:
+            log.disabled = before
+
+
+are_aliases = torch._C._is_alias_of
+
+
+def traced(function: Callable[..., Any], inputs: Any) -> Any:
+    """As a graph of ATen's operators, for `inductor`."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(lambda *given: function(*given), tracing_mode="fake")(*inputs)
+
+
+def edge_of(tensor: Tensor) -> Any:
+    """Its place in autograd's graph, which it keeps alive, unlike its memory."""
+    return torch.autograd.graph.GradientEdge(tensor.view_as(tensor).grad_fn, 0)  # type: ignore[arg-type]
+
+
+def version_counter(tensor: Tensor) -> Tensor:
+    """An empty tensor whose version is that one's."""
+    counter = tensor.detach()
+    counter.data = tensor.new_empty(0)
+    return counter
+
+
+def accumulate(roots: Any, seeds: Any, leaves: Any, retain_graph: bool) -> None:
+    """`backward`, past whatever has replaced the engine's entry."""
+    run = torch.autograd.graph._engine_run_backward
+    run((*roots,), (*seeds,), retain_graph, False, (*leaves,), True, accumulate_grad=True)
+
+
+# Of the running backward pass.
+backward_number = torch._C._current_graph_task_id
+retains_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and the values, coalesced or not."""
+    return tensor._indices(), tensor._values()

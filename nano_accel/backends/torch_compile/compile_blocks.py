@@ -1,8 +1,8 @@
 """Decides, for each call of a module, between its compiled form and its own code.
 
 A module that runs its own code hands the same choice on to its children. Compiled code is one
-opaque function to the workers, so with several of them a graph is used only once the same call,
-uncompiled, has been seen to need nothing from the other workers.
+opaque function, so where several ranks run the call a graph is used only once the same call,
+uncompiled, has been seen to need nothing from the others. compile_stages.py has shared calls.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import collections
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import handle_torch_function
 
 from nano_accel.backends.torch_compile import compile_graphs
@@ -23,8 +23,8 @@ from nano_accel.hooks.calls import Args, Kwargs, Proceed, can_replace
 from nano_accel.hooks.chain import Order
 from nano_accel.system import pytree, torch_private
 
-# A module, whether it is training, and whether the workers share this call.
-Use = tuple[nn.Module, bool, bool]
+# A module, and whether it is training.
+Use = tuple[nn.Module, bool]
 
 _NAMES_SHOWN = 4
 
@@ -35,7 +35,7 @@ class Blocks:
         self._names: dict[nn.Module, str] = {}
         for model in job.modules:
             self.name(model)
-        self._model: nn.Module | None = None  # unset in a trial, which must see every function
+        self._model: nn.Module | None = None
         self._use: Use | None = None
         self._only_watching = self._warned = self._stopped = False
         self._refused: set[Use] = set()
@@ -44,8 +44,6 @@ class Blocks:
         self._architectures: dict[nn.Module, str] = {}
         self._compiled: dict[nn.Module, None] = {}
         self._reasons: dict[nn.Module, str] = {}
-        # Call sites then differ by module, so those of a compiled one can drop out of a plan.
-        self._entries: Any = collections.defaultdict(lambda: compile_graphs.copy_of(_own_code))
 
     def name(self, model: nn.Module) -> None:
         for path, module in model.named_modules(prefix=type(model).__name__):
@@ -59,6 +57,8 @@ class Blocks:
         return "; ".join([f"compiled {self._listed([*self._compiled]) or 'nothing'}", *left])
 
     def model_call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        if Order.SPLIT in self._calls.functions or self._job.is_a_share:
+            return proceed(module, args, kwargs)
         if any(t.requires_grad for t in pytree.tensors((args, kwargs))) and torch.is_grad_enabled():
             self._reasons[module] = "its input has a gradient, which may be differentiated again"
             return proceed(module, args, kwargs)
@@ -69,7 +69,7 @@ class Blocks:
             self._model = None
 
     def layer_call(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        use = module, module.training, Order.DATA_PARALLEL in self._calls.functions
+        use = module, module.training
         watched, graph = self._is_candidate(use), None
         known = self._job.world_size == 1 or (use, None) in self._seen_alone
         failure = None
@@ -83,17 +83,18 @@ class Blocks:
                 # The compiler's own fault, which every block would meet.
                 self._stopped |= hasattr(error, "inner_exception")
         watched = watched and failure is None and use not in self._refused
-        # From here on, the lines that lead into the module are the same in a trial.
-        before, outer = self._traces() if watched else None, self._only_watching
+        before, outer = self._rounds() if watched else None, self._only_watching
         self._only_watching = outer or (watched and graph is not None)
         try:
-            output = self._entries[module](module, args, kwargs)
+            output = torch_private.own_call(module)(*args, **kwargs)
         finally:
             self._only_watching = outer
         if failure is not None:  # had the module's own code raised too, it was the input's fault
             self._fail(use, failure)
+        elif before is not None and self._rounds() != before:
+            self._refuse(use, "the workers exchange values inside it")
         elif before is not None:
-            self._judge(use, graph, before, output)
+            self._seen_alone.add((use, graph))
         return output
 
     def admits(self, graph: Graph, inputs: Args) -> bool:
@@ -112,7 +113,7 @@ class Blocks:
         return proceed(request)
 
     def _is_candidate(self, use: Use) -> bool:
-        module, _, shared = use
+        module = use[0]
         if self._model is None or self._stopped or self._only_watching or use in self._refused:
             return False
         modules = torch_private.submodules(module)
@@ -126,8 +127,6 @@ class Blocks:
             self._reasons[module] = "it has hooks"
         elif any(id(parameter) in self._job.sharded for parameter in parameters):
             self._reasons[module] = "it has a sharded table"
-        elif shared and any(m.training and hasattr(m, "running_mean") for m in modules):
-            self._reasons[module] = "the workers share its BatchNorm"
         else:
             return True
         return False
@@ -144,22 +143,9 @@ class Blocks:
         self._compiled[module] = None
         return output
 
-    def _traces(self) -> tuple[int, Tensor]:
+    def _rounds(self) -> int:
         assert self._job.group is not None
-        return self._job.group.transport.rounds, torch.get_rng_state()
-
-    def _judge(
-        self, use: Use, graph: Graph | None, before: tuple[int, Tensor], output: Any
-    ) -> None:
-        (rounds, generator), shared = self._traces(), use[2]
-        if rounds != before[0]:
-            self._refuse(use, "the workers exchange values inside it")
-        elif shared and not torch.equal(generator, before[1]):
-            self._refuse(use, "the workers share its random draws")
-        elif shared and use[0] is not self._model and len(pytree.tensors(output, objects=True)) > 1:
-            self._refuse(use, "its several outputs can't be told apart in a shared call")
-        else:
-            self._seen_alone.add((use, graph))
+        return self._job.group.transport.rounds
 
     def _refuse(self, use: Use, reason: str) -> None:
         self._refused.add(use)
@@ -182,12 +168,8 @@ class Blocks:
         return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
 
 
-def _own_code(module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-    return torch_private.own_call(module)(*args, **kwargs)
-
-
 def compiled_block(block: tuple[Any, nn.Module], /, *args: Any, **kwargs: Any) -> Any:
-    """What the other passes and the workers see: one function, with nothing intercepted inside."""
+    """What the other passes see: one function, with nothing intercepted inside."""
     run, module = block
     return run(module, args, kwargs)
 

@@ -56,8 +56,8 @@ class Graph:
         return self._has_plain_rng
 
 
-def copy_of(function: Any) -> Any:
-    """The same function with a code object of its own, by which Dynamo and call sites go."""
+def _copy_of(function: Any) -> Any:
+    """The same function with a code object of its own, by which Dynamo goes."""
     return types.FunctionType(function.__code__.replace(), function.__globals__)
 
 
@@ -74,7 +74,7 @@ def compiled(architecture: str, exact: bool) -> Callable[[nn.Module, Args, Kwarg
         return lambda *inputs: graph(*inputs)
 
     # One graph, so that a failure to compile comes before any of the block's effects.
-    return torch.compile(copy_of(_whole_call), backend=backend, fullgraph=True)
+    return torch.compile(_copy_of(_whole_call), backend=backend, fullgraph=True)
 
 
 @contextlib.contextmanager

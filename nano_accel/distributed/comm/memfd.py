@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import tempfile
+from collections.abc import Iterator
 
 from nano_accel.errors import TransferError
 
@@ -22,11 +23,22 @@ def create(name: str = "nano_accel") -> int:
 
 
 def resize(descriptor: int, size: int) -> None:
-    """Sets the size and reserves the space: a shortage is an error now, not a bus error later."""
-    try:
+    with _room_for(size):
         os.ftruncate(descriptor, size)
-        if size and hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(descriptor, 0, size)
+    reserve(descriptor, 0, size)
+
+
+def reserve(descriptor: int, start: int, size: int) -> None:
+    """A shortage is then an error now, and not a bus error later."""
+    if size and hasattr(os, "posix_fallocate"):
+        with _room_for(size):
+            os.posix_fallocate(descriptor, start, size)
+
+
+@contextlib.contextmanager
+def _room_for(size: int) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.ENOMEM, errno.EFBIG):
             raise

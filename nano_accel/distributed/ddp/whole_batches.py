@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 from nano_accel import report
 from nano_accel.distributed.ddp import round_robin
-from nano_accel.distributed.split import matching, replicas, sync_batch_norm
+from nano_accel.distributed.ddp.gradient_sync import GradientSync
+from nano_accel.distributed.split import replicas, sync_batch_norm
 from nano_accel.distributed.split.data_parallel import DataParallel
-from nano_accel.distributed.split.gradient_sync import GradientSync
 from nano_accel.engine.job import Job
 from nano_accel.errors import ConfigError
 from nano_accel.hooks import backward, loaders, patches
@@ -25,44 +25,12 @@ from nano_accel.system import random_state, torch_private
 from nano_accel.system.patching import patched
 
 
-class _ParameterGradients(GradientSync):
-    def __init__(self, job: Job, adopt: Callable[[Sequence[Tensor]], None]) -> None:
-        super().__init__(job)
-        self._adopt = adopt
-        # Parameters that the function made and did not give to `setup`.
-        self._unregistered: dict[int, Tensor] = {}
-
-    def known(self) -> list[Tensor]:
-        return list(({id(each): each for each in super().known()} | self._unregistered).values())
-
-    def matched(self, leaves: Sequence[Tensor], request: backward.Request) -> list[Tensor]:
-        """As `find_unused_parameters` in DDP. A parameter that no rank used keeps its gradient."""
-        known, reached = self.known(), set(map(id, leaves))
-        listed = set(map(id, known))
-        new = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and id(leaf) not in listed]
-        own = bytes(id(parameter) in reached for parameter in known)
-        used = self.group.all_gather_object(
-            own, f"backward, with {len(known) + len(new)} parameters"
-        )
-        unregistered = matching.by_first_use(new, request)
-        self._adopt(unregistered)
-        self._unregistered |= {id(leaf): leaf for leaf in unregistered}
-        found = zip(known, *used[: self.job.join.active(self.group)], strict=True)
-        return [parameter for parameter, *flags in found if any(flags)] + unregistered
-
-    def is_common(self, leaf: Tensor) -> bool:
-        return isinstance(leaf, nn.Parameter) and not self.group.alone
-
-    def is_joint(self, nodes: list[Any]) -> bool:
-        return True
-
-
 class WholeBatches(DataParallel):
     mode = report.WHOLE_BATCHES
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.gradients = _ParameterGradients(job, self.adopt)
+        self.gradients = GradientSync(job, self.adopt)
         self._has_sharded_loader = False
 
     @contextlib.contextmanager
@@ -78,8 +46,14 @@ class WholeBatches(DataParallel):
             for loader in self.job.loaders:
                 if isinstance(loader.sampler, DistributedSampler):
                     self._set_sampler_rank(loader.sampler, stack)
+            self.job.hooks.backward.add(Order.DATA_PARALLEL, self._backward)
             stack.enter_context(super().attached())
-            yield
+            try:
+                yield
+            except BaseException:
+                self.gradients.forget()
+                raise
+            self.gradients.flush()
 
     def _set_sampler_rank(
         self, sampler: DistributedSampler[Any], stack: contextlib.ExitStack
@@ -148,7 +122,7 @@ class WholeBatches(DataParallel):
             "Pass sync_batchnorm=False if that is fine."
         )
 
-    def backward(self, proceed: backward.Proceed, request: backward.Request) -> Any:
+    def _backward(self, proceed: backward.Proceed, request: backward.Request) -> Any:
         if self.group.alone:
             self.gradients.has_run_alone = True
             return proceed(request)
@@ -160,6 +134,7 @@ class WholeBatches(DataParallel):
         return result
 
     def finish(self) -> None:
+        self.gradients.flush()
         super().finish()
         if not (self._has_sharded_loader or self.job.loaders):
             raise ConfigError(

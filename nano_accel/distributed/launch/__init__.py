@@ -1,25 +1,28 @@
 """Runs a call in several processes: warm workers, Ray actors, or an outside launcher's ranks.
 
-caller.py is one side of a call and worker.py the other, and pool.py starts the workers.
-ddp/transfer/ sends objects to them and writes the changes back. cluster/ has what more than one
-machine needs. None of it is imported before a call needs it.
+split/ has the workers of split mode, which get recorded calls. In whole-batch mode caller.py is one
+side of a call and worker.py the other, and ddp/transfer/ sends objects and writes the changes back.
+cluster/ has what more than one machine needs. None of it is imported before a call needs it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nano_accel.config.flags import Config, check_cores
 from nano_accel.distributed.comm import ccl
 from nano_accel.distributed.launch.cluster import variables
+from nano_accel.engine import execute
 from nano_accel.engine.job import Job
 from nano_accel.errors import ConfigError, NanoAccelWarning
+from nano_accel.report import WHOLE_BATCHES
 
-__all__ = ["is_needed", "run", "settled", "shutdown"]
+__all__ = ["as_rank", "repeats_function", "run", "settled", "shutdown", "team"]
 
 
 def settled(config: Config) -> Config:
@@ -33,15 +36,47 @@ def settled(config: Config) -> Config:
     return config
 
 
-def is_needed(config: Config) -> bool:
-    return config.num_processes > 1
+def repeats_function(job: Job) -> bool:
+    """Whether several processes run the function, and not just this one."""
+    is_launched = job.config.num_processes > 1 and _rank_info(job.config) is not None
+    return is_launched or job.mode == WHOLE_BATCHES
+
+
+@contextlib.contextmanager
+def team(job: Job) -> Iterator[None]:
+    """Gives the job workers for its shared calls, if it is to have any."""
+    if job.config.num_processes == 1:
+        yield
+        return
+    from nano_accel.distributed.launch.split.team import CallerTeam
+
+    with contextlib.closing(CallerTeam(job, _split_spec(job.config))) as job.team:
+        yield
+
+
+def _split_spec(config: Config) -> Any:
+    if config.distributed_backend == "ray":
+        from nano_accel.distributed.launch.cluster import ray_split
+
+        return ray_split.RaySplitSpec.of(config)
+    from nano_accel.distributed.launch.split.pool import SplitPoolSpec
+
+    return SplitPoolSpec.of(config)
+
+
+def as_rank(job: Job) -> contextlib.AbstractContextManager[None]:
+    from nano_accel.distributed.launch.cluster import external
+
+    rank_info = _rank_info(job.config)
+    assert rank_info is not None
+    return external.as_rank(rank_info, job)
 
 
 def run(job: Job, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    if rank_info := _rank_info(job.config):
-        from nano_accel.distributed.launch.cluster import external
-
-        return external.run(rank_info, job, function, args, kwargs)
+    """In every process."""
+    if _rank_info(job.config):
+        with as_rank(job):
+            return execute.run(job, function, args, kwargs)
     if job.config.distributed_backend == "ray":
         from nano_accel.distributed.launch.cluster import ray_pool
 

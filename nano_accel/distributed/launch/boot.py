@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import importlib
 import json
 import os
 import signal
@@ -33,19 +34,16 @@ def _die_with_caller(lifeline: socket.socket) -> None:
         watch()
 
 
-def main(ends: list[socket.socket], path: list[str]) -> None:
+def main(entry: str, ends: list[socket.socket], path: list[str]) -> None:
     if os.getsid(0) != os.getpid():
         os.setsid()
     _die_with_caller(ends[0])
     sys.path[:] = path
-
-    from nano_accel.distributed.launch import worker
-
-    worker.main(*ends)
+    importlib.import_module(f"nano_accel.distributed.launch.{entry}").main(*ends)
 
 
 if __name__ == "__main__":
-    _descriptors, _path = json.loads(sys.argv[1])
-    main([socket.socket(fileno=descriptor) for descriptor in _descriptors], _path)
+    _entry, _descriptors, _path = json.loads(sys.argv[1])
+    main(_entry, [socket.socket(fileno=descriptor) for descriptor in _descriptors], _path)
 elif __name__ == "__spawned__":
     main(*globals()["arguments"])

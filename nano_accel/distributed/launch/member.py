@@ -27,7 +27,10 @@ STACK_SIGNAL = signal.SIGVTALRM
 class Member:
     _stopped_at = math.inf
 
-    def __init__(self, rank: int, starter: str, environment: dict[str, str]) -> None:
+    def __init__(
+        self, rank: int, starter: str, environment: dict[str, str], entry: str = "worker"
+    ) -> None:
+        """`entry` is the module, in this package, whose `main` the worker runs."""
         self.rank = rank
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self.log = memfd.create()
@@ -36,7 +39,7 @@ class Member:
             own = [ours.enter_context(channel.own(pair[0])) for pair in pairs]
             ends = [theirs.enter_context(channel.own(pair[1])) for pair in pairs]
             self.calls, self.control = Channel(own[1]), Channel(own[2])
-            self.process = processes.STARTERS[starter](ends, environment, self.log)
+            self.process = processes.STARTERS[starter](entry, ends, environment, self.log)
             self.descriptors = ours.pop_all()
         self._killed = False
 

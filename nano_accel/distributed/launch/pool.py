@@ -54,6 +54,8 @@ class PoolSpec(NamedTuple):
     backend: str | None
     # The user named no cores, so a pool may take others that are free, as many as `cores` has.
     movable: bool = False
+    # Whether it is for split mode, in which the first list of cores is the caller's.
+    is_split: bool = False
 
     @classmethod
     def of(cls, config: Config) -> PoolSpec:

@@ -32,11 +32,13 @@ def _path() -> list[str]:
     return [*(entry for entry in sys.path if isinstance(entry, str)), _PACKAGE_PARENT]
 
 
-def _subprocess(ends: list[socket.socket], environment: dict[str, str], log: int) -> Process:
+def _subprocess(
+    entry: str, ends: list[socket.socket], environment: dict[str, str], log: int
+) -> Process:
     descriptors = [end.fileno() for end in ends]
     flags = ["-P", *["-O"] * sys.flags.optimize, *["-B"] * sys.dont_write_bytecode]
     child = subprocess.Popen(
-        [sys.executable, *flags, _BOOT, json.dumps([descriptors, _path()])],
+        [sys.executable, *flags, _BOOT, json.dumps([entry, descriptors, _path()])],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=log,
@@ -47,8 +49,8 @@ def _subprocess(ends: list[socket.socket], environment: dict[str, str], log: int
     return Process(child.pid, child.poll, child.wait)
 
 
-def _spawn(ends: list[socket.socket], environment: dict[str, str], log: int) -> Process:
-    arguments = (_BOOT, {"arguments": (ends, _path())}, "__spawned__")
+def _spawn(entry: str, ends: list[socket.socket], environment: dict[str, str], log: int) -> Process:
+    arguments = (_BOOT, {"arguments": (entry, ends, _path())}, "__spawned__")
     spawn = multiprocessing.get_context("spawn")
     child = spawn.Process(target=runpy.run_path, args=arguments, daemon=True)
     main, own_environment = sys.modules["__main__"], dict(os.environ)

@@ -52,6 +52,21 @@ class PoolCache:
         self._pools[spec] = self._pools.pop(spec) if spec in self._pools else spec.start()
         return self._pools[spec]
 
+    def borrow(self, spec: PoolSpec) -> Pool:
+        """For a call that runs in the caller meanwhile. Another thread's call gets another pool."""
+        with self.exclusive():
+            self.pool(spec)
+            return self._pools.pop(spec)
+
+    def give_back(self, pool: Pool) -> None:
+        with self.exclusive():
+            if pool.spec in self._pools or len(self._pools) == _MAX_POOLS:
+                self.discard(self._pools.get(pool.spec) or next(iter(self._pools.values())))
+            self._pools[pool.spec] = pool
+
+    def holds(self, pool: Pool) -> bool:
+        return self._pools.get(pool.spec) is pool
+
     def discard(self, pool: Pool, gently: bool = True) -> None:
         self._pools.pop(pool.spec).close(gently)
 

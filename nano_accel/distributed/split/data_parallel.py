@@ -1,4 +1,4 @@
-"""The base class of the two data-parallel modes: what `execute` needs from one."""
+"""What `execute` needs from a data-parallel mode, where every rank runs the function."""
 
 from __future__ import annotations
 
@@ -11,16 +11,14 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from nano_accel.distributed.split import replicas
-from nano_accel.distributed.split.gradient_sync import GradientSync
 from nano_accel.engine.job import Job, record_failure
-from nano_accel.hooks import backward, calls, loaders
+from nano_accel.hooks import calls, loaders
 from nano_accel.hooks.chain import Order
 from nano_accel.system import torch_private
 
 
 class DataParallel(abc.ABC):
     mode: str
-    gradients: GradientSync
 
     def __init__(self, job: Job) -> None:
         assert job.group is not None
@@ -30,14 +28,8 @@ class DataParallel(abc.ABC):
     def attached(self) -> Iterator[None]:
         hooks = self.job.hooks
         hooks.calls.models.add(Order.DATA_PARALLEL, self._call_if_common)
-        hooks.backward.add(Order.DATA_PARALLEL, self.backward)
         hooks.loaders.add(Order.DATA_PARALLEL, self.start_epoch)
-        try:
-            yield
-        except BaseException:
-            self.gradients.forget()
-            raise
-        self.gradients.flush()
+        yield
 
     def _call_if_common(
         self, proceed: calls.Proceed, module: nn.Module, args: Any, kwargs: Any
@@ -62,7 +54,6 @@ class DataParallel(abc.ABC):
             self.group.broadcast(made, "setup()")
 
     def finish(self) -> None:
-        self.gradients.flush()
         parameters = self.replicated(self.job.parameters())
         own = replicas.version_sum(parameters), self.job.report.failed
         gathered = self.group.all_gather_object(own, "the end of the function")
@@ -75,9 +66,6 @@ class DataParallel(abc.ABC):
 
     @abc.abstractmethod
     def call(self, proceed: calls.Proceed, module: nn.Module, args: Any, kwargs: Any) -> Any: ...
-
-    @abc.abstractmethod
-    def backward(self, proceed: backward.Proceed, request: backward.Request) -> Any: ...
 
     @abc.abstractmethod
     def start_epoch(self, proceed: loaders.Proceed, loader: DataLoader[Any]) -> Iterator[Any]: ...

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel.distributed.comm import tensor_bytes
-from nano_accel.distributed.comm.group import Group
-from nano_accel.distributed.split.rows import all_reduced
+from nano_accel.distributed.comm.all_reduce import all_reduced
 from nano_accel.engine.job import Join
 from nano_accel.hooks.calls import Args, Calls, Kwargs
 from nano_accel.ops import layouts, norm
 from nano_accel.system import native_library
 
 _BACKWARD = "BatchNorm's backward"
+
+
+class Peers(Protocol):
+    """The part of a `Group` that a first derivative needs."""
+
+    size: int
+
+    def all_gather_object(self, value: Any, purpose: str) -> list[Any]: ...
 
 
 class Call(NamedTuple):
@@ -42,25 +49,40 @@ def training_call(function: Any, args: Args, kwargs: Kwargs) -> Call | None:
     return call if call.training else None
 
 
-def over_workers(call: Call, group: Group, calls: Calls, join: Join) -> Tensor:
+def over_workers(call: Call, group: Peers, calls: Calls, join: Join) -> Tensor:
     x, running = call.input, (call.running_mean, call.running_var)
-    if running[0] is None or running[1] is None:
-        running = None, None
     ours = F.batch_norm in calls.kernels and norm.fits(x, call.weight, call.bias, *running)
     ours = ours and native_library.loaded() is not None
     channels, dtype = x.shape[1], torch.promote_types(x.dtype, torch.float32)
     own = norm.statistics(x) if ours else _statistics(x, dtype)
-    summary = ours, x.numel() // channels, tensor_bytes.as_bytes(own)
-    summaries = group.all_gather_object(summary, f"BatchNorm's statistics ({channels} of {dtype})")
-    _, counts, parts = zip(*summaries[: join.active(group)], strict=True)
-    # Workers with fewer rows may not use our kernel, and all must round the statistics alike.
-    if all(each for each, _, _ in summaries):
-        moments = norm.merged(parts, counts, *running, call.momentum)
-    else:
-        moments = _merged(parts, counts, dtype, running, call.momentum)
+    batch = WholeBatch(group, group.size - join.joined, ours)
+    moments, count = batch.moments(own, x.numel() // channels, *running, call.momentum)
     weight = x.new_ones(channels, dtype=dtype) if call.weight is None else call.weight.to(dtype)
     bias = None if call.bias is None else call.bias.to(dtype)
-    return _Normalise.apply(x, weight, bias, moments, sum(counts), call.eps, group, join, ours)
+    return _Normalise.apply(x, weight, bias, moments, count, call.eps, group, join, ours)
+
+
+class WholeBatch:
+    """As `fused_norm.Batch`. Only the first `active` workers count."""
+
+    def __init__(self, group: Peers, active: int | None = None, is_native: bool = True) -> None:
+        self._group, self._active, self._is_native = group, active, is_native
+
+    def moments(self, own: Tensor, count: int, *running: Any) -> tuple[Tensor, int]:
+        *kept, momentum = running
+        mean, variance = (None, None) if any(each is None for each in kept) else kept
+        summaries = self._group.all_gather_object(
+            (self._is_native, count, tensor_bytes.as_bytes(own)),
+            f"BatchNorm's statistics ({own.shape[1]} of {own.dtype})",
+        )
+        _, counts, parts = zip(*summaries[: self._active], strict=True)
+        # Workers with fewer rows may not use our kernel, and all must round the statistics alike.
+        if all(each for each, _, _ in summaries):
+            return norm.merged(parts, counts, mean, variance, momentum), sum(counts)
+        return _merged(parts, counts, own.dtype, (mean, variance), momentum), sum(counts)
+
+    def total(self, sums: Tensor) -> Tensor:
+        return _all_gather(sums, self._group).sum(0)
 
 
 def _statistics(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -98,7 +120,7 @@ class _Normalise(torch.autograd.Function):
         moments: Tensor,
         count: int,
         eps: float,
-        group: Group,
+        group: Peers,
         join: Join,
         ours: bool,
     ) -> Tensor:
@@ -117,7 +139,7 @@ class _Normalise(torch.autograd.Function):
         return grad_x, grad_weight, grad_bias if ctx.needs_input_grad[2] else None, *[None] * 6
 
 
-def _all_gather(sums: Tensor, group: Group) -> Tensor:
+def _all_gather(sums: Tensor, group: Peers) -> Tensor:
     """Every worker's, stacked. The collective is the same whichever kernel each worker takes."""
     parts = group.all_gather_object(tensor_bytes.as_bytes(sums), f"{_BACKWARD} ({sums.shape[1]})")
     return torch.frombuffer(bytearray().join(parts), dtype=sums.dtype).view(-1, *sums.shape)

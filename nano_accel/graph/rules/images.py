@@ -11,7 +11,7 @@ from torch import Tensor
 from nano_accel.graph.nodes import Call
 from nano_accel.graph.rules import signature
 from nano_accel.graph.rules.signature import Rule, Signature, Site, are_floats, result, spelled
-from nano_accel.ops import pooling
+from nano_accel.ops import fused_norm, pooling
 
 _FEWEST_MACS = 1 << 22
 _FEWEST_VALUES = 1 << 15
@@ -115,6 +115,8 @@ def _norm(site: Site, x: Tensor, given: dict[str, Any], **settings: Any) -> Sign
     function, options = site.function, {"places": places, "settings": settings}
 
     def plain(x: Tensor, *others: Tensor) -> Tensor:
+        if fused_norm.local.batch and settings.get("training"):
+            raise RuntimeError("only the fused BatchNorm takes statistics over a larger batch")
         # PyTorch's NHWC kernels round too much.
         named = dict.fromkeys(given) | dict(zip(by_channel, others, strict=True))
         return function(x.contiguous(), **named, **settings)

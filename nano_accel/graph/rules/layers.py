@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import functools
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel.graph.nodes import OUTPUT, Call
-from nano_accel.graph.rules import signature
+from nano_accel.graph.rules import given_masks, signature
 from nano_accel.graph.rules.signature import Rule, Signature, Site, are_floats, result, spelled
 from nano_accel.ops import dropout, program
 from nano_accel.system import torch_private
@@ -80,6 +80,7 @@ def _attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    kept: Tensor | None = None,
 ) -> Signature | None:
     if "attention" not in site.passes or not are_floats(query, key, value):
         return None
@@ -91,7 +92,10 @@ def _attention(
     of_scores = count, heads, length, keys
     if attn_mask is not None and (is_causal or not _is_mask(attn_mask, of_scores)):
         return None
-    if dropout_p and not ("dropout" in site.passes and dropout.can_draw(dropout_p)):
+    draws = dropout_p and kept is None
+    if draws and not ("dropout" in site.passes and dropout.can_draw(dropout_p)):
+        return None
+    if kept is not None and not (kept.shape == of_scores and kept.is_contiguous()):
         return None
     operands = [query, key, value] if attn_mask is None else [query, key, value, attn_mask]
     options = {"causal": is_causal, "has_mask": attn_mask is not None}
@@ -100,7 +104,13 @@ def _attention(
     real = [_stand_in(each) for each in (query, key, value, attn_mask)]
     is_flash = torch_private.takes_flash_kernel(*real, dropout_p, is_causal, enable_gqa=enable_gqa)
     order = program.order_of(torch.empty_like(query).stride()) if is_flash else ()
-    plain = _with_dropout(options) if dropout_p else site.bound()
+    rest = {
+        "dropout_p": dropout_p,
+        "is_causal": is_causal,
+        "scale": scale,
+        "enable_gqa": enable_gqa,
+    }
+    plain = functools.partial(_with_dropout, rest) if dropout_p else site.bound()
     call = Call(
         "attention", "attention", result(query.shape, *operands, order=order), plain, options
     )
@@ -112,8 +122,9 @@ def _attention(
         if _backends() != backends:
             return None
         strides = program.dense_strides(of_scores, range(4))
-        return [dropout.kept(of_scores, strides, dropout_p)] if dropout_p else []
+        return [dropout.kept(of_scores, strides, dropout_p)] if draws else []
 
+    operands += [] if kept is None else [kept]
     return site.signature(
         call, operands, starts=query.numel() * keys >= _FEWEST_MACS, prepare=prepare
     )
@@ -135,22 +146,10 @@ def _stand_in(tensor: Tensor | None) -> Tensor | None:
     return own.requires_grad_(tensor.requires_grad)
 
 
-def _with_dropout(options: dict[str, Any]) -> Any:
-    """PyTorch's math path, with the mask that has been drawn for it."""
-
-    def plain(query: Tensor, key: Tensor, value: Tensor, *masks: Tensor) -> Tensor:
-        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-        scores = (query * options["scale"]) @ key.mT
-        mask = masks[0] if options["has_mask"] else None
-        if options["causal"]:
-            mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device="cpu").tril()
-        if mask is not None:
-            scores = scores + (
-                mask if mask.is_floating_point() else torch.where(mask, 0, -math.inf)
-            )
-        return (torch_private.safe_softmax(scores) * (masks[-1] * options["dropout"])) @ value
-
-    return plain
+def _with_dropout(options: dict[str, Any], *operands: Tensor) -> Tensor:
+    """The last operand is the mask that has been drawn."""
+    query, key, value, *mask, kept = operands
+    return given_masks.attention(query, key, value, (*mask, None)[0], kept=kept, **options)
 
 
 def _cross_entropy(
@@ -186,6 +185,7 @@ def _cross_entropy(
 RULES: dict[object, Rule] = {
     F.linear: _linear,
     F.scaled_dot_product_attention: _attention,
+    given_masks.attention: _attention,
     F.cross_entropy: _cross_entropy,
     **dict.fromkeys(spelled("addmm"), _addmm),
     **dict.fromkeys(spelled("matmul __matmul__ mm bmm"), _matmul),

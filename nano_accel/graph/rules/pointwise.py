@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel.graph.nodes import OUTPUT, Call, Meta
-from nano_accel.graph.rules import signature
+from nano_accel.graph.rules import given_masks, signature
 from nano_accel.graph.rules.signature import (
     SAME,
     Rule,
@@ -145,17 +145,31 @@ def _dropout(
     like = Meta.of(torch.empty_like(input))
     if like.strides != input.stride():
         return None
-    meta, scale = like._replace(requires_grad=signature.learns(input)), dropout.scale_for(p)
-    call = Call("other", "dropout", meta, lambda x, mask: x * (mask * scale))
-    _give_expression(call, lambda x, mask: x * (mask * scale), 2)
-    call.options["dropout"] = scale
+    meta = like._replace(requires_grad=signature.learns(input))
     return site.signature(
-        call,
+        _masking(meta, p),
         [input],
         starts=is_large(meta) and not inplace,
         in_place=inplace,
         prepare=lambda _: [dropout.kept(like.shape, like.strides, p)],
     )
+
+
+def _given_dropout(site: Site, input: Tensor, kept: Tensor, p: float) -> Signature | None:
+    if not (are_floats(input) and input.is_contiguous() and kept.is_contiguous()):
+        return None
+    call = _masking(result(input.shape, input), p)
+    if kept.shape != input.shape:  # it drops whole channels
+        del call.options["dropout"]
+    return site.signature(call, [input, kept], starts=is_large(call.output))
+
+
+def _masking(meta: Meta, p: float) -> Call:
+    scale = dropout.scale_for(p)
+    call = Call("other", "dropout", meta, lambda x, mask: x * (mask * scale))
+    _give_expression(call, lambda x, mask: x * (mask * scale), 2)
+    call.options["dropout"] = scale
+    return call
 
 
 def _row_call(site: Site, meta: Meta, build: Callable[..., Any], saves: list[int]) -> Signature:
@@ -259,6 +273,7 @@ def _rules() -> dict[object, Rule]:
                     rule = functools.partial(_pointwise, build, getattr(owner, name))
                     found[getattr(owner, name + "_")] = rule
     found |= {F.dropout: _dropout, F.layer_norm: _norm, F.rms_norm: _norm}
+    found |= {given_masks.dropout: _given_dropout}
     found |= dict.fromkeys(spelled("softmax"), _softmax)
     found |= dict.fromkeys(spelled("mean sum"), _reduction)
     return found | dict.fromkeys(spelled("var"), _variance)

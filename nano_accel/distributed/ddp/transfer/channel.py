@@ -37,7 +37,9 @@ class Channel:
         self._sending = threading.RLock()
 
     def send(self, message: Any) -> None:
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        self.send_pickled(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+    def send_pickled(self, data: bytes) -> None:
         with self._sending:
             self.end.sendall(_LENGTH.pack(len(data)) + data)
 

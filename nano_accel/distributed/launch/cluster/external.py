@@ -9,7 +9,7 @@ import os
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TextIO
 
 import torch
@@ -22,7 +22,6 @@ from nano_accel.distributed.ddp.transfer import files
 from nano_accel.distributed.launch.cluster import connect, same_start
 from nano_accel.distributed.launch.cluster.connect import Connection
 from nano_accel.distributed.launch.cluster.variables import RankInfo
-from nano_accel.engine import execute
 from nano_accel.engine.job import Job
 from nano_accel.errors import ConfigError, DivergenceError, NanoAccelError, WorkerError
 from nano_accel.system import cpus
@@ -37,7 +36,8 @@ _joined: dict[RankInfo, tuple[int, Connection]] = {}
 _stores: dict[RankInfo, Any] = {}
 
 
-def run(rank_info: RankInfo, job: Job, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+@contextlib.contextmanager
+def as_rank(rank_info: RankInfo, job: Job) -> Iterator[None]:
     connection = _join(rank_info, job.config.timeout or connect.RENDEZVOUS_SECONDS)
     tcp, group = connection.tcp, connection.group(job.config.process_group_backend)
     group.reset()
@@ -46,7 +46,7 @@ def run(rank_info: RankInfo, job: Job, function: Callable[..., Any], args: Any, 
     try:
         with _cores(connection, group, job), _quiet(group), _files(connection, group, job):
             same_start.adopt(job, group)
-            return execute.run(job, function, args, kwargs)
+            yield
     except Cancelled as cancelled:
         reason = _CANCELLED
         tcp.leave(reason)

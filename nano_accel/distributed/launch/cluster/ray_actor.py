@@ -20,7 +20,9 @@ from nano_accel.distributed.launch.cluster import addresses, connect
 from nano_accel.distributed.launch.cluster.remote import WorkerEnd
 from nano_accel.distributed.launch.cluster.variables import RankInfo
 from nano_accel.distributed.launch.member import STACK_SIGNAL
+from nano_accel.distributed.launch.split.worker import Worker as SplitWorker
 from nano_accel.distributed.launch.worker import Worker
+from nano_accel.distributed.split.rows import Rows
 
 # For the other actors to import torch, on a slow disk.
 START_SECONDS = 120.0
@@ -52,11 +54,8 @@ class Actor:
         return Endpoint(addresses.host(), address, self._listener.getsockname()[1], port)
 
     def serve(self, rank_info: RankInfo, secret: str, backend: str | None) -> None:
-        with self._listener:
-            ends = [connect.accept(self._listener, secret, START_SECONDS) for _ in range(3)]
-        lifeline, calls, control = ends
-        calls.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        _serve_lifeline(enable_keepalive(lifeline))
+        """In whole-batch mode."""
+        calls, control = self._accept(secret)
         store = self._store or connect.store_at(rank_info, START_SECONDS)
         connection = connect.Connection(rank_info, store, START_SECONDS)
         pool.forbid()
@@ -65,6 +64,21 @@ class Actor:
         with contextlib.suppress(EOFError, ConnectionError):
             Worker(own, Channel(control), connection.group(backend), connection.ledger).serve()
         os._exit(0)
+
+    def compute(self, rows: Rows, secret: str) -> None:
+        """In split mode."""
+        calls, _control = self._accept(secret)
+        with contextlib.suppress(EOFError, ConnectionError):
+            SplitWorker(Channel(calls), rows).serve()
+        os._exit(0)
+
+    def _accept(self, secret: str) -> tuple[socket.socket, socket.socket]:
+        with self._listener:
+            ends = [connect.accept(self._listener, secret, START_SECONDS) for _ in range(3)]
+        lifeline, calls, control = ends
+        calls.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        _serve_lifeline(enable_keepalive(lifeline))
+        return calls, control
 
 
 def _serve_lifeline(lifeline: socket.socket) -> None:

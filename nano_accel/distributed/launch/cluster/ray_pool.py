@@ -6,8 +6,9 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
+from nano_accel.config.flags import Config
 from nano_accel.distributed.ddp.transfer.messages import Call
 from nano_accel.distributed.launch import caller, pool, warm
 from nano_accel.distributed.launch.cluster import ray_placement, remote
@@ -26,15 +27,8 @@ _latest: RayPool | None = None
 
 def run(job: Job, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     pool.check_allowed()
-    ray_placement.connect()
-    config, chosen = job.config, job.config.cpu_for_each_process
-    each = tuple(range(ray_placement.even_share(config.num_processes) or 1))
-    spec = RayPoolSpec(
-        chosen or (each,) * config.num_processes, "ray", config.process_group_backend
-    )
-    spec.may_shrink, spec.timeout = chosen is None, config.timeout
     try:
-        return caller.run(job, function, args, kwargs, spec)
+        return caller.run(job, function, args, kwargs, RayPoolSpec.of(job.config))
     finally:
         if _latest is not None:
             _latest.end_when_idle()
@@ -46,24 +40,42 @@ class RayPoolSpec(pool.PoolSpec):
     may_shrink: bool
     timeout: float | None
 
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        ray_placement.connect()
+        cores = config.cpu_for_each_process or cls.even_shares(config.num_processes)
+        spec = cls(cores, "ray", config.process_group_backend, False, cls is not RayPoolSpec)
+        spec.may_shrink, spec.timeout = config.cpu_for_each_process is None, config.timeout
+        return spec
+
+    @staticmethod
+    def even_shares(count: int) -> tuple[tuple[int, ...], ...]:
+        return (tuple(range(ray_placement.even_share(count) or 1)),) * count
+
     def start(self) -> RayPool:
         global _latest
-        if _latest is not None and _latest.usable:
+        if _latest is not None and warm.current.holds(_latest):
             warm.current.discard(_latest)  # it holds the CPUs
-        _latest = RayPool(self)
+        _latest = self.make()
         return _latest
+
+    def make(self) -> RayPool:
+        return RayPool(self)
 
 
 class RayPool(pool.Pool):
     spec: RayPoolSpec
 
     def _start(self) -> None:
+        self._reserve(self.spec.cores)
+
+    def _reserve(self, of_actors: tuple[tuple[int, ...], ...]) -> None:
         self._placement: Any = None
         self._timer: threading.Timer | None = None
         self._digests: tuple[int, list[bytes]] = 0, []
         self._actors: list[RayMember] = []
         self._session, self.pinned, spec = ray_placement.session(), False, self.spec
-        wanted = [len(cores) for cores in spec.cores]
+        wanted = [len(cores) for cores in of_actors]
         self._placement, cpus = ray_placement.reserve(wanted, spec.may_shrink, spec.timeout)
         self.cores = tuple(tuple(range(count)) for count in cpus)
         try:
@@ -131,7 +143,7 @@ class RayPool(pool.Pool):
 
         def end() -> None:
             with kept.exclusive():
-                if self.usable and self.calls_made == calls:
+                if kept.holds(self) and self.calls_made == calls:
                     kept.discard(self)
 
         if self._timer is not None:

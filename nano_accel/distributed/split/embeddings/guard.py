@@ -12,17 +12,27 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from nano_accel.distributed.split import operations
 from nano_accel.distributed.split.embeddings import lookup
 from nano_accel.distributed.split.embeddings.dispatch import ShardedDispatch
 from nano_accel.distributed.split.embeddings.owners import Owners
 from nano_accel.distributed.split.embeddings.shards import ShardedStorage
+from nano_accel.graph import deferred
+from nano_accel.graph.rules.signature import spelled
 from nano_accel.hooks import patches
 from nano_accel.hooks.calls import Args, Kwargs
 from nano_accel.system import pytree, torch_private
 
+# These read no values.
+_METHODS = "size dim ndimension nelement storage_offset result_type is_inference"
+_PROPERTIES = "shape ndim dtype device requires_grad is_leaf grad_fn is_xpu is_mkldnn"
+_METADATA = {
+    *deferred.METADATA,
+    *spelled(_METHODS, [torch, Tensor]),
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
+}
 _ADDRESSES = {"data_ptr", "untyped_storage"}
 # These hand out the memory itself, or need the whole gradient while backward runs.
 _NEED_IT_WHOLE = _ADDRESSES | {
@@ -32,7 +42,6 @@ _NEED_IT_WHOLE = _ADDRESSES | {
 # These only compare addresses.
 _ADDRESS_COMPARERS = (
     "nano_accel.system.snapshot",
-    "nano_accel.distributed.split.trial",
     "nano_accel.distributed.launch.",
     "nano_accel.distributed.ddp.transfer.",
 )
@@ -46,7 +55,7 @@ class SplitTensor(Tensor):
         cls, function: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         with torch_private.without_subclasses():
-            if _owners is None or function in operations.METADATA_OPS:
+            if _owners is None or function in _METADATA:
                 return function(*args, **(kwargs or {}))
             return _run(_owners, function, args, kwargs or {})
 

@@ -6,7 +6,6 @@ never known by its place in a graph.
 
 from __future__ import annotations
 
-import collections
 import math
 import zlib
 from collections.abc import Sequence
@@ -14,36 +13,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from nano_accel.distributed.comm.group import Group
-from nano_accel.distributed.split import fingerprint
-from nano_accel.errors import DivergenceError
 from nano_accel.hooks.backward import Request
 from nano_accel.system import torch_private
-
-_PURPOSE = "matching the gradients"
-
-
-def replicas(
-    group: Group, known: Sequence[Tensor], leaves: Sequence[Tensor], request: Request
-) -> list[Tensor]:
-    """The `known` parameters in any worker's graph, and the other leaves that all hold.
-
-    Those are known by their values. A leaf that a model makes for its own rows is left out.
-    """
-    in_graph, listed = set(map(id, leaves)), set(map(id, known))
-    others = collections.defaultdict(list)
-    for leaf in by_first_use([leaf for leaf in leaves if id(leaf) not in listed], request):
-        others[fingerprint.of_tensors([leaf])].append(leaf)
-    own = bytes(id(each) in in_graph for each in known), {k: len(v) for k, v in others.items()}
-    flags, counts = zip(*group.all_gather_object(own, f"{_PURPOSE} of {len(known)}"), strict=True)
-    found = [parameter for parameter, *used in zip(known, *flags, strict=True) if any(used)]
-    for key in sorted(set(others).intersection(*counts)):
-        if len({count[key] for count in counts}) > 1:
-            raise DivergenceError(
-                f"The workers' gradients of tensors of shape {tuple(others[key][0].shape)} can't "
-                "be matched.\nMake each an nn.Parameter of the model."
-            )
-        found += others[key]
-    return found
 
 
 def by_first_use(leaves: Sequence[Tensor], request: Request) -> list[Tensor]:

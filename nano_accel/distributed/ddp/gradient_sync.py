@@ -1,19 +1,19 @@
-"""All-reduces (averages) gradients before `backward` or `autograd.grad` returns."""
+"""Whole-batch mode's all-reduce (the mean) of the gradients, before `backward` returns."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nano_accel.distributed.split import matching, touched_rows
-from nano_accel.distributed.split.buckets import Buckets
-from nano_accel.distributed.split.rows import all_reduced, is_collective
+from nano_accel.distributed.comm.all_reduce import all_reduced
+from nano_accel.distributed.ddp import matching, touched_rows
+from nano_accel.distributed.ddp.buckets import Buckets
 from nano_accel.engine.job import Job
 from nano_accel.hooks import patches
 from nano_accel.hooks.backward import Proceed, Request
@@ -24,13 +24,15 @@ _NONE, _DENSE, _SPARSE = range(3)
 
 
 class GradientSync:
-    """What the two data modes have in common. Earlier gradients are equal on all the workers,
-    so averaging a leaf's whole `grad` is right while accumulating too."""
+    """Earlier gradients are equal on all the workers, so averaging a leaf's whole `grad` is right
+    while accumulating too. `adopt` makes parameters equal that the function has made."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, adopt: Callable[[Sequence[Tensor]], None]) -> None:
         assert job.group is not None
         self.job, self.group = job, job.group
-        self._deferring = False
+        self._adopt, self._deferring = adopt, False
+        # Parameters that the function made and did not give to `setup`.
+        self._unregistered: dict[int, Tensor] = {}
         self._pending: dict[int, Tensor] = {}
         self._grad_patch = contextlib.ExitStack()
         self._graph_leaves: dict[int, Tensor] | None = None
@@ -69,11 +71,23 @@ class GradientSync:
             self._graph_leaves = None
 
     def known(self) -> list[Tensor]:
-        return [each for each in self.job.parameters() if id(each) not in self.job.sharded]
+        own = {id(each): each for each in self.job.parameters() if id(each) not in self.job.sharded}
+        return [*(own | self._unregistered).values()]
 
     def matched(self, leaves: Sequence[Tensor], request: Request) -> list[Tensor]:
-        """What is to be averaged for this worker's `leaves`, alike on all the workers."""
-        return matching.replicas(self.group, self.known(), leaves, request)
+        """As `find_unused_parameters` in DDP. A parameter that no rank used keeps its gradient."""
+        known, reached = self.known(), set(map(id, leaves))
+        listed = set(map(id, known))
+        new = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and id(leaf) not in listed]
+        own = bytes(id(parameter) in reached for parameter in known)
+        used = self.group.all_gather_object(
+            own, f"backward, with {len(known) + len(new)} parameters"
+        )
+        unregistered = matching.by_first_use(new, request)
+        self._adopt(unregistered)
+        self._unregistered |= {id(leaf): leaf for leaf in unregistered}
+        found = zip(known, *used[: self.job.join.active(self.group)], strict=True)
+        return [parameter for parameter, *flags in found if any(flags)] + unregistered
 
     def queue_average(self, leaves: Sequence[Tensor]) -> None:
         """Averages the gradients of `leaves`: now, or inside `no_sync` when one is first read."""
@@ -88,18 +102,6 @@ class GradientSync:
             self._average_on_read()
         else:
             self.flush()
-
-    @contextlib.contextmanager
-    def pending_suspended(self) -> Iterator[None]:
-        """For a check. Averaging early rounds differently, and a resumed run checks other calls."""
-        rows, pending = self._rows, {id(leaf): leaf for leaf in self.forget()}
-        try:
-            yield
-        finally:
-            self.forget()
-            self._rows, self._pending = rows, pending
-            if pending:
-                self._average_on_read()
 
     def _average_on_read(self) -> None:
         self._grad_patch.close()
@@ -201,7 +203,7 @@ class GradientSync:
         if not (self._overlaps and is_usual) or self._deferring:
             return None
         nodes = request.nodes()
-        if group.alone or self.job.join.joined or not self.is_joint(nodes):
+        if group.alone or self.job.join.joined:
             return None
         self.flush()
         if not matching.have_one_graph(group, request, self.known()):
@@ -215,10 +217,6 @@ class GradientSync:
         buckets = Buckets(group, indices)
         self._hooks.enter_context(buckets.hooked(nodes))
         return buckets
-
-    def is_joint(self, nodes: list[Any]) -> bool:
-        """Whether all the workers are running this backward."""
-        return any(map(is_collective, nodes))
 
     def _sparse_sum(self, grad: Tensor | None, leaf: Tensor) -> Tensor:
         own = None if grad is None else grad.detach().coalesce()
@@ -238,11 +236,13 @@ class GradientSync:
             if not (id(t) in self._graph_leaves or id(t) in self.job.sharded)
         }
         self._graph_leaves |= new
-        return [t for t in new.values() if any(torch_private.tensor_hooks(t)) and self.is_common(t)]
+        return [
+            t for t in new.values() if any(torch_private.tensor_hooks(t)) and self._is_common(t)
+        ]
 
-    def is_common(self, leaf: Tensor) -> bool:
+    def _is_common(self, leaf: Tensor) -> bool:
         """Whether every worker holds this same tensor."""
-        return not self.group.alone
+        return isinstance(leaf, nn.Parameter) and not self.group.alone
 
     def _average_before_hooks(self, leaves: Sequence[Tensor]) -> None:
         """The user's hooks may clip or step, so they must see the true gradient."""

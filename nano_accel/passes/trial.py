@@ -1,4 +1,4 @@
-"""Runs a model call that must leave no trace, and tells what it would have changed."""
+"""Runs a model call that must leave no trace."""
 
 from __future__ import annotations
 
@@ -15,10 +15,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from nano_accel.distributed.split.plan import Plan
 from nano_accel.hooks.calls import Args, Kwargs
-from nano_accel.system import object_graph, pytree, random_state, torch_private, usercode
-from nano_accel.system.rollback import Effects, Rollback
+from nano_accel.system import object_graph, pytree, torch_private, usercode
+from nano_accel.system.rollback import Rollback
 from nano_accel.system.snapshot import Names
 
 _LONGEST_CONTAINER = 10_000
@@ -31,7 +30,6 @@ class Surroundings:
     def __init__(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         roots = [(type(module).__name__, module), ("its arguments", (args, kwargs))]
         found = list(object_graph.walk(roots, _is_worth_entering))
-        self.paths = {id(node): path for path, node in found}
         objects = [node for _, node in found]
         self.tensors = [node for node in objects if isinstance(node, Tensor) and is_dense(node)]
         self._by_storage: dict[int, list[Tensor]] = {}
@@ -40,7 +38,6 @@ class Surroundings:
         # BatchNorm's kernel and NumPy write without saying so.
         quiet = [*filter(is_dense, module.buffers()), *filter(_is_small_array, objects)]
         self._rollback = Rollback(_with_their_globals(objects), quiet)
-        self.effects = Effects([], [], self._rollback.random_states)
 
     def journal(self) -> torch_private.DispatchMode:
         """Keeps a copy of each of these tensors that an operator is about to write to."""
@@ -52,25 +49,12 @@ class Surroundings:
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[None]:
-        """Afterwards all is as before, and `effects` has what was undone."""
+        """Afterwards all is as before."""
         try:
             with _silenced():
                 yield
         finally:
-            self.effects = self._rollback.restore()
-
-    def drew_from_python(self) -> bool:
-        before, after = self._rollback.random_states, self.effects.generators
-        return not random_state.same(before | {"torch": None}, after | {"torch": None})
-
-
-def undoing(plan: Plan) -> contextlib.ExitStack:
-    """Closing it takes back a call that followed `plan`. This is cheap enough for every call."""
-    stack = contextlib.ExitStack()
-    stack.callback(
-        Rollback(plan.changes, plan.writes, only_torch=not plan.other_generators).restore
-    )
-    return stack
+            self._rollback.restore()
 
 
 def _with_their_globals(objects: list[Any]) -> list[Any]:

@@ -1,0 +1,196 @@
+"""Has a team compute a stage, and puts that into the caller's autograd graph.
+
+Inputs on which the same outputs depend share one node, and each output has a node of its own. So
+backward reaches just the inputs that it would in plain. What the team can't do, the caller does
+on the whole batch: a dead worker's share, a second derivative, a backward after the call's end.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from nano_accel.distributed.split import team as teams
+from nano_accel.distributed.split.stage import Stage
+from nano_accel.distributed.split.team import Abandoned, Begun, Team
+from nano_accel.graph import steps
+from nano_accel.graph.nodes import Node
+from nano_accel.system import torch_private
+
+# They begin as PyTorch's do.
+_SECOND_BACKWARD = (
+    "Trying to backward through the graph a second time.\nGive the first one retain_graph=True."
+)
+_WAS_CHANGED = "needed for gradient computation has been modified by an inplace operation"
+_CHANGED = (
+    f"one of the variables {_WAS_CHANGED}: an input of a model's call, of shape {{shape}}.\n"
+    "Change it after backward."
+)
+
+
+class Host(Protocol):
+    team: Team
+    # Whether the running backward pass goes to every leaf.
+    goes_everywhere: bool
+
+    def failed(self, cause: str) -> None:
+        """A share has raised, and the whole batch has not."""
+
+    def on_second_derivative(self) -> None: ...
+
+
+def run(stage: Stage, inputs: list[Tensor], host: Host) -> tuple[list[Tensor], bool]:
+    """The outputs, and whether the workers computed them."""
+    try:
+        outputs, begun = host.team.forward(stage, inputs)
+    except Abandoned as abandoned:
+        cause = abandoned.cause
+    else:
+        assert begun.kept is not None
+        for place in stage.written:  # through `data`: plain leaves their versions alone too
+            inputs[place].data.copy_(begun.kept.leaves[place])
+        if stage.reach:
+            outputs = _Pass(stage, inputs, begun, host).attached(inputs, outputs)
+        return outputs, True
+    with stage.mode.entered():
+        outputs = stage.run_whole(inputs, host.team.size)
+        for place, port in enumerate(stage.outputs):
+            node = Node(None, (), port.meta._replace(strides=teams.layout_for(port.meta)[1]))
+            outputs[place] = steps.as_promised(node, outputs[place], [*inputs, *outputs[:place]])
+    if cause is not None:
+        host.failed(cause)
+    return outputs, False
+
+
+class _Pass:
+    """One forward pass of a stage, until its backward has run."""
+
+    def __init__(self, stage: Stage, inputs: list[Tensor], begun: Begun, host: Host) -> None:
+        self._stage, self._host = stage, host
+        self._begun: Begun | None = begun
+        # A view, since the object itself may be handed to the user.
+        self._inputs = [x if isinstance(x, nn.Parameter) else x.view_as(x) for x in inputs]
+        self._versions = [*map(torch_private.version, inputs)]
+        # Of the outputs: their version counters, and their first versions.
+        self._counters: dict[int, tuple[Tensor, int]] = {}
+        # The outputs through which backward may still go.
+        self._open = {place for place, port in enumerate(stage.outputs) if port.meta.requires_grad}
+        # Of the running backward pass: its number, the outputs' gradients and the inputs'.
+        self._task = -1
+        self._given: dict[int, Tensor] = {}
+        self._found: dict[int, Tensor] = {}
+
+    def attached(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+        classes = collections.defaultdict(list)
+        for place in self._stage.reached(self._open):
+            classes[self._stage.reach[~place]].append(place)
+        tokens = {
+            reach: _Inputs.apply(self, places, *(inputs[place] for place in places))
+            for reach, places in classes.items()
+        }
+        for place in self._open:
+            own = (token for reach, token in tokens.items() if place in reach)
+            outputs[place] = _Output.apply(self, place, [outputs[place]], *own)
+            counter = torch_private.version_counter(outputs[place])
+            self._counters[place] = counter, torch_private.version(counter)
+        return outputs
+
+    def give(self, place: int, grad: Tensor | None) -> None:
+        if place not in self._open:
+            raise RuntimeError(_SECOND_BACKWARD)
+        if self._task != (task := torch_private.backward_number()):
+            self._task, self._given, self._found = task, {}, {}
+        if grad is not None:
+            self._given[place] = grad
+
+    def take(self, places: Sequence[int]) -> list[Tensor | None]:
+        """The engine has run the outputs' nodes by now, since they were made later."""
+        if self._given:
+            given, self._given = dict(sorted(self._given.items())), {}
+            for place, grad in self._gradients(given).items():
+                self._found[place] = self._found[place] + grad if place in self._found else grad
+        return [self._found.pop(place, None) for place in places]
+
+    def _gradients(self, given: dict[int, Tensor]) -> Mapping[int, Tensor]:
+        ends = self._host.goes_everywhere and not torch_private.retains_graph()
+        found, cause = None, None
+        if torch.is_grad_enabled():
+            self._host.on_second_derivative()
+        elif self._begun is not None and self._begun.kept and all(map(_is_plain, given.values())):
+            for place, (counter, version) in self._counters.items():
+                if torch_private.version(counter) != version:  # it raises if plain has saved it
+                    torch.autograd.graph.increment_version(self._begun.kept.counters[place])
+            try:
+                found = self._host.team.backward(self._begun, given, not ends)
+            except Abandoned as abandoned:
+                cause = abandoned.cause
+            finally:
+                self._begun = self._begun if found is not None else None
+        if cause is not None and _WAS_CHANGED in cause:
+            raise RuntimeError(cause.partition(": ")[2])
+        if found is None:
+            found = self._whole_gradients(given)
+        if cause is not None:
+            self._host.failed(cause)
+        if ends:
+            self._close(given)
+        return found
+
+    def _close(self, given: Mapping[int, Tensor]) -> None:
+        for value, reach in self._stage.reach.items():
+            if value >= 0 and not reach.isdisjoint(given):
+                self._open -= reach
+        if not self._open:
+            self._begun, self._inputs = None, []
+
+    def _whole_gradients(self, given: dict[int, Tensor]) -> dict[int, Tensor]:
+        stage, differentiates = self._stage, torch.is_grad_enabled()
+        places = stage.reached(given)
+        unread = stage.reached(self._open - {*given})
+        for place, (x, version) in enumerate(zip(self._inputs, self._versions, strict=True)):
+            if torch_private.version(x) != version and (place in places or place not in unread):
+                raise RuntimeError(_CHANGED.format(shape=[*x.shape]))
+        with torch_private.unobserved(), torch_private.without_saved_tensor_hooks():
+            with stage.mode.entered():
+                own = [
+                    x.clone() if place in stage.written else x.view_as(x)
+                    for place, x in enumerate(self._inputs)
+                ]
+                outputs = stage.run_whole(own, self._host.team.size)
+            roots, leaves = tuple(outputs[n] for n in given), tuple(own[n] for n in places)
+            found = torch_private.gradients(roots, (*given.values(),), leaves, True, differentiates)
+        return {n: grad for n, grad in zip(places, found, strict=True) if grad is not None}
+
+
+def _is_plain(grad: Tensor) -> bool:
+    is_seen = torch_private.is_observed() or torch_private.in_functional_transform()
+    return not is_seen and grad.layout is torch.strided and torch_private.has_memory(grad)
+
+
+class _Inputs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, own: _Pass, places: list[int], *inputs: Tensor) -> Tensor:
+        ctx.own, ctx.places = own, places
+        ctx.set_materialize_grads(False)
+        return torch.empty(0, dtype=torch.float32, device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, _: Any) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.own.take(ctx.places)
+
+
+class _Output(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, own: _Pass, place: int, value: list[Tensor], *tokens: Tensor) -> Tensor:
+        ctx.own, ctx.place = own, place
+        ctx.set_materialize_grads(False)
+        return value.pop()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, ...]:
+        ctx.own.give(ctx.place, grad)
+        return (None,) * len(ctx.needs_input_grad)

@@ -1,0 +1,244 @@
+"""Split mode: records each model call, and has a team compute the recording by rows."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nano_accel import report
+from nano_accel.distributed.split import partition, shared_stage
+from nano_accel.distributed.split import team as teams
+from nano_accel.distributed.split.partition import Plan
+from nano_accel.distributed.split.recorder import Recorder
+from nano_accel.distributed.split.stage import Stage, Step
+from nano_accel.distributed.split.team import Team
+from nano_accel.engine.job import Job, record_failure
+from nano_accel.graph import barriers, deferred
+from nano_accel.graph.recording import Recording
+from nano_accel.hooks import backward
+from nano_accel.hooks.calls import Args, Kwargs, Proceed, can_replace
+from nano_accel.hooks.chain import Order
+from nano_accel.system import interrupts, native_library, pytree
+from nano_accel.system.patching import patched
+
+_TOO_SMALL = "it is too small to gain from more processes, so it runs on all the cores"
+_NO_ROWS = "none of its operations has a sharding rule and a row for each process"
+_SECOND = "its backward is differentiated again, which one process does faster"
+# A model that was too small is recorded again once its input has grown so much, or less.
+_MOST_GROWTH = 8
+
+
+@dataclasses.dataclass
+class _Habits:
+    """What has been learned about a model, for the tuning pass to act on."""
+
+    parameters: int
+    has_second_derivative: bool = False
+    # By mode, the size of input up to which it is too small.
+    too_small: dict[Any, float] = dataclasses.field(default_factory=dict)
+
+
+class SplitCalls:
+    def __init__(self, job: Job, team: Team) -> None:
+        self.job, self.team, self.goes_everywhere = job, team, False
+        self.tunes = "tuning" not in job.config.disable
+        self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[None]:
+        self.job.hooks.calls.models.add(Order.SPLIT, self._call)
+        self.job.hooks.backward.add(Order.SPLIT, self._backward)
+        with barriers.Barriers() as self._barriers:
+            yield
+
+    def _backward(self, proceed: backward.Proceed, request: backward.Request) -> Any:
+        with patched(self, "goes_everywhere", not request.inputs):
+            return proceed(request)
+
+    def _call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        group, hooks = self.job.group, self.job.hooks
+        if group is not None and (group.alone or hooks.calls.is_in_backward):
+            return proceed(module, args, kwargs)
+        if group is not None and not self.job.has(module):  # other ranks may lack it
+            return proceed(module, args, kwargs)
+        deferred.resolve((*args, *kwargs.values()))  # they may be another thread's
+        call = _Call(self, module, pytree.operands(args, kwargs) or pytree.tensors((args, kwargs)))
+        counts = self._counts(module)
+        if reason := call.known_obstacle() or self._obstacle(module):
+            output, call.reason = proceed(module, args, kwargs), reason
+        else:
+            output = self._recorded(call, proceed, module, args, kwargs)
+        call.count(counts)
+        return output
+
+    def _recorded(
+        self, call: _Call, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs
+    ) -> Any:
+        hooks, recorder = self.job.hooks, Recorder(call, self.team.size, self.job.tables)
+        if self._barriers.lacks_dynamo():
+            interrupts.held(self._barriers.cover_dynamo)
+
+        def settle(others: Any = hooks.settle) -> None:
+            if recorder.recording is not None:
+                recorder.recording.resolve()
+            others()
+
+        try:
+            with (
+                barriers.guarded(settle),
+                patched(hooks, "settle", settle),
+                hooks.calls.functions.adding(Order.SPLIT, recorder.function),
+            ):
+                output = proceed(module, args, kwargs)
+        except BaseException:
+            call.has_raised = True
+            raise
+        finally:
+            if recorder.recording is not None:
+                recorder.recording.resolve()
+        call.remember()
+        return output
+
+    def _obstacle(self, module: nn.Module) -> str | None:
+        if self.job.hooks.calls.is_compiled(module):
+            return "it holds compiled or scripted code"
+        if not can_replace():
+            return "it is called under activation checkpointing, a mode or a transform"
+        # IPEX's own layers get only computed tensors.
+        if native_library.loaded() and not self.job.config.use_ipex and barriers.obstacle():
+            return barriers.obstacle()
+        return self.team.obstacle()
+
+    def _counts(self, module: nn.Module) -> report.ModelCalls:
+        for root in () if module in self._names else (*self.job.modules, module):
+            label = self._names.get(root, type(root).__name__)
+            while root not in self._names and label in self._names.values():
+                label += "'"
+            for path, layer in root.named_modules(prefix=label):
+                self._names.setdefault(layer, path)
+        return self.job.report.models.setdefault(self._names[module], report.ModelCalls())
+
+
+class _Call:
+    """One call of a model. It computes the call's recordings."""
+
+    def __init__(self, split: SplitCalls, module: nn.Module, inputs: list[Tensor]) -> None:
+        self.team, self.reason, self.has_raised = split.team, _NO_ROWS, False
+        self._split, self._job = split, split.job
+        notes = split.job.notes_on(module)
+        if _Habits not in notes:
+            weights = (p for p in module.parameters() if not nn.parameter.is_lazy(p))
+            notes[_Habits] = _Habits(sum(map(Tensor.numel, weights)))
+        self._habits: _Habits = notes[_Habits]
+        first = next((x for x in inputs if not x.is_nested and x.dim()), None)
+        self._size = 0 if first is None else first.numel()
+        self._batch = 0 if first is None else first.shape[0]
+        self._values = sum(map(Tensor.numel, inputs))
+        self._mode = module.training, torch.is_grad_enabled(), split.team.size
+        # The most that a recording was worth, and the work and the batch of the largest stage.
+        self._worth, self._largest = 0.0, (0, 0)
+
+    @property
+    def goes_everywhere(self) -> bool:
+        return self._split.goes_everywhere
+
+    def known_obstacle(self) -> str | None:
+        habits = self._habits
+        if not (self._split.tunes and self._size):
+            return None
+        if habits.has_second_derivative:
+            return _SECOND
+        is_small = habits.parameters and not teams.can_be_worth(habits.parameters, self._values)
+        return _TOO_SMALL if is_small or self._size < habits.too_small.get(self._mode, 0) else None
+
+    def remember(self) -> None:
+        if 0 < self._worth < 1:
+            self._habits.too_small[self._mode] = self._size * min(1 / self._worth, _MOST_GROWTH)
+
+    def count(self, counts: report.ModelCalls) -> None:
+        if batch := self._largest[1]:
+            counts.shared, counts.reason = counts.shared + 1, None
+            counts.largest_batch = max(counts.largest_batch, batch)
+            counts.largest_share = -(-counts.largest_batch // self.team.size)
+        else:
+            counts.whole += 1
+            counts.reason = None if counts.shared else self.reason
+
+    def failed(self, cause: str) -> None:
+        record_failure(self._job, "whole batch", cause)
+
+    def on_second_derivative(self) -> None:
+        self._habits.has_second_derivative = True
+
+    def extend(self, recording: Recording, function: Any, args: Any, kwargs: Any) -> None:
+        """No recording outlives the model's call."""
+
+    def compute(self, recording: Recording, is_last: bool) -> None:
+        """After an interrupt it goes on where it was."""
+        visible = recording.visible()
+        if recording.progress is None:
+            settings = self.team.size, self._batch, self._job.config.sync_batchnorm
+            plan = partition.plan(tuple(recording.entries), tuple(visible), *settings)
+            recording.progress = dict(recording.inputs), self._parts(plan, [*visible])
+        values, parts = recording.progress
+        while parts:
+            parts[0](values)
+            parts.pop(0)
+        for number, placeholder in visible.items():
+            if placeholder._source is recording:
+                deferred.fill(placeholder, values.pop(number))
+
+    def _parts(self, plan: Plan, visible: list[int]) -> list[Any]:
+        worth = max(teams.worth(plan, self.team), 1e-9) if self._split.tunes else 1
+        self._worth = max(self._worth, worth)
+        if worth < 1:
+            self.reason = _TOO_SMALL
+            return [functools.partial(self._run_whole, plan.steps, visible)]
+        parts = zip(plan.parts, plan.ends, strict=True)
+        return [functools.partial(self._run, part, ends) for part, ends in parts]
+
+    def _run(self, part: Stage | Step, ends: list[int], values: dict[int, Tensor]) -> None:
+        if isinstance(part, Step):
+            _take(part, values)
+        else:
+            inputs = [values[port.value] for port in part.inputs]
+            if self.has_raised:  # no worker is started, and no rank waited for, on the way out
+                with part.mode.entered():
+                    outputs, is_shared = part.run_whole(inputs, self.team.size), False
+            else:
+                outputs, is_shared = shared_stage.run(part, inputs, self)
+            values.update(zip((port.value for port in part.outputs), outputs, strict=True))
+            self.reason = self.team.obstacle() or "a worker was lost"
+            if is_shared and (sharding := part.steps[-1].sharding):
+                work = sum(step.operation.macs + 1 for step in part.steps)
+                self._largest = max(self._largest, (work, sharding.outputs[0].batch))
+        for value in ends:
+            del values[value]
+
+    def _run_whole(self, steps: list[Step], visible: list[int], values: dict[int, Tensor]) -> None:
+        """As one process would run the call."""
+
+        def run(*_: Tensor) -> list[Tensor]:
+            last = {value: step for step in steps for value in step.operands}
+            own = dict(values)
+            for step in steps:
+                _take(step, own)
+                for value in {*step.operands}.difference(visible):
+                    if last[value] is step:
+                        del own[value]
+            return [own[value] for value in visible]
+
+        values.update(zip(visible, self.team.share.call(run, [*values.values()]), strict=True))
+
+
+def _take(step: Step, values: dict[int, Tensor]) -> None:
+    with step.operation.mode.entered():
+        outputs = step.run([values[each] for each in step.operands], None)
+    values.update(zip(step.outputs, outputs, strict=True))
