@@ -4,7 +4,8 @@
 
 The seed fixes each call's fault, phase and delay, so `--first N --calls 1` repeats call N.
 The table gives the seconds from each fault to its exception, or from the caller's death to its
-last worker's. Only an idle machine gives fair ones.
+last worker's. Only an idle machine gives fair ones. In split mode a worker's death must raise
+nothing, and the call must end with plain's weights.
 """
 
 from __future__ import annotations
@@ -54,11 +55,15 @@ def plan(seed: int, number: int) -> Plan:
     (fault,) = draw.choices(list(_FAULTS), [each[0] for each in _FAULTS.values()])
     (phase,) = draw.choices(list(_LONGEST_DELAYS), [1, 1, 4, 2])
     phase = phase if _FAULTS[fault][1] else "training"
-    workers, backend = draw.choice([(2, None), (2, None), (2, "gloo"), (3, None)])
+    is_split = fault not in ("leave", "branch") and draw.random() < 0.75
+    workers, backend = draw.choice(
+        [(2, None), (2, None), (2, None if is_split else "gloo"), (3, None)]
+    )
     place = PLACES[0] if fault == "leave" else draw.choice(PLACES)
-    where = draw.randrange(workers), draw.randrange(STEPS), place
+    where = draw.randrange(is_split, workers), draw.randrange(STEPS), place
+    phase = "training" if is_split and phase == "write-back" else phase
     delay = draw.uniform(0, _LONGEST_DELAYS[phase])
-    return Plan(fault, phase, delay, *where, draw.choice(MODELS), workers, backend)
+    return Plan(fault, phase, delay, *where, draw.choice(MODELS), workers, backend, is_split)
 
 
 SHARED = Path("/dev/shm")
@@ -123,9 +128,10 @@ class Caller:
         workers = []
         for child in sorted(caller.children(), key=lambda child: (child.create_time(), child.pid)):
             with contextlib.suppress(psutil.Error):
-                if child.environ().get("SOAK_POOL") == f"{plan.workers} {plan.backend}":
+                if child.environ().get("SOAK_POOL") == plan.pool:
                     workers.append(child)
-        return workers[plan.rank] if plan.rank < len(workers) else None
+        place = plan.rank - plan.is_split  # there the caller is worker 0
+        return workers[place] if place < len(workers) else None
 
     def family(self) -> Iterator[psutil.Process]:
         """Every living process that came from this caller, orphans included."""
@@ -159,8 +165,15 @@ class Caller:
 
 def complaints(plan: Plan, account: dict[str, Any]) -> Iterator[str]:
     held, raised, (_, number, expected) = account["held"], account["raised"], _FAULTS[plan.fault]
+    warned = account["warned"]
+    if plan.is_split and expected == "WorkerError":
+        expected, warned = (
+            None,
+            warned[:-1] if "Nothing is lost" in "".join(warned[-1:]) else warned,
+        )
     if held is None:
-        yield "a torn model"
+        # A function that runs in the caller is interrupted wherever the plain one would be.
+        yield from ["a torn model"] * (not (plan.is_split and account["was_in_step"]))
     elif account["named"] not in (None, held):
         yield f"the error names step {account['named']}, but the objects hold step {held}"
     elif raised is None and held != STEPS:
@@ -171,7 +184,7 @@ def complaints(plan: Plan, account: dict[str, Any]) -> Iterator[str]:
         yield f"steps were lost: the objects hold step {held}"
     if raised != expected and not (number and raised is None):  # a signal may come too late
         yield f"it raised {raised}"
-    yield from (f"it warned: {message}" for message in dict.fromkeys(account["warned"]))
+    yield from (f"it warned: {message}" for message in dict.fromkeys(warned))
 
 
 def soak(seed: int, numbers: range, folder: Path) -> Iterator[Ending]:
@@ -227,8 +240,12 @@ def main() -> None:
             print(numbers[done], *ending.plan[:2], "->", ending.how, after, file=sys.stderr)
             if ending.wrong:
                 print(f"call {numbers[done]}: {ending.plan}", *ending.wrong, sep="\n  ", flush=True)
-    by_fault = {fault: [e for e in endings if e.plan.fault == fault] for fault in _FAULTS}
-    rows = [[fault, *_summary(own)] for fault, own in by_fault.items() if own]
+    rows = [
+        [f"{mode}: {fault}", *_summary(own)]
+        for mode, is_split in (("split", True), ("whole batches", False))
+        for fault in _FAULTS
+        if (own := [e for e in endings if (e.plan.fault, e.plan.is_split) == (fault, is_split)])
+    ]
     failed = sum(bool(ending.wrong) for ending in endings)
     print(cpus.name(), markdown.table(["fault", "endings", "median s", "worst s"], rows), sep="\n")
     print(f"{failed} of {len(numbers)} calls went wrong")

@@ -10,11 +10,14 @@ import re
 import signal
 import sys
 import time
+import traceback
 import warnings
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 import nano_accel
 from nano_accel.distributed.ddp.transfer import periodic_writeback
@@ -35,15 +38,21 @@ class Plan(NamedTuple):
     model: str
     workers: int
     backend: str | None
+    is_split: bool
+
+    @property
+    def pool(self) -> str:
+        return f"{self.workers} {self.backend} {self.is_split}"
 
 
-def train(model: nn.Module, optimizer: Any, batches: list[Tensor], plan: Plan | None) -> None:
+def train(model: nn.Module, optimizer: Any, batches: Iterable[Tensor], plan: Plan | None) -> None:
     def passing(step: int, place: str) -> bool:
         """Makes the faults that come from inside. True if this worker is to leave the loop."""
         if plan is None or (step, place) != (plan.step, plan.place):
             return False
         print("training", flush=True)
-        if plan.fault == "all raise" or (plan.fault == "raise" and nano_accel.rank() == plan.rank):
+        is_chosen = plan.is_split or nano_accel.rank() == plan.rank
+        if plan.fault == "all raise" or (plan.fault == "raise" and is_chosen):
             raise ArithmeticError("planned")
         if plan.fault == "branch" and nano_accel.rank() == plan.rank:
             nano_accel.barrier()
@@ -93,6 +102,11 @@ def _digest(optimizer: torch.optim.Optimizer) -> Tensor:
     return torch.tensor(sums, dtype=torch.float64)
 
 
+def _warm_up(model: nn.Module, batches: Iterable[Tensor]) -> None:
+    for batch in batches:
+        model(batch)
+
+
 def call(plan: Plan) -> dict[str, Any]:
     """What the call raised, the step that the objects hold (None if torn), and the one named."""
     start, batches, digests = _task(plan.model)
@@ -102,24 +116,33 @@ def call(plan: Plan) -> dict[str, Any]:
         "num_processes": plan.workers,
         "process_group_backend": plan.backend,
         "shard_embeddings": plan.model == "table",
+        "split_batches": plan.is_split,
+        "auto_lr": False,
+        "disable": "tuning",
     }
+    # With whole batches every worker gets the same one, so the result is plain's there too.
+    repeated: Any = [x for x in batches for _ in range(1 if plan.is_split else plan.workers)]
     timeout = 3 if plan.fault == "freeze" else None
-    os.environ["SOAK_POOL"] = f"{plan.workers} {plan.backend}"  # marks the workers that start now
+    os.environ["SOAK_POOL"] = plan.pool  # marks the workers that start now
     if plan.phase == "start-up":
         nano_accel.shutdown()
     else:
-        nano_accel.accelerate(**flags)(train)(model, optimizer, [], None)
-    raised, text, warned = None, "", list[str]()
+        with warnings.catch_warnings(action="ignore"):  # a late fault may have left a worker dead
+            warm_up = nano_accel.accelerate(timeout=3, **flags)(_warm_up)
+            warm_up(model, DataLoader(repeated[: plan.workers], None))
+    raised, text, warned, was_in_step = None, "", list[str](), False
     warnings.showwarning = lambda message, *_, **__: warned.append(str(message))
     try:
         try:
             signal.signal(signal.SIGINT, signal.default_int_handler)
             print("start-up\nsending", flush=True)
-            nano_accel.accelerate(timeout=timeout, **flags)(train)(model, optimizer, batches, plan)
+            fast = nano_accel.accelerate(timeout=timeout, **flags)(train)
+            fast(model, optimizer, DataLoader(repeated, None), plan)
         finally:
             signal.signal(signal.SIGINT, lambda *_: None)  # one that comes too late
     except BaseException as error:
         raised = type(error).__name__
+        was_in_step = "optimizer.step()" in "".join(traceback.format_exception(error))
         text = "\n".join([str(error), *getattr(error, "__notes__", ())])
     ended_at, now = time.monotonic(), _digest(optimizer)
     held = [n for n, then in enumerate(digests) if torch.allclose(now, then, 1e-8, 1e-12)]
@@ -128,6 +151,7 @@ def call(plan: Plan) -> dict[str, Any]:
         "raised": raised,
         "text": text,
         "warned": warned,
+        "was_in_step": was_in_step,
         "ended_at": ended_at,
         "held": held[0] if held else None,
         "named": named and int(named[1]),

@@ -6,7 +6,6 @@ import sys
 from nano_accel.autotune import Tuner
 from nano_accel.config.flags import parse
 from nano_accel.distributed.launch import warm
-from nano_accel.distributed.launch.split.messages import Done
 from nano_accel.distributed.launch.split.pool import SplitPoolSpec
 from nano_accel.graph import cache
 from nano_accel.graph.rewrites import attention
@@ -55,17 +54,20 @@ def native_calls():
         yield seen
 
 
-def _on_each(workers, function, *args):
-    if workers == 1:
-        return function(*args)
+def in_workers(workers, function, *args):
+    """What it gives in each warm worker of split mode. They must be able to import it."""
     pool = warm.current.pool(SplitPoolSpec.of(parse({"num_processes": workers})))
     for channel in pool.channels:
         channel.send((_in_worker, (function, *args)))
-    assert all(type(channel.receive()) is Done for channel in pool.channels)
+    return [channel.receive().result for channel in pool.channels]
+
+
+def _on_each(workers, function, *args):
+    return function(*args) if workers == 1 else in_workers(workers, function, *args)
 
 
 def _in_worker(worker, function, *args):
-    function(*args)
+    return function(*args)
 
 
 def _force(turn, lowered):

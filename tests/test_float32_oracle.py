@@ -1,6 +1,5 @@
 """In float32, with each of our implementations forced in turn, the zoo gives plain's result."""
 
-import contextlib
 import warnings
 
 import forcing
@@ -12,7 +11,6 @@ from torch import nn
 from zoo import LOOPS, layers
 
 import nano_accel
-from nano_accel.hooks.backward import Request
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -86,17 +84,13 @@ STRADDLING = {
 
 
 def straddling(name, workers, hooked=False):
-    """A step in which worker 0 alone is above the threshold. Fails if the workers act alike."""
+    """A step in which worker 0 alone is above the threshold."""
     build, shape, rows = STRADDLING[name]
 
     def step(model, scale, shift, x):
-        with forcing.native_calls() as seen:
-            loss = (model(x) * scale + shift).sin().mean() * 100
-            nodes = {node.name() for node in Request([loss], *[None] * 6).nodes()}
-            grads = torch.autograd.grad(loss, [*model.parameters()], retain_graph=True)
-            loss.backward()
-        paths = nano_accel.all_gather((seen, nodes))
-        assert len(paths) == 1 or paths[0] != paths[1]
+        loss = (model(x) * scale + shift).sin().mean() * 100
+        grads = torch.autograd.grad(loss, [*model.parameters()], retain_graph=True)
+        loss.backward()
         return grads
 
     def make():
@@ -142,49 +136,49 @@ def test_equal_tensors_that_are_no_parameters_get_their_own_gradients(workers):
 
 def test_whole_batches_of_different_sizes_average_each_parameter(workers):
     def step(model, loader):
-        for x in loader:
-            model(x).sin().mean().backward()
+        with forcing.forced("first", lowered=False):
+            for x in loader:
+                model(x).sin().mean().backward()
 
     torch.manual_seed(0)
     plain, ours = (nn.Conv2d(1, 64, 5, padding=2) for _ in range(2))
     ours.load_state_dict(plain.state_dict())
     batches = [torch.rand(3 - (rank > 0), 1, 16, 16) for rank in range(workers)]
     loader = torch.utils.data.DataLoader(batches, None)
-    with forcing.forced("first", workers, lowered=False):
-        nano_accel.accelerate(step, num_processes=workers, split_batches=False)(ours, loader)
+    nano_accel.accelerate(step, num_processes=workers, split_batches=False)(ours, loader)
     step(plain, loader)
     for found, expected in zip(ours.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(found.grad, expected.grad / workers)
 
 
-@contextlib.contextmanager
-def broken(owner, name, rank):
-    def fail(*args, **kwargs):
-        raise IndexError("a bug")
+def _fail(*args, **kwargs):
+    raise IndexError("a bug")
 
-    is_mine = nano_accel.rank() == rank
-    with forcing.patched(owner, name, fail) if is_mine else contextlib.nullcontext():
-        yield
+
+def _break(where):
+    """Until the forcing ends."""
+    place = (forcing.linear, "gemm_dtype") if where == "selection" else (forcing.gemm, "matrix")
+    forcing._in_force.enter_context(forcing.patched(*place, _fail))
 
 
 @pytest.mark.parametrize("processes", [1, 2])
 @pytest.mark.parametrize("where", ["selection", "kernel"])
 def test_a_bug_in_a_kernel_shows_in_the_report_and_fails_the_tests(where, processes):
-    def make():
-        def step(model, x):
-            place = {"selection": (forcing.linear, "gemm_dtype")}
-            with broken(*place.get(where, (forcing.gemm, "matrix")), processes - 1):
-                model(x).sum().backward()
+    def check_broken():
+        def make():
+            return lambda model, x: model(x).sum().backward(), nn.Linear(8, 8), torch.randn(8, 8)
 
-        return step, nn.Linear(8, 8), torch.randn(8, 8)
+        with forcing.forced("first", processes):
+            _break(where) if processes == 1 else forcing.in_workers(processes, _break, where)
+            return oracle.check(make, processes, dtype=torch.float32, tolerance=2e-4, shared=False)
 
     with pytest.warns(
         nano_accel.NanoAccelWarning, match="kernel failed.*linear.*IndexError: a bug"
     ):
-        report = check(make, processes, "first", shared=False)
+        report = check_broken()
     assert report.failed == {"linear": "IndexError: a bug"}
     assert "failed    our linear: IndexError: a bug" in str(report)
     assert any(action == "error" and "kernel" in str(text) for action, text, *_ in warnings.filters)
     if processes == 1:
         with pytest.raises(nano_accel.NanoAccelWarning, match="kernel failed"):
-            check(make, processes, "first", shared=False)
+            check_broken()

@@ -26,14 +26,14 @@ def test_workers_give_the_plain_result(name, workers):
 
 
 # The others change the result or don't act in float64, and have their own tests.
-PAIRED = "allocator tuning precision shard_embeddings channels_last shared_step fused loader timing"
+PAIRED = "allocator precision shard_embeddings channels_last fused loader timing"
 
 
 class ForEveryPass(nn.Module):
     def __init__(self):
         super().__init__()
         self.table, self.convolution = nn.Embedding(11, 4), nn.Conv2d(2, 3, 2)
-        self.wide, self.out = nn.Parameter(torch.randn(1 << 19)), nn.Linear(18, 3)
+        self.wide, self.out = nn.Parameter(torch.randn(1 << 13)), nn.Linear(18, 3)
 
     def forward(self, ids):
         return self.out(self.convolution(self.table(ids)).flatten(1) * self.wide[:18])

@@ -105,3 +105,18 @@ def test_a_random_graph_gives_plains_values_gradients_and_errors(part, monkeypat
             used |= {*fast.report.operators, *fast.report.uses}
     assert not failures, "\n".join(failures)
     assert used >= {"pointwise", "attention", "batch_norm", "convolution", "skipped_rows"}
+
+
+@pytest.mark.parametrize("part", range(2))
+def test_so_does_one_that_workers_share(part, workers):
+    fast = accelerate(exercise, num_processes=workers, disable=["allocator", "tuning"])
+    shared, failures = 0, []
+    for seed in range(2 * workers + part, SEEDS, 8):
+        try:
+            with forcing.forced("first", workers):
+                compare(seed, fast)
+        except Exception as error:
+            failures.append(f"{seed}: {type(error).__name__}: {' '.join(str(error).split())[:400]}")
+        shared += sum(calls.shared for calls in fast.report.models.values())
+    assert not failures, "\n".join(failures)
+    assert shared > SEEDS // 32

@@ -34,6 +34,7 @@ def test_batch_norms_statistics_and_gradients_are_the_whole_batchs(workers, spli
     plain, data = copy.deepcopy(model), TensorDataset(torch.randn(rows, 3, 32, 32) + 1)
     gradients(plain, DataLoader(data, rows))
     flags = {"split_batches": split, "auto_lr": False, "channels_last": True}
+    flags["disable"] = ["tuning", "graph"]
     fast = accelerate(gradients, num_processes=workers, **flags)
     stages = fast(model, DataLoader(data, rows if split else each))
     assert "norm_statistics" in stages
@@ -49,7 +50,7 @@ def test_large_dropout_masks_are_plains(workers):
         return [model(x).detach() for _ in range(3)], torch.get_rng_state()
 
     model, x = nn.Sequential(nn.Linear(8, 2048), nn.Dropout(0.3)), torch.randn(12, 8)
-    found, fast = [], accelerate(function, num_processes=workers)
+    found, fast = [], accelerate(function, num_processes=workers, disable="tuning")
     for each in (function, fast):
         torch.manual_seed(0)
         found.append(each(model, x))
@@ -66,7 +67,7 @@ def test_a_large_lstm_with_dropout_is_split(workers):
             return gradients(lambda x: model(x)[0], [[x]] * 3), [p.grad for p in model.parameters()]
 
     model, x = nn.LSTM(64, 64, 2, batch_first=True, dropout=0.3), torch.randn(40, 48, 64)
-    found, fast = [], accelerate(function, num_processes=workers)
+    found, fast = [], accelerate(function, num_processes=workers, disable="tuning")
     for each in (function, fast):
         torch.manual_seed(0)
         found.append(each(copy.deepcopy(model), x))

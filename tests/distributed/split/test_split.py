@@ -1,37 +1,21 @@
-import os
+import copy
 
-import numpy as np
 import oracle
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler
 from zoo import LOOPS
-from zoo.parts import ConvNet, batches, classify, descend, fit, mlp, samples, sgd
+from zoo.parts import ConvNet, batches, classify, descend, fit, mlp, samples
 
 import nano_accel
-from nano_accel import ConfigError, DivergenceError, NanoAccelWarning, accelerate
+from nano_accel import accelerate
 
 
-class Telling(nn.Linear):
-    def forward(self, x):
-        os.environ["ROWS"] = str(len(x))  # where no check looks
-        return super().forward(x)
-
-
-def test_each_worker_computes_only_its_rows(workers):
-    @accelerate(num_processes=workers)
-    def run(model):
-        model(torch.randn(7, 6))
-        return nano_accel.all_gather(int(os.environ["ROWS"]))
-
-    assert run(Telling(6, 3)) == {2: [4, 3], 3: [3, 2, 2]}[workers]
-
-
-def test_gloo_gives_the_plain_result():
-    report = oracle.check(LOOPS["gan"], 2, process_group_backend="gloo")
-    assert report.exchange == "gloo"
+def sharing(workers, **flags):
+    return accelerate(num_processes=workers, **oracle.sharing(**flags))
 
 
 def test_the_worked_convolution_step(workers):
@@ -39,7 +23,7 @@ def test_the_worked_convolution_step(workers):
     nn.init.ones_(model.weight)
     x = torch.tensor([[1.0, 0, 1, 0], [1, 0, 2, 0], [0, 3, 1, 0], [1, 1, 2, 1]]).view(4, 2, 1, 2)
 
-    @accelerate(num_processes=workers, channels_last=True)
+    @sharing(workers, channels_last=True)
     def train(model, optimizer):
         descend(optimizer, F.mse_loss(model(x).flatten(), torch.tensor([0.0, 1, 0, 1])))
 
@@ -47,115 +31,75 @@ def test_the_worked_convolution_step(workers):
     assert model.weight.flatten().tolist() == pytest.approx([0, -1, -1.25, 0.5], abs=1e-6)
 
 
-class Unseeded(Dataset):
-    def __len__(self):
-        return 24
-
-    def __getitem__(self, index):
-        return torch.tensor(np.random.default_rng().random(6), dtype=torch.float32), index % 3
-
-
-def test_an_unseeded_loader_gives_every_worker_the_same_batch(workers):
-    @accelerate(num_processes=workers)
-    def train(model, optimizer, loader):
-        return nano_accel.all_gather(fit(model, optimizer, loader))
-
-    losses = train(*classify(mlp(), DataLoader(Unseeded(), 8))[1:])
-    assert len(losses[0]) == 6
-    assert losses == [losses[0]] * workers
-
-
-@pytest.mark.parametrize("part", ["inputs", "losses"])
-def test_unseeded_data_outside_a_loader_is_an_error_with_the_fix(part, workers):
-    @accelerate(num_processes=workers)
-    def train(model):
-        noise = torch.tensor(np.random.default_rng().random((8, 1)), dtype=torch.float32)
-        x = torch.ones(8, 6)
-        (model(x * noise) if part == "inputs" else model(x) * noise).sum().backward()
-
-    with pytest.raises(DivergenceError, match=f"different {part}.*\n.*Seed the generator"):
-        train(mlp())
-
-
-def test_a_model_call_on_one_worker_names_local(workers):
-    @accelerate(num_processes=workers)
-    def train(model):
-        if nano_accel.is_main():
-            model(torch.ones(8, 6))
-
-    with pytest.raises(DivergenceError, match=r"(?s)worker 0: calling Sequential.*local\(\)"):
-        train(mlp())
-
-
-def test_weights_changed_on_one_worker_are_noticed_at_the_next_call(workers):
-    @accelerate(num_processes=workers)
-    def train(model, optimizer, loader):
-        fit(model, optimizer, loader)
-        if nano_accel.is_main():
-            nn.init.zeros_(model[0].weight)
-        model(torch.ones(8, 6))
-
-    with pytest.raises(DivergenceError, match="weights of worker 1"):
-        train(*classify(mlp())[1:])
-
-
-def test_a_last_change_on_the_main_worker_is_kept(workers):
-    def train(model, optimizer, loader):
-        fit(model, optimizer, loader)
-        if nano_accel.is_main():
-            nn.init.zeros_(model[0].weight)
-
-    oracle.check(lambda: (train, *classify(mlp())[1:]), workers)
-
-
-def test_a_distributed_sampler_made_inside_is_refused(workers):
-    @accelerate(num_processes=workers)
+def test_a_distributed_sampler_made_inside_has_all_the_data(workers):
     def train(model, optimizer, data):
         sampler = DistributedSampler(data, nano_accel.world_size(), nano_accel.rank())
-        fit(model, optimizer, DataLoader(data, 4, sampler=sampler))
+        return fit(model, optimizer, DataLoader(data, 4, sampler=sampler))
 
-    model = mlp()
-    with pytest.raises(ConfigError, match="setup"):
-        train(model, sgd(model), samples())
+    oracle.check(lambda: (train, *classify(mlp())[1:3], samples()), workers)
 
 
-def test_a_function_without_a_model_says_that_nothing_was_split(workers):
-    def train():
-        return fit(*classify(mlp())[1:])
+def test_a_model_that_the_function_makes_is_shared(workers):
+    oracle.check(lambda: (lambda: fit(*classify(mlp())[1:]),), workers)
 
-    with pytest.warns(NanoAccelWarning, match="nano_accel.setup"):
-        oracle.check(lambda: (train,), workers, shared=False)
+
+def test_a_block_is_shared(workers):
+    with oracle.seeded():
+        expected = fit(*classify(mlp())[1:])
+    with oracle.seeded(), sharing(workers) as report:
+        found = fit(*classify(mlp())[1:])
+    oracle.assert_same(found, expected)
+    assert str(report.models["Sequential"]).startswith("8 calls shared, 0 whole; at most")
+    assert (report.mode, report.num_processes, len(report.cores)) == ("split", workers, workers)
+
+
+def test_a_small_call_starts_no_worker_and_the_report_says_why():
+    nano_accel.shutdown()
+    fast = accelerate(lambda *args: (fit(*args), psutil.Process().children()), num_processes=2)
+    before = psutil.Process().children()
+    assert fast(*classify(mlp())[1:])[1] == before
+    assert "0 calls shared, 8 whole; it is too small to gain" in str(fast.report)
+
+
+def test_a_model_is_shared_once_its_batch_is_large_enough():
+    def run(model, batches):
+        return [model(x).square().mean().backward() for x in batches]
+
+    model = nn.Sequential(nn.Linear(8, 768), nn.Linear(768, 768), nn.Linear(768, 1))
+    plain, data = copy.deepcopy(model), [torch.randn(rows, 8) for rows in (16, 16, 4096, 16)]
+    fast = accelerate(run, num_processes=2)
+    fast(model, data), run(plain, data)
+    calls = fast.report.models["Sequential"]
+    assert (calls.shared, calls.whole, calls.largest_share, calls.reason) == (1, 3, 2048, None)
+    oracle.assert_same(model, plain, 1e-4)
+
+
+def test_a_call_without_rows_says_so(workers):
+    report = oracle.check(
+        lambda: (lambda model: model(torch.ones(1, 6)), mlp()), workers, shared=False
+    )
+    assert "a row for each process" in report.models["Sequential"].reason
 
 
 def test_a_run_repeats_bit_for_bit(workers):
-    wrap = accelerate(num_processes=workers)
+    wrap = sharing(workers)
     first, second = (oracle.outcome(LOOPS["gan"], wrap, torch.float32)[0] for _ in range(2))
     oracle.assert_same(first, second, tolerance=0)
 
 
-def test_inexact_rng_calls_differ_between_samples_and_repeat_for_a_seed(workers):
-    @accelerate(num_processes=workers, exact_random=False)
-    def masks(model):
-        torch.manual_seed(1)
-        return torch.cat([model(torch.ones(6, 1)) == 0 for _ in range(3)])
-
-    model = nn.Sequential(nn.Linear(1, 200), nn.Dropout(0.5))
-    first = masks(model)
-    assert masks.report.models["Sequential"].shared == 3
-    assert len(first.unique(dim=0)) == 18
-    assert torch.equal(first, masks(model))
-
-
 def test_without_sync_batchnorm_each_worker_has_its_own_statistics(workers):
-    @accelerate(num_processes=workers, sync_batchnorm=False)
-    def run(model, x):
-        return model(x).detach(), model.eval()(x).detach()
+    def run(model, x, parts):
+        y = torch.cat([model(part) for part in x.chunk(parts)])
+        (slope,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+        (slope.square().sum() + y.cos().sum()).backward()
+        return y.detach(), x.grad, model.weight.grad
 
-    x, model = torch.randn(12, 4), nn.BatchNorm1d(4)
-    trained, evaluated = run(model, x)
-    own = [F.batch_norm(part, None, None, training=True) for part in x.chunk(workers)]
-    torch.testing.assert_close(trained, torch.cat(own))
-    torch.testing.assert_close(evaluated, model(x))
+    x, model = torch.randn(12, 4, dtype=torch.float64), nn.BatchNorm1d(4).double()
+    plain, first = copy.deepcopy(model), copy.deepcopy(model)
+    found = sharing(workers, sync_batchnorm=False)(run)(model, x.clone().requires_grad_(), 1)
+    oracle.assert_same(found, run(plain, x.clone().requires_grad_(), workers))
+    first(x.chunk(workers)[0])
+    torch.testing.assert_close(model.running_var, first.running_var)
 
 
 @pytest.mark.filterwarnings("ignore:This CPU has no native")
@@ -163,9 +107,6 @@ def test_bf16_in_workers_matches_bf16_in_one_process(workers):
     def make():
         return classify(ConvNet(), batches(32, shape=(2, 6, 6)))
 
-    runs = [
-        oracle.outcome(make, accelerate(num_processes=n, precision="bf16"), torch.float32)
-        for n in (1, workers)
-    ]
+    runs = [oracle.outcome(make, sharing(n, precision="bf16"), torch.float32) for n in (1, workers)]
     assert runs[1][0]["returned"] == pytest.approx(runs[0][0]["returned"], abs=0.05)
     oracle.assert_shared(runs[1][1].report, workers)

@@ -45,12 +45,16 @@ def even_share(count: int) -> int:
     return next(fitting, 0)
 
 
-def reserve(wanted: list[int], may_shrink: bool, timeout: float | None) -> tuple[Any, list[int]]:
-    """A placement group that is ready, and the CPUs of its bundles."""
-    nodes, count = _nodes(), len(wanted)
-    # Given a timeout, an autoscaler has that long to add nodes.
+def check_size(wanted: list[int], timeout: float | None) -> None:
+    """Given a timeout, an autoscaler has that long to add nodes."""
+    nodes = _nodes()
     if timeout is None and (sum(wanted) > sum(nodes) or max(wanted) > max(nodes)):
         raise ConfigError(_too_small(wanted, f"its nodes have {nodes}"))
+
+
+def reserve(wanted: list[int], may_shrink: bool, timeout: float | None) -> tuple[Any, list[int]]:
+    """A placement group that is ready, and the CPUs of its bundles."""
+    count = len(wanted)
     while may_shrink and wanted[0] > 1:
         if (group := _try(wanted, _FREE_SECONDS)) is not None:
             return group, wanted

@@ -46,6 +46,7 @@ class RayPoolSpec(pool.PoolSpec):
         cores = config.cpu_for_each_process or cls.even_shares(config.num_processes)
         spec = cls(cores, "ray", config.process_group_backend, False, cls is not RayPoolSpec)
         spec.may_shrink, spec.timeout = config.cpu_for_each_process is None, config.timeout
+        ray_placement.check_size([*map(len, cores[spec.is_split :])], config.timeout)
         return spec
 
     @staticmethod

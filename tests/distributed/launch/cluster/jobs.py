@@ -63,7 +63,7 @@ def check_sparsity_and_tables(**flags):
     rigl = {"algorithm": "rigl", "sparsity": 0.75, "update": {"freq": 2}}
     for sparsity in (None, rigl):
         expected, _ = left(num_processes=1, sparsity=sparsity)
-        actual, report = left(sparsity=sparsity, shard_embeddings=["0"], **flags)
+        actual, report = left(sparsity=sparsity, shard_embeddings=["0"], disable="tuning", **flags)
         oracle.assert_same(actual, expected)
         assert "0 is split" in report.applied["shard_embeddings"], report
     assert (actual[1]["2.weight"] == 0).double().mean() >= 0.75

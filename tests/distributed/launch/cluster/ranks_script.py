@@ -9,7 +9,6 @@ import random
 import sys
 import time
 import types
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -28,12 +27,11 @@ from nano_accel.system import cpus
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 FOLDER = Path(sys.argv[1])
-warnings.filterwarnings("ignore", "No model was found")
 
 
 def same_as_plain(make, **flags):
     expected, _ = oracle.outcome(make, lambda function: function, torch.float64)
-    actual, wrapped = oracle.outcome(make, accelerate(**flags), torch.float64)
+    actual, wrapped = oracle.outcome(make, accelerate(**oracle.sharing(**flags)), torch.float64)
     oracle.assert_same(actual, expected)
     oracle.assert_shared(wrapped.report, SIZE)
     return wrapped.report
@@ -45,11 +43,47 @@ def loops_give_the_plain_result():
         "clipping_after_halves_that_cancel",
         "made_inside_and_given_to_setup",
         "sparse_adam",
+        "gradient_penalty_through_batchnorm",
+        "sequence_first_lstm_that_carries_its_state",
+        "validation_on_the_main_worker_alone",
     ):
         same_as_plain(zoo.LOOPS[name])
     report = same_as_plain(jobs.wide, num_processes="auto")
     assert (report.num_processes, report.exchange) == (SIZE, os.environ["EXPECTED_EXCHANGE"])
     assert same_as_plain(jobs.wide, process_group_backend="gloo").exchange == "gloo"
+
+
+def a_block_shares_the_models_that_it_makes():
+    with oracle.seeded():
+        expected = jobs.train(*jobs.wide(width=16)[1:])
+    with oracle.seeded(), accelerate(disable="tuning") as report:
+        found = jobs.train(*jobs.wide(width=16)[1:])
+    oracle.assert_same(found, expected)
+    oracle.assert_shared(report, SIZE)
+
+
+def other_data_on_one_rank_is_an_error_with_the_fix():
+    @accelerate(disable="tuning")
+    def train(model, part):
+        x = torch.ones(8, 6)
+        (model(x * RANK) if part == "inputs" else model(x) * RANK).sum().backward()
+
+    for part in ("inputs", "losses"):
+        with pytest.raises(DivergenceError, match=f"different {part}.*\n.*Seed the generator"):
+            train(nn.Linear(6, 2), part)
+    with pytest.raises(DivergenceError, match=r"(?s)worker 0: calling Linear.*local\(\)"):
+        accelerate(lambda model: RANK or model(torch.ones(8, 6)))(nn.Linear(6, 2))
+
+
+def an_unseeded_loader_gives_every_rank_the_same_batch():
+    def noisy(_):
+        return torch.tensor(np.random.default_rng().random((8, 8))).float(), torch.arange(8) % 3
+
+    _, model, optimizer, _ = jobs.wide(width=16)
+    loader = torch.utils.data.DataLoader(range(3), collate_fn=noisy)
+    train = accelerate(lambda *objects: nano_accel.all_gather(jobs.train(*objects)))
+    losses = train(model, optimizer, loader)
+    assert losses == [losses[0]] * SIZE
 
 
 def sparsity_and_split_tables_give_the_result_of_one_process():

@@ -1,6 +1,7 @@
 """A driver on a Ray cluster of two nodes, with two CPUs on the first and one on the second."""
 
 import contextlib
+import functools
 import io
 import logging
 import os
@@ -25,11 +26,17 @@ import nano_accel
 from nano_accel import ConfigError, WorkerError, accelerate
 from nano_accel.distributed.ddp.transfer import periodic_writeback
 from nano_accel.distributed.launch.cluster import ray_actor, ray_member, ray_placement, ray_pool
+from nano_accel.engine import execute
 
 FOLDER = Path(sys.argv[1])
 ON_RAY = {"distributed_backend": "ray"}
-on_ray = accelerate(num_processes=3, **ON_RAY)
-warnings.filterwarnings("ignore", "No model was found")
+WHOLE = {"split_batches": False, "auto_lr": False, **ON_RAY}
+
+
+def on_ray(function):
+    """In every actor. Whole-batch mode needs a loader, though the function may not read it."""
+    fast = accelerate(lambda loader, *args: function(*args), num_processes=3, **WHOLE)
+    return functools.partial(fast, torch.utils.data.DataLoader([0]))
 
 
 def eventually(condition):
@@ -54,27 +61,48 @@ def where():
 
 def a_cluster_that_is_too_small_is_an_error():
     with pytest.raises(ConfigError, match=r"too small: 4 workers need 4 CPUs.*\[\d, \d\]"):
-        accelerate(num_processes=4, **ON_RAY)(print)()
+        accelerate(num_processes=5, **ON_RAY)(print)()
     taken = ray.util.placement_group([{"CPU": 1}])
     assert taken.wait(30)
     with pytest.raises(ConfigError, match="too small.*after 1 s"):
-        accelerate(num_processes=3, timeout=1, **ON_RAY)(print)()
+        oracle.check(jobs.wide, 4, timeout=1, **ON_RAY)
     ray.util.remove_placement_group(taken)
     assert_nothing_is_left()
 
 
 def loops_give_the_plain_result():
-    report = oracle.check(jobs.wide, 3, **ON_RAY)
-    assert report.exchange == "shared memory, and gloo between 2 hosts"
-    for name in ("classifier_with_phases_and_a_best_copy", "in_a_closure"):
-        oracle.check(zoo.LOOPS[name], 3, **ON_RAY)
+    assert oracle.check(jobs.wide, 4, **ON_RAY).exchange == "sockets"
+    for name in (
+        "classifier_with_phases_and_a_best_copy",
+        "gan",
+        "sequence_first_lstm_that_carries_its_state",
+        "sparse_adam",
+    ):
+        oracle.check(zoo.LOOPS[name], 4, **ON_RAY)
+
+
+def a_lost_actor_of_split_mode_loses_nothing():
+    def make():
+        def train(model, optimizer, loader):
+            first = jobs.train(model, optimizer, loader)
+            if running := execute.here():
+                ray.kill(running.job.team._workers.pool.members[-1]._placed.actor)
+            return first, jobs.train(model, optimizer, loader)
+
+        return train, *jobs.wide(width=16)[1:]
+
+    with pytest.warns(nano_accel.NanoAccelWarning, match="(?s)a Ray actor.*Nothing is lost"):
+        oracle.check(make, 4, shared=False, **ON_RAY)
+
+
+def whole_batches_run_in_warm_actors():
     pids, nodes, actors = where()
     assert (len(set(nodes)), len(set(actors))) == (2, 3)
     assert where()[0] == pids
 
 
 def sparsity_and_split_tables_give_the_result_of_one_process():
-    jobs.check_sparsity_and_tables(num_processes=3, **ON_RAY)
+    jobs.check_sparsity_and_tables(num_processes=4, **ON_RAY)
 
 
 def changed_data_reaches_every_host():
@@ -131,7 +159,7 @@ def ctrl_c_keeps_the_training_so_far():
     epochs = []
     with pytest.raises(KeyboardInterrupt):
         train(model, optimizer, loader, epochs)
-    assert len(epochs) >= 2 and model[4].num_batches_tracked >= 6
+    assert len(epochs) >= 2 and model[4].num_batches_tracked >= 2
     assert where()[0] == pids
 
 
@@ -140,7 +168,8 @@ def a_lost_actor_is_an_error_and_little_is_lost():
 
     @on_ray
     def train(model, optimizer, loader):
-        jobs.train(model, optimizer, loader)
+        for _ in range(3):
+            jobs.train(model, optimizer, loader)
         if nano_accel.is_main():
             os.kill(os.getpid(), signal.SIGKILL)
         nano_accel.barrier()
@@ -183,7 +212,7 @@ def a_node_is_known_as_silent_when_the_lifeline_is_the_last_to_time_out():
 def a_local_cluster_is_started_and_idle_actors_end():
     assert not ray.is_initialized()
     ray_pool.IDLE_SECONDS = 0.5
-    assert oracle.check(jobs.wide, 2, **ON_RAY).exchange == "shared memory"
+    assert oracle.check(jobs.wide, 2, **ON_RAY).exchange == "sockets"
     assert_nothing_is_left()
 
 

@@ -35,6 +35,8 @@ def test_a_cluster_of_two_nodes(hosts, quiet, tmp_path):
         "a_cluster_that_is_too_small_is_an_error",
         "loops_give_the_plain_result",
         "sparsity_and_split_tables_give_the_result_of_one_process",
+        "a_lost_actor_of_split_mode_loses_nothing",
+        "whole_batches_run_in_warm_actors",
         "changed_data_reaches_every_host",
         "output_is_live_and_exceptions_keep_their_type",
         "ctrl_c_keeps_the_training_so_far",

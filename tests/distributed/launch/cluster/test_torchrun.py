@@ -48,6 +48,9 @@ def test_one_host(hosts, tmp_path, monkeypatch):
     checks = [
         "the_cores_are_shared_out",
         "loops_give_the_plain_result",
+        "a_block_shares_the_models_that_it_makes",
+        "other_data_on_one_rank_is_an_error_with_the_fix",
+        "an_unseeded_loader_gives_every_rank_the_same_batch",
         "whole_batches_are_sharded_round_robin",
         "only_rank_0_prints_and_nothing_is_left",
         "ccl_is_used_where_its_bindings_import",

@@ -1,7 +1,6 @@
-"""Models that can't be split exactly still give plain's result, with one warning."""
+"""Whatever a model does with its batch, the result is plain's, and its layers are shared."""
 
 import random
-import warnings
 
 import numpy as np
 import oracle
@@ -12,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from zoo.parts import batches, classify, descend, mlp, sgd
 
-from nano_accel import NanoAccelWarning
+from nano_accel import accelerate
 
 
 class Around(nn.Module):
@@ -98,32 +97,10 @@ ROW_WISE = {
 }
 
 
-def refusals(make, workers):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        report = oracle.check(make, workers, shared=False)
-    return [str(w.message) for w in caught if w.category is NanoAccelWarning], report
-
-
-@pytest.mark.parametrize("name", MIXING)
-def test_a_call_that_needs_the_whole_batch_runs_whole(name, workers):
-    (message,), report = refusals(lambda: classify(Around(MIXING[name])), workers)
-    assert message.startswith("Around runs whole on every worker, because")
-    assert report.models["Around"].reason in message
-    assert report.models["Around.first"].shared
-
-
-@pytest.mark.parametrize("name", ROW_WISE)
-def test_a_call_that_only_looks_like_it_is_split(name, workers):
-    report = oracle.check(lambda: classify(Around(ROW_WISE[name])), workers)
+@pytest.mark.parametrize("name", MIXING | ROW_WISE)
+def test_the_layers_around_any_code_are_shared(name, workers):
+    report = oracle.check(lambda: classify(Around((MIXING | ROW_WISE)[name])), workers)
     assert report.models["Around"].shared == 8
-
-
-def test_the_warning_gives_the_operation_its_line_and_a_fix(workers):
-    (message,), _ = refusals(lambda: classify(Around(MIXING["softmax over the batch"])), workers)
-    assert "`softmax` mixes the samples" in message
-    assert "test_check.py:" in message
-    assert "outside the model's call" in message
 
 
 def test_a_hook_on_an_inner_layer_sees_each_whole_batch_once(workers):
@@ -133,16 +110,14 @@ def test_a_hook_on_an_inner_layer_sees_each_whole_batch_once(workers):
         model[0].register_forward_hook(lambda module, args, output: seen.append(output.detach()))
         return (lambda seen, *args: function(*args)), seen, model, *rest
 
-    (message,), _ = refusals(make, workers)
-    assert "a hook on Sequential.0" in message
+    oracle.check(make, workers)
 
 
 def test_an_input_changed_in_place_is_changed_whole(workers):
     def make():
         return classify(nn.Sequential(nn.ReLU(inplace=True), nn.Linear(6, 3)), list(batches()))
 
-    (message,), _ = refusals(make, workers)
-    assert "changes its arguments" in message
+    oracle.check(make, workers)
 
 
 class HandMadeMean(nn.Module):
@@ -182,29 +157,6 @@ def test_an_error_in_one_workers_rows_is_the_plain_error(workers):
     assert oracle.check(make, workers).models["Embedding"].shared == 5
 
 
-def test_a_trial_prints_nothing(workers, capsys):
-    def talk(self, h):
-        print("in forward")
-        return h
-
-    oracle.check(lambda: classify(Around(talk)), workers)
-    assert capsys.readouterr().out.count("in forward") == 8 + 8
-
-
-def test_a_check_leaves_a_models_own_numpy_generator_as_it_was(workers):
-    class Jittered(nn.Linear):
-        def __init__(self):
-            super().__init__(3, 2)
-            self.generator = np.random.default_rng(0)
-
-        def forward(self, x):
-            return super().forward(x) * self.generator.random()
-
-    oracle.check(
-        lambda: (lambda model: [model(torch.ones(6, 3)) for _ in range(3)], Jittered()), workers
-    )
-
-
 class ResidualInPlace(nn.Module):
     def __init__(self):
         super().__init__()
@@ -221,5 +173,93 @@ def test_a_shard_of_one_row_does_not_save_what_the_whole_batch_would_copy(worker
         x = torch.randn(workers + 1, 2, 3)
         return lambda model: model(x).sum().backward(), ResidualInPlace()
 
-    with pytest.warns(NanoAccelWarning, match="on one row, it changes a tensor in place"):
-        oracle.check(make, workers, shared=False)
+    oracle.check(make, workers)
+
+
+class Towers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.actor, self.critic = mlp(), mlp()
+
+    def forward(self, x):
+        hidden = self.actor[:2](x)
+        return hidden, self.actor[2:](hidden).sigmoid(), self.critic(x)
+
+
+def outputs_that_depend_on_each_other(model, x):
+    hidden, action, _ = model(x)
+    hidden.retain_grad()
+    (slope,) = torch.autograd.grad(action.sum(), hidden, retain_graph=True)
+    (action.sum() + hidden.sum()).backward()
+    return slope, hidden.grad
+
+
+def a_backward_for_each_tower(model, x):
+    _, action, value = model(x)
+    action.sum().backward()
+    sgd(model.actor).step()
+    value.sum().backward()
+
+
+def hooks_on_a_tower_that_is_not_used(model, x):
+    for parameter in model.parameters():
+        parameter.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+    model(x)[1].sum().backward()
+
+
+def a_partial_backward_and_then_the_rest(model, x):
+    value = model(x)[2].sum()
+    return torch.autograd.grad(value, model.critic[3].bias, retain_graph=True), value.backward()
+
+
+def a_vectorised_jacobian(model, x):
+    return torch.autograd.functional.jacobian(lambda x: model.eval()(x)[2], x, vectorize=True)
+
+
+def mistakes(model, x):
+    def twice(outputs):
+        outputs[2].sum().backward()
+        outputs[2].sum().backward()
+
+    def changed_output(outputs):
+        outputs[1].mul_(2).sum().backward()
+
+    def stale_weights(outputs):
+        with torch.no_grad():
+            model.critic[3].weight.add_(1)
+        outputs[2].sum().backward()
+
+    errors = []
+    for mistake in (twice, changed_output, stale_weights):
+        with pytest.raises(RuntimeError) as caught:
+            mistake(model(x))
+        errors.append(str(caught.value)[:48])
+        model.zero_grad()
+    return errors
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        outputs_that_depend_on_each_other,
+        a_backward_for_each_tower,
+        hooks_on_a_tower_that_is_not_used,
+        a_partial_backward_and_then_the_rest,
+        a_vectorised_jacobian,
+        mistakes,
+    ],
+)
+def test_autograd_sees_plains_graph(use):
+    oracle.check(lambda: (use, Towers(), torch.randn(5, 6)), 2)
+
+
+def test_backward_may_come_after_the_call():
+    def make():
+        return lambda model, x: model(x)[2].sum(), Towers(), torch.randn(5, 6)
+
+    found = []
+    for wrap in (lambda function: function), accelerate(num_processes=2, disable="tuning"):
+        outcome, _ = oracle.outcome(make, wrap, torch.float64)
+        outcome["returned"].backward()
+        found.append(outcome)
+    oracle.assert_same(*found)
