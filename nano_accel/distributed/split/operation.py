@@ -85,6 +85,8 @@ class Operation:
     # Whether it is worth sharing when all its operands are whole.
     starts: bool = False
     macs: int = 0
+    # The operands that autograd saves.
+    saves: Sequence[int] = ()
 
     def __call__(self, operands: Sequence[Tensor], shape: Sequence[int], **more: Any) -> Any:
         if self.kind in ("reshape", "expand"):

@@ -29,9 +29,10 @@ class Kept:
 
     stage: Stage
     leaves: list[Tensor]
-    # By the place of each output that has a gradient: its edge, and its version counter.
+    # By their places, the edges of the outputs that have a gradient.
     roots: dict[int, Any]
-    counters: dict[int, Tensor]
+    # Each output's version counter.
+    counters: list[Tensor]
 
 
 class Share:
@@ -60,7 +61,7 @@ class Share:
                 outputs = compiled(*leaves) if compiled else self.call(run, leaves)
             learning = [n for n, port in enumerate(stage.outputs) if port.meta.requires_grad]
             roots = {n: torch_private.edge_of(outputs[n]) for n in learning}
-        counters = {n: torch_private.version_counter(outputs[n]) for n in learning}
+        counters = [*map(torch_private.version_counter, outputs)] if roots else []
         return [each.detach() for each in outputs], Kept(stage, leaves, roots, counters)
 
     def backward(

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,8 @@ from nano_accel.distributed.split.stage import Stage
 from nano_accel.distributed.split.team import Abandoned, Begun, Team
 from nano_accel.graph import steps
 from nano_accel.graph.nodes import Node
-from nano_accel.system import torch_private
+from nano_accel.ops.layouts import Relaid
+from nano_accel.system import copy_on_write, torch_private
 
 # They begin as PyTorch's do.
 _SECOND_BACKWARD = (
@@ -66,15 +67,42 @@ def run(stage: Stage, inputs: list[Tensor], host: Host) -> tuple[list[Tensor], b
     return outputs, False
 
 
+class _Input(NamedTuple):
+    """For computing a stage again. A weight has no `copy`, which its next step would pay for."""
+
+    tensor: Tensor
+    version: int
+    copy: Tensor | None
+
+    @classmethod
+    def of(cls, x: Tensor) -> _Input:
+        if isinstance(x, nn.Parameter):
+            return cls(x, torch_private.version(x), None)
+        copy = None if copy_on_write.has_outside_writers(x) else copy_on_write.copy_of(x.detach())
+        # Not the object itself, which may be handed to the user, and moved in the graph.
+        return cls(
+            Relaid.apply(x, None) if x.requires_grad else x.detach(), torch_private.version(x), copy
+        )
+
+    @property
+    def has_changed(self) -> bool:
+        return torch_private.version(self.tensor) != self.version
+
+    def as_it_was(self, is_written: bool) -> Tensor:
+        if is_written:
+            return self.tensor.clone()
+        return Relaid.apply(
+            self.tensor, lambda x: x.detach() if self.copy is None else self.copy.detach()
+        )
+
+
 class _Pass:
     """One forward pass of a stage, until its backward has run."""
 
     def __init__(self, stage: Stage, inputs: list[Tensor], begun: Begun, host: Host) -> None:
         self._stage, self._host = stage, host
         self._begun: Begun | None = begun
-        # A view, since the object itself may be handed to the user.
-        self._inputs = [x if isinstance(x, nn.Parameter) else x.view_as(x) for x in inputs]
-        self._versions = [*map(torch_private.version, inputs)]
+        self._inputs = [*map(_Input.of, inputs)]
         # Of the outputs: their version counters, and their first versions.
         self._counters: dict[int, tuple[Tensor, int]] = {}
         # The outputs through which backward may still go.
@@ -95,6 +123,7 @@ class _Pass:
         for place in self._open:
             own = (token for reach, token in tokens.items() if place in reach)
             outputs[place] = _Output.apply(self, place, [outputs[place]], *own)
+        for place in self._stage.held:
             counter = torch_private.version_counter(outputs[place])
             self._counters[place] = counter, torch_private.version(counter)
         return outputs
@@ -150,16 +179,14 @@ class _Pass:
     def _whole_gradients(self, given: dict[int, Tensor]) -> dict[int, Tensor]:
         stage, differentiates = self._stage, torch.is_grad_enabled()
         places = stage.reached(given)
-        unread = stage.reached(self._open - {*given})
-        for place, (x, version) in enumerate(zip(self._inputs, self._versions, strict=True)):
-            if torch_private.version(x) != version and (place in places or place not in unread):
-                raise RuntimeError(_CHANGED.format(shape=[*x.shape]))
+        unread = {*stage.reached(self._open - {*given})}.difference(places)
+        for place, each in enumerate(self._inputs):
+            is_lost = each.copy is None or stage.saves(place)
+            if each.has_changed and is_lost and place not in unread:
+                raise RuntimeError(_CHANGED.format(shape=[*each.tensor.shape]))
         with torch_private.unobserved(), torch_private.without_saved_tensor_hooks():
             with stage.mode.entered():
-                own = [
-                    x.clone() if place in stage.written else x.view_as(x)
-                    for place, x in enumerate(self._inputs)
-                ]
+                own = [x.as_it_was(n in stage.written) for n, x in enumerate(self._inputs)]
                 outputs = stage.run_whole(own, self._host.team.size)
             roots, leaves = tuple(outputs[n] for n in given), tuple(own[n] for n in places)
             found = torch_private.gradients(roots, (*given.values(),), leaves, True, differentiates)

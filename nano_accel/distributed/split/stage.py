@@ -64,6 +64,10 @@ class Stage:
         """The places of the inputs that it updates."""
         return [~step.operands[place] for step in self.steps for place in step.operation.writes]
 
+    def saves(self, place: int) -> bool:
+        """Whether plain would save that input for backward."""
+        return any(step.operands[n] == ~place for step in self.steps for n in step.operation.saves)
+
     @functools.cached_property
     def tables(self) -> dict[int, bool]:
         """The inputs that are only looked up, and whether each is to have a sparse gradient."""

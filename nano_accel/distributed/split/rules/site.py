@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from nano_accel.distributed.split.operation import Axis, Mode, Operation, Slot
 from nano_accel.graph.nodes import Call, Meta
-from nano_accel.graph.rules import Signature
+from nano_accel.graph.rules import Signature, signature
 from nano_accel.system import pytree, torch_private
 
 # It takes the site, and then the function's own arguments, and gives the axes. None, or any
@@ -34,6 +34,7 @@ class Site:
         # As in `Operation` and in `Signature`.
         self.kind, self.starts, self.macs = "other", False, 0
         self.writes: Sequence[Tensor] = ()
+        self._saved: list[Tensor] = []
         self.prepare: Callable[..., list[Tensor] | None] | None = None
 
     def _faked(self, tensor: Tensor) -> Tensor:
@@ -51,7 +52,8 @@ class Site:
 
     @functools.cached_property
     def result(self) -> Any:
-        return self.function(*self.args, **self.kwargs)
+        with signature.noting_saved() as self._saved:
+            return self.function(*self.args, **self.kwargs)
 
     @property
     def outputs(self) -> list[Tensor]:
@@ -103,25 +105,28 @@ class Site:
             [places[id(each)] for each in self.writes],
             self.starts,
             self.macs,
+            [n for n in signature.places_of(self._saved, operands, self.outputs[0]) if n >= 0],
         )
         own = {id(each): place for place, each in enumerate(self.tensors)}
         given = [own[id(each)] for each in operands if id(each) in own]
         starts = operation.starting(size, 0) is not None
         found = [
-            Signature(_call(operation, place), given, starts, self.in_place, self.prepare)
-            for place in range(len(operation.outputs))
+            Signature(_call(operation, place, saves), given, starts, self.in_place, self.prepare)
+            for place, output in enumerate(self.outputs)
+            for saves in [signature.places_of(self._saved, operands, output)]
         ]
         return found[0] if isinstance(self.result, Tensor) else found
 
 
-def _call(operation: Operation, place: int) -> Call:
+def _call(operation: Operation, place: int, saves: list[int]) -> Call:
     return Call(
         operation.kind,
         operation.function.__name__,
         operation.outputs[place],
         operation,
         {"place": place},
-        writes=operation.writes,
+        saves,
+        operation.writes,
         is_view=operation.is_view,
     )
 
