@@ -22,7 +22,8 @@ _SPIN_SECONDS = 0.005
 # A payload's length, and how many interrupts its sender has received: -1 while it is shielded.
 _HEADER = struct.Struct("Ii")
 # A signal is one byte. Its two low bits count the rounds that its sender has completed. It has
-# reached the next, or with _LEFT never will. _REGROUPED marks the rounds after `regroup`.
+# reached the next, or with _LEFT never will. Rank 0's arrival stands for that of all the others.
+# _REGROUPED marks the rounds after `regroup`.
 _LEFT, _REGROUPED, _BROKEN = 4, 8, 16
 
 
@@ -56,8 +57,7 @@ class ShmHandles(NamedTuple):
 
     def abandon(self) -> None:
         """Cancels every rank's barriers, because one of them is dead."""
-        for _, outbox in self.pipes:
-            os.write(outbox, bytes([_BROKEN]))
+        _signal([outbox for _, outbox in self.pipes], _BROKEN)
 
 
 class ShmTransport(Transport):
@@ -65,12 +65,18 @@ class ShmTransport(Transport):
 
     The slots are double-buffered, by odd and even rounds. No rank can be two rounds ahead, so one
     barrier a round is enough. The pipes are also the memory fence that ARM needs.
+
+    The barrier is centralised, at 2(N-1) writes: rank 0 gathers the arrivals and releases the
+    others. Only leaving is told to all, since rank 0 may be in the user's code and not forward it.
     """
 
     def __init__(self, handles: ShmHandles, rank: int, spin: bool) -> None:
         self.rank, self.size = rank, len(handles.pipes)
         self._inbox, self.abandon = handles.pipes[rank][0], handles.abandon
         self._outboxes = [pipe[1] for other, pipe in enumerate(handles.pipes) if other != rank]
+        self._partners = self._outboxes[:1] if rank else self._outboxes
+        # Of two ranks, each one's arrival is the other's release, which spares them a hop.
+        self._releases = rank == 0 and self.size > 2
         self._poll = select.poll()
         self._poll.register(self._inbox, select.POLLIN)
         self._spin = _SPIN_SECONDS if spin else 0.0
@@ -91,12 +97,12 @@ class ShmTransport(Transport):
         self.reset()
 
     def leave(self) -> None:
-        self._signal(self._stage + _LEFT + self.rounds % 4)
+        _signal(self._outboxes, self._stage + _LEFT + self.rounds % 4)
         if not self._stage:
-            self._signal(_REGROUPED + _LEFT)
+            _signal(self._outboxes, _REGROUPED + _LEFT)
 
     def regroup(self) -> bool:
-        self._signal(_LEFT + self.rounds % 4)
+        _signal(self._outboxes, _LEFT + self.rounds % 4)
         self._stage, self.rounds, self.closed = _REGROUPED, 0, False
         try:
             self._round()  # with no payload: others may still be reading the slots
@@ -143,27 +149,26 @@ class ShmTransport(Transport):
 
     def _round(self) -> None:
         own = self._stage + self.rounds % 4
-        self._signal(own)
+        if not self._releases:
+            _signal(self._partners, own)
         self.waiting_since = started = time.monotonic()
         try:
             while True:
                 self._receive_signals()
                 self._check()
-                if self._arrived[own] == self.size - 1:
+                if self._arrived[own] == len(self._partners):
                     break
                 self.sleep(started + self._spin)
         finally:
             self.waiting_since = None
+        if self._releases:
+            _signal(self._partners, own)
         self._arrived[own] = 0
         self.rounds += 1
 
     def _check(self) -> None:
         if self.closed or self.broken or self.rounds >= self._missed[self._stage]:
             raise Cancelled
-
-    def _signal(self, signal: int) -> None:
-        for outbox in self._outboxes:
-            os.write(outbox, bytes([signal]))
 
     def _receive_signals(self) -> None:
         for signal in os.read(self._inbox, 4096) if self._poll.poll(0) else b"":
@@ -176,3 +181,8 @@ class ShmTransport(Transport):
                 self._missed[stage] = min(self._missed[stage], before + (signal - before) % 4)
             else:
                 self._arrived[signal] += 1
+
+
+def _signal(outboxes: list[int], signal: int) -> None:
+    for outbox in outboxes:
+        os.write(outbox, bytes([signal]))
