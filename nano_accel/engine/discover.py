@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from nano_accel.engine.job import Job
-from nano_accel.system import object_graph
+from nano_accel.system import object_graph, torch_private
 
 # A longer container is data. A model in one is taken in when it is first used.
 _LONGEST_CONTAINER = 1000
@@ -32,7 +32,7 @@ def roots(
 def objects(starts: Iterable[tuple[str, Any]]) -> list[Any]:
     """The modules, optimizers and loaders in the object graph of `starts`."""
     nodes = (node for _, node in object_graph.walk(starts, _may_hold_more))
-    return [node for node in nodes if isinstance(node, (nn.Module, Optimizer, DataLoader))]
+    return [n for n in nodes if isinstance(n, (nn.Module, DataLoader)) or _steps_itself(n)]
 
 
 def other_device(job: Job, starts: Iterable[tuple[str, Any]]) -> str | None:
@@ -49,4 +49,17 @@ def _may_hold_more(node: Any) -> bool:
         return len(node) <= _LONGEST_CONTAINER
     if isinstance(node, nn.Module):  # one that trains itself may keep its optimizer and loader
         return any(isinstance(value, (Optimizer, DataLoader)) for value in vars(node).values())
-    return not isinstance(node, (Optimizer, DataLoader, Dataset))
+    if isinstance(node, Optimizer):
+        return any(map(_holds_an_optimizer, vars(node).values()))
+    return not isinstance(node, (DataLoader, Dataset))
+
+
+def _holds_an_optimizer(value: Any) -> bool:
+    if isinstance(value, (list, tuple, dict)):
+        value = next(iter(value.values() if isinstance(value, dict) else value), None)
+    return isinstance(value, Optimizer)
+
+
+def _steps_itself(node: Any) -> bool:
+    """A wrapper that skips `Optimizer.__init__` runs no step hooks. Passes see those inside it."""
+    return isinstance(node, Optimizer) and torch_private.runs_step_hooks(type(node).step)

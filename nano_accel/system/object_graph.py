@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import logging
+import struct
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -85,9 +86,20 @@ def class_attributes(cls: type) -> dict[str, Any]:
     return {
         name: value
         for name, value in vars(cls).items()
-        if isinstance(value, types.FunctionType)
+        if _is_method(value)
         or not (name.startswith(("__", "_abc_")) or isinstance(value, types.MemberDescriptorType))
     }
+
+
+def _is_method(value: Any) -> bool:
+    is_wrapped = isinstance(value, (staticmethod, classmethod))
+    return isinstance(value.__func__ if is_wrapped else value, types.FunctionType)
+
+
+def has_native_state(cls: type) -> bool:
+    """Whether its instances hold more than their attributes, as those of a class in C may."""
+    pointers = len(_slots(cls)) + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)
+    return cls.__basicsize__ > object.__basicsize__ + pointers * struct.calcsize("P")
 
 
 @functools.lru_cache(maxsize=512)

@@ -10,7 +10,7 @@ import logging
 import operator
 import random
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -62,6 +62,16 @@ class Snapshot:
             elif not _ASPECTS[aspect].same(old, new):
                 found.append(Change(owner, aspect, old, new))
         return found
+
+    def bindings(self, ids: Container[int]) -> list[Change]:
+        """The attributes and globals that are bound to one of these objects, as if just set."""
+        named = ((owner, aspect) for owner, aspect, old in self._states if isinstance(old, dict))
+        return [
+            Change(owner, aspect, None, {name: value})
+            for owner, aspect in named
+            for name, value in _ASPECTS[aspect].read(owner).items()
+            if id(value) in ids
+        ]
 
     def restore(self) -> list[Change]:
         """Undoes every change since the snapshot, and gives the changes."""

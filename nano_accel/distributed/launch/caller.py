@@ -1,4 +1,4 @@
-"""One call, from the caller's side: send it, supervise it, and write its results back."""
+"""A whole-batch call, from the caller's side: send it, supervise it, and write its results back."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from nano_accel import report
 from nano_accel.distributed.ddp.transfer import (
     context,
     files,
@@ -124,15 +123,12 @@ def _table_tensors(job: Job) -> Iterator[torch.Tensor]:
 def _send(workers: Pool, job: Job, pickled: bytes, spans: list[Span], arenas: list[Arena]) -> None:
     workers.begin_call()
     import_context = context.ImportContext.here()
-    core_counts = [len(cores) for cores in workers.spec.cores]
     with _standard_streams() as streams:
         for member in workers.members:
-            # Replicas must round alike, and the thread count changes the order of sums.
-            threads = min(core_counts) if job.mode == report.SPLIT else core_counts[member.rank]
             call = Call(
                 workers.calls_made,
                 import_context,
-                threads,
+                len(workers.spec.cores[member.rank]),
                 pickled,
                 spans,
                 periodic_writeback.SECONDS,

@@ -1,4 +1,4 @@
-"""A worker's main loop: join the process group, then run one call after another."""
+"""A whole-batch worker's main loop: join the process group, then run one call after another."""
 
 from __future__ import annotations
 
@@ -19,7 +19,6 @@ from typing import Any
 
 import torch
 
-from nano_accel import report
 from nano_accel.distributed.comm import memfd
 from nano_accel.distributed.comm.gloo import GlooGroup
 from nano_accel.distributed.comm.group import Group
@@ -29,7 +28,7 @@ from nano_accel.distributed.comm.transport import Cancelled
 from nano_accel.distributed.ddp.transfer import channel, context, parts, pickling, writeback
 from nano_accel.distributed.ddp.transfer.arena import Arena
 from nano_accel.distributed.ddp.transfer.channel import Channel
-from nano_accel.distributed.ddp.transfer.files import Files
+from nano_accel.distributed.ddp.transfer.files import Files, add_advice
 from nano_accel.distributed.ddp.transfer.messages import (
     Call,
     Done,
@@ -50,7 +49,7 @@ from nano_accel.engine import discover, execute
 from nano_accel.engine.job import Job
 from nano_accel.engine.step_tracker import StepTracker
 from nano_accel.errors import TransferError
-from nano_accel.system import cpus, random_state, usercode
+from nano_accel.system import cpus, random_state, torch_private, usercode
 from nano_accel.system.patching import collector_paused
 
 
@@ -134,7 +133,7 @@ class Worker:
             written: set[str] = set()
             self._group.reset()
             with self._stopper.during(call.number):
-                ending = self._run(call, unpickler, arenas[1], streams, written)
+                ending = self._run(call, unpickler, arenas[1], streams, written, stack)
             interrupts, modules = self._group.transport.interrupts_raised, self._new_user_modules()
             return Done(*ending, interrupts, written, modules, self._stopper.has_cut_an_import)
 
@@ -145,6 +144,7 @@ class Worker:
         arena: Arena,
         streams: list[int],
         written: set[str],
+        afterwards: contextlib.ExitStack,
     ) -> tuple[Failure | None, Results | None, int]:
         numbers = functools.cache(unpickler.numbers)
         try:
@@ -159,6 +159,9 @@ class Worker:
             self._group.transport.leave()
             return _transfer_failure("A worker could not rebuild the call", error), None, 0
         job = Job(work.config, work.objects, work.notes, self._group)
+        for loader in job.loaders:
+            # Left to the cycle collector, each of its persistent processes takes 5 s to end.
+            afterwards.callback(setattr, loader, torch_private.LOADER_ITERATOR, None)
         function = functools.partial(Stopper.stoppable, work.function)
         if torch.get_num_threads() != call.threads:
             torch.set_num_threads(call.threads)
@@ -184,7 +187,7 @@ class Worker:
         tracker = _SavingTracker(saver, leaving)
         with (
             context.applied(work.settings),
-            self._files.watching(written, alike=job.mode == report.SPLIT),
+            self._files.watching(written, alike=False),
             self._relay.live(work.output, streams, numbers),
             waits_timed(self._group.transport, self._calls, work.config.timeout),
         ):
@@ -230,6 +233,8 @@ def _gloo_group(transport: ShmTransport, backend: str) -> Group:
 
 def _failure(error: BaseException, numbers: dict[int, int]) -> Failure:
     summary = traceback.format_exception_only(error)[0].strip()
+    text = "".join(traceback.format_exception(error))
+    add_advice(error)
     try:
         pickled = pickling.dumps(error, numbers)
     except Exception:
@@ -238,7 +243,6 @@ def _failure(error: BaseException, numbers: dict[int, int]) -> Failure:
             pickled = pickling.dumps(type(error).__new__(type(error), str(error)), numbers)
         except Exception:
             pickled = b""
-    text = "".join(traceback.format_exception(error))
     return Failure(pickled, summary, text, isinstance(error, Cancelled))
 
 

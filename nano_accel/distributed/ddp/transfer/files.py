@@ -14,6 +14,7 @@ import secrets
 import shutil
 import struct
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,6 +30,12 @@ _ENTRY = struct.Struct("16sQQ")
 _ENTRIES = 1 << 16
 # After the entries, for each worker, the folder of the draft that it is writing.
 _DRAFTS, _PATH_BYTES = _ENTRIES * _ENTRY.size, 4096
+_FILE_ERRORS = FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError
+_ADVICE = (
+    "Every worker runs the whole function, so another may have made, moved or removed this file "
+    "first.\nChange files under `if nano_accel.is_main():`, and call `nano_accel.barrier()` "
+    "before the others read them."
+)
 
 
 class Files:
@@ -59,6 +66,9 @@ class Files:
         self._written, self._alike = written, alike
         try:
             yield
+        except Exception as error:
+            add_advice(error)
+            raise
         finally:
             self._written = None
 
@@ -137,6 +147,27 @@ class Files:
 def _can_replace(path: str) -> bool:
     ordinary = not os.path.exists(path) or (os.path.isfile(path) and os.access(path, os.W_OK))
     return ordinary and os.access(os.path.dirname(path), os.W_OK)
+
+
+def add_advice(error: BaseException) -> None:
+    """Adds a note that names `is_main()`, if `error` or one of its causes is about a file."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and not any(link is each for each in chain):
+        chain.append(link)
+        link = link.__cause__ if link.__suppress_context__ else link.__context__
+    if any(map(_is_about_a_file, chain)) and _ADVICE not in getattr(error, "__notes__", ()):
+        with contextlib.suppress(AttributeError):  # a frozen dataclass takes no note
+            error.add_note(_ADVICE)
+
+
+def _is_about_a_file(error: BaseException) -> bool:
+    if isinstance(error, OSError):
+        return error.filename is not None or isinstance(error, (*_FILE_ERRORS, shutil.Error))
+    # How `torch.save` reports a missing folder, and `torch.load` a file that is half written.
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_torchs = files[-1:] == [torch.serialization.__file__]
+    return is_torchs and isinstance(error, (RuntimeError, EOFError))
 
 
 def remove_drafts(ledger: int, workers: int) -> None:

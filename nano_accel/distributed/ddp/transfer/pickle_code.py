@@ -27,7 +27,7 @@ from nano_accel.system.usercode import Namespace
 
 _IDENTITY = ("__name__", "__file__", "__package__")
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__")
-_METHODS = (types.FunctionType, staticmethod, classmethod, property)
+_METHODS = (types.FunctionType, staticmethod, classmethod, property, functools.cached_property)
 # An imported module makes its own, and one process's lock means nothing in another.
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
@@ -71,7 +71,10 @@ class CodeReducer:
             if not overlaid:
                 return NotImplemented
             place = sys.modules[cls.__module__], cls.__qualname__
-            return _find, place, (Overlay, _class_state(cls)), None, None, _overlay_class
+            # Pickling the classes that it inherits from lays theirs over too.
+            inherited = [*filter(usercode.is_user_class, (*cls.__mro__[1:], type(cls)))]
+            state = Overlay, _class_state(cls), inherited
+            return _find, place, state, None, None, _overlay_class
         if len(by_value) < 6:
             return by_value
         build, arguments, state, _, _, finish = by_value
@@ -269,7 +272,7 @@ def _finish_function(function: types.FunctionType, state: tuple[Any, ...]) -> No
         overlay.bind(home, {function.__qualname__: function})
 
 
-def _overlay_class(cls: type, state: tuple[Overlay, dict[str, Any]]) -> None:
+def _overlay_class(cls: type, state: tuple[Any, ...]) -> None:
     state[0].set_class(cls, state[1])
 
 

@@ -160,7 +160,8 @@ def holder(owner: nn.Module | Optimizer | DataLoader[Any]) -> Any:
     """Sends every attribute, where PyTorch's own pickling would drop some or refuse."""
     state = dict(vars(owner))
     if isinstance(owner, Optimizer):
-        return _optimizer, (type(owner),), state, None, None, _set_attributes
+        arguments = type(owner), torch_private.runs_step_hooks(type(owner).step)
+        return _optimizer, arguments, state, None, None, _set_attributes
     methods = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
     # By the class that defines each: torch.compile replaces those of `Module` with its own.
     kinds = (kind for kind in type(owner).__mro__ if kind is not nn.Module)
@@ -177,11 +178,12 @@ def _blank(kind: type) -> Any:
     return object.__new__(kind)
 
 
-def _optimizer(kind: type[Optimizer]) -> Optimizer:
-    optimizer = object.__new__(kind)
-    # Before its state is unpickled: a scheduler's wrapper in it refers to the class's `step`.
-    torch_private.enable_step_hooks(optimizer)
-    return optimizer
+def _optimizer(kind: type[Optimizer], runs_hooks: bool) -> Optimizer:
+    """A class that skips `Optimizer.__init__` has no tables of hooks, and must not look for any."""
+    if runs_hooks:
+        # Before its state is unpickled: a scheduler's wrapper in it refers to the class's `step`.
+        torch_private.enable_step_hooks(object.__new__(kind))
+    return object.__new__(kind)
 
 
 def _set_attributes(owner: Any, state: dict[str, Any]) -> None:

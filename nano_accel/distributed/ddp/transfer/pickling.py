@@ -14,7 +14,7 @@ import random
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import cloudpickle
@@ -23,7 +23,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from nano_accel.distributed.ddp.transfer import pickle_code, pickle_data, progress
+from nano_accel.distributed.ddp.transfer import native_state, pickle_code, pickle_data, progress
 from nano_accel.distributed.ddp.transfer.pickle_code import Globals, Overlay
 from nano_accel.distributed.ddp.transfer.spans import Incoming, Outgoing
 from nano_accel.system import object_graph, torch_private
@@ -94,7 +94,10 @@ class Pickler(cloudpickle.Pickler):
 
 
 class ReturnPickler(Pickler):
-    """Writes a worker's reply. `numbers` maps the id of each object that it was sent."""
+    """Writes a worker's reply. `numbers` maps the id of each object that it was sent.
+
+    `replaced` has the ids of the extension objects that go back as new ones.
+    """
 
     overlays = False
 
@@ -103,12 +106,18 @@ class ReturnPickler(Pickler):
         numbers: dict[int, int],
         outgoing: Outgoing | None = None,
         received: Incoming | None = None,
+        replaced: Container[int] = (),
     ) -> None:
-        self._numbers = numbers
+        self._numbers, self._replaced = numbers, replaced
         super().__init__(outgoing, received)
 
     def persistent_id(self, value: Any) -> int | None:
-        return self._numbers.get(id(value))
+        return None if id(value) in self._replaced else self._numbers.get(id(value))
+
+    def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._replaced:
+            return native_state.reduce(value)
+        return super().reducer_override(value)
 
 
 class Unpickler(pickle.Unpickler):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from torch.utils.hooks import RemovableHandle
 
-from nano_accel.distributed.ddp.transfer import parts, pickling, unsendable
+from nano_accel.distributed.ddp.transfer import native_state, parts, pickling, unsendable
 from nano_accel.distributed.ddp.transfer.arena import Arena
 from nano_accel.distributed.ddp.transfer.messages import Results
 from nano_accel.distributed.ddp.transfer.pickling import Pickler, ReturnPickler, Table, Unpickler
@@ -21,6 +22,8 @@ from nano_accel.system import object_graph, random_state, snapshot, torch_privat
 from nano_accel.system.snapshot import Change, Names, Snapshot
 
 _NAMED = ("attributes", "class", "globals")
+# Each instance that chooses its own state, with the names of some of its attributes.
+Copied = list[tuple[Any, list[str]]]
 
 
 class _Effects(NamedTuple):
@@ -32,45 +35,50 @@ class _Effects(NamedTuple):
     parts: parts.Parts
 
 
-def copied_attributes(pickler: Pickler, table: Table) -> list[tuple[Any, str]]:
+def copied_attributes(pickler: Pickler, table: Table) -> Copied:
     """The attributes that a `__getstate__` has sent as copies, or has left to be rebuilt."""
     sent = set(map(id, table.values())) if pickler.self_pickling else set()
-    return [
-        (owner, name)
-        for owner in pickler.self_pickling
-        for name, value in object_graph.attributes(owner).items()
-        if type(value) not in object_graph.ATOMS and id(value) not in sent
-    ]
+    return [(owner, _attributes_outside(sent, owner)) for owner in pickler.self_pickling]
+
+
+def _attributes_outside(ids: Container[int], owner: Any) -> list[str]:
+    held = object_graph.attributes(owner).items()
+    return [name for name, v in held if type(v) not in object_graph.ATOMS and id(v) not in ids]
 
 
 class ChangeTracker:
     """Worker 0's snapshot of the objects as they arrived, from which it finds the changes."""
 
-    def __init__(self, unpickler: Unpickler, copied: list[tuple[Any, str]]) -> None:
+    def __init__(self, unpickler: Unpickler, copied: Copied) -> None:
         assert unpickler.incoming is not None
         self._incoming, self._numbers = unpickler.incoming, unpickler.numbers()
         arrivals = list(unpickler.arrivals())
         self._snapshot = Snapshot([*arrivals, *unpickler.overlay.watched()])
         self._versions = _versions(arrivals)
+        self._natives = native_state.NativeStates(arrivals, self._numbers)
+        self._replaced: set[int] = set()
         # The caller has no counterpart to change in place, so these are replaced if they change.
         self._copies = []
-        for owner, name in copied:
-            start = [(name, object_graph.attributes(owner).get(name))]
-            parts = [part for _, part in object_graph.walk(start, _is_data)]
-            self._copies.append((owner, name, Snapshot(parts), _versions(parts)))
+        self._self_pickling = {id(owner) for owner, _ in copied}
+        for owner, names in copied:
+            # A `__setstate__` may make copies too.
+            for name in dict.fromkeys([*names, *_attributes_outside(self._numbers, owner)]):
+                start = [(name, object_graph.attributes(owner).get(name))]
+                parts = [part for _, part in object_graph.walk(start, _is_data)]
+                self._copies.append((owner, name, Snapshot(parts), _versions(parts)))
 
     def results(self, job: Job, value: Any, roots: unsendable.Roots, arena: Arena) -> Results:
         for storage in self._incoming.settle():
             del self._numbers[id(storage)]
+        refusal, left_out = None, list[str]()
         effects = _Effects(
-            self._changes(),
+            [*self._changes(), *self._replacements(roots, left_out)],
             _written(self._versions),
             random_state.get(),
             RemovableHandle.next_id,
             job.report,
             job.parts or {},
         )
-        refusal, left_out = None, list[str]()
         try:
             pickled, outgoing = self._pickle(effects, value, job)
         except Exception:
@@ -90,9 +98,26 @@ class ChangeTracker:
         # A gradient is only accepted once both tensors have their final shape and dtype.
         return sorted(changes, key=lambda change: change.aspect != "data")
 
+    def _replacements(self, roots: unsendable.Roots, left_out: list[str]) -> list[Change]:
+        """Binds a new object wherever a name leads to an extension object that has changed."""
+        changed = self._natives.changed()
+        changes = self._snapshot.bindings(changed) if changed else []
+        named = {id(value) for change in changes for value in change.new.values()}
+        self._replaced = set(changed)
+        if unnamed := changed.keys() - named:  # most are inside another, and go back with it
+            for path, node in object_graph.walk(roots, lambda _: True):
+                if id(node) in unnamed:
+                    self._replaced.remove(id(node))
+                    left_out.append(
+                        f"The function changed {path}, a {type(node).__name__}, whose state can't "
+                        "be set in place, so the caller keeps the old one. Keep it in an "
+                        "attribute or a global."
+                    )
+        return changes
+
     def _pickle(self, effects: _Effects, value: Any, job: Job) -> tuple[bytes, Outgoing]:
         outgoing = Outgoing()
-        pickler = ReturnPickler(self._numbers, outgoing, self._incoming)
+        pickler = ReturnPickler(self._numbers, outgoing, self._incoming, self._replaced)
         pickler.dump(effects)
         pickler.dump(value)
         made_here = any(id(owner) not in self._numbers for owner in job.notes)
@@ -103,7 +128,7 @@ class ChangeTracker:
         return pickler.file.getvalue(), outgoing
 
     def _refusal(self, value: Any, roots: unsendable.Roots) -> str | None:
-        pickler = ReturnPickler(self._numbers, Outgoing(), self._incoming)
+        pickler = ReturnPickler(self._numbers, Outgoing(), self._incoming, self._replaced)
         try:
             pickler.dump(value)
         except Exception as error:
@@ -118,8 +143,15 @@ class ChangeTracker:
             for name, new in change.new.items() if named else [(None, change.new)]:
                 if self._refusal(new, [("", None)]) is None:
                     yield change._replace(new={name: new}) if named else change
-                else:
+                elif not self._pickles_without_it(change.owner):
                     left_out.append(_why_left_out(change.owner, name, roots))
+
+    def _pickles_without_it(self, owner: Any) -> bool:
+        """What an object leaves out of its own pickle, such as a cache, is no loss."""
+        with contextlib.suppress(Exception):
+            if id(owner) in self._self_pickling:
+                return self._refusal(native_state.reduce(owner), [("", None)]) is None
+        return False
 
 
 def _why_left_out(owner: Any, name: str | None, roots: unsendable.Roots) -> str:

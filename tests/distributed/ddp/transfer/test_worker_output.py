@@ -5,15 +5,16 @@ import logging
 import os
 import sys
 import time
+import traceback
 import warnings
 
 import pytest
 import torch
+from every_worker import in_workers
 from tqdm import tqdm
 
-from nano_accel import NanoAccelWarning, accelerate, all_gather, barrier, is_main, rank
-
-in_workers = accelerate(num_processes=2)
+from nano_accel import NanoAccelWarning, all_gather, barrier, is_main, rank
+from nano_accel.distributed.ddp.transfer.files import Files
 
 
 def test_printing_appears_once_and_in_order(capsys):
@@ -131,25 +132,19 @@ def test_only_worker_0_writes_tensorboard_event_files(tmp_path):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("late", [0, 1])
-def test_a_save_by_all_is_written_once_and_every_worker_can_load_it(tmp_path, late):
-    class Counted:
-        times = 0
-
-        def __reduce__(self):
-            Counted.times += 1
-            return set, ()
-
+def test_of_a_save_by_all_worker_0s_is_kept_and_every_worker_can_load_it(tmp_path, late):
     @in_workers
     def save(path):
         loaded = []
         for epoch in range(3):
             time.sleep(0.05 * (rank() == late))
-            torch.save({"epoch": epoch, "counted": Counted()}, path)
+            torch.save({"epoch": epoch, "rank": rank()}, path)
             loaded.append(torch.load(path)["epoch"])
             barrier()
-        return all_gather(loaded), sum(all_gather(Counted.times))
+        return all_gather(loaded)
 
-    assert save(tmp_path / "model.pt") == ([[0, 1, 2]] * 2, 3)
+    assert save(tmp_path / "model.pt") == [[0, 1, 2]] * 2
+    assert torch.load(tmp_path / "model.pt") == {"epoch": 2, "rank": 0}
     assert os.listdir(tmp_path) == ["model.pt"]
 
 
@@ -185,3 +180,54 @@ def test_a_file_that_two_workers_write_is_named_in_one_warning(tmp_path):
     with pytest.warns(NanoAccelWarning, match=r"results\.csv.*is_main\(\)") as caught:
         write(torch.nn.Linear(1, 1))
     assert len(caught) == 1 and "guarded" not in str(caught[0].message)
+
+
+def save_and_rename(folder):
+    torch.save(1, folder / "draft.pt")
+    barrier()
+    os.replace(folder / "draft.pt", folder / "model.pt")
+
+
+def save_in_a_removed_folder(folder):
+    if is_main():
+        folder.rmdir()
+    barrier()
+    torch.save(1, folder / "model.pt")
+
+
+def remove_with_an_error_of_its_own(folder):
+    try:
+        folder.rmdir()
+    except OSError as error:
+        raise LookupError("no run") from error
+
+
+@pytest.mark.parametrize(
+    ("change", "kind"),
+    [
+        (save_and_rename, FileNotFoundError),
+        (lambda folder: (folder / "run").mkdir(), FileExistsError),
+        (save_in_a_removed_folder, RuntimeError),
+        (remove_with_an_error_of_its_own, LookupError),
+    ],
+)
+def test_a_file_error_keeps_its_type_and_names_is_main(tmp_path, change, kind):
+    with pytest.raises(kind) as caught:
+        in_workers(change)(tmp_path)
+    assert "".join(traceback.format_exception(caught.value)).count("nano_accel.is_main()") == 1
+
+
+def test_a_rank_that_a_launcher_has_started_names_is_main_too(tmp_path):
+    watching = Files(transport=None, ledger=-1).watching(set(), alike=True)
+    with pytest.raises(FileExistsError, match=r"is_main\(\)"), watching:
+        tmp_path.mkdir()
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, ConnectionResetError])
+def test_other_errors_say_nothing_of_files(kind):
+    def fail():
+        raise kind("planned")
+
+    with pytest.raises(kind) as caught:
+        in_workers(fail)()
+    assert not hasattr(caught.value, "__notes__")

@@ -15,16 +15,17 @@ import weakref
 from random import shuffle
 
 import numpy as np
+import psutil
 import pytest
 import torch
+from every_worker import in_workers, own
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.utils.data import DataLoader, TensorDataset
 
 import nano_accel
-from nano_accel import NanoAccelWarning, TransferError, accelerate
+from nano_accel import NanoAccelWarning, TransferError
 
-in_workers = accelerate(num_processes=2)
 best = 0.0
 history = []
 
@@ -48,33 +49,32 @@ def make():
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     data = TensorDataset(torch.randn(24, 4).double(), torch.randn(24, 1).double())
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
-    return model, optimizer, scheduler, DataLoader(data, 8, shuffle=True)
+    return model, optimizer, scheduler, list(DataLoader(data, 6))
 
 
-def epoch(model, optimizer, scheduler, loader):
-    for x, y in loader:
+def epoch(model, optimizer, scheduler, batches):
+    for x, y in batches:
         optimizer.zero_grad()
-        loss = nn.functional.mse_loss(model(x), y)
+        loss = nn.functional.mse_loss(model(own(x)), own(y))
         loss.backward()
         optimizer.step()
     scheduler.step()
-    return loss.item()
+    return nano_accel.all_reduce(loss.item())
 
 
-def state_of(model, optimizer, scheduler, loader):
+def state_of(model, optimizer, scheduler, batches):
     gradients = [p.grad for p in model.parameters()]
     moments = optimizer.state_dict()["state"]
     return model.state_dict(), gradients, moments, scheduler.get_last_lr(), model.calls
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("count", [2, 3])
-def test_one_call_an_epoch_trains_as_plain_and_plain_training_can_go_on(count):
+def test_one_call_an_epoch_trains_as_plain_and_plain_training_can_go_on():
     plain = make()
     expected = [epoch(*plain) for _ in range(4)]
     ours = make()
     parameters = list(ours[0].parameters())
-    losses = [accelerate(num_processes=count)(epoch)(*ours) for _ in range(3)] + [epoch(*ours)]
+    losses = [in_workers(epoch)(*ours) for _ in range(3)] + [epoch(*ours)]
     assert losses == pytest.approx(expected, abs=1e-12)
     torch.testing.assert_close(state_of(*ours), state_of(*plain), atol=1e-12, rtol=0)
     assert list(map(id, ours[0].parameters())) == list(map(id, parameters))
@@ -180,10 +180,15 @@ def test_local_named_tuples_and_autograd_functions_work():
 
 
 def test_a_loader_with_persistent_processes_works_and_says_what_differs():
+    def read(loader):
+        with nano_accel.local():
+            return len(list(loader)), [child.pid for child in psutil.Process().children()]
+
     loader = DataLoader(range(4), 2, num_workers=1, persistent_workers=True)
     list(loader)
     with pytest.warns(NanoAccelWarning, match="persistent processes of argument 'loader'"):
-        assert in_workers(lambda loader: len(list(loader)))(loader) == 2
+        count, processes = in_workers(read)(loader)
+    assert count == 2 and processes and not any(map(psutil.pid_exists, processes))
 
 
 def test_state_that_an_object_pickles_as_a_copy_is_written_back():
@@ -200,6 +205,38 @@ def test_state_that_an_object_pickles_as_a_copy_is_written_back():
     log = Log()
     in_workers(lambda log: log.lines.append("new"))(log)
     assert list(log.lines) == ["new"]
+
+
+def test_state_that_an_object_unpickles_as_a_copy_is_written_back():
+    class Tags:
+        def __init__(self):
+            self.tags = {}
+
+        def __getstate__(self):
+            return {"tags": self.tags}
+
+        def __setstate__(self, state):
+            self.tags = dict(state["tags"])
+
+    tags = Tags()
+    in_workers(lambda tags: tags.tags.update(best=3))(tags)
+    assert tags.tags == {"best": 3}
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_cache_that_an_object_leaves_out_of_its_pickle_is_not_missed():
+    class Index:
+        def __init__(self):
+            self.cache, self.reads = {}, 0
+
+        def __reduce__(self):
+            return Index, (), {"reads": self.reads}
+
+    def read(index):
+        index.cache["engine"], index.reads = threading.Lock(), 1
+
+    in_workers(read)(index := Index())
+    assert vars(index) == {"cache": {}, "reads": 1}
 
 
 def test_a_dict_that_is_its_own_attributes_stays_so():
@@ -221,8 +258,8 @@ def test_every_random_generator_continues_as_after_the_plain_call():
     def draw(generators):
         order = list(range(9))
         shuffle(order)
-        own = torch.rand(1, generator=generators[0]).item(), generators[1].random()
-        return order, torch.rand(1).item(), np.random.rand(), own, generators[2].random()
+        given = torch.rand(1, generator=generators[0]).item(), generators[1].random()
+        return order, torch.rand(1).item(), np.random.rand(), given, generators[2].random()
 
     def run(first):
         torch.manual_seed(1), random.seed(2), np.random.seed(3)
@@ -382,7 +419,7 @@ def test_cached_functions_and_properties_travel():
 
 
 def test_the_learning_rate_warm_up_counts_on_across_calls():
-    @accelerate(num_processes=2, auto_lr=True)
+    @in_workers(auto_lr=True)
     def step(model, optimizer, loader):
         for x in loader:
             optimizer.zero_grad()
@@ -455,6 +492,6 @@ def test_an_unsendable_change_is_named_and_the_others_are_kept():
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
 def test_a_sparse_tensor_that_comes_back_can_be_freed():
-    returned = weakref.ref(accelerate(lambda x: x * 2, num_processes=2)(torch.eye(2).to_sparse()))
+    returned = weakref.ref(in_workers(lambda x: x * 2)(torch.eye(2).to_sparse()))
     gc.collect()
     assert returned() is None
