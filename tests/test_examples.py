@@ -45,6 +45,15 @@ def test_the_sweep_finds_the_same_in_each_way():
     assert [*map(float, found)] == pytest.approx([float(found[0])] * 3, abs=1)
 
 
+@pytest.mark.slow
+def test_the_recommender_learns_the_same_with_split_tables():
+    done = run("recommender.py", "--users 501 --items 80 --steps 40")
+    plain, split = map(float, re.findall(r"test accuracy ([\d.]+)%", done.stdout))
+    assert plain > 90 and abs(split - plain) < 0.5
+    assert "users is split, at most 251 of 501 rows" in done.stdout
+    assert done.stdout.count(" is split") == 3 and "Warning" not in done.stderr
+
+
 @pytest.fixture(scope="module")
 def images(tmp_path_factory):
     """Debian's Fashion-MNIST, or else idx files in which each class is one bright row."""
@@ -60,6 +69,30 @@ def images(tmp_path_factory):
             raw = bytes([0, 0, 8, data.dim()]) + sizes + data.numpy().tobytes()
             (folder / f"{split}-{name}-ubyte.gz").write_bytes(gzip.compress(raw))
     return folder
+
+
+def test_the_demo_learns_the_same_plain_and_accelerated_and_says_so(images, tmp_path):
+    pixels, labels = (
+        gzip.decompress((images / f"train-{name}-ubyte.gz").read_bytes())[header:]
+        for name, header in (("images-idx3", 16), ("labels-idx1", 8))
+    )
+    rows = ([*pixels[784 * n : 784 * (n + 1)], labels[n]] for n in range(640))
+    text = "\n".join(",".join(map(str, row)) for row in rows)
+    (tmp_path / "images.csv.gz").write_bytes(gzip.compress(text.encode(), 1))
+    done = run("demo.py", "--epochs 2 --data", tmp_path / "images.csv.gz")
+    found = re.findall(r"(\w+): [\d.]+ s, test accuracy ([\d.]+)%", done.stdout)
+    assert [name for name, _ in found] == ["plain", "accelerated"]
+    plain, fast = (float(percent) for _, percent in found)
+    assert plain > 50 and fast == pytest.approx(plain, abs=2)
+    assert "plain: 100%" in done.stderr and "accelerated: 100%" in done.stderr
+    assert re.search(r"(?s)times as fast.*applied", done.stdout) and "Warning" not in done.stderr
+
+
+def test_the_demo_says_how_to_get_missing_data(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr(sys, "argv", ["demo.py", "--data", str(tmp_path / "none")])
+    with pytest.raises(SystemExit, match="make demo"):
+        importlib.import_module("demo").main()
 
 
 @pytest.mark.parametrize("flags", ["--plain", "--num-processes 2 --precision bf16"])
