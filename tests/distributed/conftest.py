@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import functools
 import os
 import signal
 import subprocess
@@ -11,8 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-
-from nano_accel import accelerate
+from every_worker import in_workers
 
 ROOT = Path(__file__).parents[2]
 NO_MODEL = "No model was found"
@@ -31,14 +31,9 @@ def ctrl_c_raises():
     signal.signal(signal.SIGINT, before)
 
 
-@pytest.fixture(scope="module", params=[None, "gloo"], ids=["shared memory", "gloo"])
-def backend_flags(request):
-    return {"num_processes": 2, "process_group_backend": request.param}
-
-
-@pytest.fixture
-def in_workers(backend_flags):
-    return accelerate(**backend_flags)
+@pytest.fixture(params=[None, "gloo"], ids=["shared memory", "gloo"])
+def over_each_backend(request):
+    return functools.partial(in_workers, process_group_backend=request.param)
 
 
 @pytest.fixture
@@ -51,7 +46,7 @@ def start_script(tmp_path):
         process = subprocess.Popen(
             [sys.executable, "-u", "-W", f"ignore:{NO_MODEL}", "script.py"],
             cwd=tmp_path,
-            env={**os.environ, "PYTHONPATH": str(ROOT)},
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "tests"]))},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

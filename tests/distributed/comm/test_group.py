@@ -1,10 +1,9 @@
-import pytest
 import torch
+from every_worker import in_workers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nano_accel
-from nano_accel import accelerate
 from nano_accel.engine import execute
 
 LENGTHS = st.lists(st.sampled_from([0, 1, 7, 20_000, 700_001]), min_size=1, max_size=4)
@@ -33,7 +32,7 @@ def reduce_and_gather(lengths, dtype):
 def test_all_reduce_and_all_gather_of_any_size_are_bitwise_equal_on_all_ranks(
     lengths, dtype, workers
 ):
-    first, *others = accelerate(reduce_and_gather, num_processes=workers)(lengths, dtype)
+    first, *others = in_workers(reduce_and_gather, num_processes=workers)(lengths, dtype)
     assert all(torch.equal(first, other) for other in others)
 
 
@@ -43,12 +42,9 @@ def test_a_mean_that_float16_holds_does_not_overflow_on_the_way(workers):
         group.all_reduce([large], "a test", 1 / group.size)
         return large.unique().tolist()
 
-    assert accelerate(mean, num_processes=workers)() == [49152]
+    assert in_workers(mean, num_processes=workers)() == [49152]
 
 
 def test_gloo_all_reduces_and_all_gathers():
-    run = accelerate(reduce_and_gather, num_processes=2, process_group_backend="gloo")
+    run = in_workers(reduce_and_gather, process_group_backend="gloo")
     assert torch.equal(*run([700_001, 0, 7], torch.float32))
-
-
-pytestmark = pytest.mark.filterwarnings("ignore:No model was found")

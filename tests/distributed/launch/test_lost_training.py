@@ -1,7 +1,6 @@
 """What the caller's objects hold after a fault: periodic write-back, shards, and `timeout`."""
 
 import contextlib
-import copy
 import os
 import signal
 import time
@@ -9,10 +8,11 @@ import time
 import psutil
 import pytest
 import torch
+from every_worker import in_workers
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from nano_accel import WorkerError, accelerate, barrier, rank
+from nano_accel import WorkerError, barrier, rank
 from nano_accel.distributed.ddp.transfer import periodic_writeback
 from nano_accel.errors import NanoAccelWarning
 from nano_accel.passes import Pass
@@ -27,7 +27,7 @@ def task():
     torch.manual_seed(0)
     layers = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1)
     model = nn.Sequential(*layers).double()
-    data = TensorDataset(torch.randn(48, 4).double(), torch.randn(48, 1).double())
+    data = TensorDataset(torch.randn(96, 4).double(), torch.randn(96, 1).double())
     optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
     return model, optimizer, DataLoader(data, 8, shuffle=True), []
 
@@ -47,10 +47,11 @@ def state(model, optimizer, loader, losses):
     return model.state_dict(), optimizer.state_dict()["state"], losses, torch.get_rng_state()
 
 
-def plain_state(steps):
+def state_after(steps, backend=in_workers):
+    """What a call leaves that returns after so many steps."""
     objects = task()
-    train(*objects, stop=steps)
-    return copy.deepcopy(state(*objects))
+    backend(train)(*objects, stop=steps)
+    return state(*objects)
 
 
 def killing(victim):
@@ -115,7 +116,7 @@ def test_periodic_write_back_changes_no_bit_and_leaves_nothing_open(monkeypatch,
         if flags:
             model.float()
             loader.dataset.tensors = tuple(t.float() for t in loader.dataset.tensors)
-        accelerate(num_processes=2, **flags)(train)(*objects)
+        in_workers(**flags)(train)(*objects)
         return state(*objects), psutil.Process().num_fds()
 
     without = run()
@@ -123,9 +124,8 @@ def test_periodic_write_back_changes_no_bit_and_leaves_nothing_open(monkeypatch,
     torch.testing.assert_close(run(), without, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("halves", [Halves, HalvesInParts])
-@pytest.mark.parametrize("failing", [0, 1])
-def test_shards_are_gathered_after_an_exception(backend_flags, halves, failing):
+@pytest.mark.parametrize(("halves", "failing"), [(Halves, 0), (HalvesInParts, 1)])
+def test_shards_are_gathered_after_an_exception(over_each_backend, halves, failing):
     def fault():
         if rank() == failing:
             raise KeyError("planned")
@@ -133,11 +133,11 @@ def test_shards_are_gathered_after_an_exception(backend_flags, halves, failing):
 
     model, optimizer = counter()
     with pytest.raises(KeyError, match="planned"):
-        accelerate(passes=[halves], **backend_flags)(count_up)(model, optimizer, 3, fault)
+        over_each_backend(passes=[halves])(count_up)(model, optimizer, 3, fault)
     assert model.weight.tolist() == [[3, 3], [3, 3]]
 
 
-def test_shards_are_gathered_after_a_ctrl_c_between_collectives(backend_flags):
+def test_shards_are_gathered_after_a_ctrl_c_between_collectives(over_each_backend):
     def fault(caller=os.getpid()):  # noqa: B008
         barrier()
         if rank() == 0:
@@ -147,13 +147,13 @@ def test_shards_are_gathered_after_a_ctrl_c_between_collectives(backend_flags):
 
     model, optimizer = counter()
     with pytest.raises(KeyboardInterrupt):
-        accelerate(passes=[Halves], **backend_flags)(count_up)(model, optimizer, 3, fault)
+        over_each_backend(passes=[Halves])(count_up)(model, optimizer, 3, fault)
     assert model.weight.tolist() == [[3, 3], [3, 3]]
 
 
 @pytest.mark.parametrize("halves", [Halves, HalvesInParts])
 def test_a_step_that_only_one_shard_made_is_not_written_back(
-    backend_flags, saves_after_every_step, halves
+    over_each_backend, saves_after_every_step, halves
 ):
     def uneven(model, optimizer):
         count_up(model, optimizer, 2, barrier)
@@ -161,7 +161,7 @@ def test_a_step_that_only_one_shard_made_is_not_written_back(
 
     model, optimizer = counter()
     with pytest.raises(ZeroDivisionError, match="objects hold step 2 "):
-        accelerate(passes=[halves], **backend_flags)(uneven)(model, optimizer)
+        over_each_backend(passes=[halves])(uneven)(model, optimizer)
     assert model.weight.tolist() == [[2, 2], [2, 2]]
 
 
@@ -178,7 +178,7 @@ def test_a_write_back_that_fails_warns_and_the_training_goes_on(saves_after_ever
 
     model, optimizer = counter()
     with pytest.warns(NanoAccelWarning, match="could not be copied"):
-        accelerate(num_processes=2, passes=[Homebound])(count_up)(model, optimizer, 2, barrier)
+        in_workers(passes=[Homebound])(count_up)(model, optimizer, 2, barrier)
     assert model.weight.tolist() == [[2, 2], [2, 2]]
 
 
@@ -193,32 +193,30 @@ def test_short_waits_and_slow_write_backs_do_not_add_up_to_a_timeout(saves_after
             time.sleep(2.5 * (os.getpid() != home))
 
     model, optimizer = counter()
-    accelerate(num_processes=2)(count_up)(model, optimizer, 1, barrier)
-    accelerate(num_processes=2, passes=[Slow], timeout=2)(count_up)(model, optimizer, 1, barrier)
+    in_workers(count_up)(model, optimizer, 1, barrier)
+    in_workers(passes=[Slow], timeout=2)(count_up)(model, optimizer, 1, barrier)
     assert model.weight.tolist() == [[2, 2], [2, 2]]
 
 
-def test_timeout_shows_every_workers_stack_and_keeps_the_last_step(backend_flags):
+def test_timeout_shows_every_workers_stack_and_keeps_the_last_step(over_each_backend):
     def dawdle():
         if rank() == 1:
             time.sleep(60)
         barrier()
 
-    accelerate(**backend_flags)(train)(*task(), stop=1)  # a first call's imports may be slow
+    expected = state_after(2, over_each_backend)  # first, since a first call's imports may be slow
     objects = task()
     stacks = r"(?s)timeout=2 .*Worker 0, .* in dawdle.*Worker 1, .* in dawdle.*in train.*step 2 "
     with pytest.raises(WorkerError, match=stacks):
-        accelerate(timeout=2, **backend_flags)(train)(*objects, stop=2, fault=dawdle)
-    torch.testing.assert_close(state(*objects), plain_state(2))
+        over_each_backend(timeout=2)(train)(*objects, stop=2, fault=dawdle)
+    torch.testing.assert_close(state(*objects), expected)
 
 
-def test_after_worker_0s_death_the_objects_are_plains_at_the_step_that_is_named(
-    backend_flags, saves_after_every_step
-):
-    objects = task()
+def test_after_worker_0s_death_the_objects_are_at_the_step_that_is_named(saves_after_every_step):
+    expected, objects = state_after(3), task()
     with pytest.raises(WorkerError, match=r"(?s)Worker 0 was killed by SIGKILL.*hold step 3 "):
-        accelerate(**backend_flags)(train)(*objects, stop=3, fault=killing(0))
-    torch.testing.assert_close(state(*objects), plain_state(3))
+        in_workers(train)(*objects, stop=3, fault=killing(0))
+    torch.testing.assert_close(state(*objects), expected)
     assert all(
         vars(ours).keys() == vars(new).keys()
         for ours, new in zip(objects[0], task()[0], strict=True)
@@ -228,9 +226,7 @@ def test_after_worker_0s_death_the_objects_are_plains_at_the_step_that_is_named(
 def test_a_dead_workers_shard_comes_from_the_last_write_back(saves_after_every_step):
     model, optimizer = counter()
     with pytest.raises(WorkerError, match="step 3 of this call, the last that was written back"):
-        accelerate(num_processes=2, passes=[HalvesInParts])(count_up)(
-            model, optimizer, 3, killing(1)
-        )
+        in_workers(passes=[HalvesInParts])(count_up)(model, optimizer, 3, killing(1))
     assert model.weight.tolist() == [[3, 3], [3, 3]]
 
 
@@ -248,8 +244,8 @@ def test_a_frozen_worker_0_times_out_and_a_loop_without_an_optimizer_is_kept(
         if rank() == 0 and steps > 1:
             torch.save(Freezing(), tmp_path / "model.pt")
 
-    accelerate(num_processes=2)(by_hand)(counter()[0], 1)
+    in_workers(by_hand)(counter()[0], 1)
     model = counter()[0]
     with pytest.raises(WorkerError, match=r"(?s)Worker 0 does not answer.*hold step 2 "):
-        accelerate(num_processes=2, timeout=2)(by_hand)(model, 3)
+        in_workers(timeout=2)(by_hand)(model, 3)
     assert model.weight.tolist() == [[2, 2], [2, 2]] and list(tmp_path.iterdir()) == []

@@ -11,10 +11,10 @@ from nbclient.util import run_sync
 
 START = f"""
 import os, signal, sys, time
-sys.path.insert(0, {str(Path(__file__).parents[3])!r})
+sys.path[:0] = {[str(folder) for folder in Path(__file__).parents[2:4]]}
 import torch
 from nano_accel import accelerate, all_gather, barrier, is_main
-in_workers = accelerate(num_processes=2)
+from every_worker import in_workers
 torch.ones(500, 500) @ torch.ones(500, 500);
 """
 

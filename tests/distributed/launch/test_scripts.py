@@ -6,6 +6,7 @@ import signal
 import time
 
 import pytest
+from every_worker import in_workers
 
 import nano_accel
 
@@ -27,18 +28,18 @@ def test_a_script_runs_once_saves_its_own_classes_and_leaves_no_worker(
                 super().__init__(2, 2)
                 self.activation = squash
 
-        model, epochs = Net(), 0
+        model, loader, epochs = Net(), DataLoader(range(4), num_workers=1), 0
 
-        @nano_accel.accelerate(num_processes=2, distributed_backend={backend!r})
+        @nano_accel.accelerate(num_processes=2, auto_lr=True, distributed_backend={backend!r})
         def train():
             global epochs, made
-            epochs, made = epochs + 1, len(list(DataLoader(range(4), num_workers=1)))
+            epochs, made = epochs + 1, len(list(loader))
             torch.save(model, "model.pt")
             assert type(torch.load("model.pt", weights_only=False)) is Net
             return nano_accel.all_gather(os.getpid())
 
         pids = train()
-        assert train() == pids and (epochs, made) == (2, 4)
+        assert train() == pids and (epochs, made) == (2, 2)
         assert b"nano_accel" not in open("model.pt", "rb").read()
         loaded = torch.load("model.pt", weights_only=False)
         assert type(loaded) is Net and loaded.activation is squash
@@ -51,12 +52,13 @@ def test_a_script_runs_once_saves_its_own_classes_and_leaves_no_worker(
 
 
 def test_killing_the_caller_ends_its_busy_workers_and_loaders_but_not_another_job(
-    start_script, survivors, backend_flags, in_workers
+    start_script, survivors
 ):
-    script = start_script(f"""
+    script = start_script("""
         import ctypes, os, time, psutil, torch, nano_accel
+        from every_worker import in_workers
 
-        @nano_accel.accelerate(**{backend_flags})
+        @in_workers
         def train(block):
             batches = iter(torch.utils.data.DataLoader(range(9), num_workers=int(block)))
             family = [os.getpid(), *(child.pid for child in psutil.Process().children())]
@@ -86,8 +88,9 @@ def test_killing_the_caller_ends_its_busy_workers_and_loaders_but_not_another_jo
 def test_a_forked_child_gets_its_own_workers_and_shutdown_ends_them(start_script):
     script = start_script("""
         import os, sys, psutil, nano_accel
+        from every_worker import in_workers
 
-        pids = nano_accel.accelerate(num_processes=2)(lambda: nano_accel.all_gather(os.getpid()))
+        pids = in_workers(lambda: nano_accel.all_gather(os.getpid()))
         before = pids()
         if (child := os.fork()) == 0:
             sys.exit(0 if set(pids()).isdisjoint(before) else 1)
@@ -102,6 +105,7 @@ def test_step_hooks_run_once_whichever_process_has_made_which_optimizer(start_sc
     """AdamW inherits Adam's `step`, which PyTorch wraps when the first Adam is made."""
     script = start_script("""
         import torch, nano_accel
+        from every_worker import in_workers
 
         def count(optimizer, scheduler):
             calls = []
@@ -116,7 +120,6 @@ def test_step_hooks_run_once_whichever_process_has_made_which_optimizer(start_sc
         def make_adam():
             torch.optim.Adam([torch.ones(1, requires_grad=True)])
 
-        in_workers = nano_accel.accelerate(num_processes=2)
         in_workers(make_adam)()
         print(counted())
         nano_accel.shutdown()

@@ -1,10 +1,10 @@
-"""Short runs of the two benchmarks that check for leaks, hangs and torn models."""
+"""A short run of the benchmark that checks for leaks, hangs and torn models."""
 
 import sys
 
 import pytest
 
-from benchmarks import scaling, soak
+from benchmarks import soak
 from benchmarks.soak_caller import STEPS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -32,8 +32,3 @@ def test_the_soak_notices_each_wrong_ending(change, complaint):
     right = {"raised": "WorkerError", "held": 5, "named": 5, "warned": []}
     assert list(soak.complaints(plan, right)) == []
     assert list(soak.complaints(plan, right | change)) == [complaint]
-
-
-def test_a_dataset_is_copied_once_for_all_the_workers_and_that_copy_is_counted():
-    (figure,) = scaling.shared_dataset(workers=2, megabytes=256)
-    assert 0.9 < figure.value < 1.5

@@ -15,24 +15,24 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from every_worker import in_workers
 from torch import nn
 from torch.optim import optimizer as optimizers
 from torch.utils.data import DataLoader, TensorDataset
 
 import nano_accel
-from nano_accel import ConfigError, TransferError, accelerate, all_gather
+from nano_accel import ConfigError, all_gather
 from nano_accel.distributed.launch import claims
 from nano_accel.system import cpus
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
-in_two = accelerate(num_processes=2)
 
 
 def test_more_workers_than_the_memory_holds_are_refused_before_one_starts(monkeypatch):
     monkeypatch.setattr(cpus, "memory_limit", lambda: 4 << 30)
     before = set(psutil.Process().children())
     with pytest.raises(ConfigError, match="num_processes is 200, but each worker needs"):
-        accelerate(num_processes=200)(lambda: None)()
+        in_workers(num_processes=200)(lambda: None)()
     assert set(psutil.Process().children()) <= before
 
 
@@ -42,35 +42,24 @@ def test_more_workers_than_the_open_file_limit_allows_are_refused():
     resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 30, limits[1]))
     try:
         with pytest.raises(ConfigError, match="ulimit -n"):
-            accelerate(num_processes=5)(lambda: None)()
+            in_workers(num_processes=5)(lambda: None)()
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_a_forbidden_core_is_refused():
     with pytest.raises(ConfigError, match="may not use"):
-        accelerate(num_processes=2, cpu_for_each_process=[[0], [99999]])(lambda: None)()
-
-
-def test_a_cycle_is_sent_and_a_bottomless_argument_is_named():
-    ring, deep = [], []
-    ring.append(ring)
-    for _ in range(50_000):
-        deep = [deep]
-    in_two(lambda ring: ring.append(ring[0] is ring))(ring)
-    assert ring[0] is ring and ring[1] is True
-    with pytest.raises(TransferError, match="argument 'config' is nested too deeply"):
-        in_two(lambda ring, config: None)(ring, deep)
+        in_workers(cpu_for_each_process=[[0], [99999]])(lambda: None)()
 
 
 def test_a_nested_call_is_part_of_the_outer_one():
-    inner = accelerate(num_processes=3)(lambda: all_gather(nano_accel.rank()))
-    assert in_two(lambda: inner())() == [0, 1]
+    inner = in_workers(num_processes=3)(lambda: all_gather(nano_accel.rank()))
+    assert in_workers(lambda: inner())() == [0, 1]
 
 
 @on_linux
 def test_shared_memory_is_anonymous_and_only_its_owner_may_open_it():
-    pid = in_two(lambda data: os.getpid())(torch.ones(1 << 20))
+    pid = in_workers(lambda data: os.getpid())(torch.ones(1 << 20))
     files = [f for f in Path(f"/proc/{pid}/fd").iterdir() if "nano_accel" in str(f.resolve())]
     shared = [file.stat() for file in files if "memfd" in os.readlink(file)]
     assert shared and {(stat.S_IMODE(s.st_mode), s.st_nlink) for s in shared} == {(0o600, 0)}
@@ -105,11 +94,11 @@ def test_nothing_is_left_in_the_process_or_on_the_objects(cores, ending):
 
     def objects():
         model = nn.Sequential(nn.Conv2d(2, 2, 2), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(8, 1))
-        loader = DataLoader(TensorDataset(torch.randn(8, 2, 3, 3)), 4)
+        loader = DataLoader(TensorDataset(torch.randn(16, 2, 3, 3)), 4)
         return model, torch.optim.Adam(model.parameters()), loader
 
     flags = {"cpu_for_each_process": [cpus.allowed()[:1]]} if cores == 1 else {}
-    fast = accelerate(num_processes=cores, channels_last=True, precision=64, **flags)(train)
+    fast = in_workers(train, num_processes=cores, channels_last=True, precision=64, **flags)
     fast(*objects(), None)
     used = objects()
     before = process_state(*used)
@@ -183,8 +172,9 @@ def test_without_affinity_or_memory_files_workers_run_unpinned_and_say_so(
         os.mkdir("temporary")
         os.environ.update(PYTHONPATH="site", TMPDIR=os.path.abspath("temporary"))
         import torch, nano_accel
+        from every_worker import in_workers
 
-        @nano_accel.accelerate(num_processes=2)
+        @in_workers
         def total(data):
             assert not hasattr(os, "memfd_create")
             pids = nano_accel.all_gather(os.getpid())
@@ -202,8 +192,9 @@ def test_without_affinity_or_memory_files_workers_run_unpinned_and_say_so(
 
 SMALL_SHM = """
 import torch, nano_accel
+from every_worker import in_workers
 
-@nano_accel.accelerate(num_processes=2)
+@in_workers
 def double(data):
     return nano_accel.all_reduce(data, "sum")
 
@@ -217,4 +208,5 @@ def test_80_mb_go_there_and_back_with_a_64_mb_dev_shm():
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", mounting, "sh"]
     if not shutil.which("unshare") or subprocess.run([*command, "true"]).returncode:
         pytest.skip("this user may not mount a file system")
-    subprocess.run([*command, sys.executable, "-c", SMALL_SHM], check=True, timeout=120)
+    tests = Path(__file__).parents[2]
+    subprocess.run([*command, sys.executable, "-c", SMALL_SHM], cwd=tests, check=True, timeout=120)

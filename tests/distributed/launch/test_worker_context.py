@@ -9,12 +9,11 @@ import threading
 import psutil
 import pytest
 import torch
+from every_worker import in_workers
 from torch.utils.data import DataLoader
 
-from nano_accel import TransferError, accelerate, all_gather, all_reduce, api, rank
+from nano_accel import TransferError, all_gather, all_reduce, api, rank
 from nano_accel.distributed.launch import processes
-
-in_workers = accelerate(num_processes=2)
 
 
 @in_workers
@@ -65,7 +64,7 @@ def test_workers_order_a_set_of_strings_alike():
 def test_a_loader_may_have_processes_of_its_own():
     loader = DataLoader(torch.arange(6), 2, num_workers=1)
     read = in_workers(lambda loader: [batch.tolist() for batch in loader])
-    assert read(loader) == read(loader) == [[0, 1], [2, 3], [4, 5]]
+    assert read(loader) == read(loader) == [[0, 1], [4, 5]]
 
 
 def test_calls_from_threads_queue_and_the_workers_outlive_the_threads():
@@ -117,7 +116,7 @@ def test_new_workers_take_over_after_a_reload_or_a_start_up_variable(tmp_path, m
 
 def test_a_module_that_trains_when_imported_does_not_start_workers_for_ever(tmp_path, monkeypatch):
     (tmp_path / "eager_module.py").write_text(
-        "from nano_accel import accelerate\naccelerate(num_processes=2)(lambda: None)()\n"
+        "from every_worker import in_workers\nin_workers(lambda: None)()\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(TransferError, match="accelerated call while it is imported"):
@@ -125,7 +124,7 @@ def test_a_module_that_trains_when_imported_does_not_start_workers_for_ever(tmp_
 
 
 def test_gloo_runs_on_loopback_and_recovers_from_a_failure():
-    over_gloo = accelerate(num_processes=2, process_group_backend="gloo")
+    over_gloo = in_workers(process_group_backend="gloo")
 
     @over_gloo
     def gather(fail):

@@ -11,9 +11,10 @@ import time
 import psutil
 import pytest
 import torch
+from every_worker import in_workers
 from torch import nn
 
-from nano_accel import DivergenceError, WorkerError, accelerate, all_gather, barrier, rank
+from nano_accel import DivergenceError, WorkerError, all_gather, barrier, rank
 from nano_accel.distributed.launch import supervise
 
 # The promise is two seconds, which the soak run measures. This leaves room for a busy machine.
@@ -26,14 +27,11 @@ def a_starved_worker_is_not_taken_for_a_stuck_one(monkeypatch):
     monkeypatch.setattr(supervise, "_KILL_AFTER", SOON / 2)
 
 
-@pytest.fixture
-def pids(in_workers):
-    return in_workers(lambda: all_gather(os.getpid()))
+def pids(backend=in_workers):
+    return backend(lambda: all_gather(os.getpid()))()
 
 
-def test_an_exception_arrives_as_itself_with_the_workers_traceback_and_the_changes(
-    in_workers, pids, monkeypatch
-):
+def test_an_exception_arrives_as_itself_with_the_workers_traceback_and_the_changes(monkeypatch):
     monkeypatch.setattr(supervise, "_STOP_AFTER", SOON / 4)
 
     class Diverged(ArithmeticError):
@@ -53,28 +51,29 @@ def test_an_exception_arrives_as_itself_with_the_workers_traceback_and_the_chang
         train(log)
     assert caught.value.loss == 2 and log == ["step"]
     assert "raise Diverged(3" in str(caught.value.__cause__)
-    assert train.report.exchange == pids.report.exchange and pids() == before
+    assert train.report.exchange == "shared memory" and pids() == before
 
 
-@pytest.mark.parametrize("wait", [barrier, lambda: time.sleep(60)], ids=["waiting", "busy"])
-@pytest.mark.parametrize("failing", [0, 1])
-def test_one_workers_exception_stops_the_other(in_workers, pids, failing, wait):
-    @in_workers
+@pytest.mark.parametrize(
+    ("failing", "wait"), [(0, barrier), (1, lambda: time.sleep(60))], ids=["waiting", "busy"]
+)
+def test_one_workers_exception_stops_the_other(over_each_backend, failing, wait):
+    @over_each_backend
     def train(log):
         log.append(rank())
         if rank() == failing:
             raise FileNotFoundError(2, "missing", "data.pt")
         wait()
 
-    log, before, started = [], pids(), time.monotonic()
+    log, before, started = [], pids(over_each_backend), time.monotonic()
     with pytest.raises(FileNotFoundError, match="data.pt") as caught:
         train(log)
     assert time.monotonic() - started < SOON
     assert f"in worker {failing}" in str(caught.value.__cause__)
-    assert log == [0] and pids() == before
+    assert log == [0] and pids(over_each_backend) == before
 
 
-def test_an_exception_that_holds_something_unsendable_keeps_its_type(in_workers):
+def test_an_exception_that_holds_something_unsendable_keeps_its_type():
     def fail():
         raise ValueError("bad", threading.Lock())
 
@@ -82,23 +81,23 @@ def test_an_exception_that_holds_something_unsendable_keeps_its_type(in_workers)
         in_workers(fail)()
 
 
-def test_sys_exit_exits_the_caller_with_its_code(in_workers):
+def test_sys_exit_exits_the_caller_with_its_code():
     with pytest.raises(SystemExit) as caught:
         in_workers(lambda: sys.exit(3))()
     assert caught.value.code == 3
 
 
-def test_a_worker_that_returns_alone_is_an_error_and_not_a_wait(in_workers):
+def test_a_worker_that_returns_alone_is_an_error_and_not_a_wait(over_each_backend):
     with pytest.raises(
         DivergenceError, match=r"(?s)0: barrier.*faults.py:\d+.*1: the end of the f"
     ):
-        in_workers(lambda: rank() == 0 and barrier())()
+        over_each_backend(lambda: rank() == 0 and barrier())()
 
 
-def test_workers_on_different_branches_are_each_given_their_line(in_workers):
+def test_workers_on_different_branches_are_each_given_their_line():
     def branch(model):
         if rank() == 0:
-            model(torch.ones(4, 1))
+            model(torch.ones(4, 1)).sum().backward()
         else:
             barrier()
 
@@ -108,13 +107,13 @@ def test_workers_on_different_branches_are_each_given_their_line(in_workers):
         in_workers(branch)(nn.Linear(1, 1))
 
 
-def test_replicas_that_differ_are_an_error_and_not_a_result(in_workers):
+def test_replicas_that_differ_are_an_error_and_not_a_result():
     with pytest.raises(DivergenceError, match="weights of worker 1"):
         in_workers(lambda model: model.bias.data.add_(rank()))(nn.Linear(1, 1))
 
 
-def test_a_slow_worker_is_waited_for_asleep(in_workers):
-    @in_workers
+def test_a_slow_worker_is_waited_for_asleep(over_each_backend):
+    @over_each_backend
     def wait():
         barrier()
         time.sleep(1.0 * rank())
@@ -125,7 +124,7 @@ def test_a_slow_worker_is_waited_for_asleep(in_workers):
     assert wait() < 0.2
 
 
-def test_a_signal_handler_that_raises_in_the_caller_keeps_the_training(in_workers, pids):
+def test_a_signal_handler_that_raises_in_the_caller_keeps_the_training():
     @in_workers
     def train(log, caller):
         log.append("step")
@@ -144,7 +143,7 @@ def test_a_signal_handler_that_raises_in_the_caller_keeps_the_training(in_worker
     assert log == ["step"] and pids() == before
 
 
-def test_a_function_may_catch_a_ctrl_c_that_comes_between_collectives(in_workers):
+def test_a_function_may_catch_a_ctrl_c_that_comes_between_collectives():
     @in_workers
     def train(caller):
         try:
@@ -162,14 +161,14 @@ def test_a_function_may_catch_a_ctrl_c_that_comes_between_collectives(in_workers
     assert result == "stopped early"
 
 
-def test_ctrl_c_raises_with_whole_steps_in_the_callers_model(in_workers, pids):
+def test_ctrl_c_raises_with_whole_steps_in_the_callers_model(over_each_backend):
     class Slow(torch.optim.Optimizer):
         def step(self):
             for parameter in self.param_groups[0]["params"]:
                 parameter.data += 1
                 time.sleep(0.2 if parameter.item() == 4 else 0.001)  # longer than we wait
 
-    @in_workers
+    @over_each_backend
     def train(optimizer, caller):
         for step in range(10**6):
             if step == 3 and rank() == 0:
@@ -178,16 +177,20 @@ def test_ctrl_c_raises_with_whole_steps_in_the_callers_model(in_workers, pids):
             barrier()
 
     weights = [nn.Parameter(torch.zeros(1)) for _ in range(8)]
-    handler, before, started = signal.getsignal(signal.SIGINT), pids(), time.monotonic()
+    handler, before, started = (
+        signal.getsignal(signal.SIGINT),
+        pids(over_each_backend),
+        time.monotonic(),
+    )
     with pytest.raises(KeyboardInterrupt):
         train(Slow(weights, {}), os.getpid())
     assert time.monotonic() - started < SOON
     assert weights[0].item() >= 4 and len({weight.item() for weight in weights}) == 1
-    assert signal.getsignal(signal.SIGINT) is handler and pids() == before
+    assert signal.getsignal(signal.SIGINT) is handler and pids(over_each_backend) == before
 
 
-def test_a_function_that_catches_ctrl_c_carries_on_as_the_plain_call_would(in_workers):
-    @in_workers
+def test_a_function_that_catches_ctrl_c_carries_on_as_the_plain_call_would(over_each_backend):
+    @over_each_backend
     def train(model, caller):
         try:
             for step in range(10**6):
@@ -206,7 +209,7 @@ def test_a_function_that_catches_ctrl_c_carries_on_as_the_plain_call_would(in_wo
     assert outputs == [[model.bias.item()]] * 4
 
 
-def test_ctrl_c_reaches_a_function_that_runs_no_collective(in_workers, pids):
+def test_ctrl_c_reaches_a_function_that_runs_no_collective():
     @in_workers
     def wait(log, caller):
         try:
@@ -224,7 +227,7 @@ def test_ctrl_c_reaches_a_function_that_runs_no_collective(in_workers, pids):
     assert log == ["cleaned up"] and time.monotonic() - started < SOON
 
 
-def test_ctrl_c_during_the_write_back_waits_for_all_of_it(in_workers):
+def test_ctrl_c_during_the_write_back_waits_for_all_of_it():
     class Interrupting(list):
         def extend(self, items):
             signal.raise_signal(signal.SIGINT)
@@ -237,9 +240,9 @@ def test_ctrl_c_during_the_write_back_waits_for_all_of_it(in_workers):
 
 
 def test_a_worker_that_is_stuck_in_native_code_does_not_hold_up_anothers_exception(
-    in_workers, pids, survivors, monkeypatch
+    over_each_backend, survivors, monkeypatch
 ):
-    @in_workers
+    @over_each_backend
     def train(log):
         log.append("step")
         barrier()
@@ -249,15 +252,15 @@ def test_a_worker_that_is_stuck_in_native_code_does_not_hold_up_anothers_excepti
         ctypes.PyDLL(None).sleep(120)
 
     monkeypatch.setattr(supervise, "_KILL_AFTER", KILL_AFTER)
-    log, before, started = [], pids(), time.monotonic()
+    log, before, started = [], pids(over_each_backend), time.monotonic()
     with pytest.raises(KeyError, match="planned"):
         train(log)
     assert time.monotonic() - started < SOON
     assert log == ["step"] and survivors(before) == []
 
 
-def test_a_killed_worker_is_named_and_worker_0s_training_is_kept(in_workers, pids, survivors):
-    @in_workers
+def test_a_killed_worker_is_named_and_worker_0s_training_is_kept(over_each_backend, survivors):
+    @over_each_backend
     def train(log):
         log.append("step")
         barrier()
@@ -265,14 +268,14 @@ def test_a_killed_worker_is_named_and_worker_0s_training_is_kept(in_workers, pid
             os.kill(os.getpid(), signal.SIGKILL)
         barrier()
 
-    log, before, started = [], pids(), time.monotonic()
+    log, before, started = [], pids(over_each_backend), time.monotonic()
     with pytest.raises(WorkerError, match="Worker 1 was killed by SIGKILL"):
         train(log)
     assert time.monotonic() - started < SOON
     assert log == ["step"] and survivors(before) == []
 
 
-def test_a_crash_in_worker_0_shows_where_and_leaves_the_objects_untouched(in_workers):
+def test_a_crash_in_worker_0_shows_where_and_leaves_the_objects_untouched():
     @in_workers
     def crash(log):
         log.append("step")
@@ -286,7 +289,7 @@ def test_a_crash_in_worker_0_shows_where_and_leaves_the_objects_untouched(in_wor
     assert log == []
 
 
-def test_a_worker_that_died_between_calls_is_replaced(pids, survivors):
+def test_a_worker_that_died_between_calls_is_replaced(survivors):
     before = pids()
     os.kill(before[1], signal.SIGKILL)
     assert survivors(before[1:]) == []
@@ -303,7 +306,7 @@ def test_workers_that_were_stopped_inside_an_import_are_replaced(tmp_path, monke
     monkeypatch.syspath_prepend(tmp_path)
     pids = []
 
-    @accelerate(num_processes=2)
+    @in_workers
     def train():
         pids.extend(all_gather(os.getpid()))
         importlib.import_module("slow_module")

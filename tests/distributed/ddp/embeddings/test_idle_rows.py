@@ -7,11 +7,11 @@ import functools
 import oracle
 import pytest
 import torch
+from every_worker import check, in_workers, own
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn, optim
 
-from nano_accel import accelerate
 from nano_accel.hooks.chain import Order
 from nano_accel.ops import adam
 from nano_accel.ops.adam import IdleRows
@@ -82,7 +82,7 @@ def decay_in_another_kernel(weight, optimizer):
 def fit(model, optimizer, batches, change=nothing):
     for number, ids in enumerate(batches):
         optimizer.zero_grad()
-        model(ids).square().mean().backward()
+        model(own(ids)).square().mean().backward()
         if number == 3:
             change(model.weight, optimizer)
         optimizer.step()
@@ -103,7 +103,7 @@ def case(change):
 )
 def test_rows_that_the_loop_wakes_are_stepped(change):
     make = functools.partial(case, change)
-    report = oracle.check(make, 2, dtype=torch.float32, tolerance=1e-5, shard_embeddings=True)
+    report = check(make, dtype=torch.float32, tolerance=1e-5, shard_embeddings=True)
     assert "is split" in report.applied["shard_embeddings"]
 
 
@@ -126,7 +126,7 @@ class AddsToTheFourthGradient(Pass):
 
 def test_rows_that_a_pass_wakes_are_stepped_and_their_gradient_is_cleared():
     def outcome(**flags):
-        wrap = accelerate(passes=AddsToTheFourthGradient(), **flags)
+        wrap = in_workers(passes=AddsToTheFourthGradient(), **flags)
         return oracle.outcome(functools.partial(case, nothing), wrap, torch.float32)[0]
 
-    oracle.assert_same(outcome(num_processes=2, shard_embeddings=True), outcome(), 1e-5)
+    oracle.assert_same(outcome(shard_embeddings=True), outcome(num_processes=1), 1e-5)

@@ -1,16 +1,18 @@
 import copy
 import io
 
+import every_worker
 import oracle
 import pytest
 import torch
+from every_worker import in_workers, own
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from zoo.parts import descend
 
 import nano_accel
-from nano_accel import DivergenceError, accelerate
+from nano_accel import DivergenceError
 from nano_accel.distributed.split import zero
 from nano_accel.system import native_library
 from nano_accel.system.patching import patched
@@ -21,7 +23,8 @@ def wide():
 
 
 def steps(model, optimizer, count):
-    return [descend(optimizer, model(torch.randn(3, 6)).square().mean()) for _ in range(count)]
+    for _ in range(count):
+        descend(optimizer, model(own(torch.randn(6, 6))).square().mean())
 
 
 def is_pooled(optimizer):
@@ -32,13 +35,13 @@ def expect_shared(optimizer, shared=True):
     assert is_pooled(optimizer) == (shared and nano_accel.world_size() > 1)
 
 
-def check(train, workers, kind=torch.optim.Adam, options=None, **flags):
+def check(train, workers=2, kind=torch.optim.Adam, options=None, **flags):
     def make():
         model = wide()
         groups = [{"params": model[0].parameters(), "lr": 2e-4}, {"params": model[2].parameters()}]
         return train, model, kind(groups, lr=1e-4, **(options or {"eps": 1e-4}))
 
-    return oracle.check(make, workers, **flags)
+    return every_worker.check(make, workers, **flags)
 
 
 @pytest.mark.parametrize(
@@ -53,9 +56,8 @@ def check(train, workers, kind=torch.optim.Adam, options=None, **flags):
 )
 def test_each_optimizer_gives_the_plain_result(kind, options):
     def train(model, optimizer):
-        losses = steps(model, optimizer, 7)
+        steps(model, optimizer, 7)
         expect_shared(optimizer)
-        return losses
 
     assert "shared_step" in check(train, 2, getattr(torch.optim, kind), options).applied
 
@@ -95,7 +97,7 @@ def test_a_view_of_the_state_is_never_stale():
         expect_shared(optimizer, False)
         return view.clone()
 
-    check(train, 2)
+    check(train)
 
 
 def test_a_hook_and_a_closure_see_every_gradient():
@@ -108,7 +110,7 @@ def test_a_hook_and_a_closure_see_every_gradient():
         steps(model, optimizer, 9)
         return seen
 
-    check(train, 2)
+    check(train)
 
 
 def test_state_is_whole_after_an_exception_and_sharded_again_in_the_next_call():
@@ -129,7 +131,7 @@ def test_state_is_whole_after_an_exception_and_sharded_again_in_the_next_call():
                     wrap(train)(model, optimizer)
             return model.state_dict(), optimizer
 
-    oracle.assert_same(twice(accelerate(num_processes=2)), twice(lambda function: function))
+    oracle.assert_same(twice(in_workers), twice(lambda function: function))
 
 
 def test_an_optimizer_made_after_setup_is_sharded_and_whole_when_dropped():
@@ -144,7 +146,7 @@ def test_an_optimizer_made_after_setup_is_sharded_and_whole_when_dropped():
         expect_shared(second)
         return optimizer.state_dict(), second.state_dict()
 
-    oracle.check(lambda: (train,), 2)
+    every_worker.check(lambda: (train,))
 
 
 @pytest.mark.parametrize(
@@ -162,7 +164,7 @@ def test_other_passes_give_the_same_bits_with_it_and_without(flags):
             model = nn.Sequential(nn.Linear(1100, 1000), nn.Tanh(), nn.Linear(1000, 2))
             optimizer = torch.optim.Adam(model.parameters(), 1e-4)
             loader = torch.utils.data.DataLoader(torch.randn(32, 1100), 2)
-            pooled = accelerate(train, num_processes=2, **flags, **more)(model, optimizer, loader)
+            pooled = in_workers(train, **flags, **more)(model, optimizer, loader)
             return pooled, (model.state_dict(), optimizer)
 
     (pooled, shared), (_, whole) = run(), run(disable=["shared_step"])
@@ -172,10 +174,10 @@ def test_other_passes_give_the_same_bits_with_it_and_without(flags):
 
 @pytest.mark.skipif(not native_library.loaded(), reason="no native library")
 @pytest.mark.parametrize(
-    ("kind", "options", "threads"),
-    [("Adam", {}, 1), ("Adam", {"weight_decay": 0.1}, 3), ("AdamW", {}, 2)],
+    ("processes", "kind", "options", "threads"),
+    [(2, "Adam", {}, 1), (2, "Adam", {"weight_decay": 0.1}, 3), (3, "AdamW", {}, 2)],
 )
-def test_our_adam_sends_every_weight_that_it_changes(workers, kind, options, threads):
+def test_our_adam_sends_every_weight_that_it_changes(processes, kind, options, threads):
     def train(model, optimizer):
         before, seen = torch.get_num_threads(), set()
 
@@ -186,7 +188,7 @@ def test_our_adam_sends_every_weight_that_it_changes(workers, kind, options, thr
         with patched(native_library, "call", call):
             for count in (6, 6, 6, 6, 6, 6, 9000, 6):
                 optimizer.zero_grad()
-                model(torch.randint(40_001, (count,))).square().mean().backward()
+                model(own(torch.randint(40_001, (count,)))).square().mean().backward()
                 torch.set_num_threads(threads + nano_accel.rank() % 2)
                 optimizer.step()
                 torch.set_num_threads(before)
@@ -198,7 +200,7 @@ def test_our_adam_sends_every_weight_that_it_changes(workers, kind, options, thr
             first, second = (layer.parameters() for layer in model)
             groups = [{"params": first, "lr": 0.1}, {"params": second, "betas": (0.5, 0.9)}]
             optimizer = getattr(torch.optim, kind)(groups, **options)
-            shared, sums = accelerate(train, num_processes=workers, **flags)(model, optimizer)
+            shared, sums = in_workers(train, num_processes=processes, **flags)(model, optimizer)
             return shared, (sums, model.state_dict(), optimizer)
 
     (shared, found), (_, whole) = run(), run(disable=["shared_step"])
@@ -207,7 +209,7 @@ def test_our_adam_sends_every_weight_that_it_changes(workers, kind, options, thr
 
 
 def test_weights_that_one_worker_changes_alone_are_still_an_error():
-    @accelerate(num_processes=2)
+    @in_workers
     def train(model, optimizer):
         steps(model, optimizer, 6)
         model(torch.randn(3, 6)).sum().backward()

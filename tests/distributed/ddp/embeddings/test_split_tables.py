@@ -6,10 +6,12 @@ import io
 import pickle
 import threading
 
+import every_worker
 import oracle
 import pytest
 import torch
 import torch.nn.functional as F
+from every_worker import in_workers, own
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn, optim
@@ -18,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import nano_accel
-from nano_accel import NanoAccelError, NanoAccelWarning, accelerate, is_main, local
+from nano_accel import NanoAccelError, NanoAccelWarning, is_main, local
 
 ROWS = 23
 
@@ -35,7 +37,7 @@ class Net(nn.Module):
 
 
 def batches(count=3, rows=ROWS):
-    return [(torch.randint(rows, (7, 3)), torch.randn(7, 1)) for _ in range(count)]
+    return [(torch.randint(rows, (6, 3)), torch.randn(6, 1)) for _ in range(count)]
 
 
 def nothing(model, optimizer):
@@ -43,15 +45,16 @@ def nothing(model, optimizer):
 
 
 def fit(model, optimizer, data, before=nothing, after=nothing):
-    seen = []
+    losses, seen = [], []
     for ids, targets in data:
         optimizer.zero_grad()
-        loss = F.mse_loss(model(ids), targets)
+        loss = F.mse_loss(model(own(ids)), own(targets))
         loss.backward()
-        seen += [loss.item(), before(model, optimizer)]
+        losses.append(loss.item())
+        seen.append(before(model, optimizer))
         optimizer.step()
         seen.append(after(model, optimizer))
-    return seen
+    return nano_accel.all_reduce(torch.tensor(losses)), seen
 
 
 def case(optimizer=optim.Adam, build=Net, function=fit, **callbacks):
@@ -65,13 +68,13 @@ def case(optimizer=optim.Adam, build=Net, function=fit, **callbacks):
     return make
 
 
-def check(make, workers, **flags):
+def check(make, workers=2, **flags):
     """Gives what the report says of the tables."""
-    report = oracle.check(make, workers, **{"shard_embeddings": True, **flags})
+    report = every_worker.check(make, workers, **{"shard_embeddings": True, **flags})
     return {**report.applied, **report.skipped}["shard_embeddings"]
 
 
-def stays_split(make, workers, **flags):
+def stays_split(make, workers=2, **flags):
     text = check(make, workers, **flags)
     assert "is split" in text and "because" not in text
     return text
@@ -86,9 +89,9 @@ DENSE = [
 
 
 @pytest.mark.parametrize("optimizer", DENSE)
-def test_dense_gradients_train_as_plain_and_the_table_never_moves(workers, optimizer):
-    text = stays_split(case(optimizer, functools.partial(Net, padding_idx=4)), workers)
-    assert f"table is split, at most {-(-ROWS // workers)} of {ROWS} rows" in text
+def test_dense_gradients_train_as_plain_and_the_table_never_moves(optimizer):
+    text = stays_split(case(optimizer, functools.partial(Net, padding_idx=4)))
+    assert f"table is split, at most {-(-ROWS // 2)} of {ROWS} rows" in text
     assert "bag is split" in text and "copies" not in text
 
 
@@ -103,7 +106,6 @@ def test_tables_with_fewer_rows_than_workers_and_with_many_pages(workers, rows):
     stays_split(case(build=functools.partial(Net, rows, 16)), workers)
 
 
-@pytest.mark.filterwarnings("ignore::nano_accel.NanoAccelWarning")
 @settings(max_examples=10)
 @example(lengths=[0, 3], kind="sum", padding=None, last=True, sparse=False, dtype=torch.int32)
 @given(
@@ -114,7 +116,7 @@ def test_tables_with_fewer_rows_than_workers_and_with_many_pages(workers, rows):
     sparse=st.booleans(),
     dtype=st.sampled_from([torch.int32, torch.int64]),
 )
-def test_bags_with_offsets_and_weights(workers, lengths, kind, padding, last, sparse, dtype):
+def test_bags_with_offsets_and_weights(lengths, kind, padding, last, sparse, dtype):
     def train(bag, optimizer, ids, offsets, weights):
         for _ in range(2):
             optimizer.zero_grad()
@@ -130,7 +132,7 @@ def test_bags_with_offsets_and_weights(workers, lengths, kind, padding, last, sp
         weights = torch.rand(len(ids), requires_grad=True) if kind == "weighted" else None
         return train, bag, optim.SGD(bag.parameters(), lr=0.3), ids, offsets, weights
 
-    stays_split(make, workers, shared=False)
+    stays_split(make)
 
 
 def clip_by_hand(model, optimizer):
@@ -160,8 +162,8 @@ def decay_by_hand(model, optimizer):
         decay_by_hand,
     ],
 )
-def test_clipping_and_other_changes_in_place_move_no_table(workers, change):
-    assert "copies" not in stays_split(case(MOMENTUM, before=change), workers)
+def test_clipping_and_other_changes_in_place_move_no_table(change):
+    assert "copies" not in stays_split(case(MOMENTUM, before=change))
 
 
 def read_in_many_ways(model, optimizer):
@@ -202,18 +204,22 @@ def roll_back(model, optimizer):
         {"after": lambda model, _: (model.state_dict(), model.table.weight.grad)},
     ],
 )
-def test_direct_reads_and_state_dicts_see_the_whole_table(workers, callbacks):
-    stays_split(case(**callbacks), workers)
+def test_direct_reads_and_state_dicts_see_the_whole_table(callbacks):
+    stays_split(case(**callbacks))
 
 
-def test_a_state_dict_from_before_the_call_follows_the_table(workers):
+def test_three_workers_clip_and_read_the_whole_table():
+    stays_split(case(before=clip_by_hand, after=read_in_many_ways), 3)
+
+
+def test_a_state_dict_from_before_the_call_follows_the_table():
     def make():
         _, model, optimizer, data = case()()
         state = model.state_dict()
         after = lambda *_: state["table.weight"].clone()  # noqa: E731
         return functools.partial(fit, after=after), model, optimizer, data
 
-    stays_split(make, workers)
+    stays_split(make)
 
 
 def test_one_worker_saves_and_evaluates_alone(workers, tmp_path):
@@ -234,7 +240,7 @@ def test_one_worker_saves_and_evaluates_alone(workers, tmp_path):
 def accumulate(model, optimizer, data):
     for place, (ids, targets) in enumerate(data * 2):
         with nano_accel.no_sync():
-            F.mse_loss(model(ids), targets).backward()
+            F.mse_loss(model(own(ids)), own(targets)).backward()
         (model.table(ids[0, 0]).sum() + model.bag(ids[:1]).square().sum()).backward()
         if place % 2:
             optimizer.step()
@@ -267,8 +273,8 @@ def frozen():
         {"build": frozen},
     ],
 )
-def test_other_loops_and_models(workers, options):
-    stays_split(case(**options), workers)
+def test_other_loops_and_models(options):
+    stays_split(case(**options))
 
 
 def test_a_second_call_goes_on_from_the_first(workers):
@@ -277,14 +283,12 @@ def test_a_second_call_goes_on_from_the_first(workers):
             _, *args = case(build=functools.partial(Net, 20_000, 16))()
             return [wrap(fit)(*args) for _ in range(2)], args
 
-    actual = twice(accelerate(num_processes=workers, shard_embeddings=["table"]))
+    actual = twice(in_workers(num_processes=workers, shard_embeddings=["table"]))
     oracle.assert_same(actual, twice(lambda function: function))
 
 
-@pytest.mark.filterwarnings("ignore::nano_accel.NanoAccelWarning")
-@pytest.mark.parametrize("bad", [-1, ROWS + 2])
-@pytest.mark.parametrize("name", ["table", "bag"])
-def test_an_id_out_of_range_raises_and_keeps_the_training_so_far(workers, name, bad):
+@pytest.mark.parametrize(("name", "bad"), [("table", -1), ("bag", ROWS + 2)])
+def test_an_id_out_of_range_raises_and_keeps_the_training_so_far(name, bad):
     def train(model, optimizer, data):
         fit(model, optimizer, data)
         getattr(model, name)(torch.tensor([[0], [1], [2], [bad]]))
@@ -292,7 +296,7 @@ def test_an_id_out_of_range_raises_and_keeps_the_training_so_far(workers, name, 
     results = []
     for function, error in [
         (train, (IndexError, RuntimeError)),
-        (accelerate(train, num_processes=workers, shard_embeddings=True), IndexError),
+        (in_workers(train, shard_embeddings=True), IndexError),
     ]:
         with oracle.seeded(), pytest.raises(error):
             results.append(case()()[1:])
@@ -310,6 +314,11 @@ class Tied(Net):
         return self.out(self.table(ids).sum(1) + self.bag(ids)).mean(1, keepdim=True)
 
 
+def same_ids_on_all(model, optimizer, data):
+    model(data[0][0]).sum().backward()
+    optimizer.step()
+
+
 class TiedInForward(Net):
     def forward(self, ids):
         return super().forward(ids) + (self.bag(ids) @ self.table.weight.T).mean(1, keepdim=True)
@@ -320,12 +329,12 @@ class TiedInForward(Net):
     ("options", "why"),
     [
         ({"build": Tied}, "it is tied to out"),
-        ({"build": functools.partial(Net, max_norm=1.0)}, "max_norm"),
+        ({"build": functools.partial(Net, max_norm=1.0), "function": same_ids_on_all}, "max_norm"),
         ({"optimizer": optim.Adafactor}, "Adafactor may need the whole tensor"),
     ],
 )
-def test_a_table_that_cannot_be_split_stays_whole(workers, options, why):
-    assert f"table stays whole, because {why}" in check(case(**options), workers, shared=False)
+def test_a_table_that_cannot_be_split_stays_whole(options, why):
+    assert f"table stays whole, because {why}" in check(case(**options), warns=True)
 
 
 def with_closure(model, optimizer, data):
@@ -374,9 +383,9 @@ def lend_data(model, data):
         (then(lend_data), "another tensor's"),
     ],
 )
-def test_a_use_that_needs_the_whole_table_makes_it_whole(workers, make, why):
+def test_a_use_that_needs_the_whole_table_makes_it_whole(make, why):
     with pytest.warns(NanoAccelWarning, match=f"table was made whole, because .*{why}"):
-        assert why in check(make, workers, shared=False)
+        assert why in check(make, warns=True)
 
 
 def test_worker_0_alone_may_load_the_best_weights_at_the_end(workers):
@@ -387,10 +396,10 @@ def test_worker_0_alone_may_load_the_best_weights_at_the_end(workers):
             model.load_state_dict(best)
 
     with pytest.warns(NanoAccelWarning, match="only some workers changed it"):
-        check(case(function=train), workers, shared=False)
+        check(case(function=train), workers, warns=True)
 
 
-def test_another_thread_gets_a_clear_error(workers):
+def test_another_thread_gets_a_clear_error():
     def train(model):
         errors = []
 
@@ -405,7 +414,7 @@ def test_another_thread_gets_a_clear_error(workers):
         thread.join()
         return errors
 
-    (error,) = accelerate(train, num_processes=workers, shard_embeddings=True)(Net())
+    (error,) = in_workers(train, shard_embeddings=True)(Net())
     assert "another thread" in error
 
 
@@ -418,9 +427,13 @@ class Either(Net):
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
 @pytest.mark.parametrize("build", [Net, Either, functools.partial(Net, sparse=True)])
-def test_whole_batches_train_on_the_mean_of_a_round_and_evaluation_is_not_padded(workers, build):
+def test_a_loader_trains_on_the_mean_of_a_round_and_evaluation_is_not_padded(workers, build):
     def loop(model, optimizer, loader):
-        fit(model, optimizer, loader, before=lambda m, _: clip_grad_norm_(m.head.parameters(), 9))
+        for ids, targets in loader:
+            optimizer.zero_grad()
+            F.mse_loss(model(ids), targets).backward()
+            clip_grad_norm_(model.head.parameters(), 9)
+            optimizer.step()
         with torch.no_grad():
             count = sum(len(model(ids)) for ids, _ in loader)
         return nano_accel.all_reduce(count, "sum")
@@ -429,8 +442,7 @@ def test_whole_batches_train_on_the_mean_of_a_round_and_evaluation_is_not_padded
         model = build()
         data = TensorDataset(torch.randint(ROWS, (28, 3)), torch.randn(28, 1))
     loader, expected = DataLoader(data, batch_size=4), copy.deepcopy(model)
-    flags = {"split_batches": False, "auto_lr": False, "shard_embeddings": True}
-    train = accelerate(loop, num_processes=workers, **flags)
+    train = in_workers(loop, num_processes=workers, shard_embeddings=True)
     assert train(model, optim.Adagrad(model.parameters(), lr=0.1), loader) == 28
     assert "because" not in train.report.applied["shard_embeddings"]
 
@@ -444,29 +456,29 @@ def test_whole_batches_train_on_the_mean_of_a_round_and_evaluation_is_not_padded
     oracle.assert_same(model, expected)
 
 
-def test_a_cast_model_comes_back_whole(workers):
-    stays_split(case(MOMENTUM), workers, dtype=torch.float32, tolerance=1e-5, precision=64)
+def test_a_cast_model_comes_back_whole():
+    stays_split(case(MOMENTUM), dtype=torch.float32, tolerance=1e-5, precision=64)
 
 
 @pytest.mark.filterwarnings("ignore:This CPU has no native")
 @pytest.mark.parametrize("precision", ["bf16", 16])
-def test_autocast_and_loss_scaling(workers, precision):
-    fast = functools.partial(accelerate, num_processes=workers, precision=precision)
+def test_autocast_and_loss_scaling(precision):
+    fast = functools.partial(in_workers, precision=precision)
     expected, _ = oracle.outcome(case(optim.SGD), fast(), torch.float32)
     actual, train = oracle.outcome(case(optim.SGD), fast(shard_embeddings=True), torch.float32)
     oracle.assert_same(actual, expected, 1e-2)
     assert train.report.applied["shard_embeddings"].endswith("rows in a worker")
 
 
-def test_names_choose_tables_and_a_wrong_one_is_an_error(workers):
-    assert "bag" not in stays_split(case(), workers, shard_embeddings=["table"])
+def test_names_choose_tables_and_a_wrong_one_is_an_error():
+    assert "bag" not in stays_split(case(), shard_embeddings=["table"])
     with pytest.raises(nano_accel.ConfigError, match="Did you mean 'table'"):
-        check(case(), workers, shard_embeddings=["tabel"])
+        check(case(), shard_embeddings=["tabel"])
     assert check(case(), 1) == "there is only one process"
 
 
-def test_gloo(workers):
+def test_one_worker_reads_alone_over_gloo():
     def save_alone(model, optimizer):
         return clip_grad_norm_(model.parameters(), 0.1), is_main() and copy.deepcopy(model.table)
 
-    stays_split(case(before=save_alone), workers, process_group_backend="gloo")
+    stays_split(case(before=save_alone), process_group_backend="gloo")

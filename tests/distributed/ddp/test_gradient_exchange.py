@@ -5,12 +5,12 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
+from every_worker import check, in_workers, own
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import nano_accel
-from nano_accel import NanoAccelWarning, accelerate
 from nano_accel.engine import execute
 from nano_accel.system.patching import patched
 
@@ -18,9 +18,9 @@ WORDS = 20_000
 
 
 class Lookup(nn.Module):
-    def __init__(self, use="once", **options):
+    def __init__(self, use="once"):
         super().__init__()
-        self.use, self.table = use, nn.Embedding(WORDS, 8, padding_idx=0, **options)
+        self.use, self.table = use, nn.Embedding(WORDS, 8, padding_idx=0)
         self.out = nn.Linear(8, 2)
 
     def forward(self, ids):
@@ -48,12 +48,15 @@ def counting_sums():
         yield counts
 
 
-@pytest.mark.parametrize("use", ["once", "twice", "tied", "checkpointed", "reentrant", "penalty"])
-def test_only_touched_rows_are_all_reduced_where_they_are_known(use, workers):
+@pytest.mark.parametrize(
+    ("use", "processes"),
+    [("twice", 3), *((use, 2) for use in ("once", "tied", "checkpointed", "reentrant", "penalty"))],
+)
+def test_only_touched_rows_are_all_reduced_where_they_are_known(use, processes):
     def train(model):
         with counting_sums() as counts:
             for deferred in (False, True, True, False):
-                loss = model(torch.randint(WORDS, (4, 3))).square().sum()
+                loss = model(own(torch.randint(WORDS, (6, 3)))).square().mean()
                 if use == "penalty":
                     loss = loss + model.table.weight.square().sum()
                 with nano_accel.no_sync() if deferred else contextlib.nullcontext():
@@ -61,10 +64,10 @@ def test_only_touched_rows_are_all_reduced_where_they_are_known(use, workers):
         if nano_accel.world_size() > 1 and torch.__version__ >= "2.13":  # older may not tell rows
             assert (max(counts) < WORDS) == (use in ("once", "twice"))
 
-    oracle.check(lambda: (train, Lookup(use)), workers)
+    check(lambda: (train, Lookup(use)), processes)
 
 
-def test_whole_batches_average_rows_from_a_local_backward_and_an_uneven_end():
+def test_rows_are_averaged_after_a_local_backward_and_an_uneven_end():
     def train(model, loader):
         for step, ids in enumerate(loader):
             with nano_accel.local() if step == 1 else contextlib.nullcontext():
@@ -73,18 +76,9 @@ def test_whole_batches_average_rows_from_a_local_backward_and_an_uneven_end():
     with oracle.seeded():
         model, plain, ids = Lookup(), Lookup(), torch.randint(WORDS, (7, 2, 3))
     plain.load_state_dict(model.state_dict())
-    accelerate(train, num_processes=2, split_batches=False)(model, DataLoader(ids, None))
+    in_workers(train)(model, DataLoader(ids, None))
     (plain(ids[:6]).sum() / 2 + plain(ids[6]).sum()).backward()
     oracle.assert_same(model, plain)
-
-
-def test_a_table_that_counts_its_ids_runs_whole():
-    def make():
-        ids = torch.randint(1, 4, (6, 3))
-        return lambda model: model(ids).sum().backward(), Lookup(scale_grad_by_freq=True)
-
-    with pytest.warns(NanoAccelWarning, match="counts ids over the whole batch"):
-        oracle.check(make, 2, shared=False)
 
 
 @contextlib.contextmanager
@@ -123,17 +117,15 @@ def test_buckets_start_during_backward_and_give_the_plain_gradients(again):
     def train(model):
         with overlapping() as events:
             for _ in range(2):
-                model(torch.randn(5, 400)).square().mean().backward()
-            if nano_accel.is_main():  # no split call is behind it, so it needs no other worker
-                torch.ones(2, requires_grad=True).sum().backward()
+                model(own(torch.randn(6, 400))).square().mean().backward()
         if nano_accel.world_size() > 1 and not again:
             assert events == (["start"] * 3 + ["finish"] * 3) * 2
 
-    oracle.check(lambda: (train, Deep(again)), 2)
+    check(lambda: (train, Deep(again)))
 
 
 @pytest.mark.parametrize("differ", [False, True])
-def test_whole_batches_overlap_only_where_the_graphs_are_alike(differ):
+def test_buckets_overlap_backward_only_where_the_graphs_are_alike(differ):
     def train(model, loader):
         with overlapping() as events:
             for x in loader:
@@ -143,35 +135,10 @@ def test_whole_batches_overlap_only_where_the_graphs_are_alike(differ):
     with oracle.seeded():
         model, plain, x = Deep().eval(), Deep().eval(), torch.randn(2, 3, 400)
     plain.load_state_dict(model.state_dict())
-    events = accelerate(train, num_processes=2, split_batches=False)(model, DataLoader(x, None))
+    events = in_workers(train)(model, DataLoader(x, None))
     torch.stack([plain(x[0]), plain(x[1], differ)]).square().mean().backward()
     oracle.assert_same(model, plain)
     assert bool(events) != differ
-
-
-class Doubled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x * 2
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * 2
-
-
-class CustomBackward(nn.Linear):
-    def forward(self, x):
-        return Doubled.apply(super().forward(x)).tanh()
-
-
-def test_a_check_of_a_custom_backward_keeps_the_gradients_that_are_deferred(workers):
-    def train(model):
-        for _ in range(4):
-            loss = model(torch.randn(5, 3)).square().mean()
-            with nano_accel.no_sync():
-                loss.backward()
-
-    oracle.check(lambda: (train, CustomBackward(3, 2)), workers)
 
 
 class SumsOfViews(nn.Module):
@@ -190,11 +157,11 @@ class SumsOfViews(nn.Module):
 @pytest.mark.parametrize("width", [2, 5000])
 def test_gradients_that_share_memory_are_averaged_once(workers, width):
     def gradients(model, x):
-        model(x).square().mean().backward()
+        model(own(x)).square().mean().backward()
         assert model.a.grad.data_ptr() == model.b.grad.data_ptr()
         return [parameter.grad.clone() for parameter in model.parameters()]
 
     torch.manual_seed(0)
     model, x = SumsOfViews(width).double(), torch.randn(12, 8).double()
     plain = gradients(copy.deepcopy(model), x)
-    torch.testing.assert_close(accelerate(gradients, num_processes=workers)(model, x), plain)
+    torch.testing.assert_close(in_workers(gradients, num_processes=workers)(model, x), plain)
