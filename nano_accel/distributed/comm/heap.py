@@ -9,6 +9,7 @@ import ctypes
 import itertools
 import mmap
 import os
+import sys
 import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -20,7 +21,7 @@ from nano_accel.distributed.comm import memfd
 from nano_accel.system import copy_on_write, torch_private
 
 _SEGMENT_BYTES, _GROWTH_BYTES, _ALIGNMENT = 256 << 20, 4 << 20, 64
-_MAP_FIXED = 0x10
+_MAP_FIXED, _MADV_POPULATE_WRITE = 0x10, 23
 _numbers = itertools.count()
 _unsealed: weakref.WeakSet[Segment] = weakref.WeakSet()
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -51,7 +52,7 @@ class Segment:
         self._memory = mmap.mmap(self.descriptor, size)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
         # Ranges by their starts. Any thread may free one at any time, so those wait in a queue.
-        self._free, self._reserved = [(0, size)], 0
+        self._free, self.reserved = [(0, size)], 0
         self._freed: collections.deque[tuple[int, int]] = collections.deque()
         _unsealed.add(self)
 
@@ -61,10 +62,11 @@ class Segment:
         if place is None:
             return None
         start, end = self._free[place]
-        if start + size > self._reserved:
-            reserved = min(start + size + _GROWTH_BYTES, self.size)
-            memfd.reserve(self.descriptor, self._reserved, reserved - self._reserved)
-            self._reserved = reserved
+        if start + size > self.reserved:
+            reserved = min(_rounded(start + size, _GROWTH_BYTES), self.size)
+            memfd.reserve(self.descriptor, self.reserved, reserved - self.reserved)
+            populate(self._memory, self.reserved, reserved)
+            self.reserved = reserved
         self._free[place : place + 1] = [(start + size, end)] * (start + size < end)
         view = memoryview(self._memory)[start : start + size]
         weakref.finalize(view, self._give_back, start, start + size).atexit = False
@@ -171,6 +173,13 @@ class Heap:
     def _can_move(self, tensor: Tensor) -> bool:
         is_free = self._has(tensor) or not copy_on_write.has_outside_writers(tensor)
         return is_free and _is_alone(tensor) and not tensor.is_inference()
+
+
+def populate(memory: mmap.mmap, start: int, end: int) -> None:
+    """Maps the pages at once, which Linux 5.14 and later do faster than by a fault for each."""
+    if start < end and sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            memory.madvise(_MADV_POPULATE_WRITE, start, end - start)
 
 
 def _is_alone(tensor: Tensor) -> bool:

@@ -14,6 +14,8 @@ from nano_accel.graph.nodes import Input, Meta
 
 # The signals about a stage's gradients must fit into a pipe.
 _MOST_INPUTS = 2000
+# On fewer, an operation that follows a stage is not worth another.
+_FEWEST_VALUES = 1 << 15
 
 
 class Plan(NamedTuple):
@@ -111,9 +113,23 @@ class _Cutter:
     def _sharding(self, step: Step, inside: Any = None) -> Sharding | None:
         """One that agrees with the operands that are `inside` the stage."""
         inside = self._inside if inside is None else inside
-        known = [(n, v) for n, v in enumerate(step.operands) if v in self._layouts]
-        found = [step.operation.carrying(place, self._layouts[value]) for place, value in known]
-        for each in (*found, step.operation.starting(self._size, self._batch)):
+        operation, known = (
+            step.operation,
+            [(n, v) for n, v in enumerate(step.operands) if v in self._layouts],
+        )
+        seeds = (
+            (place, value)
+            for place, value in known
+            if value in inside
+            or operation.starts
+            or operation.operands[place].numel >= _FEWEST_VALUES
+        )
+        found = [operation.carrying(place, self._layouts[value]) for place, value in seeds]
+        fresh = operation.starting(self._size, self._batch)
+        # A cheap one along another dimension, such as a lookup of positions, would end the stage.
+        if fresh and (operation.macs or not self._open or fresh.outputs[0].batch == self._batch):
+            found.append(fresh)
+        for each in found:
             if each and all(each.operands[n] == self._layouts[v] for n, v in known if v in inside):
                 return each
         return None

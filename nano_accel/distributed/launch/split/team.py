@@ -186,5 +186,10 @@ class CallerTeam:
         dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
         if forgets := len(pool.stages) > _MOST_STAGES:
             pool.stages.clear()
-        news = News(dropped, self._told[1], [each.number for each in new], forgets)
+        news = News(
+            dropped,
+            {each.number: each.reserved for each in segments},
+            [each.number for each in new],
+            forgets,
+        )
         return news, [each.descriptor for each in new]

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from nano_accel.config.flags import Config
+from nano_accel.distributed.comm import heap
 from nano_accel.distributed.comm.heap import Block
 from nano_accel.distributed.comm.ordered_sum import OrderedSum
 from nano_accel.distributed.ddp.transfer import channel
@@ -35,8 +36,8 @@ class News(NamedTuple):
 
     # The forward passes that will get no backward.
     dropped: list[int]
-    # All the heap's segments, and those whose descriptors follow this message.
-    segments: list[int]
+    # How much of each of the heap's segments is in use, and those whose descriptors follow.
+    segments: dict[int, int]
     new_segments: list[int]
     forgets_stages: bool
 
@@ -70,6 +71,7 @@ class Worker:
         self._inbox, self._outbox = inbox, outbox
         self._stages: dict[int, Stage] = {}
         self._segments: dict[int, mmap.mmap] = {}
+        self._used: dict[int, int] = {}
         self._kept: dict[int, Kept] = {}
         self._call, self._failed = contextlib.ExitStack(), dict[str, str]()
 
@@ -78,7 +80,8 @@ class Worker:
         gc.collect()
         gc.freeze()
         while True:
-            function, args = messages.receive(self._calls, self._spins)
+            # Asleep, since the caller may use this core meanwhile.
+            function, args = messages.receive(self._calls, False)
             try:
                 reply: Done | Failed = Done(function(self, *args), self._failed)
             except (EOFError, ConnectionError):
@@ -151,6 +154,9 @@ class Worker:
             self._segments[number] = mmap.mmap(descriptor, 0)
             os.close(descriptor)
         self._segments = {number: self._segments[number] for number in news.segments}
+        for number, used in news.segments.items():
+            heap.populate(self._segments[number], self._used.get(number, 0), used)
+        self._used = news.segments
         if news.forgets_stages:
             self._stages.clear()
 

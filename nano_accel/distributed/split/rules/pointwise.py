@@ -91,6 +91,11 @@ def _norm(
     return _reduction(site, input, dim) if kwargs.get("out") is None else None
 
 
+def _loss(site: Site, *_: Any, **__: Any) -> list[Axis]:
+    """It runs whole. Recording it lets the model drop its other tensors first."""
+    return []
+
+
 _METHODS = torch, Tensor
 _BY_RULE: dict[Rule, list[Any]] = {
     _pointwise: [
@@ -103,6 +108,9 @@ _BY_RULE: dict[Rule, list[Any]] = {
     _along: spelled("softmax log_softmax cumsum cumprod"),
     _normalize: [F.normalize],
     _glu: [F.glu],
+    _loss: spelled(
+        "mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy_with_logits", [F]
+    ),
     _reduction: spelled("sum mean prod amax amin var std logsumexp argmax argmin", _METHODS),
     _norm: spelled("norm", _METHODS),
 }
