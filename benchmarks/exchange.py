@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import statistics
 import time
-import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 import nano_accel
 from nano_accel.distributed.comm.shm_group import SharedMemoryGroup
@@ -20,16 +21,15 @@ _TURNS = 7
 
 def measure(sizes: Sequence[int] = SIZES) -> dict[int, dict[str, float]]:
     """For each size in bytes, the median ms of each way."""
-    race = nano_accel.accelerate(_race, num_processes=2, process_group_backend="gloo")
+    flags: Any = {"num_processes": 2, "process_group_backend": "gloo", "split_batches": False}
     try:
-        with warnings.catch_warnings(action="ignore"):  # that there is no model
-            return race(sizes)
+        return nano_accel.accelerate(_race, **flags)(sizes, DataLoader([]))  # type: ignore[arg-type]
     finally:
         nano_accel.shutdown()
 
 
-def _race(sizes: Sequence[int]) -> dict[int, dict[str, float]]:
-    """Gloo is called directly, with nothing of ours around it."""
+def _race(sizes: Sequence[int], _: DataLoader[Any]) -> dict[int, dict[str, float]]:
+    """Gloo is called directly, with nothing of ours around it. Whole-batch mode wants a loader."""
     running = execute.current()
     assert running is not None and running.job.group is not None
     shared, found = SharedMemoryGroup(running.job.group.transport), {}

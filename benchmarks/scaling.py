@@ -1,8 +1,8 @@
 """What grows with many calls, with a larger job, and with more workers. It needs Linux.
 
-    python -m benchmarks.scaling [--parts calls tenfold dataset]
+    python -m benchmarks.scaling [--parts calls tenfold memory small]
 
-It fails if a figure is over its limit. Only the time of `tenfold` needs an idle machine.
+It fails if a figure is over its limit. Only the times of `tenfold` and `small` need an idle machine.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
+import gc
 import itertools
 import os
 import re
@@ -17,6 +18,8 @@ import statistics
 import sys
 import threading
 import time
+import timeit
+import types
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -29,7 +32,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, TensorDataset
 
 import nano_accel
-from benchmarks import markdown
+from benchmarks import markdown, suite
 from nano_accel import accelerate
 from nano_accel.system import cpus
 
@@ -39,8 +42,7 @@ _FEATURES, _STEPS = 1024, 3
 _NOISE_MB = 8
 # "About ten times": a larger job also falls out of the caches.
 _TENFOLD = 13
-# Beside the copy of the data, each worker holds a batch and the order of the samples.
-_COPIES = 1.1
+_MOST_MEMORY, _MOST_TIME = 1.3, 1.2
 
 Objects = tuple[nn.Module, Optimizer, DataLoader[Any]]
 
@@ -55,10 +57,9 @@ class Figure(NamedTuple):
     limit: float
 
 
-def train(model: nn.Module, optimizer: Optimizer, loader: Any) -> None:
-    """Reads all the data, but makes few steps: a tenfold epoch would be a hundredfold work."""
-    loader.dataset.tensors[0].sum()
-    for (inputs,) in itertools.islice(loader, _STEPS):
+def train(model: nn.Module, optimizer: Optimizer, loader: Any, steps: int = _STEPS) -> None:
+    """It makes few steps: a tenfold epoch would be a hundredfold work."""
+    for (inputs,) in itertools.islice(loader, steps):
         optimizer.zero_grad()
         model(inputs).square().mean().backward()
         optimizer.step()
@@ -115,7 +116,7 @@ def peak_mb(call: Callable[[], object]) -> float:
 def warm(workers: int) -> Callable[..., None]:
     """`train`, on new workers that have made their imports."""
     nano_accel.shutdown()
-    fast = accelerate(train, num_processes=workers)
+    fast = accelerate(train, num_processes=workers, disable="tuning")
     fast(*build(1, 2, width=8))
     return fast
 
@@ -141,7 +142,6 @@ def tenfold() -> Iterator[Figure]:
         peak = peak_mb(lambda: fast(*objects))
         times = []
         for _ in range(3):
-            objects[2].dataset.tensors[0].neg_()  # type: ignore[attr-defined]
             started = time.perf_counter()
             fast(*objects)
             times.append(1000 * (time.perf_counter() - started))
@@ -151,19 +151,67 @@ def tenfold() -> Iterator[Figure]:
         yield Figure(f"tenfold job: {unit}", usual, large, "ratio", large / usual, _TENFOLD)
 
 
-def shared_dataset(workers: int, megabytes: int) -> Iterator[Figure]:
-    """Every worker reads every sample, in each of two calls."""
-    fast, objects = warm(workers), build(1, megabytes, width=8)
-    before = held_mb()
-    peak = max(peak_mb(lambda: fast(*objects)) for _ in range(2))
-    name = f"{megabytes:,} MB of data, {workers} workers: MB"
-    yield Figure(name, before, peak, "copies", (peak - before) / megabytes, _COPIES)
+def memory_of_workers(workers: int) -> Iterator[Figure]:
+    """On `bert`, with every call shared."""
+
+    def peak(count: int) -> float:
+        warm(count)
+        gc.collect()
+        idle, workload = held_mb(), suite.build("bert", 6)
+        fast = accelerate(workload.train, num_processes=count, disable="tuning")
+        return peak_mb(lambda: fast(*workload[:3])) - idle
+
+    suite.build("bert", 1)  # its imports
+    one, several = peak(1), peak(workers)
+    yield Figure(
+        f"bert, 1 and {workers} processes: MB", one, several, "ratio", several / one, _MOST_MEMORY
+    )
+
+
+class _Residual(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        return x + 0.01 * super().forward(x)
+
+
+def _small_layers(count: int, samples: int) -> Objects:
+    """Its samples are Python objects."""
+    model = nn.Sequential(*(_Residual(nn.Linear(8, 8), nn.Tanh()) for _ in range(count)))
+    records: Any = [types.SimpleNamespace(id=n, text=f"sample {n}") for n in range(samples)]
+
+    def collate(own: list[Any]) -> tuple[torch.Tensor]:
+        return (torch.tensor([[each.id / 1e6] * 8 for each in own]),)
+
+    return model, torch.optim.Adam(model.parameters()), DataLoader(records, 16, collate_fn=collate)
+
+
+def _generate(model: Any, prompts: torch.Tensor) -> None:
+    model.eval().generate(prompts, min_new_tokens=24, max_new_tokens=24, pad_token_id=0)
+
+
+def too_small_to_share() -> Iterator[Figure]:
+    """Plain and two processes in turns, after a first call of each."""
+    jobs: dict[str, tuple[Any, ...]] = {
+        "2,000 small layers": (train, *_small_layers(2000, 80), 5),
+        "a million Python objects": (train, *_small_layers(1, 10**6), 2000),
+        "generate()": (_generate, suite.build("gpt2", 1).model, torch.randint(1, 99, (8, 16))),
+    }
+    for name, (plain, *args) in jobs.items():
+        functions = plain, accelerate(plain, num_processes=2)
+        turns = [
+            [timeit.timeit(functools.partial(f, *args), "gc.enable()", number=1) for f in functions]
+            for _ in range(8)
+        ]
+        before, after = (1000 * statistics.median(own) for own in zip(*turns[1:], strict=True))
+        yield Figure(
+            f"{name}, plain and 2 processes: ms", before, after, "ratio", after / before, _MOST_TIME
+        )
 
 
 PARTS: dict[str, Callable[[], Iterator[Figure]]] = {
     "calls": functools.partial(many_calls, calls=1000),
     "tenfold": tenfold,
-    "dataset": functools.partial(shared_dataset, workers=4, megabytes=2048),
+    "memory": functools.partial(memory_of_workers, workers=4),
+    "small": too_small_to_share,
 }
 
 

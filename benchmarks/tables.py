@@ -1,4 +1,5 @@
-"""Split embedding tables: a worker's peak memory, the bytes in a step, and the time of a step."""
+"""Split embedding tables: in whole-batch mode a worker's peak memory and the bytes in a step, and
+in split mode the time of a step."""
 
 from __future__ import annotations
 
@@ -6,12 +7,13 @@ import argparse
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 import nano_accel
 from benchmarks import markdown, measure, memory
@@ -23,7 +25,8 @@ from nano_accel.system import cpus
 from nano_accel.system.patching import patched
 
 _WIDTH, _BATCH, _IDS = 64, 512, 8
-Batches = list[tuple[Tensor, Tensor]]
+_WHOLE: Any = {"split_batches": False, "auto_lr": False}
+Batches = Iterable[tuple[Tensor, Tensor]]
 
 
 def _build(rows: int, steps: int, stride: int = 1) -> tuple[nn.Module, Any, Batches]:
@@ -31,8 +34,8 @@ def _build(rows: int, steps: int, stride: int = 1) -> tuple[nn.Module, Any, Batc
     torch.manual_seed(0)
     ids = torch.randint(rows // stride, (steps, _BATCH, _IDS)) * stride
     model = nn.Sequential(nn.Embedding(rows, _WIDTH), nn.Flatten(), nn.Linear(_IDS * _WIDTH, 1))
-    batches = list(zip(ids, torch.randn(steps, _BATCH, 1), strict=True))
-    return model, torch.optim.Adam(model.parameters()), batches
+    batches: Any = list(zip(ids, torch.randn(steps, _BATCH, 1), strict=True))
+    return model, torch.optim.Adam(model.parameters()), DataLoader(batches, None)
 
 
 def _train(model: nn.Module, optimizer: Any, batches: Batches) -> None:
@@ -75,14 +78,13 @@ def peak_of_ddp(rows: int, processes: int) -> int:
 
 def peaks_of_ours(rows: int, processes: int) -> Iterator[list[int]]:
     """Each worker's, from sending to write-back: in a first call, and then in a second."""
-    fast = accelerate(num_processes=processes, shard_embeddings=True)
+    fast = accelerate(num_processes=processes, shard_embeddings=True, **_WHOLE)
 
     def in_each_worker(read: Callable[[], int]) -> list[int]:
-        # A call without a model would warn.
-        return fast(lambda _: nano_accel.all_gather(read()))(nn.Linear(1, 1))
+        return fast(lambda _: nano_accel.all_gather(read()))(_build(1, 1)[2])
 
-    fast(_train)(*_build(100, 3))
-    idle, objects = in_each_worker(_idle_size), _build(rows, 3)
+    fast(_train)(*_build(100, 3 * processes))
+    idle, objects = in_each_worker(_idle_size), _build(rows, 3 * processes)
     for _ in range(2):
         fast(_train)(*objects)
         yield [
@@ -130,9 +132,11 @@ class CountBytes(Pass):
 
 
 def bytes_in_a_step(rows: int, scale: int, processes: int, split: bool) -> int:
-    """In the third step, which has no self-check, with a table of `scale` times `rows`."""
-    train = accelerate(_train, num_processes=processes, shard_embeddings=split, passes=CountBytes())
-    train(*_build(rows * scale, 3, scale))
+    """In the third step, with a table of `scale` times `rows`."""
+    train = accelerate(
+        _train, num_processes=processes, shard_embeddings=split, passes=CountBytes(), **_WHOLE
+    )
+    train(*_build(rows * scale, 3 * processes, scale))
     return int(train.report.applied[CountBytes.name])
 
 

@@ -184,6 +184,17 @@ def pinned(cores: Sequence[int]) -> Iterator[None]:
                 os.sched_setaffinity(thread, before.get(thread, usual))
 
 
+@contextlib.contextmanager
+def thread_pinned(cores: Sequence[int]) -> Iterator[None]:
+    """The calling thread alone."""
+    before = os.sched_getaffinity(0)
+    try:
+        os.sched_setaffinity(0, cores)
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
 def _threads() -> list[int]:
     """The ids of this process's threads, if they can be pinned."""
     return list(map(int, os.listdir("/proc/self/task"))) if CAN_PIN else []

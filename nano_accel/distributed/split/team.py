@@ -73,7 +73,7 @@ def table_gradient(stage: Stage, place: int, parts: Sequence[tuple[Tensor, Tenso
 # On one core, roughly.
 _MACS_A_SECOND, _SECONDS_A_STEP, _SECONDS_A_ROUND = 40e9, 40e-6, 500e-6
 # A worker's arithmetic must take this many times what sharing costs.
-_LEAST_RATIO = 8
+_LEAST_RATIO = 10
 
 
 def worth(plan: partition.Plan, team: Team) -> float:

@@ -60,7 +60,9 @@ class Workers:
         threads = torch.get_num_threads()
         try:
             pool = self.pool or self._start()
-            with cpus.pinned(pool.cores[0]) if pool.pinned else contextlib.nullcontext():
+            # Idle threads that were moved onto one core would take milliseconds to part again.
+            pinned = cpus.pinned if len(pool.cores[0]) > 1 else cpus.thread_pinned
+            with pinned(pool.cores[0]) if pool.pinned else contextlib.nullcontext():
                 torch.set_num_threads(len(pool.cores[0]))
                 yield pool
         except BaseException as error:
