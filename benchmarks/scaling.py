@@ -2,7 +2,7 @@
 
     python -m benchmarks.scaling [--parts calls tenfold memory small]
 
-It fails if a figure is over its limit. Only the times of `tenfold` and `small` need an idle machine.
+It fails if a figure is over its limit. The times of `tenfold` and `small` need an idle machine.
 """
 
 from __future__ import annotations
@@ -169,7 +169,7 @@ def memory_of_workers(workers: int) -> Iterator[Figure]:
 
 
 class _Residual(nn.Sequential):
-    def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x + 0.01 * super().forward(x)
 
 

@@ -101,7 +101,7 @@ def sharing(disable=(), **flags):
 
 def check(make, workers, *, shared=True, dtype=torch.float64, tolerance=1e-9, **flags):
     """`make()` gives `(function, *args)`. Gives the report."""
-    flags = sharing(**flags) if workers > 1 else flags
+    flags = sharing(**flags) if workers not in (1, "auto") else flags
     expected, _ = outcome(make, lambda function: function, dtype)
     with warnings.catch_warnings() if shared else contextlib.nullcontext():
         if shared:

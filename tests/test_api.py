@@ -3,6 +3,7 @@ import inspect
 import oracle
 import pytest
 import torch
+from every_worker import in_workers
 from zoo.parts import batches, classify, fit, mlp, sgd
 
 import nano_accel
@@ -23,7 +24,7 @@ def test_what_is_not_a_plain_function_is_refused(wrong):
 
 
 def test_objects_are_found_by_keyword(workers):
-    train, model = accelerate(fit, num_processes=workers), mlp()
+    train, model = accelerate(fit, num_processes=workers, disable="tuning"), mlp()
     train(loader=batches(), optimizer=sgd(model), model=model)
     oracle.assert_shared(train.report, workers)
     assert len(train.report.cores) == workers
@@ -47,7 +48,7 @@ class Trainer(NanoTrainer):
 
 def test_a_trainer_gives_the_result_of_one_process(workers):
     results = []
-    for trainer in (Trainer(), Trainer(num_processes=workers)):
+    for trainer in (Trainer(), Trainer(num_processes=workers, disable="tuning")):
         with oracle.seeded():
             results.append((trainer.train(2), trainer.model))
     oracle.assert_same(*results)
@@ -98,9 +99,9 @@ def test_collectives_work_outside_a_call_and_with_one_process():
     assert collect() == accelerate(collect)() == expected_from(1)
 
 
-@pytest.mark.filterwarnings("ignore:No model was found")
 def test_collectives_combine_the_workers(workers):
-    assert accelerate(collect, num_processes=workers)() == expected_from(workers)
+    assert in_workers(collect, num_processes=workers)() == expected_from(workers)
+    assert accelerate(collect, num_processes=workers)() == expected_from(1)
 
 
 @pytest.mark.parametrize(("value", "op"), [(1, "median"), ({"loss": 1}, "sum")])

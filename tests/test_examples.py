@@ -166,7 +166,7 @@ def test_fashion_mnist_on_an_odd_batch_has_plains_gradients_at_every_step(
     torch.manual_seed(0)
     model, data = example.network(), example.load(images, "train", limit)
     batches = Repeated(DataLoader(data, 71, shuffle=True, drop_last=True), model)
-    fast = accelerate(example.train, num_processes=2)
+    fast = accelerate(example.train, num_processes=2, disable="tuning")
     fast(model, batches, [data[:71]], 1)
     assert fast.report.models["Sequential"].shared == len(batches) + 1
     errors = torch.tensor(batches.errors)

@@ -52,7 +52,7 @@ def test_one_process(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_several_processes(name, workers):
-    train = accelerate(workloads.train, num_processes=workers)
+    train = accelerate(workloads.train, num_processes=workers, disable="tuning")
     oracle.assert_same(outcome(name, train), plain(name))
     oracle.assert_shared(train.report, workers)
     (calls,) = train.report.models.values()

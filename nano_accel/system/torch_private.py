@@ -559,7 +559,7 @@ def faking() -> Iterator[None]:
             log.disabled = before
 
 
-are_aliases = torch._C._is_alias_of
+are_aliases = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def traced(function: Callable[..., Any], inputs: Any) -> Any:
@@ -589,7 +589,7 @@ def accumulate(roots: Any, seeds: Any, leaves: Any, retain_graph: bool) -> None:
 
 # Of the running backward pass.
 backward_number = torch._C._current_graph_task_id
-retains_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
+retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,12 +9,14 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
+from every_worker import in_workers
 from threads import using
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from nano_accel import accelerate, all_gather, autotune
 from nano_accel.autotune import Tuner, cache, contention, timer
+from nano_accel.distributed.split import team
 from nano_accel.engine import execute, process_count
 from nano_accel.ops import arithmetic
 from nano_accel.passes import dry_run
@@ -111,14 +113,14 @@ def choose_own_rank(model=nn.Linear(1, 1), key="rank"):  # noqa: B008
 
 
 def test_workers_make_one_choice():
-    first, second = accelerate(choose_own_rank, num_processes=2)()
+    first, second = in_workers(choose_own_rank)()
     assert first == second != "none"
 
 
 def test_workers_without_a_cache_follow_worker_0_from_the_next_call(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    fast = accelerate(choose_own_rank, num_processes=2)
+    fast = in_workers(choose_own_rank)
     assert [fast(), fast()] == [["none", "none"], ["0", "0"]]
 
 
@@ -202,7 +204,7 @@ def test_workers_make_one_choice_on_a_busy_machine(busy_ranks):
         with patched(contention.Watch, "was_busy", lambda watch: is_busy):
             return choose_own_rank(key="busy rank")
 
-    first, second = accelerate(choose, num_processes=2)(nn.Linear(1, 1))
+    first, second = in_workers(choose)(nn.Linear(1, 1))
     assert first == second != "none"
     assert bool([*cache.folder().glob("busy rank*")]) == (int(first) not in busy_ranks)
 
@@ -295,7 +297,8 @@ def test_auto_is_one_process_where_the_model_cant_be_tried(monkeypatch):
     assert process_count.measured(execute.Job(None))[0] == 1
 
 
-def test_the_report_accounts_for_each_part_of_a_step():
+def test_the_report_accounts_for_each_part_of_a_step(monkeypatch):
+    monkeypatch.setattr(team, "_LEAST_RATIO", 1e-9)
     report = outcome(num_processes=2)[1].report
     assert report.steps == 2
     assert [*report.spent] == [

@@ -2,6 +2,7 @@ import copy
 import pickle
 from operator import attrgetter
 
+import every_worker
 import oracle
 import pytest
 import torch
@@ -76,18 +77,17 @@ class Switching(nn.Module):
         return self.body(x) - x.cumsum(0) if self.mixes else self.body(x)
 
 
-def test_workers_compile_only_what_needs_no_other_worker():
+def test_whole_batches_compile_only_what_needs_no_other_worker():
     def build():
         normed = nn.Sequential(nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4))
-        return nn.Sequential(block(), normed, nn.Sequential(block(), nn.Dropout(0.5)))
+        return nn.Sequential(block(), normed)
 
-    text = compiled(training(build, 6), 2)
-    assert text.startswith("compiled Sequential.0, Sequential.2.0;")
-    assert "not Sequential, Sequential.1: the workers share its BatchNorm" in text
-    assert "not Sequential.2: the workers share its random draws" in text
+    text = every_worker.check(training(build, 6), compile=True).applied["compile"]
+    assert text.startswith("compiled Sequential.0;")
+    assert "Sequential.1: the workers exchange values inside it" in text
 
 
-def test_a_compiled_block_that_begins_to_mix_samples_is_noticed():
+def test_each_worker_compiles_its_share_also_of_a_model_that_begins_to_mix_samples():
     def make():
         train, model, optimizer, batches = training(Switching, 7)()
 
@@ -98,8 +98,7 @@ def test_a_compiled_block_that_begins_to_mix_samples_is_noticed():
 
         return switching, model, optimizer, batches
 
-    with pytest.warns(NanoAccelWarning, match="runs whole"):
-        assert compiled(make, 2, shared=False).startswith("compiled Switching")
+    assert compiled(make, 2).startswith("compiled each worker's share")
 
 
 class Branching(nn.Module):

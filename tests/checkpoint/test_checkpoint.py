@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from every_worker import in_workers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -57,7 +58,7 @@ def test_what_passes_count_is_saved_and_loaded_outside_a_call(tmp_path):
 
 
 def test_a_save_by_one_worker_needs_local(tmp_path):
-    @accelerate(num_processes=2)
+    @in_workers
     def save(model, alone):
         if nano_accel.is_main():
             with nano_accel.local() if alone else torch.no_grad():

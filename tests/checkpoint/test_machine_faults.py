@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from every_worker import in_workers
 from torch import nn
 
 import nano_accel
-from nano_accel import accelerate, checkpoint
+from nano_accel import checkpoint
 from tests.runner import runs
 
 pytestmark = pytest.mark.filterwarnings("error::nano_accel.NanoAccelWarning")
@@ -134,4 +135,4 @@ def test_one_worker_that_runs_out_of_memory_stops_them_all(tmp_path, rank, owner
 
     checkpoint.save(tmp_path / "a.pt", model=(model := nn.Linear(2, 2)))
     with pytest.raises(MemoryError, match="Memory ran out"):
-        accelerate(resume, num_processes=2)(model)
+        in_workers(resume)(model)

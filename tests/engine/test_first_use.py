@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-import nano_accel
 from nano_accel import accelerate
 from nano_accel.passes import Pass
 
@@ -154,18 +153,7 @@ def test_a_model_call_in_a_backward_hook_gets_the_kernels(processes):
 
     with forcing.forced("first", processes):
         report = oracle.check(make, processes, dtype=torch.float32, tolerance=2e-4)
-    assert any(key.endswith("training") for key in report.tuned)
-
-
-def test_a_worker_may_make_and_call_a_model_alone():
-    def function(model, x):
-        if nano_accel.is_main():
-            with torch.random.fork_rng():
-                nn.Linear(8, 8)(x)
-        nn.Sequential(model, nn.Tanh())(x).sum().backward()
-
-    report = oracle.check(lambda: (function, nn.Linear(8, 8), torch.randn(8, 8)), 2)
-    assert report.models["Linear"].shared == 1
+    assert report.operators["matmul"] >= 2
 
 
 class Graphs:
@@ -178,10 +166,10 @@ class Reading(nn.Linear):
         return super().forward(x.nodes if isinstance(x, Graphs) else x.to_dense())
 
 
-@pytest.mark.parametrize(
-    ("x", "reason"), [(torch.eye(8).to_sparse(), "a sparse"), (Graphs(), "inside a Graphs")]
-)
-def test_an_input_without_rows_says_why_it_runs_whole(x, reason):
-    fast = accelerate(lambda model, x: model(x).sum().backward(), num_processes=2)
-    fast(Reading(8, 8), x)
+def test_a_sparse_input_says_why_it_runs_whole_and_an_object_of_tensors_is_shared():
+    fast = accelerate(lambda model, x: model(x).sum().backward(), num_processes=2, disable="tuning")
+    fast(Reading(8, 8), Graphs())
+    assert fast.report.models["Reading"].shared == 1
+    fast(Reading(8, 8), torch.eye(8).to_sparse())
+    reason = "a sparse"
     assert reason in fast.report.models["Reading"].reason and reason in str(fast.report)

@@ -9,6 +9,7 @@ from pathlib import Path
 import nbformat
 import pytest
 import torch
+from every_worker import in_workers
 from hypothesis import given
 from hypothesis import strategies as st
 from nbclient import NotebookClient
@@ -190,7 +191,7 @@ def test_a_bad_pass_is_refused_with_the_fix(passes, message):
 def test_a_registered_pass_is_applied_in_every_worker_and_leaves_no_trace(workers):
     register_pass(Labelling)
     model = nn.Linear(1, 1)
-    labels = accelerate(num_processes=workers, passes=["labelling"])(
+    labels = in_workers(num_processes=workers, passes=["labelling"])(
         lambda model, optimizer: all_gather(model.label)
     )(model, torch.optim.SGD(model.parameters()))
     assert labels == [(rank, workers, 1, workers) for rank in range(workers)]
@@ -204,7 +205,8 @@ sys.path.insert(0, {str(ROOT)!r})
 import torch
 from nano_accel import accelerate, all_gather
 from nano_accel.passes import Pass, register_pass
-model = torch.nn.Linear(1, 1)
+model, loader = torch.nn.Linear(1, 1), torch.utils.data.DataLoader([])
+flags = dict(num_processes=2, split_batches=False)
 """
     define = """
 @register_pass
@@ -216,7 +218,7 @@ class Label(Pass):
         job.modules[0].label = {} + job.rank
         yield
 """
-    call = "print(accelerate(lambda: all_gather(model.label), num_processes=2, passes={})())"
+    call = "print(accelerate(lambda _: all_gather(model.label), **flags, passes={})(loader))"
     sources = [start, define.format(10), call.format("['label']")]
     sources += [define.format(20), call.format("['label']"), call.format("[Label()]")]
     notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, sources)])

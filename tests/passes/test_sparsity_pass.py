@@ -4,6 +4,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from every_worker import in_workers
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -67,7 +68,7 @@ def assert_sparse(model, sparsity):
 @pytest.mark.parametrize(("config", "kind"), [(GROUP, torch.optim.AdamW), (RIGL, optim.Lamb)])
 def test_calls_and_a_plain_loop_go_on_as_one_run(processes, config, kind):
     model, optimizer, loader = job(kind)
-    fast = accelerate(train, sparsity=config, num_processes=processes)
+    fast = accelerate(train, sparsity=config, num_processes=processes, disable="tuning")
     norms = fast(model, optimizer, loader) + fast(model, optimizer, loader)
     norms += train(model, optimizer, loader)
     norms += accelerate(train, num_processes=processes)(model, optimizer, loader)
@@ -88,7 +89,7 @@ def test_a_shared_step_gives_one_process_s_masks_and_weights(workers):
 
     config = [entry | {"update": {"freq": 11}} for entry in (GROUP[0], GROUP[2])]
     model, optimizer, loader = job(width=2**15)
-    fast = accelerate(watched, sparsity=config, num_processes=workers)
+    fast = in_workers(watched, sparsity=config, num_processes=workers)
     norms, pooled = fast(model, optimizer, loader)
     assert_same(outcome(model, optimizer, norms), by_hand(config, 5, width=2**15))
     assert (pooled[1] and pooled[-1]) or not native_library.loaded()

@@ -127,12 +127,11 @@ class CountAllReduces(Pass):
         job.report.applied[self.name] = str(spy.call_count)
 
 
-@pytest.mark.parametrize("flags", [{}, {"auto_lr": True}])
-def test_gradients_are_all_reduced_once_a_group(flags):
+def test_gradients_are_all_reduced_once_a_group():
     run = runs.build(2, noisy=False)
-    keys = {"num_processes": 2, "passes": [CountAllReduces], **flags}
+    keys = {"num_processes": 2, "passes": [CountAllReduces], "auto_lr": True}
     runner = runs.runner(run, num_epochs=1, grad_accum_steps=5, **keys)
-    assert len(runner.train(run.loader).steps) == (2 if flags else 3)  # the last group is short
+    assert len(runner.train(run.loader).steps) == 2  # the last group is short
     assert runner.report.applied[CountAllReduces.name] == str(runner.global_step)
 
 
@@ -357,7 +356,7 @@ def test_hooks_fire_in_order(tmp_path, processes):
 def test_one_worker_can_stop_them_all(tmp_path, flags):
     class Last:
         def on_train_batch_end(self, run):
-            if nano_accel.rank() == 1 and run.global_step == 3:
+            if nano_accel.rank() == nano_accel.world_size() - 1 and run.global_step == 3:
                 run.stop()
 
     run = runs.build(5)

@@ -70,5 +70,5 @@ def picked_rows(
 
 DECOMPOSITIONS: dict[object, Callable[..., Any]] = {
     F.cross_entropy: _cross_entropy,
-    **dict.fromkeys(layers.RECURRENCES, _recurrence),
+    **dict[object, Any].fromkeys(layers.RECURRENCES, _recurrence),
 }

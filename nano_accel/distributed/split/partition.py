@@ -41,10 +41,10 @@ def plan(
         cutter.add(step)
     cutter.close()
     metas = [each.meta if type(each) is Input else each[0].output for each in entries]
-    needed, parts, ends = {*visible}, [], []
-    for part in reversed(cutter.parts):
-        if isinstance(part, list):
-            part = _stage(part, metas, needed, cutter.held, size, synchronises)
+    needed, parts, ends = {*visible}, list[Stage | Step](), []
+    for cut in reversed(cutter.parts):
+        settings = metas, needed, cutter.held, size, synchronises
+        part = _stage(cut, *settings) if isinstance(cut, list) else cut
         reads = [port.value for port in part.inputs] if isinstance(part, Stage) else part.operands
         parts.append(part)
         ends.append([*{*reads} - needed])

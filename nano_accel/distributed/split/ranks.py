@@ -184,7 +184,7 @@ class _Buckets:
 
     def __init__(self, stage: Stage, places: list[int], start: Any) -> None:
         self.waiting, self._stage, self._start = {*places}, stage, start
-        self._unsent, self._filling = collections.deque(places), []
+        self._unsent, self._filling = collections.deque(places), list[Tensor]()
         self._grads: dict[int, Tensor] = {}
         self._waits: list[Callable[[], None]] = []
 

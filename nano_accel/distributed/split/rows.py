@@ -45,8 +45,9 @@ class Rows(NamedTuple):
             return whole.narrow(layout.dim, first * layout.inner, count * layout.inner)
         return self.place(whole, layout).flatten(layout.dim, layout.dim + 2)
 
-    def put(self, whole: Tensor, layout: Layout, own: Tensor | None) -> None:
-        """None stands for zeros."""
+    def put(self, whole: Tensor, layout: Layout | None, own: Tensor | None) -> None:
+        """For `own`, None stands for zeros."""
+        assert layout is not None
         place = self.place(whole, layout)
         if own is None:
             place.zero_()

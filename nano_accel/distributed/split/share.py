@@ -28,7 +28,7 @@ class Kept:
     """What a share's backward needs. It holds no output's memory."""
 
     stage: Stage
-    leaves: list[Tensor]
+    leaves: Sequence[Tensor]
     # By their places, the edges of the outputs that have a gradient.
     roots: dict[int, Any]
     # Each output's version counter.

@@ -35,8 +35,10 @@ _CHANGED = (
 
 class Host(Protocol):
     team: Team
-    # Whether the running backward pass goes to every leaf.
-    goes_everywhere: bool
+
+    @property
+    def goes_everywhere(self) -> bool:
+        """Whether the running backward pass goes to every leaf."""
 
     def failed(self, cause: str) -> None:
         """A share has raised, and the whole batch has not."""

@@ -130,7 +130,9 @@ class _Call:
     """One call of a model. It computes the call's recordings."""
 
     def __init__(self, split: SplitCalls, module: nn.Module, inputs: list[Tensor]) -> None:
-        self.team, self.reason, self.has_raised = split.team, _NO_ROWS, False
+        self.team, self.has_raised = split.team, False
+        is_dense = all(x.layout is torch.strided and not x.is_nested for x in inputs)
+        self.reason = _NO_ROWS if is_dense else "its input is a sparse or nested tensor"
         self._split, self._job = split, split.job
         notes = split.job.notes_on(module)
         if _Habits not in notes:

@@ -50,7 +50,7 @@ class Team(Protocol):
         """From the whole gradients of outputs to those of inputs, by their places."""
 
 
-def layout_for(meta: Meta) -> tuple[Sequence[int], Sequence[int], torch.dtype]:
+def layout_for(meta: Meta) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
     """Of a tensor that the workers fill in."""
     is_expanded = partition.is_expanded(meta)
     strides = dense_strides(meta.shape, range(len(meta.shape))) if is_expanded else meta.strides

@@ -66,11 +66,11 @@ def test_a_model_is_shared_once_its_batch_is_large_enough():
         return [model(x).square().mean().backward() for x in batches]
 
     model = nn.Sequential(nn.Linear(8, 768), nn.Linear(768, 768), nn.Linear(768, 1))
-    plain, data = copy.deepcopy(model), [torch.randn(rows, 8) for rows in (16, 16, 4096, 16)]
+    plain, data = copy.deepcopy(model), [torch.randn(rows, 8) for rows in (16, 16, 8192, 16)]
     fast = accelerate(run, num_processes=2)
     fast(model, data), run(plain, data)
     calls = fast.report.models["Sequential"]
-    assert (calls.shared, calls.whole, calls.largest_share, calls.reason) == (1, 3, 2048, None)
+    assert (calls.shared, calls.whole, calls.largest_share, calls.reason) == (1, 3, 4096, None)
     oracle.assert_same(model, plain, 1e-4)
 
 

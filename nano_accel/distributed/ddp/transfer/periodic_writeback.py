@@ -25,6 +25,7 @@ from nano_accel.distributed.comm.shm_transport import ShmTransport
 from nano_accel.distributed.ddp.transfer.arena import Arena
 from nano_accel.distributed.ddp.transfer.channel import Channel
 from nano_accel.distributed.ddp.transfer.messages import Results, Saved, Saving
+from nano_accel.distributed.ddp.whole_batches import WholeBatches
 from nano_accel.engine import execute
 from nano_accel.system import random_state
 
@@ -162,6 +163,7 @@ class Saver:
             twin = SharedMemoryGroup(spare)
             group.__class__ = type(twin)
             vars(group).update(vars(twin))  # what passes have set on it stays, for them to undo
+        assert isinstance(running.data_parallel, WholeBatches)
         running.data_parallel.gradients.forget()
         running.job.parts = None if spare is None else {}
         running.applied.close()

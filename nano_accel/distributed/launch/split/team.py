@@ -171,7 +171,6 @@ class CallerTeam:
 
     def _put(self, rank: int, outputs: list[Tensor], ports: list[Port], own: Any) -> None:
         for whole, port, rows in zip(outputs, ports, own, strict=False):
-            assert port.layout is not None
             Rows(rank, self.size).put(whole, port.layout, rows)
 
     def _news(self, pool: SplitPool) -> tuple[News, list[int]]:

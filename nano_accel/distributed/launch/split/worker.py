@@ -98,7 +98,7 @@ class Worker:
     def begin(self, config: Config, threads: int, workers: list[int], uses_onednn: bool) -> None:
         """An accelerated call. `workers` are the ids of its processes on this host."""
         torch.set_num_threads(threads)
-        torch.backends.mkldnn.enabled = uses_onednn  # type: ignore[assignment]
+        torch.backends.mkldnn.set_flags(uses_onednn)
         job = self._call.enter_context(execute.share_job(config))
         job.tuner.workers, self._failed = workers, job.report.failed
         self._share = Share(job, self._rows, self)

@@ -47,7 +47,9 @@ class Workers:
     rank = 0
 
     def __init__(self, job: Job, spec: PoolSpec) -> None:
-        self.size, self.obstacle = len(spec.cores), None
+        self.size = len(spec.cores)
+        # Why no round can begin.
+        self.obstacle: str | None = None
         self.pool: SplitPool | None = None
         self._job, self._spec, self._deaths = job, spec, 0
         self._lock = threading.Lock()
@@ -176,7 +178,7 @@ class Workers:
         if isinstance(error, _Lost):
             self._deaths += 1
             if self._deaths >= _MOST_DEATHS:
-                self.obstacle = "its workers kept dying"  # type: ignore[assignment]
+                self.obstacle = "its workers kept dying"
             if "a lost worker" not in self._job.warned:
                 self._job.warned.add("a lost worker")
                 self._job.warn(

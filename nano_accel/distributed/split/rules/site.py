@@ -23,7 +23,7 @@ class Site:
     """A call of a torch function, with a fake tensor in place of each of its own."""
 
     def __init__(self, function: Any, args: Any, kwargs: Any) -> None:
-        name, self._weights = function.__name__, set()
+        name, self._weights = function.__name__, set[int]()
         is_named_so = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
         self.in_place = (is_named_so and name != "__invert__") or bool(kwargs.get("inplace"))
         self.function = function
