@@ -1,4 +1,4 @@
-"""Indexes a `TensorDataset` once for a batch, instead of once for each sample."""
+"""Indexes a `TensorDataset` once for a batch, and collates other datasets' arrays at once."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 from nano_accel.engine.job import Job
 from nano_accel.hooks.chain import Order
 from nano_accel.hooks.loaders import Proceed
+from nano_accel.passes import collate
 from nano_accel.passes.interface import Automatic
 from nano_accel.system import torch_private
 
@@ -26,14 +27,21 @@ class BatchedLoader(Automatic):
 
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
-        reasons = [next(filter(None, map(_obstacle, job.loaders)), "no DataLoader was read")]
+        obstacles = (_obstacle(each) or _data_obstacle(each.dataset) for each in job.loaders)
+        reasons = [next(filter(None, obstacles), "no DataLoader was read")]
+        count = functools.partial(job.report.count, self.name)
 
         def start_epoch(proceed: Proceed, loader: DataLoader[Any]) -> Iterator[Any]:
             iterator = proceed(loader)
             if obstacle := _obstacle(loader):
                 reasons[0] = obstacle
-            elif (dataset := torch_private.batched_dataset(iterator)) is not None:
-                job.report.count(self.name)
+            elif (dataset := torch_private.batched_dataset(iterator)) is None:
+                reasons[0] = "the dataset has no indices"
+            elif obstacle := _data_obstacle(dataset):
+                reasons[0] = f"{obstacle}, and no sample has a NumPy array"
+                torch_private.replace_fetch(iterator, lambda old: _Collating(old, dataset, count))
+            else:
+                count()
                 torch_private.replace_fetch(
                     iterator, lambda old: functools.partial(_fetch, old, dataset)
                 )
@@ -41,12 +49,36 @@ class BatchedLoader(Automatic):
 
         job.hooks.loaders.add(Order.BATCHED_LOADER, start_epoch)
         with job.reporting_use(self.name, lambda: reasons[0]):
-            yield "tensor datasets are indexed once a batch"
+            yield "tensor datasets are indexed, and arrays are collated, once a batch"
+
+
+class _Collating:
+    """Fetches one epoch's batches. If the first has no array, PyTorch fetches the others."""
+
+    def __init__(
+        self, plain: Callable[[Any], Any], dataset: Any, count: Callable[[], None]
+    ) -> None:
+        self._plain, self._dataset, self._count = plain, dataset, count
+        self._has_arrays: bool | None = None
+
+    def __call__(self, indices: Any) -> Any:
+        if self._has_arrays is False or _is_observed() or torch_private.function_modes():
+            return self._plain(indices)
+        several = getattr(self._dataset, "__getitems__", None)
+        batch = several(indices) if several else [self._dataset[index] for index in indices]
+        if self._has_arrays is None:
+            self._has_arrays = type(batch) is list and any(map(collate.has_arrays, batch[:1]))
+            if self._has_arrays:
+                self._count()
+        return collate.collated(batch)
+
+
+def _is_observed() -> bool:
+    """Autocast applies to `stack`."""
+    return torch.is_autocast_enabled("cpu") or torch_private.in_dispatch_mode()
 
 
 def _obstacle(loader: DataLoader[Any]) -> str | None:
-    if reason := _data_obstacle(loader.dataset):
-        return reason
     if loader.collate_fn is not default_collate or loader.batch_sampler is None:
         return "the loader has its own collate_fn, or does not batch"
     if torch_private.has_own_iterator(loader):
@@ -90,9 +122,8 @@ def _stacks_like_index_select(tensor: Any) -> bool:
 
 
 def _fetch(plain: Callable[[Any], Any], dataset: Any, indices: Any) -> Any:
-    # Asked for each batch, since the loop may change the dataset. Autocast applies to `stack`.
-    is_observed = torch.is_autocast_enabled("cpu") or torch_private.in_dispatch_mode()
-    if not is_observed and _data_obstacle(dataset) is None:
+    # Asked for each batch, since the loop may change the dataset.
+    if not _is_observed() and _data_obstacle(dataset) is None:
         # For a negative or bad index, the plain way gives the batch, or raises the plain error.
         with contextlib.suppress(IndexError, RuntimeError, TypeError, ValueError, OverflowError):
             rows = _integers(indices)
