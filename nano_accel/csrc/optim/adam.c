@@ -14,7 +14,9 @@ enum {
   PREFETCH_DISTANCE = 512,
   MASKED_BLOCK = 512,
   TASKS_PER_THREAD = 12,
-  TASK_SIZE = 1 << 15,  // at least
+  TASK_SIZE = 1 << 15,      // at least, if a thread has several
+  FEWEST_VALUES = 1 << 12,  // to share among threads
+  FEWEST_BLOCKS = 4,        // in each part of a tensor, or else the tasks take turns to begin
 };
 
 long KERNEL(adam_block_size)(void) {
@@ -197,11 +199,24 @@ typedef struct {
   long parts;  // of each tensor
 } Step;
 
+// The blocks that are left over go to the tasks from `*next` on, so that small tensors even out.
+INLINE Range dealt_part(long count, long task, long parts, long *next) {
+  long each = ceil_div(count, BLOCK) / parts;
+  long over = ceil_div(count, BLOCK) % parts;
+  long place = (task + parts - *next) % parts;
+  long first = place * each + min(place, over);
+  *next = (*next + over) % parts;
+  return (Range){min(count, first * BLOCK), min(count, (first + each + (place < over)) * BLOCK)};
+}
+
 static void step_task(const void *args, long task, long thread) {
   const Step *step = args;
+  long dealt = 0;
   for (long n = 0; n < step->count; n++) {
     AdamTensors t = step->tensors[n];
-    Range own = split_aligned(t.count, BLOCK, task, step->parts);
+    bool is_small = t.count < FEWEST_BLOCKS * BLOCK * step->parts;
+    Range own = is_small ? dealt_part(t.count, task, step->parts, &dealt)
+                         : split_aligned(t.count, BLOCK, task, step->parts);
     if (length(own) == 0) {
       continue;
     }
@@ -226,7 +241,8 @@ void KERNEL(adam_step)(const AdamTensors *tensors, long count, AdamOptions optio
     *tensors[n].step += 1;
     values += tensors[n].count;
   }
-  long tasks = min(TASKS_PER_THREAD * threads, values / TASK_SIZE + 1);
+  long turns = max(1, min(TASKS_PER_THREAD, values / TASK_SIZE / threads));
+  long tasks = values < FEWEST_VALUES ? 1 : turns * threads;
   parallel_tasks(step_task, &(Step){tensors, count, options, tasks}, tasks,
                  tasks > 1 ? threads : 1);
 }

@@ -5,7 +5,7 @@
 
 enum {
   BLOCK = 512,  // values that are summed in float32, or skipped, together
-  TASK_SIZE = 1 << 15,
+  TASK_SIZE = 1 << 11,
 };
 
 typedef struct {

@@ -3,12 +3,12 @@
 #include "arch/threads.h"
 
 enum {
-  FEWEST_EDGES = 1 << 13,  // for a thread
-  COUNTERS_PER_EDGE = 4,   // bounds the sort's workspace, whatever the number of threads
+  FEWEST_EDGES = 1 << 13,  // to share among threads
+  COUNTERS_PER_EDGE = 8,   // bounds the sort's workspace, whatever the number of threads
 };
 
 INLINE long threads_for(long edges, long threads) {
-  return min(threads, ceil_div(edges, FEWEST_EDGES));
+  return edges > FEWEST_EDGES ? threads : 1;
 }
 
 INLINE int64_t index_at(Indices indices, long edge) {
