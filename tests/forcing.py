@@ -7,7 +7,7 @@ import warnings
 from nano_accel import accelerate
 from nano_accel.autotune import Tuner
 from nano_accel.graph import cache
-from nano_accel.graph.rewrites import attention
+from nano_accel.graph.rewrites import attention, epilogue
 from nano_accel.graph.rules import images, layers, movement, pointwise
 from nano_accel.ops import catalog, gemm, linear
 from nano_accel.passes import channels_last, fused
@@ -15,7 +15,7 @@ from nano_accel.system import native_library
 from nano_accel.system.patching import patched
 
 _OPERATORS = {sys.modules[operator.candidates.__module__] for operator in catalog.operators()}
-_OF_GRAPH = attention, images, layers, movement, pointwise
+_OF_GRAPH = attention, epilogue, images, layers, movement, pointwise
 THRESHOLDS = [
     *(
         (module, name, 1)
@@ -28,7 +28,16 @@ THRESHOLDS = [
 ]
 # What wins in each turn, wherever it is a candidate. Every candidate of ours is in some turn.
 TURNS = {
-    "first": ("NHWC", "GEMM", "Winograd", "direct", "depthwise", "fused", "ours"),
+    "first": (
+        "NHWC",
+        "GEMM with epilogue",
+        "GEMM",
+        "Winograd",
+        "direct",
+        "depthwise",
+        "fused",
+        "ours",
+    ),
     "second": ("NHWC", "oneDNN", "im2col", "bmm"),
     "third": ("NHWC", "CSR", "sparse GEMM"),
 }

@@ -1,7 +1,8 @@
-"""With 64 threads, no thread of a convolution has over 1.5 times the mean work."""
+"""With 64 threads, no thread of a kernel has over 1.5 times the mean work."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from benchmarks import balance
@@ -39,6 +40,50 @@ def test_a_convolutions_threads_share_its_work(library, layer, shape):
         accelerate(step, num_processes=1)(layer(), x)
     found = {name: work.imbalance(64) for name, work in kernels.items() if work.parallel}
     assert len(found) >= 2
+    assert max(found.values()) <= 1.5, found
+
+
+class Adapted(nn.Module):
+    """A frozen layer with a low-rank term, a narrow one that learns, and a head."""
+
+    def __init__(self):
+        super().__init__()
+        self.base = nn.Linear(576, 192).requires_grad_(False)
+        self.down, self.up = nn.Linear(576, 8, bias=False), nn.Linear(8, 192, bias=False)
+        self.narrow, self.head = nn.Linear(192, 48), nn.Linear(48, 3000)
+
+    def forward(self, x, labels):
+        hidden = F.silu(self.base(x) + self.up(self.down(F.dropout(x, 0.1))) * 2)
+        return F.cross_entropy(self.head(self.narrow(hidden)), labels)
+
+
+class Spreading(nn.Linear):
+    def forward(self, x, edges):
+        x = super().forward(x)
+        return torch.zeros_like(x).index_add_(0, edges[1], x[edges[0]]).square().mean()
+
+
+@pytest.mark.parametrize("name", ["ignored labels", "message passing"])
+def test_a_steps_threads_share_its_work(library, name):
+    torch.manual_seed(0)
+    if name == "ignored labels":
+        labels = torch.randint(300, (2000,)).masked_fill(torch.arange(2000) % 500 > 280, -100)
+        model, inputs = Adapted(), (torch.randn(2000, 576), labels)
+    else:
+        model, inputs = (
+            Spreading(112, 64),
+            (torch.randn(5000, 112), torch.randint(5000, (2, 50000))),
+        )
+
+    def step(model, optimizer):
+        model(*inputs).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+        optimizer.step()
+
+    with balance.counting(library, 64) as kernels:
+        accelerate(step, num_processes=1)(model, torch.optim.AdamW(model.parameters()))
+    found = {name: work.imbalance(64) for name, work in kernels.items() if work.parallel}
+    assert {"gemm", "adam_step", "scale_spans"} <= found.keys()
     assert max(found.values()) <= 1.5, found
 
 

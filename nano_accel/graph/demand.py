@@ -94,8 +94,11 @@ class Demand:
         if kind == "cat":
             return [self._once(_through_cat, node, rows, place) for place in range(len(others))]
         if (kind == "fused" and not isinstance(kernel, FusedNorm)) or is_simple(node):
-            leading = node.meta.shape[:-1]
-            return [rows if each.meta.shape[:-1] == leading else None for each in node.inputs]
+            leading, weights = node.meta.shape[:-1], node.options.get("weights", ())
+            return [
+                rows if each.meta.shape[:-1] == leading and place not in weights else None
+                for place, each in enumerate(node.inputs)
+            ]
         del self.rows[node]
         return [*others]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -14,6 +14,7 @@ from nano_accel.graph.nodes import Call, Node
 from nano_accel.ops import convolution, layouts, linear
 from nano_accel.ops.candidates import Candidates
 from nano_accel.ops.cross_entropy import CrossEntropy
+from nano_accel.ops.epilogue import Epilogue
 from nano_accel.ops.fusion import Fusion, Kernel, OnFallback
 from nano_accel.ops.rows import LiveRows
 from nano_accel.system import torch_private
@@ -24,8 +25,10 @@ class Context(Protocol):
 
     # Whether a step must make what its backward would need, even where there is no autograd.
     keeps: bool
-    # The results of each split, for its other parts.
+    # What a step leaves for a later one: a split's other parts, or an epilogue's result.
     parts: dict[Any, Any]
+    values: dict[Node, Tensor]
+    rows: Mapping[Node, LiveRows]
 
     # Given an operator's candidates, the result of the fastest. None if that is PyTorch's.
     fastest: Callable[[str, Candidates | None], Tensor | None]
@@ -64,7 +67,8 @@ def _fused(node: Node, kernel: Kernel, operator: str) -> Step:
     fusion = Fusion(operator, kernel, node.call.plain, {*kernel.saves, *guarded}, saves_output)
 
     def run(context: Context, rows: LiveRows | None, *operands: Tensor) -> Tensor:
-        forward = fusion.run(operands, rows, context.keeps, context.on_fallback)
+        ready = context.parts.pop(node, None)
+        forward = fusion.run(operands, rows, context.keeps, context.on_fallback, ready)
         context.note(operator)
         context.track(*forward.kept)
         return forward.output
@@ -83,15 +87,25 @@ def _linear(
     call: Call, context: Context, rows: LiveRows | None, x: Tensor, weight: Tensor, bias: Any = None
 ) -> Tensor:
     weight, shape = weight.t() if call.options["transposed"] else weight, call.output.shape
+    user, place = call.options.get("epilogue", (None, 0))
+    epilogue = None
+    if user is not None and context.rows.get(user) is rows:
+        others = {n: context.values[each] for n, each in enumerate(user.inputs) if n != place}
+        epilogue = Epilogue(user.options["kernel"], place, others, rows)
     if rows is None or min(weight.shape) < 2:
-        output = context.fastest("matmul", linear.candidates(x, weight, bias))
-        context.track(x)
-        return F.linear(x, weight, bias) if output is None else output
-    matrix = x.reshape(-1, x.shape[-1]).contiguous()
-    context.track(matrix)
-    output = context.fastest("matmul", linear.candidates_for_rows(matrix, weight, bias, rows))
-    assert output is not None
-    return torch_private.unsafe_view(output, shape)
+        output = context.fastest("matmul", linear.candidates_with(epilogue, x, weight, bias))
+        output = F.linear(x, weight, bias) if output is None else output
+    else:
+        x = x.reshape(-1, x.shape[-1]).contiguous()
+        found = context.fastest(
+            "matmul", linear.candidates_for_rows(epilogue, x, weight, bias, rows)
+        )
+        assert found is not None
+        output = torch_private.unsafe_view(found, shape)
+    context.track(x)
+    if epilogue is not None:
+        context.parts[user] = epilogue.result_for(output)
+    return output
 
 
 def _convolution(

@@ -68,13 +68,19 @@ class Fusion:
     saves_output: bool
 
     def run(
-        self, operands: Sequence[Tensor], rows: LiveRows | None, keeps: bool, told: OnFallback
+        self,
+        operands: Sequence[Tensor],
+        rows: LiveRows | None,
+        keeps: bool,
+        told: OnFallback,
+        ready: Forward | None = None,
     ) -> Forward:
+        """`ready` is the kernel's result, if that has been computed already."""
         if not (torch.is_grad_enabled() and any(each.requires_grad for each in operands)):
-            return self.kernel.forward(operands, rows, keeps)
-        forward: list[Forward] = []
-        _Fused.apply((self, rows, told, forward), *operands)
-        return forward.pop()
+            return ready or self.kernel.forward(operands, rows, keeps)
+        results = [ready] if ready else []
+        _Fused.apply((self, rows, told, results), *operands)
+        return results.pop()
 
 
 class _Fused(torch.autograd.Function):
@@ -83,7 +89,9 @@ class _Fused(torch.autograd.Function):
         ctx: Any, given: tuple[Fusion, Any, Any, list[Forward]], *operands: Tensor
     ) -> Tensor:
         fusion, rows, ctx.told, results = given
-        results.append(forward := fusion.kernel.forward(operands, rows, True))
+        if not results:
+            results.append(fusion.kernel.forward(operands, rows, True))
+        (forward,) = results
         saved = (each if place in fusion.saves else None for place, each in enumerate(operands))
         ctx.save_for_backward(
             *saved, forward.output if fusion.saves_output else None, *forward.kept

@@ -12,18 +12,32 @@ from torch import Tensor
 from nano_accel.autotune import magnitude
 from nano_accel.ops import arithmetic, gemm, layouts
 from nano_accel.ops.candidates import Candidates, Implementation, Operator, gemm_dtype
-from nano_accel.ops.rows import LiveRows
+from nano_accel.ops.epilogue import Epilogue
+from nano_accel.ops.rows import LiveRows, current
 from nano_accel.system import native_library, torch_private
 
 # Below these multiply-accumulates and sizes, the cost of a call outweighs a faster kernel.
 _FEWEST_MACS = 1 << 23
 _NARROWEST = 32
+# With fewer rows, the size of the weight decides. PyTorch's kernel for one row is nearly as fast.
+_FEWEST_WEIGHTS, _FEWEST_WEIGHTS_FOR_ONE_ROW = 1 << 18, 1 << 22
 _FEWEST_TO_SKIP = 1 << 25
-_NATIVE = "GEMM", arithmetic.INT16, arithmetic.BF16
+_NATIVE = "GEMM", "GEMM with epilogue", arithmetic.INT16, arithmetic.BF16
 
 
 def candidates(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Candidates | None:
-    if weight.dim() != 2 or input.numel() * len(weight) < _FEWEST_MACS:
+    return candidates_with(None, input, weight, bias)
+
+
+def candidates_with(
+    epilogue: Epilogue | None, input: Tensor, weight: Tensor, bias: Tensor | None
+) -> Candidates | None:
+    """Each of them runs the epilogue too: one as it goes, and the others afterwards."""
+    if weight.dim() != 2:
+        return None
+    if weight.numel() >= _FEWEST_WEIGHTS and input.numel() < _NARROWEST * weight.shape[1]:
+        return _for_few_rows(input, weight, bias)
+    if input.numel() * len(weight) < _FEWEST_MACS:
         return None
     if (dtype := gemm_dtype(input, weight, bias)) is None:
         return None
@@ -38,15 +52,51 @@ def candidates(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Can
     products: dict[str, Implementation] = {}
     if dtype is torch.float32 and torch_private.has_onednn_linear():
         products["oneDNN"] = _onednn
-    products["GEMM"] = gemm.multiply
+    products |= _own_products(epilogue)
     if dtype is torch.float32:
         products |= _coarse_products()
-    implementations: dict[str, Implementation] = {"PyTorch": F.linear}
-    implementations |= {name: functools.partial(_linear, f, dtype) for name, f in products.items()}
+    own = gemm.ByWeight(_is_frozen(weight), epilogue)
+    implementations: dict[str, Implementation] = {"PyTorch": functools.partial(_plain, epilogue)}
+    implementations |= {n: functools.partial(_linear, f, own, dtype) for n, f in products.items()}
     key = f"linear {inputs} to {out} on {magnitude(rows)} {dtype}"
+    key += ", then a pass" * (epilogue is not None)
+    key += ", frozen" * (own.is_frozen and input.requires_grad and torch.is_grad_enabled())
     may_skip = dtype is torch.float32 and rows * inputs * out >= _FEWEST_TO_SKIP
-    then = _with_zeros if may_skip and rows * max(inputs, out) <= gemm.MOST_SPARSE_VALUES else None
+    may_skip = may_skip and rows * max(inputs, out) <= gemm.MOST_SPARSE_VALUES
+    then = functools.partial(_with_zeros, own) if may_skip else None
     return Candidates(key, (input, weight, bias), implementations, _NATIVE, lowers=True, then=then)
+
+
+def _for_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Candidates | None:
+    out, inputs = weight.shape
+    rows, operands = x.numel() // inputs, (x, weight, bias)
+    if not rows or (rows == 1 and weight.numel() < _FEWEST_WEIGHTS_FOR_ONE_ROW):
+        return None
+    if gemm_dtype(*operands) is not torch.float32 or x.shape[-1:] != (inputs,):
+        return None
+    if (bias is not None and bias.shape != (out,)) or min(out, inputs) < _NARROWEST:
+        return None
+    if not all(each is None or _is_frozen(each) for each in operands):
+        return None
+    ours: Implementation = gemm.multiply_few_rows
+    if not weight.is_contiguous():
+        ours = functools.partial(_linear, gemm.multiply, gemm.ByWeight(is_frozen=True), x.dtype)
+    key = f"linear {inputs} to {out} on {magnitude(rows)} few rows"
+    key += ", transposed" * (not weight.is_contiguous())
+    return Candidates(key, operands, {"PyTorch": F.linear, "GEMM": ours}, _NATIVE)
+
+
+def _is_frozen(weight: Tensor) -> bool:
+    return not (weight.requires_grad and torch.is_grad_enabled())
+
+
+def _own_products(epilogue: Epilogue | None) -> dict[str, Implementation]:
+    return {"GEMM": gemm.multiply} | ({"GEMM with epilogue": _fusing} if epilogue else {})
+
+
+def _fusing(*arguments: Any) -> Tensor:
+    """Our GEMM, under a name that has `_Linear` give it the epilogue in forward."""
+    return gemm.multiply(*arguments)
 
 
 def _coarse_products() -> dict[str, Implementation]:
@@ -56,12 +106,14 @@ def _coarse_products() -> dict[str, Implementation]:
     return products
 
 
-def _with_zeros(first: Candidates, fastest: str) -> Candidates:
+def _with_zeros(own: gemm.ByWeight, first: Candidates, fastest: str) -> Candidates:
     """Zeros come and go as a model learns, so this is timed on an input that is made for it."""
     x, weight, _ = first.operands
-    products = {"PyTorch": _pytorch, "oneDNN": _onednn, "GEMM": gemm.multiply}
+    products = {"PyTorch": _pytorch, "oneDNN": _onednn, **_own_products(own.epilogue)}
     dense = (products | _coarse_products())[fastest]
-    sparse = functools.partial(_linear, functools.partial(gemm.sparse_multiply, dense), x.dtype)
+    sparse = functools.partial(
+        _linear, functools.partial(gemm.sparse_multiply, dense), own, x.dtype
+    )
     name = f"{fastest} or sparse GEMM" if arithmetic.of(fastest) else "sparse GEMM"
     return Candidates(
         f"zeros in {first.key}",
@@ -95,30 +147,49 @@ def _differentiable(left: Tensor, right: Tensor, bias: None, dtype: torch.dtype)
     return torch.mm(left, right.to(left.dtype)).to(dtype)
 
 
+def _plain(epilogue: Epilogue | None, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
+    return _followed(epilogue, F.linear(x, weight, bias))
+
+
+def _followed(epilogue: Epilogue | None, product: Tensor) -> Tensor:
+    if epilogue is not None:
+        epilogue.run_after(product)
+    return product
+
+
 def _linear(
-    multiply: Implementation, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Any
+    multiply: Implementation,
+    own: gemm.ByWeight,
+    dtype: torch.dtype,
+    x: Tensor,
+    weight: Tensor,
+    bias: Any,
 ) -> Tensor:
     if x.dim() == 2:
-        return _Linear.apply(multiply, dtype, x, weight, bias)
+        return _followed(own.epilogue, _Linear.apply((multiply, own), dtype, x, weight, bias))
     sides = zip(x.stride(), x.stride()[1:-1], x.shape[1:], strict=False)
     if not (weight.requires_grad or all(outer == step * size for outer, step, size in sides)):
         x = x.contiguous()  # plain takes `bmm`, whose gradient is contiguous
     # As in plain, what is saved is a copy where the rows can't be viewed as one matrix.
-    output = _Linear.apply(multiply, dtype, x.reshape(-1, x.shape[-1]), weight, bias)
+    output = _linear(multiply, own, dtype, x.reshape(-1, x.shape[-1]), weight, bias)
     return torch_private.unsafe_view(output, (*x.shape[:-1], len(weight)))
 
 
-def candidates_for_rows(x: Tensor, weight: Tensor, bias: Any, rows: LiveRows) -> Candidates:
+def candidates_for_rows(
+    epilogue: Epilogue | None, x: Tensor, weight: Tensor, bias: Any, rows: LiveRows
+) -> Candidates:
     """A float32 layer on some rows of a contiguous matrix. The others become zeros."""
+    own = gemm.ByWeight(_is_frozen(weight), epilogue)
 
     def ours(multiply: Implementation, *operands: Any) -> Tensor:
-        return _Linear.apply(multiply, x.dtype, *operands, rows.index)
+        return _followed(epilogue, _Linear.apply((multiply, own), x.dtype, *operands, rows))
 
-    products: dict[str, Implementation] = {"GEMM": gemm.multiply}
+    products = _own_products(None)
     if rows.count * weight.numel() >= _FEWEST_MACS and min(rows.count, *weight.shape) >= _NARROWEST:
-        products |= gemm.coarse()
+        products |= _own_products(epilogue) | gemm.coarse()
     implementations = {name: functools.partial(ours, each) for name, each in products.items()}
     key = f"linear {weight.shape[1]} to {weight.shape[0]} on {magnitude(rows.count)} listed rows"
+    key += ", then a pass" * (epilogue is not None)
     return Candidates(key, (x, weight, bias), implementations, _NATIVE, rows=rows)
 
 
@@ -127,24 +198,30 @@ def _is_column_major(matrix: Tensor) -> bool:
 
 
 class _Linear(torch.autograd.Function):
-    """`multiply` is given matrices that are contiguous, or the transposes of such."""
+    """`multiply` is given matrices that are contiguous, or the transposes of such.
+
+    Where it is our GEMM, and one factor is the weight, `own` stands in for it.
+    """
 
     @staticmethod
     def forward(
         ctx: Any,
-        multiply: Implementation,
+        products: tuple[Implementation, gemm.ByWeight],
         dtype: torch.dtype,
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        *rows: Tensor,
+        live: LiveRows | None = None,
     ) -> Tensor:
+        multiply, own = products
         # As in plain, each is kept only if the other's gradient needs it.
         needs_x, needs_weight = ctx.needs_input_grad[2:4]
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
         ctx.multiply, ctx.dtypes = multiply, (x.dtype, weight.dtype)
         ctx.transposed = _is_column_major(x), not _is_column_major(weight.t())
         bias = None if bias is None else bias.contiguous()
+        multiply, ctx.live = _standing_in(own, multiply), live
+        rows = () if live is None else (live.index,)
         # Detached, because autograd forbids in-place changes to a view made in here.
         return multiply(gemm.rows_of(x), _dense(weight).t(), bias, dtype, *rows).detach()
 
@@ -156,11 +233,15 @@ class _Linear(torch.autograd.Function):
         grad_x = grad_weight = rows = None
         is_float32 = grad.dtype is dtypes[0] is dtypes[1] is torch.float32
         if is_float32 and multiply is not _differentiable and native_library.loaded():
-            rows = gemm.nonzero_rows(grad, x)
+            live = current(ctx.live)
+            rows = gemm.nonzero_rows(grad, x, None if live is None else live.index)
         on_rows, transposed_on_rows = _on_listed_rows(multiply)
         if weight is not None:
             factors = grad, _dense(weight), None, dtypes[0]
-            grad_x = multiply(*factors) if rows is None else on_rows(*factors, rows)
+            by_weight: Implementation = multiply if rows is None else on_rows
+            if x is None:
+                by_weight = _standing_in(gemm.ByWeight(is_frozen=True), by_weight)
+            grad_x = by_weight(*factors) if rows is None else by_weight(*factors, rows)
             grad_x = grad_x.t().contiguous().t() if ctx.transposed[0] else grad_x
         if x is not None:
             left, right = (x.to(grad.dtype), grad) if ctx.transposed[1] else (grad, x)
@@ -171,6 +252,14 @@ class _Linear(torch.autograd.Function):
             grad_weight = grad_weight.t() if ctx.transposed[1] else grad_weight
         grad_bias = gemm.bias_gradient(grad) if ctx.needs_input_grad[4] else None
         return None, None, grad_x, grad_weight, grad_bias, None
+
+
+def _standing_in(own: gemm.ByWeight, multiply: Implementation) -> Implementation:
+    if isinstance(multiply, functools.partial) and multiply.func is gemm.sparse_multiply:
+        return functools.partial(gemm.sparse_multiply, _standing_in(own, multiply.args[0]))
+    if multiply is gemm.multiply:
+        return gemm.ByWeight(own.is_frozen)
+    return own if multiply is _fusing else multiply
 
 
 def _on_listed_rows(multiply: Implementation) -> tuple[Implementation, Implementation]:

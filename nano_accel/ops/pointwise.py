@@ -33,12 +33,13 @@ class Pointwise(Kernel):
         self.root, self.shape = root, shape
         self._forward = compiled(((output_slot(0), root),), ())
         self._loaded = self._forward.slots[:-1]
+        self.needs_whole_rows = self._forward.needs_whole_rows
         self.saves = _needed(root, tuple(learning))
 
     def forward(self, operands: Sequence[Tensor], rows: LiveRows | None, keeps: bool) -> Forward:
         slots = {slot: program.read(operands[slot]) for slot in self._loaded}
         forms = tuple(form for _, form in slots.values())
-        order = _order(self.shape, forms, self._forward.needs_whole_rows or rows is not None)
+        order = _order(self.shape, forms, self.needs_whole_rows or rows is not None)
         return self.run_forward(slots, order, rows)
 
     def run_forward(
@@ -48,6 +49,12 @@ class Pointwise(Kernel):
         output = _new(slots, 0, _dense(self.shape, order))
         self._forward.run(self.shape, order, slots, rows)
         return Forward(output, (), (order, forms))
+
+    def prepared(self, slots: dict[int, Operand], rows: LiveRows | None) -> tuple[Forward, Any]:
+        """A contiguous result, and the `ProgramCall` with which another kernel is to compute it."""
+        forms, order = {n: form for n, (_, form) in slots.items()}, tuple(range(len(self.shape)))
+        forward = Forward(_new(slots, 0, _dense(self.shape, order)), (), (order, forms))
+        return forward, self._forward.call(self.shape, order, slots, rows, keeps_last=True)
 
     def backward(
         self,

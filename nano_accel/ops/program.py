@@ -9,7 +9,7 @@ import itertools
 import math
 import struct
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -73,11 +73,22 @@ class Program:
         self, shape: Sizes, order: Sizes, operands: Mapping[int, Operand], rows: LiveRows | None
     ) -> None:
         """With `rows`, or with `needs_whole_rows`, `order` must end in the last dimension."""
+        native_library.call("run_program", self.call(shape, order, operands, rows))
+
+    def call(
+        self,
+        shape: Sizes,
+        order: Sizes,
+        operands: Mapping[int, Operand],
+        rows: LiveRows | None,
+        keeps_last: bool = False,
+    ) -> tuple[Any, ...]:
+        """As `ProgramCall`. With `keeps_last`, its columns are the last dimension's alone."""
         addresses, forms = zip(*map(operands.__getitem__, self.slots), strict=True)
-        space, table = self._tables(shape, order, forms, rows is not None)
+        space, table = self._tables(shape, order, forms, rows is not None, keeps_last)
         live = () if rows is None else (rows.flags.data_ptr(),)
-        given = space, table, array.array("q", addresses + live)
-        native_library.call("run_program", self._code, len(self._code) // _INSTRUCTION.size, *given)
+        length = len(self._code) // _INSTRUCTION.size
+        return self._code, length, space, table, array.array("q", addresses + live)
 
     def _steps(
         self,
@@ -110,7 +121,7 @@ class Program:
         return [*steps.values()]
 
     def _make_tables(
-        self, shape: Sizes, order: Sizes, forms: Sequence[Form], skips: bool
+        self, shape: Sizes, order: Sizes, forms: Sequence[Form], skips: bool, keeps_last: bool
     ) -> tuple[array.array[int], array.array[int]]:
         """`Space` and each `Operand`, as in csrc/api/pointwise.h."""
         sums = [0] * (len(forms) - self._sums)
@@ -121,7 +132,7 @@ class Program:
             sums.append(0)
         by_operand = [_broadcast(form, len(shape)) for form in forms]
         dims = [(shape[dim], [strides[dim] for strides in by_operand]) for dim in order]
-        dims = _coalesced(dims, self.needs_whole_rows or skips)
+        dims = _coalesced(dims, self.needs_whole_rows or skips or keeps_last)
         if len(dims) > _ROW_DIMENSIONS + 1:
             raise Unfit
         dims = [(1, [0] * len(forms))] * (_ROW_DIMENSIONS + 1 - len(dims)) + dims
@@ -142,7 +153,7 @@ class _Step(NamedTuple):
     memory: int = -1
 
 
-def _assembled(steps: list[_Step]) -> tuple[bytes, int]:
+def _assembled(steps: list[_Step]) -> tuple[array.array[int], int]:
     """Gives the code, and how many registers it needs."""
     last_use = {each: number for number, step in enumerate(steps) for each in step.arguments}
     registers: dict[Expression | None, int] = {}
@@ -160,7 +171,7 @@ def _assembled(steps: list[_Step]) -> tuple[bytes, int]:
         code += _INSTRUCTION.pack(operation, own, *arguments, step.memory, *numbers)
         ended = {each for each in step.arguments if last_use[each] == number}
         free += [registers[each] for each in ended] + [own] * (step.result not in last_use)
-    return code, count
+    return array.array("B", code), count
 
 
 def _broadcast(form: Form, rank: int) -> list[int]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from nano_accel.autotune import magnitude
 from nano_accel.engine.job import Job, record_failure
 from nano_accel.graph import barriers, deferred
 from nano_accel.graph.engine import Engine
@@ -54,12 +56,22 @@ class _Host:
         self._passes = {*job.report.applied}
         self._no_ops, self._recorder = NoOpCache(self._calls), None
         self.engine = Engine(self, self._passes, self._timed)
+        # What the running call has done, and the kinds of call in which that was not worth it.
+        self._products, self._has_fused = 0, False
+        self._meagre: weakref.WeakKeyDictionary[nn.Module, dict[Any, Any]] = (
+            weakref.WeakKeyDictionary()
+        )
         self.reason = "no float32 model call was large enough"
 
     def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         deferred.resolve((*args, *kwargs.values()))  # they may be another thread's
         calls, kind = self._calls, self._no_ops.kind(module, args, kwargs)
         if kind is None:
+            return proceed(module, args, kwargs)
+        if learns := torch.is_grad_enabled():
+            frozen.forget_learning()
+        elif self._meagre.get(module, {}).get(_roughly(kind), kind) != kind:
+            # The recorded kind itself stays here, since the kernels' pass saw no work in it.
             return proceed(module, args, kwargs)
         model = self.engine.model(module)
         if (
@@ -71,7 +83,7 @@ class _Host:
         if self._barriers.lacks_dynamo():
             interrupts.held(self._barriers.cover_dynamo)
         self._recorder = recorder = model.start()  # type: ignore[assignment]
-        has_returned = False
+        has_returned, self._products, self._has_fused = False, 0, False
         try:
             with calls.functions.adding(Order.GRAPH, recorder.function):
                 output = proceed(module, args, kwargs)
@@ -81,6 +93,8 @@ class _Host:
             model.end(recorder.recording, has_returned)
         self._no_ops.worked = recorder.has_deferred
         self._no_ops.ended(module, kind)
+        if not (learns or self._has_fused or self._products > 1):
+            self._meagre.setdefault(module, {})[_roughly(kind)] = kind
         if recorder.has_deferred:
             self._job.report.count(Graph.name)
         return output
@@ -103,9 +117,11 @@ class _Host:
     def fastest(self, operator: str, candidates: Candidates | None) -> Tensor | None:
         if candidates is None or operator not in self._passes:
             return None
+        self._products += 1
         return self._calls.fastest(operator, candidates)
 
     def note(self, operator: str) -> None:
+        self._has_fused = True
         self._job.report.count(operator, is_operator=operator not in _OTHER_USES)
 
     def failed(self, operator: str, error: Exception) -> None:
@@ -114,3 +130,8 @@ class _Host:
     def _timed(self, part: str, function: Any, *args: Any) -> Any:
         timed = self._job.hooks.timed
         return timed(part, function, *args) if timed else function(*args)
+
+
+def _roughly(kind: tuple[int, ...]) -> tuple[int, ...]:
+    """In `generate()`, the mask is longer in every call."""
+    return *kind[:2], *map(magnitude, kind[2:])

@@ -84,10 +84,19 @@ def test_a_weight_that_keeps_changing_takes_no_room(layer):
 def test_the_room_is_bounded_and_comes_back_with_the_weight(layer, monkeypatch):
     monkeypatch.setattr(frozen, "_MOST_BYTES", layer.weight.nbytes)
     first = torch.randn(64, 96)
-    settled(first)
-    assert doubled(layer.weight) is not doubled(layer.weight) is not doubled(layer.weight)
+    form = settled(first)
+    for _ in range(3):
+        assert doubled(first) is form
+        assert frozen.kept(layer.weight, "copy", first.nbytes, layer.weight.clone) is None
     del first
+    assert frozen.kept_bytes() == 0
+
+
+def test_a_form_that_is_no_longer_asked_for_gives_way(layer, monkeypatch):
+    monkeypatch.setattr(frozen, "_MOST_BYTES", layer.weight.nbytes)
+    settled(first := torch.randn(64, 96))
     settled(layer.weight)
+    assert frozen.kept_bytes() == first.nbytes
 
 
 def test_nothing_outlives_the_call():

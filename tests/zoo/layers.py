@@ -77,3 +77,19 @@ class _Tagger(nn.Module):
 
 def lstm_with_a_residual_in_place_and_a_first_state_of_its_own():
     return classify(_Tagger(), batches(14, 7, (4, 6)))
+
+
+class _Adapted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frozen, self.out = nn.Linear(6, 32).requires_grad_(False), nn.Linear(32, 3)
+        self.down, self.up = nn.Linear(32, 4, bias=False), nn.Linear(4, 32, bias=False)
+        self.mix = nn.Linear(32, 32).requires_grad_(False)
+
+    def forward(self, x):
+        x = F.silu(self.frozen(x))
+        return self.out(self.mix(x) + self.up(self.down(F.dropout(x, 0.1))) * 2).tanh()
+
+
+def frozen_layers_with_a_low_rank_term():
+    return classify(_Adapted(), batches(12, 7, (6,)))

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "api/export.h"
+#include "api/pointwise.h"
 
 #pragma GCC visibility push(default)
 
@@ -28,7 +29,24 @@ void KERNEL(gemm)(Matrix a, Matrix b, const float *bias, void *out, bool out_bf1
                   GemmShape shape, void *workspace, long threads);
 long KERNEL(gemm_workspace)(bool out_bf16, GemmShape shape, long threads);
 
-// The same for float32 matrices, which are rounded to bf16 as they are packed.
+// Packs a float32 `b` once, for products in which it does not change. `shape.rows` is not used.
+void KERNEL(pack_factor)(Matrix b, float *packed, GemmShape shape, void *workspace, long threads);
+long KERNEL(pack_factor_workspace)(long threads);
+long KERNEL(packed_factor_floats)(GemmShape shape);
+
+// `gemm` in float32, with the same result to the bit. It reads `packed_b` in place of `b`, unless
+// that is null. If `epilogue` has code, that runs on each block of `out` while it is in the cache.
+// Its space has the rows and columns of `out`, no sums, and needs no whole rows.
+void KERNEL(fused_gemm)(Matrix a, Matrix b, const float *packed_b, const float *bias, float *out,
+                        long out_rows, GemmShape shape, ProgramCall epilogue, void *workspace,
+                        long threads);
+long KERNEL(fused_gemm_workspace)(GemmShape shape, ProgramCall epilogue, long threads);
+
+// out = x weight' + bias, of contiguous matrices.
+void KERNEL(few_rows_gemm)(const float *x, const float *weight, const float *bias, float *out,
+                           GemmShape shape, long threads);
+
+// `gemm` for float32 matrices, which are rounded to bf16 as they are packed.
 void KERNEL(bf16_gemm)(Matrix a, Matrix b, const float *bias, float *out, long out_rows,
                        GemmShape shape, void *workspace, long threads);
 long KERNEL(bf16_gemm_workspace)(GemmShape shape, long threads);
@@ -44,6 +62,34 @@ bool KERNEL(sparse_gemm)(Matrix a, Matrix b, const float *bias, float *out, Gemm
                          void *workspace, long threads);
 long KERNEL(sparse_gemm_workspace)(GemmShape shape, long threads);
 
+// out = base + scale (x mask mask_scale) down' up', as in LoRA. `x`, `mask`, `base` and `out` have
+// contiguous rows. Only the rows in `index`, which must rise, are computed, and the others zeroed.
+typedef struct {
+  const float *x;
+  const uint8_t *mask;  // may be null
+  double mask_scale;
+  Matrix down;  // [rank][inputs], with any strides
+  Matrix up;    // [outputs][rank], likewise
+  double scale;
+  const long *index;  // null for every row
+  long listed;
+  long rows;
+  long inputs;
+  long rank;
+  long outputs;
+} LowRank;
+
+// `base` may be null. `hidden` is [rows][rank], and gets the first product.
+void KERNEL(low_rank_forward)(LowRank term, const float *base, float *hidden, float *out,
+                              void *workspace, long threads);
+long KERNEL(low_rank_forward_workspace)(LowRank term, long threads);
+
+// Each gradient may be null. Those of the weights are contiguous.
+void KERNEL(low_rank_backward)(LowRank term, const float *hidden, const float *grad_output,
+                               float *grad_x, float *grad_down, float *grad_up, void *workspace,
+                               long threads);
+long KERNEL(low_rank_backward_workspace)(LowRank term, long threads);
+
 // Estimated from a sample.
 long KERNEL(percent_nonzero)(const float *values, long count);
 
@@ -53,7 +99,7 @@ long KERNEL(bias_gradient_workspace)(long columns, long threads);
 
 // Lists the rows that matter to a product's gradients, and gives their number: those in which
 // `grad_output` is not all zeros, or `input` is not all finite. Both have contiguous float32 rows,
-// and `input` may have no data.
+// and `input` may have no data. If `grad_output` has a row index, only those rows are looked at.
 long KERNEL(nonzero_rows)(Matrix grad_output, Matrix input, GemmShape shape, long *index,
                           long threads);
 

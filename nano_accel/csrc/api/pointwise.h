@@ -55,9 +55,15 @@ typedef struct {
 // -1 if there is no such operation.
 long KERNEL(program_operation)(const char *name);
 
-void KERNEL(run_program)(const Instruction *code, long length, const Space *space,
-                         const Operand *operands, void *const *addresses, void *workspace,
-                         long threads);
-long KERNEL(run_program_workspace)(const Space *space, long threads);
+typedef struct {
+  const Instruction *code;
+  long length;
+  const Space *space;
+  const Operand *operands;
+  void *const *addresses;
+} ProgramCall;
+
+void KERNEL(run_program)(ProgramCall call, void *workspace, long threads);
+long KERNEL(run_program_workspace)(ProgramCall call, long threads);
 
 #pragma GCC visibility pop

@@ -1,15 +1,19 @@
 // Goto-style GEMM in float32 or bf16: pack a block of B for the L2 cache, and stream blocks of A
 // past it. Operands are rounded as they are packed, so a float32 weight needs no bf16 copy.
 //
-// No sum is split between threads, so their number does not change the result.
+// Each block of the depth is summed by one thread, and the blocks are added in order. So the number
+// of threads does not change the result.
 #include "gemm/gemm.h"
 
 #include "api/gemm.h"
 #include "arch/threads.h"
 #include "gemm/microkernel.h"
+#include "pointwise/program.h"
 
 enum {
-  PREFETCH_ROWS = 256,  // the last rows of A, during which the next block of B is prefetched
+  PREFETCH_ROWS = 256,   // the last rows of A, during which the next block of B is prefetched
+  PACKING_COST = 8,      // of a value, in multiply-accumulates
+  SMALL_PART = 64 * 64,  // of the output: a thread with less spends much of its time on packing
 };
 
 // How packing converts. Each has code of its own.
@@ -71,8 +75,9 @@ INLINE vfloat load_column(Matrix m, Conversion c, long i, long count, long k, lo
   return (vfloat)(zero_extend(to_bf16(low)) | zero_extend(to_bf16(high)) << 16);
 }
 
-// Packs B, which is given transposed, into [columns / NR][KC][NR].
-INLINE void pack_b(Matrix b, Conversion c, long columns, long depth, float *to, float *buffer) {
+// Packs B, which is given transposed, into [columns / NR][panel_words][NR].
+INLINE void pack_b(Matrix b, Conversion c, long columns, long depth, float *to, long panel_words,
+                   float *buffer) {
   long words = words_in(depth, c.to_pairs);
   if (b.column_stride != 1) {
     for (long w = 0; w < words; w++) {
@@ -80,7 +85,7 @@ INLINE void pack_b(Matrix b, Conversion c, long columns, long depth, float *to, 
         UNROLL
         for (int v = 0; v < NR; v += LANES) {
           vfloat column = load_column(b, c, j + v, columns - j - v, w << c.to_pairs, depth);
-          store_f32(to + j * KC + w * NR + v, column);
+          store_f32(to + j * panel_words + w * NR + v, column);
         }
       }
     }
@@ -91,7 +96,7 @@ INLINE void pack_b(Matrix b, Conversion c, long columns, long depth, float *to, 
       long count = max(0, min(LANES, columns - j - v));
       pack_rows(submatrix(b, j + v, 0), c, count, LANES, depth, buffer);
       for (long w = 0; w < words; w += LANES) {
-        transpose_square(buffer + w, PACKED_ROW, to + j * KC + w * NR + v, NR);
+        transpose_square(buffer + w, PACKED_ROW, to + j * panel_words + w * NR + v, NR);
       }
     }
   }
@@ -179,15 +184,30 @@ INLINE void edge_tile(const Tile *t, Matrix addend, Matrix out, long rows, long 
 typedef struct {
   Matrix a;
   const float *packed_b;
+  long panel_words;
   Matrix addend;
   Matrix out;
   GemmShape shape;
   bool bf16_pairs;
+  OnComplete on_complete;
 } Block;
 
+// For one tile, and into the second cache.
+INLINE void prefetch_touched(const OnComplete *done, Matrix out) {
+  for (long n = 0; n < done->touched; n++) {
+    const float *first =
+        (const float *)((const char *)without_index(out).data + done->distances[n]);
+    UNROLL
+    for (int i = 0; i < MR; i++) {
+      __builtin_prefetch(first + i * out.row_stride, 0, 2);
+      __builtin_prefetch(first + i * out.row_stride + NR - 1, 0, 2);
+    }
+  }
+}
+
 // Multiplies the MC rows of A with this index. It prefetches `next_a`, and then `next_b`.
-static void macrokernel(const Block *shared, long index, float *packed_a, Prefetch next_a,
-                        Prefetch *next_b) {
+static void macrokernel(const Block *shared, long index, long thread, float *packed_a,
+                        Prefetch next_a, Prefetch *next_b) {
   Block block = *shared;
   GemmShape s = block.shape;
   long top = index * MC;
@@ -211,7 +231,8 @@ static void macrokernel(const Block *shared, long index, float *packed_a, Prefet
       Matrix addend = submatrix(addend_rows, 0, j);
       Matrix out = submatrix(out_rows, 0, j);
       Prefetch *prefetch = next_a.rows || s.rows - i > PREFETCH_ROWS ? &next_a : next_b;
-      tile.b = block.packed_b + j * KC;
+      tile.b = block.packed_b + j * block.panel_words;
+      prefetch_touched(&block.on_complete, out);
       if (is_whole && j + NR <= s.columns) {
         full_tile(&tile, &addend, &out, prefetch);
       } else {
@@ -219,84 +240,125 @@ static void macrokernel(const Block *shared, long index, float *packed_a, Prefet
       }
     }
   }
+  OnComplete done = block.on_complete;
+  if (done.body) {
+    Range rows = {done.first_row + top, done.first_row + bottom};
+    done.body(done.args, rows, (Range){done.first_column, done.first_column + s.columns}, thread);
+  }
 }
 
-static void multiply_block(const Block *block, TaskQueue *queue, float *packed_a, Prefetch next_b) {
+static void multiply_block(const Block *block, TaskQueue *queue, long thread, float *packed_a,
+                           Prefetch next_b) {
   GemmShape s = block->shape;
   queue_fill(queue, 0, ceil_div(s.rows, MC));
   for (long index = queue_pop(queue); index >= 0; index = queue_pop(queue)) {
     long below = (index + 1) * MC;
     Prefetch next_a =
         prefetch_matrix(submatrix(block->a, below, 0), min(MC, s.rows - below), s.depth);
-    macrokernel(block, index, packed_a, next_a, &next_b);
+    macrokernel(block, index, thread, packed_a, next_a, &next_b);
   }
 }
 
+INLINE long depth_blocks_of(GemmShape s, bool bf16_pairs) {
+  return ceil_div(s.depth, KC << bf16_pairs);
+}
+
+INLINE Range depth_block(GemmShape s, long index, long blocks) {
+  return split_aligned(s.depth, 32, index, blocks);
+}
+
+// As much of B from this corner on as there is, up to a block of the given size.
+INLINE Prefetch prefetch_b(const Gemm *g, long k, long j, long depth, long columns) {
+  GemmShape s = g->shape;
+  depth = min(depth, s.depth - k);
+  columns = min(columns, s.columns - j);
+  if (!g->packed_b) {
+    return prefetch_matrix(submatrix(g->b, k, j), depth, columns);
+  }
+  return prefetch_rows(g->packed_b + j * s.depth + k * NR, ceil_div(columns, NR),
+                       depth * NR * sizeof(float), s.depth * NR * sizeof(float));
+}
+
 // The last block is left in `last`, and its rows in `queue`, from which other threads may steal.
-static void blocked_gemm(Gemm g, float *workspace, Prefetch next, Block *last, TaskQueue *queue) {
+static void blocked_gemm(Gemm g, long thread, float *workspace, Prefetch next, Block *last,
+                         TaskQueue *queue) {
   GemmShape s = g.shape;
   long column_blocks = ceil_div(s.columns, NC);
-  long depth_blocks = ceil_div(s.depth, KC << g.bf16_pairs);
-  float *packed_b = workspace;
+  long depth_blocks = depth_blocks_of(s, g.bf16_pairs);
   float *packed_a = workspace + KC * NC;
   for (long jb = 0; jb < column_blocks; jb++) {
     Range j = split_aligned(s.columns, NR, jb, column_blocks);
     for (long kb = 0; kb < depth_blocks; kb++) {
-      Range k = split_aligned(s.depth, 32, kb, depth_blocks);
+      Range k = depth_block(s, kb, depth_blocks);
       bool ends_sum = kb + 1 == depth_blocks;
-      Matrix b = transposed(submatrix(g.b, k.begin, j.begin));
-      WITH_CONVERSION(pack_b, b, g.bf16_pairs, length(j), length(k), packed_b, packed_a);
       Block block = {
           .a = submatrix(g.a, 0, k.begin),
-          .packed_b = packed_b,
+          .packed_b = g.packed_b ? g.packed_b + j.begin * s.depth + k.begin * NR : workspace,
+          .panel_words = g.packed_b ? s.depth : KC,
           .addend = submatrix(kb ? g.partial_sums : g.addend, 0, j.begin),
           .out = submatrix(ends_sum ? g.out : g.partial_sums, 0, j.begin),
           .shape = {.rows = s.rows, .depth = length(k), .columns = length(j)},
           .bf16_pairs = g.bf16_pairs,
       };
+      if (!g.packed_b) {
+        Matrix b = transposed(submatrix(g.b, k.begin, j.begin));
+        WITH_CONVERSION(pack_b, b, g.bf16_pairs, length(j), length(k), workspace, KC, packed_a);
+      }
+      if (ends_sum) {
+        block.on_complete = g.on_complete;
+        block.on_complete.first_column += j.begin;
+      }
       if (ends_sum && jb + 1 == column_blocks) {
         *last = block;
-        multiply_block(last, queue, packed_a, next);
+        multiply_block(last, queue, thread, packed_a, next);
         return;
       }
-      Prefetch next_b;
-      if (ends_sum) {
-        next_b =
-            prefetch_matrix(submatrix(g.b, 0, j.end), length(k), min(length(j), s.columns - j.end));
-      } else {
-        next_b = prefetch_matrix(submatrix(g.b, k.end, j.begin), min(length(k), s.depth - k.end),
-                                 length(j));
-      }
-      multiply_block(&block, &(TaskQueue){0}, packed_a, next_b);
+      Prefetch next_b = ends_sum ? prefetch_b(&g, 0, j.end, length(k), length(j))
+                                 : prefetch_b(&g, k.end, j.begin, length(k), length(j));
+      multiply_block(&block, &(TaskQueue){0}, thread, packed_a, next_b);
     }
   }
 }
 
 void KERNEL(serial_gemm)(const Gemm *gemm, float *workspace, Prefetch next) {
   Block last;
-  blocked_gemm(*gemm, workspace, next, &last, &(TaskQueue){0});
+  blocked_gemm(*gemm, 0, workspace, next, &last, &(TaskQueue){0});
 }
 
-// Threads form a grid over the output. Each packs its columns of B once, and its rows of A once for
-// each block, so this takes the grid that packs least. Many rows are split as the layers around
-// this one split them, so that they stay in their core's cache.
-static long grid_columns_for(GemmShape s, long threads) {
-  bool is_tall = s.rows >= 2 * s.columns && s.rows >= 8 * MC * threads;
-  long best = 1;
-  long least_packed = -1;
-  for (long n = 1; n <= (is_tall ? 1 : threads); n++) {
-    long packed = s.columns / n + ceil_div(s.columns / n, NC) * s.rows * n / threads;
-    if (threads % n == 0 && n * NR <= s.columns && (least_packed < 0 || packed < least_packed)) {
-      best = n;
-      least_packed = packed;
+// Each part packs its columns of B once, and its rows of A once for each block.
+GemmGrid KERNEL(gemm_grid)(GemmShape s, long threads) {
+  GemmGrid best = {0};
+  for (long n = 1; n <= min(threads, ceil_div(s.columns, NR)); n++) {
+    long rows = round_up(ceil_div(s.rows, threads / n), MR);
+    long columns = round_up(ceil_div(s.columns, n), NR);
+    long cost = rows * columns + PACKING_COST * (columns + ceil_div(columns, NC) * rows);
+    if (n == 1 || cost < best.cost) {
+      best = (GemmGrid){threads / n, n, cost};
     }
   }
   return best;
 }
 
+// One part of the grid. The addend is a bias.
+static Gemm part_of(Gemm g, GemmGrid grid, long part) {
+  Range rows = split_aligned(g.shape.rows, MR, part / grid.columns, grid.rows);
+  Range columns = split_aligned(g.shape.columns, NR, part % grid.columns, grid.columns);
+  g.a = submatrix(g.a, rows.begin, 0);
+  g.b = submatrix(g.b, 0, columns.begin);
+  g.packed_b = g.packed_b ? g.packed_b + columns.begin * g.shape.depth : NULL;
+  g.addend = submatrix(g.addend, 0, columns.begin);
+  g.partial_sums = submatrix(g.partial_sums, rows.begin, columns.begin);
+  g.out = submatrix(g.out, rows.begin, columns.begin);
+  g.shape.rows = length(rows);
+  g.shape.columns = length(columns);
+  g.on_complete.first_row = rows.begin;
+  g.on_complete.first_column = columns.begin;
+  return g;
+}
+
 typedef struct {
   Gemm whole;
-  long grid_columns;
+  GemmGrid grid;
   Block *last_blocks;
   TaskQueue *queues;
   float *workspace;
@@ -306,30 +368,100 @@ typedef struct {
 
 static void gemm_thread(const void *args, long thread) {
   const ParallelGemm *p = args;
-  Gemm g = p->whole;
-  long grid_rows = p->threads / p->grid_columns;
-  Range rows = split_aligned(g.shape.rows, MR, thread / p->grid_columns, grid_rows);
-  Range columns = split_aligned(g.shape.columns, NR, thread % p->grid_columns, p->grid_columns);
   float *workspace = p->workspace + thread * GEMM_WORKSPACE_FLOATS;
-  if (g.out.row_index) {
-    zero_unlisted_rows(g.out, g.shape.rows, p->out_rows, thread, p->threads);
+  if (p->whole.out.row_index) {
+    zero_unlisted_rows(p->whole.out, p->whole.shape.rows, p->out_rows, thread, p->threads);
   }
-  g.a = submatrix(g.a, rows.begin, 0);
-  g.b = submatrix(g.b, 0, columns.begin);
-  g.addend = submatrix(g.addend, 0, columns.begin);
-  g.partial_sums = submatrix(g.partial_sums, rows.begin, columns.begin);
-  g.out = submatrix(g.out, rows.begin, columns.begin);
-  g.shape.rows = length(rows);
-  g.shape.columns = length(columns);
+  Gemm g = part_of(p->whole, p->grid, thread);
   if (g.shape.rows > 0) {
-    blocked_gemm(g, workspace, (Prefetch){0}, p->last_blocks + thread, p->queues + thread);
+    blocked_gemm(g, thread, workspace, (Prefetch){0}, p->last_blocks + thread, p->queues + thread);
   }
   long visited = 0;
   Task stolen;
   while (next_task(p->queues, thread, p->threads, &visited, &stolen)) {
-    macrokernel(p->last_blocks + stolen.owner, stolen.index, workspace + KC * NC, (Prefetch){0},
-                &(Prefetch){0});
+    macrokernel(p->last_blocks + stolen.owner, stolen.index, thread, workspace + KC * NC,
+                (Prefetch){0}, &(Prefetch){0});
   }
+}
+
+// Many rows are split as the layers around this one split them, so that they stay in their core's
+// cache.
+static void split_output(Gemm whole, long out_rows, float *workspace, long threads) {
+  GemmShape s = whole.shape;
+  bool is_tall = s.rows >= 2 * s.columns && s.rows >= 8 * MC * threads;
+  GemmGrid grid = is_tall ? (GemmGrid){threads, 1} : KERNEL(gemm_grid)(s, threads);
+  Block last_blocks[threads];
+  TaskQueue queues[threads];
+  for (long thread = 0; thread < threads; thread++) {
+    queue_fill(queues + thread, 0, 0);
+  }
+  ParallelGemm p = {whole, grid, last_blocks, queues, workspace, threads, out_rows};
+  parallel_threads(gemm_thread, &p, threads);
+}
+
+// A small output with a deep sum, as a narrow layer's weight gradient: each block of the depth has
+// an output of its own. Gives their size, which is at most that of the threads' packed blocks of B,
+// or else 0.
+static long split_depth_floats(GemmShape s, long threads) {
+  long blocks = depth_blocks_of(s, false);
+  long size = s.rows * s.columns;
+  bool pays = threads > 1 && blocks > 1 && size <= threads * SMALL_PART;
+  return pays && blocks * size <= threads * KC * NC ? blocks * size : 0;
+}
+
+typedef struct {
+  Gemm whole;
+  GemmGrid grid;  // of each block
+  long blocks;
+  float *workspace;
+  float *outputs;
+  long threads;
+} DeepGemm;
+
+static void depth_task(const void *args, long task, long thread) {
+  const DeepGemm *d = args;
+  Gemm g = d->whole;
+  long parts = d->grid.rows * d->grid.columns;
+  long block = task / parts;
+  Range k = depth_block(g.shape, block, d->blocks);
+  g.a = submatrix(g.a, 0, k.begin);
+  g.b = submatrix(g.b, k.begin, 0);
+  g.addend = block ? (Matrix){0} : g.addend;
+  g.out.data = d->outputs + block * g.shape.rows * g.shape.columns;
+  g.shape.depth = length(k);
+  g = part_of(g, d->grid, task % parts);
+  if (g.shape.rows > 0) {
+    KERNEL(serial_gemm)(&g, d->workspace + thread * GEMM_WORKSPACE_FLOATS, (Prefetch){0});
+  }
+}
+
+static void add_blocks_thread(const void *args, long thread) {
+  const DeepGemm *d = args;
+  long size = d->whole.shape.rows * d->whole.shape.columns;
+  Range own = split_aligned(size, LANES, thread, d->threads);
+  for (long i = own.begin; i < own.end; i += LANES) {
+    vfloat sum = load_partial(d->outputs, i, size - i, false);
+    for (long block = 1; block < d->blocks; block++) {
+      sum += load_partial(d->outputs, block * size + i, size - i, false);
+    }
+    store_partial((void *)d->whole.out.data, i, sum, size - i, false);
+  }
+}
+
+static void split_depth(Gemm whole, float *workspace, long threads) {
+  long blocks = depth_blocks_of(whole.shape, false);
+  DeepGemm d = {whole,  {0}, blocks, workspace, workspace + threads * GEMM_WORKSPACE_FLOATS,
+                threads};
+  long least = 0;
+  for (long turns = ceil_div(blocks, threads), n = 0; n < MOST_TASKS_PER_THREAD; n++, turns++) {
+    GemmGrid grid = KERNEL(gemm_grid)(whole.shape, turns * threads / blocks);
+    if (n == 0 || turns * grid.cost < least) {
+      d.grid = grid;
+      least = turns * grid.cost;
+    }
+  }
+  parallel_tasks(depth_task, &d, blocks * d.grid.rows * d.grid.columns, threads);
+  parallel_threads(add_blocks_thread, &d, threads);
 }
 
 INLINE bool needs_partial_sums(GemmShape shape, bool out_bf16) {
@@ -338,12 +470,12 @@ INLINE bool needs_partial_sums(GemmShape shape, bool out_bf16) {
 
 long KERNEL(gemm_workspace)(bool out_bf16, GemmShape shape, long threads) {
   long partial_sums = needs_partial_sums(shape, out_bf16) ? shape.rows * shape.columns : 0;
-  return (threads * GEMM_WORKSPACE_FLOATS + partial_sums) * sizeof(float);
+  long sums = max(partial_sums, split_depth_floats(shape, threads));
+  return (threads * GEMM_WORKSPACE_FLOATS + sums) * sizeof(float);
 }
 
-static void parallel_gemm(Matrix a, Matrix b, const float *bias, void *out, bool out_bf16,
-                          long out_rows, GemmShape shape, bool bf16_pairs, void *workspace,
-                          long threads) {
+static Gemm whole_gemm(Matrix a, Matrix b, const float *bias, void *out, bool out_bf16,
+                       GemmShape shape, bool bf16_pairs, void *workspace, long threads) {
   void *partial_sums = out;
   if (needs_partial_sums(shape, out_bf16)) {
     partial_sums = (float *)workspace + threads * GEMM_WORKSPACE_FLOATS;
@@ -359,19 +491,22 @@ static void parallel_gemm(Matrix a, Matrix b, const float *bias, void *out, bool
   };
   whole.out.row_index = a.row_index;
   whole.partial_sums.row_index = partial_sums == out ? a.row_index : NULL;
-  Block last_blocks[threads];
-  TaskQueue queues[threads];
-  for (long thread = 0; thread < threads; thread++) {
-    queue_fill(queues + thread, 0, 0);
+  return whole;
+}
+
+static void parallel_gemm(Gemm g, long out_rows, float *workspace, long threads) {
+  bool is_bare = !(g.bf16_pairs || g.a.row_index || g.packed_b || g.on_complete.body);
+  if (is_bare && split_depth_floats(g.shape, threads)) {
+    split_depth(g, workspace, threads);
+  } else {
+    split_output(g, out_rows, workspace, threads);
   }
-  ParallelGemm p = {
-      whole, grid_columns_for(shape, threads), last_blocks, queues, workspace, threads, out_rows};
-  parallel_threads(gemm_thread, &p, threads);
 }
 
 void KERNEL(gemm)(Matrix a, Matrix b, const float *bias, void *out, bool out_bf16, long out_rows,
                   GemmShape shape, void *workspace, long threads) {
-  parallel_gemm(a, b, bias, out, out_bf16, out_rows, shape, a.bf16 || out_bf16, workspace, threads);
+  Gemm g = whole_gemm(a, b, bias, out, out_bf16, shape, a.bf16 || out_bf16, workspace, threads);
+  parallel_gemm(g, out_rows, workspace, threads);
 }
 
 long KERNEL(bf16_gemm_workspace)(GemmShape shape, long threads) {
@@ -380,5 +515,96 @@ long KERNEL(bf16_gemm_workspace)(GemmShape shape, long threads) {
 
 void KERNEL(bf16_gemm)(Matrix a, Matrix b, const float *bias, float *out, long out_rows,
                        GemmShape shape, void *workspace, long threads) {
-  parallel_gemm(a, b, bias, out, false, out_rows, shape, true, workspace, threads);
+  Gemm g = whole_gemm(a, b, bias, out, false, shape, true, workspace, threads);
+  parallel_gemm(g, out_rows, workspace, threads);
+}
+
+typedef struct {
+  Matrix b;
+  float *packed;
+  GemmShape shape;
+  float *workspace;
+  long threads;
+} Packing;
+
+enum {
+  PACKING_FLOATS = LANES * PACKED_ROW + KC * NR
+};
+
+// Through a buffer, since `pack_b` writes past a depth that is no whole vector.
+static void pack_thread(const void *args, long thread) {
+  const Packing *p = args;
+  GemmShape s = p->shape;
+  float *panel = p->workspace + thread * PACKING_FLOATS;
+  long panels = ceil_div(s.columns, NR);
+  Range own = split(panels * ceil_div(s.depth, KC), thread, p->threads);
+  for (long n = own.begin; n < own.end; n++) {
+    long j = n % panels * NR;
+    long k = n / panels * KC;
+    long depth = min(KC, s.depth - k);
+    pack_b(transposed(submatrix(p->b, k, j)), (Conversion){false, false}, min(NR, s.columns - j),
+           depth, panel, KC, panel + KC * NR);
+    memcpy(p->packed + j * s.depth + k * NR, panel, depth * NR * sizeof(float));
+  }
+}
+
+long KERNEL(packed_factor_floats)(GemmShape shape) {
+  return round_up(shape.columns, NR) * shape.depth;
+}
+
+long KERNEL(pack_factor_workspace)(long threads) {
+  return threads * PACKING_FLOATS * sizeof(float);
+}
+
+void KERNEL(pack_factor)(Matrix b, float *packed, GemmShape shape, void *workspace, long threads) {
+  parallel_threads(pack_thread, &(Packing){b, packed, shape, workspace, threads}, threads);
+}
+
+typedef struct {
+  ProgramCall call;
+  const long *row_index;
+  long listed;
+  long out_rows;
+  float *scratch;
+} ProgramEpilogue;
+
+// With the rows before each that are not listed, which the program zeroes.
+static void run_epilogue(const void *args, Range rows, Range columns, long thread) {
+  const ProgramEpilogue *e = args;
+  if (e->row_index) {
+    rows.begin = rows.begin ? e->row_index[rows.begin - 1] + 1 : 0;
+    rows.end = rows.end < e->listed ? e->row_index[rows.end - 1] + 1 : e->out_rows;
+  }
+  float *scratch = e->scratch + thread * KERNEL(program_block_floats)(e->call.space);
+  KERNEL(program_block)(&e->call, rows, columns, scratch);
+}
+
+static OnComplete with_epilogue(const ProgramEpilogue *e, const float *out, long columns) {
+  OnComplete done = {run_epilogue, e};
+  for (long n = 0; n < e->call.space->operands && done.touched < MOST_TOUCHED; n++) {
+    Operand o = e->call.operands[n];
+    long distance = (intptr_t)e->call.addresses[n] - (intptr_t)out;
+    if (distance && !o.is_bytes && o.column_stride == 1 && o.strides[3] == columns) {
+      done.distances[done.touched++] = distance;
+    }
+  }
+  return done;
+}
+
+long KERNEL(fused_gemm_workspace)(GemmShape shape, ProgramCall epilogue, long threads) {
+  long floats = epilogue.code ? KERNEL(program_block_floats)(epilogue.space) : 0;
+  return KERNEL(gemm_workspace)(false, shape, threads) + threads * floats * sizeof(float);
+}
+
+void KERNEL(fused_gemm)(Matrix a, Matrix b, const float *packed_b, const float *bias, float *out,
+                        long out_rows, GemmShape shape, ProgramCall epilogue, void *workspace,
+                        long threads) {
+  float *scratch = (float *)workspace + threads * GEMM_WORKSPACE_FLOATS;
+  ProgramEpilogue e = {epilogue, a.row_index, shape.rows, out_rows, scratch};
+  Gemm g = whole_gemm(a, b, bias, out, false, shape, false, workspace, threads);
+  g.packed_b = packed_b;
+  if (epilogue.code) {
+    g.on_complete = with_epilogue(&e, out, shape.columns);
+  }
+  parallel_gemm(g, out_rows, workspace, threads);
 }

@@ -11,7 +11,19 @@ enum {
   MC = 48,                        // whole cache lines, and whole register tiles
   PACKED_ROW = KC + LINE_FLOATS,  // padded, or all the rows would compete for one cache set
   GEMM_WORKSPACE_FLOATS = KC * NC + MC * PACKED_ROW,
+  MOST_TOUCHED = 3,
 };
+
+// Is told of each block of the whole output that is complete.
+typedef struct {
+  void (*body)(const void *args, Range rows, Range columns, long thread);
+  const void *args;
+  long first_row;  // of this GEMM's part
+  long first_column;
+  // In bytes from the output to matrices of its shape that `body` will touch. They are prefetched.
+  long distances[MOST_TOUCHED];
+  long touched;
+} OnComplete;
 
 // out = addend + a b, where the addend is float32 and may have no data.
 typedef struct {
@@ -21,8 +33,20 @@ typedef struct {
   Matrix partial_sums;  // float32, for a sum that is deeper than KC words; it may be `out`
   Matrix out;
   GemmShape shape;
-  bool bf16_pairs;  // whether it multiplies in bf16
+  bool bf16_pairs;         // whether it multiplies in bf16
+  const float *packed_b;   // null, or all of `b` as [columns / NR][depth][NR]
+  OnComplete on_complete;  // may have no body
 } Gemm;
+
+// Threads form a grid over the output.
+typedef struct {
+  long rows;
+  long columns;
+  long cost;  // of its largest part, for each step in depth
+} GemmGrid;
+
+// The one of at most `threads` parts whose largest costs least, to multiply and to pack.
+GemmGrid KERNEL(gemm_grid)(GemmShape shape, long threads);
 
 // `next` is what the caller will read next.
 void KERNEL(serial_gemm)(const Gemm *gemm, float *workspace, Prefetch next);

@@ -4,8 +4,9 @@
 #include "arch/vector_math.h"
 
 enum {
-  CHUNK = 128,          // values between two looks at the result
-  TASK_SIZE = 1 << 16,  // values, if the rows are zero
+  CHUNK = 128,            // values between two looks at the result
+  TASK_SIZE = 1 << 13,    // values, if the rows are zero
+  FEWEST_ROWS = 1 << 10,  // for threads to share the first look at each
 };
 
 INLINE bool has_any(const float *row, long count, bool only_not_finite) {
@@ -26,32 +27,70 @@ typedef struct {
   Matrix grad_output;
   Matrix input;
   GemmShape shape;
-  long *matters;
-  long tasks;
+  long *marks;  // for each row: MATTERS, IS_ZERO or UNKNOWN
+  const long *cuts;
+  long glancing;  // threads
 } Scan;
 
+enum {
+  IS_ZERO,
+  MATTERS,
+  UNKNOWN
+};
+
+INLINE const float *row_of(Matrix m, const Scan *s, long i) {
+  const long *index = s->grad_output.row_index;
+  return element(m.data, (index ? index[i] : i) * m.row_stride, false);
+}
+
+static void glance_thread(const void *args, long thread) {
+  const Scan *s = args;
+  Range own = split(s->shape.rows, thread, s->glancing);
+  for (long i = own.begin; i < own.end; i++) {
+    __builtin_prefetch(row_of(s->grad_output, s, min(i + 16, own.end - 1)));
+    vfloat first = load_partial(row_of(s->grad_output, s, i), 0, s->shape.columns, false);
+    s->marks[i] = any_bit((vuint)vabs(first)) ? MATTERS : UNKNOWN;
+  }
+}
+
+static long row_cost(const void *args, long i) {
+  return ((const Scan *)args)->marks[i] == UNKNOWN;
+}
+
 static void scan_task(const void *args, long task, long thread) {
-  Scan s = *(const Scan *)args;
-  // Rows of zeros take the time, and they come in runs, so the tasks take turns.
-  for (long i = task; i < s.shape.rows; i += s.tasks) {
-    const float *grad = element(s.grad_output.data, i * s.grad_output.row_stride, false);
-    s.matters[i] = grad[0] != 0 || has_any(grad, s.shape.columns, false);
-    if (!s.matters[i] && s.input.data) {
-      const float *input = element(s.input.data, i * s.input.row_stride, false);
-      s.matters[i] = has_any(input, s.shape.depth, true);
+  const Scan *s = args;
+  for (long i = s->cuts[task]; i < s->cuts[task + 1]; i++) {
+    if (s->marks[i] == UNKNOWN) {
+      s->marks[i] = has_any(row_of(s->grad_output, s, i), s->shape.columns, false) ||
+                    (s->input.data && has_any(row_of(s->input, s, i), s->shape.depth, true));
     }
   }
 }
 
+// Most rows that matter show it at once. The others take the time, so those are shared out.
 long KERNEL(nonzero_rows)(Matrix grad_output, Matrix input, GemmShape shape, long *index,
                           long threads) {
-  long tasks = tasks_for(shape.rows * (shape.depth + shape.columns), TASK_SIZE, threads);
-  parallel_tasks(scan_task, &(Scan){grad_output, input, shape, index, tasks}, tasks,
-                 tasks > 1 ? threads : 1);
+  long cuts[MOST_TASKS_PER_THREAD * threads + 1];
+  Scan s = {grad_output, input, shape, index, cuts, threads};
+  if (shape.rows >= FEWEST_ROWS) {
+    parallel_threads(glance_thread, &s, threads);
+  } else {
+    s.glancing = 1;
+    glance_thread(&s, 0);
+  }
+  long unknown = 0;
+  for (long i = 0; i < shape.rows; i++) {
+    unknown += index[i] == UNKNOWN;
+  }
+  if (unknown) {
+    long tasks = tasks_for(unknown * (shape.depth + shape.columns), TASK_SIZE, threads);
+    split_by_cost(row_cost, &s, shape.rows, tasks, cuts);
+    tasks > 1 ? parallel_tasks(scan_task, &s, tasks, threads) : scan_task(&s, 0, 0);
+  }
   long count = 0;
   for (long i = 0; i < shape.rows; i++) {
-    if (index[i]) {
-      index[count++] = i;
+    if (index[i] == MATTERS) {
+      index[count++] = grad_output.row_index ? grad_output.row_index[i] : i;
     }
   }
   return count;

@@ -1,7 +1,8 @@
 // Runs a small program of vector operations over tiles that fit the first cache, as numexpr does.
 // So a chain of pointwise operations and row reductions reads and writes memory once, and needs no
 // compiler.
-#include "api/pointwise.h"
+#include "pointwise/program.h"
+
 #include "arch/threads.h"
 #include "arch/vector_math.h"
 
@@ -462,19 +463,11 @@ static long row_cost(const void *args, long row) {
   return p->stores + (*live ? p->length : 0);
 }
 
-static void run_task(const void *args, long task, long thread) {
-  const Program *p = args;
+static void run_block(const Program *p, Range rows, Range columns, float *storage, double *sums) {
   Space s = p->space;
-  long part = task / p->column_parts;
-  Range rows = p->cuts ? (Range){p->cuts[part], p->cuts[part + 1]}
-                       : split(p->rows, part, p->tasks / p->column_parts);
-  Range columns = split_aligned(s.columns, LINE_FLOATS, task % p->column_parts, p->column_parts);
   long widest = s.whole_rows ? s.columns : min(length(columns), tile_width(p));
   Register registers[s.registers];
-  Tile t = {.program = p,
-            .registers = registers,
-            .storage = p->registers + thread * s.registers * p->register_floats,
-            .sums = memset(p->sums + task * sums_stride(s), 0, s.sums * sizeof(double))};
+  Tile t = {.program = p, .registers = registers, .storage = storage, .sums = sums};
   if (widest == 0) {
     return;
   }
@@ -499,6 +492,17 @@ static void run_task(const void *args, long task, long thread) {
   }
 }
 
+static void run_task(const void *args, long task, long thread) {
+  const Program *p = args;
+  Space s = p->space;
+  long part = task / p->column_parts;
+  Range rows = p->cuts ? (Range){p->cuts[part], p->cuts[part + 1]}
+                       : split(p->rows, part, p->tasks / p->column_parts);
+  Range columns = split_aligned(s.columns, LINE_FLOATS, task % p->column_parts, p->column_parts);
+  double *sums = memset(p->sums + task * sums_stride(s), 0, s.sums * sizeof(double));
+  run_block(p, rows, columns, p->registers + thread * s.registers * p->register_floats, sums);
+}
+
 typedef struct {
   const Program *program;
   long parts;
@@ -521,42 +525,53 @@ static void total_task(const void *args, long part, long thread) {
   }
 }
 
-static Program plan(Space s, long threads) {
+// Padded, or all the registers would compete for the same cache sets.
+INLINE long register_floats(Space s) {
+  return round_up(max(TILE, s.whole_rows ? s.columns : 0), LINE_FLOATS) + 5 * LINE_FLOATS;
+}
+
+static Program plan(ProgramCall call, long threads) {
+  Space s = *call.space;
   long rows = s.sizes[0] * s.sizes[1] * s.sizes[2] * s.sizes[3];
   long tasks = tasks_for(rows * s.columns, max(TASK_SIZE, 2 * s.sums), threads);
   // The sums take no more memory than an operand.
   tasks = max(1, min(tasks, rows * s.columns / max(1, 2 * s.sums)));
   long row_parts = min(rows, tasks);
   long column_parts = s.whole_rows ? 1 : tasks / row_parts;
-  // Padded, or all the registers would compete for the same cache sets.
-  long floats = round_up(max(TILE, s.whole_rows ? s.columns : 0), LINE_FLOATS) + 5 * LINE_FLOATS;
-  return (Program){.space = s,
+  return (Program){.code = call.code,
+                   .length = call.length,
+                   .space = s,
+                   .operands = call.operands,
+                   .addresses = call.addresses,
                    .rows = rows,
                    .tasks = row_parts * column_parts,
                    .column_parts = column_parts,
-                   .register_floats = floats};
+                   .register_floats = register_floats(s)};
 }
 
-long KERNEL(run_program_workspace)(const Space *space, long threads) {
-  Program p = plan(*space, threads);
-  return threads * space->registers * p.register_floats * sizeof(float) +
-         p.tasks * sums_stride(*space) * sizeof(double);
+long KERNEL(program_block_floats)(const Space *space) {
+  return space->registers * register_floats(*space);
 }
 
-void KERNEL(run_program)(const Instruction *code, long length, const Space *space,
-                         const Operand *operands, void *const *addresses, void *workspace,
-                         long threads) {
-  Program p = plan(*space, threads);
-  p.code = code;
-  p.length = length;
-  p.operands = operands;
-  p.addresses = addresses;
+void KERNEL(program_block)(const ProgramCall *call, Range rows, Range columns, float *scratch) {
+  Program p = plan(*call, 1);
+  run_block(&p, rows, columns, scratch, NULL);
+}
+
+long KERNEL(run_program_workspace)(ProgramCall call, long threads) {
+  return threads * KERNEL(program_block_floats)(call.space) * sizeof(float) +
+         plan(call, threads).tasks * sums_stride(*call.space) * sizeof(double);
+}
+
+void KERNEL(run_program)(ProgramCall call, void *workspace, long threads) {
+  const Space *space = call.space;
+  Program p = plan(call, threads);
   p.registers = workspace;
-  p.sums = (double *)(p.registers + threads * space->registers * p.register_floats);
+  p.sums = (double *)(p.registers + threads * KERNEL(program_block_floats)(space));
   long cuts[p.tasks + 1];
   if (space->live >= 0 && threads > NEIGHBOURS + 1) {  // among fewer, stealing evens it out
-    for (long n = 0; n < length; n++) {
-      p.stores += is_stored(code[n]);
+    for (long n = 0; n < p.length; n++) {
+      p.stores += is_stored(p.code[n]);
     }
     split_by_cost(row_cost, &p, p.rows, p.tasks / p.column_parts, cuts);
     p.cuts = cuts;

@@ -15,30 +15,12 @@ typedef struct {
   long threads;
 } Layer;
 
-// Threads form a grid over the output. This is the one whose largest part costs least, to
-// multiply and to pack.
-static long grid_columns_for(GemmShape s, long threads) {
-  long best = 1;
-  long least = -1;
-  for (long n = 1; n <= threads; n++) {
-    long rows = round_up(ceil_div(s.rows, threads / n), MR);
-    long columns = round_up(ceil_div(s.columns, n), NR);
-    long cost = rows * columns + NR * (rows + columns);
-    if (least < 0 || cost < least) {
-      best = n;
-      least = cost;
-    }
-  }
-  return best;
-}
-
 // One thread's part of out = addend + a b.
 static void multiply_part(const Layer *layer, long thread, Matrix a, Matrix b, Matrix addend,
                           float *out, GemmShape shape) {
-  long grid_columns = grid_columns_for(shape, layer->threads);
-  long grid_rows = layer->threads / grid_columns;
-  Range rows = split_aligned(shape.rows, MR, thread / grid_columns, grid_rows);
-  Range columns = split_aligned(shape.columns, NR, thread % grid_columns, grid_columns);
+  GemmGrid grid = KERNEL(gemm_grid)(shape, layer->threads);
+  Range rows = split_aligned(shape.rows, MR, thread / grid.columns, grid.rows);
+  Range columns = split_aligned(shape.columns, NR, thread % grid.columns, grid.columns);
   if (length(rows) <= 0 || length(columns) == 0) {
     return;
   }

@@ -6,6 +6,8 @@ from nano_accel.graph.nodes import Graph
 from nano_accel.graph.rewrites import (
     attention,
     copies,
+    epilogue,
+    low_rank,
     message_passing,
     padding,
     pointwise,
@@ -18,9 +20,11 @@ _REWRITES = (
     padding.fold,
     attention.fuse,
     message_passing.fuse,
+    low_rank.fuse,
     rotation.recognise,
     pointwise.fuse,
     copies.protect,
+    epilogue.attach,
 )
 
 

@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 from nano_accel.graph.nodes import OUTPUT, Call, Graph, Node, merged
+from nano_accel.graph.rewrites.epilogue import path_from_product
 from nano_accel.graph.rules import pointwise as rules
 from nano_accel.ops import fused_norm, layouts
 from nano_accel.ops.expression import Expression, load
@@ -28,7 +29,7 @@ def fuse(graph: Graph) -> bool:
             continue
         group = _group(root, order)
         has_norm = any(node.kind == "norm" for node in group)
-        if has_norm or (rules.is_large(root.meta) and not (len(group) == 1 and is_simple(root))):
+        if has_norm or (rules.is_large(root.meta) and not (len(group) == 1 and _stays(root))):
             taken.update(group)
             _replace(root, sorted(group, key=order.__getitem__))
     return bool(taken)
@@ -39,6 +40,13 @@ def _is_watched(node: Node) -> bool:
     assert node.call is not None
     is_linear = node.call.name in ("relu", "leaky_relu")
     return node.is_held and OUTPUT in node.call.saves and not is_linear
+
+
+def _stays(node: Node) -> bool:
+    """Whether it is left to PyTorch when alone. A fused ReLU would keep its input too."""
+    assert node.call is not None
+    follows_product = any(path_from_product(each, node) for each in node.inputs)
+    return is_simple(node) and bool(node.call.saves or not follows_product)
 
 
 def is_simple(node: Node) -> bool:

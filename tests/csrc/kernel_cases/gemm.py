@@ -1,6 +1,11 @@
 import torch
 
-from nano_accel.ops import gemm
+from nano_accel.ops import frozen, gemm
+from nano_accel.ops.epilogue import Epilogue
+from nano_accel.ops.expression import load, make
+from nano_accel.ops.low_rank import LowRank
+from nano_accel.ops.pointwise import Pointwise
+from nano_accel.ops.rows import LiveRows
 
 
 def factors(rows, depth, columns, dtype):
@@ -15,6 +20,54 @@ def dense_gemm(dtype):
             bias = torch.randn(shape[2])
             yield gemm.multiply(a, b, bias, dtype), a.float() @ b + bias
             yield gemm.multiply(a, b.to(dtype), None, torch.float32), a.float() @ b
+
+
+def some_rows(count):
+    """None, and then rows with gaps at both ends. Each comes with a column of its flags."""
+    flags = torch.rand(count) > 0.3
+    flags[[0, -1]] = False
+    return [(None, 1), (LiveRows(flags, int(flags.sum())), flags[:, None])]
+
+
+def fused_gemm(dtype):
+    for shape in [(41, 601, 70), (171, 37, 290)]:
+        kernel = Pointwise(make("tanh", load(0) * 0.1) + load(1), shape[::2], ())
+        bias, residual = torch.randn(shape[2]), torch.randn(shape[::2])
+        for a, b in factors(*shape, dtype)[:2]:
+            with frozen.cache.held():
+                for rows, flags in some_rows(len(a)) * 8:
+                    epilogue, index = Epilogue(kernel, 0, {1: residual}, rows), rows and rows.index
+                    out = gemm.ByWeight(True, epilogue)(a, b, bias, dtype, index)
+                    assert torch.equal(out, gemm.multiply(a, b, bias, dtype, index))
+                    yield epilogue.result_for(out).output, ((out / 10).tanh() + residual) * flags
+                assert frozen.kept_bytes()
+
+
+def few_rows_gemm(dtype):
+    for rows, depth, columns in [(1, 3, 2), (5, 70, 131), (13, 64, 9)]:
+        x, weight, bias = (
+            torch.randn(rows, depth),
+            torch.randn(columns, depth),
+            torch.randn(columns),
+        )
+        yield gemm.multiply_few_rows(x, weight, bias), x @ weight.t() + bias
+
+
+def low_rank(dtype):
+    kernel = LowRank(0.5, 2.0, (False, False))
+    for count, inputs, rank, outputs in [(77, 70, 5, 131), (9, 64, 8, 3)]:
+        shapes = (count, inputs), (rank, inputs), (outputs, rank), (count, outputs)
+        x, down, up, base = (torch.randn(shape, requires_grad=True) for shape in shapes)
+        operands = x, down, up, torch.rand(count, inputs) > 0.5, base
+        for rows, flags in some_rows(count):
+            expected = (base + (x * operands[3]) @ down.t() @ up.t()) * flags
+            forward, grad = (
+                kernel.forward(operands, rows, True),
+                torch.randn(count, outputs) * flags,
+            )
+            yield forward.output, expected
+            found = kernel.backward(operands, forward.kept, None, grad, (True,) * 3, rows)
+            yield from zip(found, torch.autograd.grad(expected, operands[:3], grad), strict=True)
 
 
 def int16_gemm(dtype):
@@ -48,9 +101,12 @@ def bias_gradient(dtype):
 
 CASES = {
     "dense_gemm": dense_gemm,
+    "fused_gemm": fused_gemm,
+    "few_rows_gemm": few_rows_gemm,
+    "low_rank": low_rank,
     "int16_gemm": int16_gemm,
     "bf16_gemm": bf16_gemm,
     "sparse_gemm": sparse_gemm,
     "bias_gradient": bias_gradient,
 }
-FLOAT32_ONLY = ["int16_gemm", "bf16_gemm", "sparse_gemm"]
+FLOAT32_ONLY = ["fused_gemm", "few_rows_gemm", "low_rank", "int16_gemm", "bf16_gemm", "sparse_gemm"]
