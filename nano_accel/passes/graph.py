@@ -15,6 +15,7 @@ from nano_accel.graph.engine import Engine
 from nano_accel.graph.recorder import Recorder
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, can_replace
 from nano_accel.hooks.chain import Order
+from nano_accel.ops import frozen
 from nano_accel.ops.candidates import Candidates
 from nano_accel.passes.interface import Automatic
 from nano_accel.passes.no_op_cache import NoOpCache
@@ -35,7 +36,7 @@ class Graph(Automatic):
 
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
-        with barriers.Barriers() as patched:
+        with barriers.Barriers() as patched, frozen.cache.held():
             host = _Host(job, patched)
             job.hooks.calls.models.add(Order.GRAPH, host.call)
             job.hooks.settle = host.settle
