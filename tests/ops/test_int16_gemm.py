@@ -121,13 +121,22 @@ def test_features_that_differ_by_a_million_run_in_float32(layout):
 @in_each_layout
 @pytest.mark.parametrize("is_row", [False, True])
 def test_one_unit_that_reads_only_a_small_feature_keeps_it(layout, is_row):
-    a, b = torch.randn(100, 256), torch.randn(256, 100)
+    a, b = torch.randn(300, 256), torch.randn(256, 700)
     a[:, 7] *= 1e-6
     b[:, 50] = torch.arange(256) == 7
     a, b = (b.t().contiguous(), a.t().contiguous()) if is_row else (a, b)
     found, in_float32 = multiply(a, b, layout)
     assert 0 < in_float32 < 0.4
     assert error(found, a, b, dim=int(is_row)) < 4e-4
+
+
+@in_each_layout
+def test_a_product_that_often_needs_float32_is_float32s(layout):
+    a, b = torch.randn(200, 300), torch.randn(300, 400)
+    a[::12, 0], b[0] = 1e8, 0
+    found, in_float32 = multiply(a, b, layout)
+    assert in_float32 == 1
+    assert torch.equal(found, gemm.multiply(a, b, None, torch.float32))
 
 
 @pytest.mark.parametrize("arithmetic", ["int16", "bf16"])
@@ -138,7 +147,7 @@ def test_listed_rows_give_what_a_copy_of_them_gives(arithmetic, is_uneven):
     rows, bias = is_listed.nonzero().view(-1), torch.randn(50)
     x[~is_listed] = grad[~is_listed] = math.nan
     if is_uneven:
-        x[rows[::99], 3] = 1e20
+        x[rows[::299], 3] = 1e20
     expected = torch.zeros(900, 50).index_copy_(0, rows, product(x[rows], weight, bias))
     assert torch.equal(product(x, weight, bias, rows=rows), expected)
     assert torch.equal(product.transposed(x, grad, rows), product(x[rows].t(), grad[rows], None))

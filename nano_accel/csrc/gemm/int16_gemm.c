@@ -3,6 +3,7 @@
 // Rounding is relative to a line's norm, so a value far below its neighbours loses its digits. That
 // matters only where the large values don't reach the result, and then the integer sums are small.
 // So a register tile is summed again in float32 if one of its rows or columns has only small sums.
+// That is slow, so a few tiles are tried first, and if several fail the whole product is float32.
 //
 // No sum is split between threads, and tiles have fixed places, so the number of threads does not
 // change the result.
@@ -15,9 +16,11 @@ enum {
   BLOCK_ROWS = 96,      // of A, which stay in the L2 cache
   BLOCK_COLUMNS = 512,  // of B, which pass through the L1 cache a panel at a time
   BLOCK_PANELS = BLOCK_COLUMNS / NR,
-  // Rounding moves a sum by about LARGEST_NORM / sqrt(6). This is 110 times as much.
-  SMALLEST_TRUSTED = 1 << 21,
   PACKING_COST = 24,  // of one value, in multiply-accumulates
+  FEWEST_PROBES = 4,
+  PROBES = 24,
+  MOST_FAILED_PROBES = 3,    // with a larger share, a float32 product is faster
+  MACS_PER_PROBE = 1 << 26,  // a few hundred times its cost
 };
 
 // One thread's.
@@ -30,6 +33,7 @@ typedef struct {
 } Workspace;
 
 _Static_assert((long)PACKING_FLOATS <= GEMM_WORKSPACE_FLOATS, "packing takes the scratch");
+_Static_assert(sizeof(Workspace) >= GEMM_WORKSPACE_FLOATS * sizeof(float), "float32 takes it too");
 _Static_assert((long)NC <= LINE_STRIDE, "the float32 sums take the place of packed A");
 
 // The packed operands of one register tile.
@@ -339,6 +343,54 @@ static void gemm_task(const void *args, long task, long thread) {
   __atomic_fetch_add(g->float32_tiles, float32_tiles, __ATOMIC_RELAXED);
 }
 
+typedef struct {
+  const Int16Gemm *gemm;
+  long first;
+  long *failed;
+} Probes;
+
+// One of `count` places, by a hash: even steps might all miss a pattern that repeats.
+INLINE long place_of(uint32_t draw, long count) {
+  for (int round = 0; round < 3; round++) {
+    draw = (draw + 1) * 2654435761u;
+    draw ^= draw >> 15;
+  }
+  return (uint64_t)draw * count >> 32;
+}
+
+static void probe_task(const void *args, long task, long thread) {
+  const Probes *probes = args;
+  const Int16Gemm *g = probes->gemm;
+  Workspace *w = g->workspaces + thread;
+  GemmShape s = g->shape;
+  long probe = probes->first + task;
+  long top = place_of(3 * probe, ceil_div(s.rows, MR)) * MR;
+  long left = place_of(3 * probe + 1, ceil_div(s.columns, NR)) * NR;
+  Range depth = depth_of(g, place_of(3 * probe + 2, ceil_div(s.depth, BLOCK_DEPTH)));
+  pack_lines(submatrix(g->a, top, depth.begin), min(MR, s.rows - top), length(depth),
+             (Packed){w->a, w->a_scales, false}, w->scratch);
+  pack_lines(transposed(submatrix(g->b, depth.begin, left)), min(NR, s.columns - left),
+             length(depth), (Packed){w->b, w->b_scales, true}, w->scratch);
+  Tile tile = {w->a, w->b, words_for(length(depth))};
+  Sums sums;
+  if (!sum_if_accurate(tile, scaled(w->a_scales, MR), scaled(w->b_scales, NR), &sums,
+                       &(Prefetch){0})) {
+    __atomic_fetch_add(probes->failed, 1, __ATOMIC_RELAXED);
+  }
+}
+
+// A small product takes fewer probes, unless one of them fails.
+static bool often_needs_float32(const Int16Gemm *g, long threads) {
+  long failed = 0;
+  long count = min(
+      PROBES, FEWEST_PROBES + g->shape.rows * g->shape.depth * g->shape.columns / MACS_PER_PROBE);
+  parallel_tasks(probe_task, &(Probes){g, 0, &failed}, count, threads);
+  if (failed && count < PROBES) {
+    parallel_tasks(probe_task, &(Probes){g, count, &failed}, PROBES - count, threads);
+  }
+  return failed > MOST_FAILED_PROBES;
+}
+
 long KERNEL(int16_gemm_workspace)(long threads) {
   return threads * sizeof(Workspace);
 }
@@ -357,6 +409,10 @@ double KERNEL(int16_gemm)(Matrix a, Matrix b, const float *bias, float *out, lon
       .workspaces = workspace,
       .float32_tiles = &float32_tiles,
   };
+  if (often_needs_float32(&g, threads)) {
+    KERNEL(gemm)(a, b, bias, out, false, out_rows, shape, workspace, threads);
+    return 1;
+  }
   g.out.row_index = a.row_index;
   parallel_tasks(gemm_task, &g, g.grid.row_parts * g.grid.column_parts, threads);
   long tiles = ceil_div(shape.rows, MR) * ceil_div(shape.columns, NR);

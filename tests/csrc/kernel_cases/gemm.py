@@ -27,6 +27,8 @@ def int16_gemm(dtype):
             a, b = a.clone(), b.clone()
             a[:, 0], b[0, 1::3] = 1e7, 0  # so that these columns need float32
             yield multiply(a, b, bias)[:, 1::3] * scale, (a @ b + bias)[:, 1::3] * scale
+            a[:, 0], a[7, 0], b[0] = 1, 1e7, 0  # and here only a few tiles
+            yield multiply(a, b, bias)[:, 1::3] * scale, (a @ b + bias)[:, 1::3] * scale
 
 
 def bf16_gemm(dtype):
