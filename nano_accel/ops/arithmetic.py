@@ -6,11 +6,13 @@ An implementation in one of them has a name that begins with the arithmetic's.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nano_accel.hooks import seats
+from nano_accel.ops.candidates import Candidates
 from nano_accel.system import cpus, native_library
 
 INT16, BF16 = "int16", "bf16"
@@ -22,6 +24,12 @@ def allowed() -> tuple[str, ...]:
     """Those that `precision` allows in this thread's call."""
     hooks = seats.local.seat.hooks
     return () if hooks is None else hooks.arithmetics
+
+
+def run_fastest(operator: str, candidates: Candidates) -> Any:
+    """For a fused kernel, which has no other way to the tuner. None if the call has no kernels."""
+    hooks = seats.local.seat.hooks
+    return None if hooks is None else hooks.calls.fastest(operator, candidates)
 
 
 def fast_here() -> tuple[str, ...]:

@@ -19,7 +19,7 @@ from nano_accel.ops import arithmetic, layouts
 from nano_accel.ops.candidates import Candidates, Implementation, Operator, are_plain, gemm_dtype
 from nano_accel.ops.dropout import dropped
 from nano_accel.ops.fallback import recomputed
-from nano_accel.ops.fused_attention import Attention, Scores
+from nano_accel.ops.fused_attention import Attention, Scores, may_use_int16
 from nano_accel.system import torch_private
 
 _FEWEST_MACS = 1 << 22
@@ -58,7 +58,8 @@ def candidates(
         return None
     is_long = keys > _LONGEST_BY_WIDTH * width and not dropout_p
     may_round = dtype is torch.float32 and arithmetic.BF16 in arithmetic.allowed() and not dropout_p
-    if is_long and not may_round:
+    has_int16 = dtype is torch.float32 and may_use_int16(query.shape, key.shape)
+    if is_long and not (may_round or has_int16):
         return None
     if attn_mask is not None and attn_mask.is_floating_point() and torch.is_autocast_enabled("cpu"):
         attn_mask = attn_mask.to(dtype)
@@ -77,11 +78,15 @@ def candidates(
         for name, implementation in ours.items()
         if not is_long
     }
+    if has_int16 and is_flash:
+        in_int16 = functools.partial(_as_flash, _Int16Fused)
+        implementations["int16 fused"] = functools.partial(_if_finite, in_int16, options)
     if may_round:
         implementations["bf16 PyTorch"] = functools.partial(arithmetic.in_bf16, options.plain)
     size = f"{magnitude(count * head_count)}x{magnitude(length)}x{magnitude(keys)}x{width}"
     kind = "causal " * is_causal + "masked " * (attn_mask is not None) + "math " * (not is_flash)
-    return Candidates(f"{kind}attention on {size} {dtype}", operands, implementations, {"fused"})
+    native = "fused", "int16 fused"
+    return Candidates(f"{kind}attention on {size} {dtype}", operands, implementations, native)
 
 
 def _is_usual(mask: Tensor, query: Tensor, keys: int, dtype: torch.dtype) -> bool:
@@ -154,27 +159,31 @@ class _Bmm:
 class _Fused:
     """Our own kernel. It computes in float32, also for operands in bf16."""
 
+    _INT16 = False
+
     @staticmethod
     def kernel(operands: Any, options: _Options) -> Attention:
         query, key, _, mask = operands
         scores = Scores(None if mask is None else 3, scale=options.scale, causal=options.is_causal)
         return Attention(scores, query.shape, key.shape, layouts.is_bf16(query))
 
-    @staticmethod
-    def forward(operands: Any, output: Tensor, options: _Options) -> tuple[Any, ...]:
-        kernel, own = _Fused.kernel(operands, options), _with_float_mask(operands)
-        is_direct = output.stride(3) == 1
-        forward = (
-            kernel.into(output, own, None, True) if is_direct else kernel.forward(own, None, True)
-        )
-        if not is_direct:
-            output.copy_(forward.output)
+    @classmethod
+    def forward(cls, operands: Any, output: Tensor, options: _Options) -> tuple[Any, ...]:
+        kernel = cls.kernel(operands, options)
+        own = output if output.stride(3) == 1 else output.new_empty(output.shape)
+        forward = kernel.into(own, _with_float_mask(operands), None, True, cls._INT16)
+        if own is not output:
+            output.copy_(own)
         return kernel, *forward.kept
 
-    @staticmethod
-    def backward(operands: Any, kept: Any, grad: Tensor, options: _Options) -> Any:
-        given = kept[1:], None, grad.resolve_neg(), (True, True, True, False), None
+    @classmethod
+    def backward(cls, operands: Any, kept: Any, grad: Tensor, options: _Options) -> Any:
+        given = kept[1:], cls._INT16, grad.resolve_neg(), (True, True, True, False), None
         return kept[0].backward(_with_float_mask(operands), *given)[:3]
+
+
+class _Int16Fused(_Fused):
+    _INT16 = True
 
 
 def _with_float_mask(operands: Any) -> Any:

@@ -30,6 +30,8 @@ class Candidates(NamedTuple):
     then: Callable[[Candidates, str], Candidates] | None = None
     # The only rows of the first operand that are needed. The result's others must be finite.
     rows: LiveRows | None = None
+    # False if the caller counts the operator for the report itself.
+    is_counted: bool = True
 
 
 class Operator(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel.autotune import magnitude
-from nano_accel.ops import arithmetic, gemm, layouts
+from nano_accel.ops import arithmetic, frozen, gemm, layouts
 from nano_accel.ops.candidates import (
     Candidates,
     Implementation,
@@ -26,7 +27,9 @@ from nano_accel.ops.convolution_algorithms import (
     Depthwise,
     Direct,
     Im2col,
+    Int16Winograd,
     Side,
+    Transposable,
     Winograd,
     plain_backward,
 )
@@ -101,8 +104,11 @@ def _offer(
     implementations: dict[str, Implementation] = {
         "PyTorch": functools.partial(_in_nhwc, plain, margins)
     }
+    # Winograd's method gives up on such a weight by itself.
+    is_padded = any(side.padding > 0 or side.overhang > 0 for side in (s.y, s.x))
     for name, algorithm in algorithms.items():
-        implementations[name] = functools.partial(_convolve, algorithm, s)
+        stand_in = implementations["PyTorch"] if is_padded and "Winograd" not in name else None
+        implementations[name] = functools.partial(_convolve, Convolution, algorithm, s, stand_in)
     if groups == 1:
         implementations |= _onednn_in_bf16(s, plain, margins)
     key = _key("depthwise conv" if groups > 1 else "conv", s) + " with margins" * any(margins)
@@ -144,13 +150,16 @@ def transposed_candidates(
     plain = functools.partial(
         F.conv_transpose2d, stride=strides, padding=zeros, output_padding=extra, dilation=gaps
     )
-    implementations: dict[str, Implementation] = {
-        "PyTorch": functools.partial(_in_nhwc, plain, _NO_MARGINS),
-        "direct": lambda x, *weights: TransposedConvolution.apply(s, x.to(dtype), *weights),
-        **_onednn_in_bf16(s, plain, _NO_MARGINS),
-    }
+    algorithms = {"direct": Direct, **_coarse_gemms(s)}
+    theirs = functools.partial(_in_nhwc, plain, _NO_MARGINS)
+    implementations: dict[str, Implementation] = {"PyTorch": theirs}
+    for name, algorithm in algorithms.items():
+        implementations[name] = functools.partial(
+            _convolve, TransposedConvolution, algorithm, s, theirs
+        )
+    implementations |= _onednn_in_bf16(s, plain, _NO_MARGINS)
     key = _key("transposed conv", s)
-    return Candidates(key, (input, weight, bias), implementations, {"direct"}, lowers=True)
+    return Candidates(key, (input, weight, bias), implementations, algorithms, lowers=True)
 
 
 def pair(value: Any, least: int) -> Pair | None:
@@ -195,9 +204,18 @@ def _algorithms(s: ConvShape, groups: int) -> dict[str, Algorithm]:
         offered = {"Winograd": Winograd} if Winograd.fits(s) else {"direct": Direct}
         if s.bf16:
             offered["im2col"] = Im2col
-        else:
-            offered |= {name: CoarseGemm(each) for name, each in gemm.coarse().items()}
+        # F(4x4, 3x3) saves more than any of the arithmetics.
+        if "direct" in offered or s.y.taps == 1:
+            offered |= _coarse_gemms(s)
+        elif arithmetic.INT16 in arithmetic.allowed():
+            offered["int16 Winograd"] = Int16Winograd
     return {name: algorithm for name, algorithm in offered.items() if algorithm.fits(s)}
+
+
+def _coarse_gemms(s: ConvShape) -> dict[str, Transposable]:
+    if s.bf16 or not (arithmetic.allowed() and CoarseGemm.fits(s)):
+        return {}
+    return {name: CoarseGemm(each) for name, each in gemm.coarse().items()}
 
 
 def _key(kind: str, s: ConvShape) -> str:
@@ -244,8 +262,25 @@ def _onednn_in_bf16(
     return {"bf16 oneDNN": functools.partial(_in_nhwc, coarse, margins)}
 
 
-def _convolve(algorithm: Algorithm, s: ConvShape, x: Tensor, *weights: Tensor | None) -> Tensor:
-    return Convolution.apply(algorithm, s, x.bfloat16() if s.bf16 else x, *weights)
+def _convolve(
+    function: type[torch.autograd.Function],
+    algorithm: Algorithm,
+    s: ConvShape,
+    stand_in: Implementation | None,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+) -> Tensor:
+    """`stand_in` takes a weight that is not finite: we multiply the padding, which oneDNN skips."""
+    weight = weight if torch.is_grad_enabled() else weight.detach()
+    if stand_in is not None and not _is_finite(weight):
+        return stand_in(x, weight, bias)
+    return function.apply(algorithm, s, x.bfloat16() if s.bf16 else x, weight, bias)
+
+
+def _is_finite(weight: Tensor) -> bool:
+    total = weight.detach().sum
+    return math.isfinite(total() if weight.requires_grad else frozen.derived(weight, "sum", total))
 
 
 class Convolution(torch.autograd.Function):
@@ -278,24 +313,29 @@ class TransposedConvolution(torch.autograd.Function):
     """`s` is the shape of the convolution that maps the result to `x`."""
 
     @staticmethod
-    def forward(ctx: Any, s: ConvShape, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
+    def forward(
+        ctx: Any, algorithm: Transposable, s: ConvShape, x: Tensor, weight: Tensor, bias: Any
+    ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.shape = s
-        return Direct.transposed(x, weight, layouts.as_floats(bias), s)
+        ctx.algorithm, ctx.shape = algorithm, s
+        return algorithm.transposed(x, weight, layouts.as_floats(bias), s)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), s, wanted = ctx.saved_tensors, ctx.shape, ctx.needs_input_grad[1:]
+        (x, weight), s, wanted = ctx.saved_tensors, ctx.shape, ctx.needs_input_grad[2:]
         if not layouts.can_take(grad):
             y, across = s.y, s.x
             steps = [y.stride, across.stride], [y.padding, across.padding]
             extra = [side.padding - side.overhang for side in (y, across)]
             options = [s.in_channels], *steps, [y.dilation, across.dilation], True, extra, 1, wanted
-            return None, *torch.ops.aten.convolution_backward(grad, x, weight.to(x.dtype), *options)
-        grad = layouts.as_image(grad)
-        grad_x = Direct.forward(grad, weight, None, s) if wanted[0] else None
-        _, grad_weight = Direct.backward(grad, weight, layouts.as_image(x), (False, wanted[1]), s)
-        return None, grad_x, grad_weight, gemm.bias_gradient(grad) if wanted[2] else None
+            grads = torch.ops.aten.convolution_backward(grad, x, weight.to(x.dtype), *options)
+            return None, None, *grads
+        grad, algorithm = layouts.as_image(grad), ctx.algorithm
+        grad_x = algorithm.forward(grad, weight, None, s) if wanted[0] else None
+        _, grad_weight = algorithm.backward(
+            grad, weight, layouts.as_image(x), (False, wanted[1]), s
+        )
+        return None, None, grad_x, grad_weight, gemm.bias_gradient(grad) if wanted[2] else None
 
 
 def _conv2d_candidates(

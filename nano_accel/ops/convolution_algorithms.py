@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nano_accel.ops import gemm, layouts
+from nano_accel.ops import frozen, gemm, layouts
 from nano_accel.system import native_library
 
 # Of the sums that im2col's threads keep by themselves: a weight gradient each, or an image's.
@@ -23,6 +23,8 @@ _NARROWEST_ROW_FILTER = {3: 32, 5: 64, 7: 64}
 _MOST_ROW_FILTERS = 256 * 256
 # Of the channels, with which a coarse GEMM gains more than im2col's copies cost.
 _NARROWEST_TO_COPY = 64
+# With fewer channels, rounding a plane costs more than its product in int16 saves.
+_NARROWEST_TO_ROUND = 32
 
 Gradients = tuple[Tensor | None, Tensor | None]
 
@@ -83,7 +85,10 @@ class ConvShape(NamedTuple):
 
 
 class Algorithm(Protocol):
-    """Images are dense NHWC. `backward` gives the gradients of `x` and `weight` that are wanted."""
+    """Images are dense NHWC. `backward` gives the gradients of `x` and `weight` that are wanted.
+
+    A weight that requires no gradient may be kept in packed form.
+    """
 
     def fits(self, s: ConvShape) -> bool: ...
 
@@ -92,6 +97,24 @@ class Algorithm(Protocol):
     def backward(
         self, x: Tensor, weight: Tensor, grad: Tensor, wanted: tuple[bool, bool], s: ConvShape
     ) -> Gradients: ...
+
+
+class Transposable(Algorithm, Protocol):
+    def transposed(self, grad: Tensor, weight: Tensor, bias: Tensor | None, s: ConvShape) -> Tensor:
+        """The input's gradient, plus a bias."""
+
+
+def _packed(weight: Tensor, key: Hashable, pack: Callable[[Tensor | None], int]) -> Tensor | None:
+    """What is kept of a frozen weight. `pack` gives its floats, and fills any tensor it gets."""
+    if weight.requires_grad:
+        return None
+    size = pack(None)
+
+    def make() -> Tensor:
+        pack(form := layouts.floats(size))
+        return form
+
+    return frozen.kept(weight, (key, size), 4 * size, make)
 
 
 def _as_pytorch_pads(x: Tensor, s: ConvShape) -> tuple[Tensor, list[int]]:
@@ -119,6 +142,8 @@ class Winograd:
     It computes in float32. Where it gives up, as on a NaN, PyTorch's kernel runs.
     """
 
+    _INT16 = False
+
     @staticmethod
     def fits(s: ConvShape) -> bool:
         if not s.has_whole_vectors or s.y.stride != 1 or s.x.stride != 1:
@@ -139,25 +164,47 @@ class Winograd:
             for side in (s.y, s.x)
         )
 
-    @staticmethod
-    def forward(x: Tensor, weight: Tensor, bias: Tensor | None, s: ConvShape) -> Tensor:
-        y, taps = layouts.new_image(x, *s.output), weight.float().contiguous()
-        if native_library.call("winograd_forward", x, taps, bias, y, s):
+    @classmethod
+    def forward(cls, x: Tensor, weight: Tensor, bias: Tensor | None, s: ConvShape) -> Tensor:
+        y, (taps, filters) = layouts.new_image(x, *s.output), cls._forms(weight, s, False)
+        if native_library.call("winograd_forward", x, taps, filters, bias, y, s, cls._INT16):
             return y
         padded, padding = _as_pytorch_pads(x.float(), s)
         return y.copy_(F.conv2d(padded, taps, bias, 1, padding, (s.y.dilation, s.x.dilation)))
 
-    @staticmethod
+    @classmethod
     def backward(
-        x: Tensor, weight: Tensor, grad: Tensor, wanted: tuple[bool, bool], s: ConvShape
+        cls, x: Tensor, weight: Tensor, grad: Tensor, wanted: tuple[bool, bool], s: ConvShape
     ) -> Gradients:
-        taps = weight.float().contiguous()
         grad_x = layouts.new_image(x, *s.input) if wanted[0] else None
         grad_weight = layouts.floats(*weight.shape) if wanted[1] else None
-        if native_library.call("winograd_backward", x, taps, grad, grad_x, grad_weight, s):
+        given = *cls._forms(weight, s, True), grad, grad_x, grad_weight, s, cls._INT16
+        if native_library.call("winograd_backward", x, *given):
             return grad_x, grad_weight
         grad_x, grad_weight, _ = plain_backward(x, weight, grad, (*wanted, False), s)
         return None if grad_x is None else layouts.as_image(grad_x), grad_weight
+
+    @classmethod
+    def _forms(cls, weight: Tensor, s: ConvShape, backward: bool) -> tuple[Tensor, Tensor | None]:
+        """The weight as the kernels read it, and its transform if that is kept."""
+        taps = weight.float().contiguous()
+
+        def transform(to: Tensor | None) -> int:
+            return native_library.call("winograd_filters", taps, to, s, backward, cls._INT16)
+
+        # The two schedules lay the filters out differently, and their sizes tell them apart.
+        return taps, _packed(weight, ("Winograd", backward), transform)
+
+
+class Int16Winograd(Winograd):
+    """F(4x4, 3x3) with its products in int16."""
+
+    _INT16 = True
+
+    @staticmethod
+    def fits(s: ConvShape) -> bool:
+        is_wide = min(s.in_channels, s.out_channels) >= _NARROWEST_TO_ROUND
+        return is_wide and s.y.taps == 3 and not s.bf16 and Winograd.fits(s)
 
 
 class Direct:
@@ -170,14 +217,15 @@ class Direct:
     @staticmethod
     def forward(x: Tensor, weight: Tensor, bias: Tensor | None, s: ConvShape) -> Tensor:
         y = layouts.new_image(floats := x.float(), *s.output)
-        native_library.call("direct_forward", floats, *_dense(weight), bias, y, s)
+        native_library.call("direct_forward", floats, *_direct_forms(weight, s, False), bias, y, s)
         return y.bfloat16() if s.bf16 else y
 
     @staticmethod
     def transposed(grad: Tensor, weight: Tensor, bias: Tensor | None, s: ConvShape) -> Tensor:
-        """The input's gradient, plus a bias."""
         x = layouts.new_image(floats := grad.float(), *s.input)
-        native_library.call("direct_backward_input", floats, *_dense(weight), bias, x, s)
+        native_library.call(
+            "direct_backward_input", floats, *_direct_forms(weight, s, True), bias, x, s
+        )
         return x.bfloat16() if s.bf16 else x
 
     @staticmethod
@@ -193,10 +241,15 @@ class Direct:
         return Direct.transposed(grad, weight, None, s) if wanted[0] else None, grad_weight
 
 
-def _dense(weight: Tensor) -> tuple[Tensor, bool]:
-    """In float32, and whether it is channels-last."""
+def _direct_forms(weight: Tensor, s: ConvShape, backward: bool) -> tuple[Tensor, bool, Any]:
+    """In float32, whether that is channels-last, and packed if it is kept so."""
     floats = weight.float()
-    return (floats, False) if floats.is_contiguous() else (layouts.as_image(floats), True)
+    dense = (floats, False) if floats.is_contiguous() else (layouts.as_image(floats), True)
+
+    def pack(to: Tensor | None) -> int:
+        return native_library.call("direct_pack", *dense, to, s, backward)
+
+    return *dense, _packed(weight, ("direct", backward, s, torch.get_num_threads()), pack)
 
 
 class Im2col:
@@ -246,21 +299,24 @@ class CoarseGemm:
         if _is_pointwise(s):
             return True
         floats = s.images * s.y.out_size * s.x.out_size * s.taps * s.in_channels
-        # Winograd's method saves more than any of the arithmetics.
-        is_wide = min(s.in_channels, s.out_channels) >= _NARROWEST_TO_COPY and not Winograd.fits(s)
-        return is_wide and floats <= _MOST_FLOATS
+        return min(s.in_channels, s.out_channels) >= _NARROWEST_TO_COPY and floats <= _MOST_FLOATS
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, s: ConvShape) -> Tensor:
         y = self._multiply(_im2col(x, s), _by_pixel(weight, len(weight)).t(), bias)
         # Detached, because autograd forbids in-place changes to a view made in here.
         return _as_images(y, s.output).detach()
 
+    def transposed(self, grad: Tensor, weight: Tensor, bias: Tensor | None, s: ConvShape) -> Tensor:
+        rows = _by_pixel(grad, grad.numel() // s.out_channels)
+        x = _col2im(self._multiply(rows, _by_pixel(weight, len(weight)), None), s).detach()
+        return x if bias is None else x.add_(bias[:, None, None])
+
     def backward(
         self, x: Tensor, weight: Tensor, grad: Tensor, wanted: tuple[bool, bool], s: ConvShape
     ) -> Gradients:
         rows, grad_x, grad_weight = _by_pixel(grad, grad.numel() // s.out_channels), None, None
         if wanted[0]:
-            grad_x = _col2im(self._multiply(rows, _by_pixel(weight, len(weight)), None), s)
+            grad_x = self.transposed(grad, weight, None, s)
         if wanted[1]:
             sums = self._multiply(rows.t(), _im2col(x, s), None)
             grad_weight = sums.view(weight.shape) if s.taps == 1 else _as_images(sums, weight.shape)
@@ -304,6 +360,12 @@ def _col2im(rows: Tensor, s: ConvShape) -> Tensor:
     if _is_pointwise(s):
         return _as_images(rows, s.input)
     *_, left, right, top, bottom = _margins(s)
+    if all(
+        side.taps == side.stride and side.dilation == 1 and side.padding == side.overhang == 0
+        for side in (s.y, s.x)
+    ):  # the windows tile the image
+        by_window = rows.view(-1, s.x.out_size, s.y.taps, s.x.taps * s.in_channels)
+        return _as_images(by_window.transpose(1, 2).contiguous(), s.input)
     sums = rows.new_zeros(s.images, top + s.y.size + bottom, left + s.x.size + right, s.in_channels)
     windows = _windows(sums, s)
     for i, j in itertools.product(range(s.y.taps), range(s.x.taps)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nano_accel.ops import layouts
+from nano_accel.autotune import magnitude
+from nano_accel.ops import arithmetic, layouts
+from nano_accel.ops.candidates import Candidates
 from nano_accel.ops.fusion import Forward, Gradients, Kernel, Unfit
 from nano_accel.ops.rows import LiveRows
 from nano_accel.system import native_library
@@ -17,6 +20,8 @@ from nano_accel.system import native_library
 # Up to this many keys for each value of a head, the probabilities are no larger than the other
 # activations, and are kept. Beyond it backward computes them again.
 _KEPT_BY_WIDTH = 2
+# With a side below this, rounding costs more than int16 saves. A head must fit one block.
+_FEWEST_TO_ROUND, _WIDEST_TO_ROUND = 32, 512
 
 
 class Scores(NamedTuple):
@@ -35,8 +40,17 @@ class Scores(NamedTuple):
     safe: bool = True
 
 
+def may_use_int16(query: Sequence[int], key: Sequence[int]) -> bool:
+    """For float32 operands of these shapes."""
+    fits = min(*query[-2:], key[-2]) >= _FEWEST_TO_ROUND and query[-1] <= _WIDEST_TO_ROUND
+    return fits and arithmetic.INT16 in arithmetic.allowed()
+
+
 class Attention(Kernel):
-    """The first operands are the query, the key and the value, with or without a head dimension."""
+    """The first operands are the query, the key and the value, with or without a head dimension.
+
+    A forward pass's state says whether it was in int16, as its backward pass then is.
+    """
 
     def __init__(
         self, scores: Scores, query: Sequence[int], key: Sequence[int], bf16: bool
@@ -45,31 +59,67 @@ class Attention(Kernel):
         self.saves = {0, 1, 2, *(place for place in scores[:4] if place is not None)}
         heads = (query[1], key[1]) if self._rank == 4 else (1, 1)
         sizes = query[0], *heads, query[-2], key[-2], query[-1]
-        self._shape = *sizes, native_library.call("attention_block", (*sizes, 0, bf16)), bf16
+        block = native_library.call("attention_block", (*sizes, 0, bf16, False))
+        # In float32, and in int16.
+        self._shapes = (*sizes, block, bf16, False), (*sizes, block, bf16, True)
         self._of_scores = (*query[:-1], key[-2])
         is_short = key[-2] <= _KEPT_BY_WIDTH * query[-1]
-        self._kept = native_library.call("attention_probabilities_size", self._shape) * is_short
+        self._kept = native_library.call("attention_probabilities_size", self._shapes[0]) * is_short
 
     def needed_keys(self, operands: Sequence[Tensor | None], rows: LiveRows | None) -> Tensor:
         """A flag for each row of the key. An operand that is not known yet may be None."""
-        batch, _, heads, _, keys, *_ = self._shape
+        batch, _, heads, _, keys, *_ = shape = self._shapes[0]
         needed = torch.empty(batch * heads * keys, dtype=torch.bool, device="cpu")
         scores = self._scores(operands, rows, drops=False)
-        native_library.call("attention_needed_keys", scores, self._shape, needed)
+        native_library.call("attention_needed_keys", scores, shape, needed)
         return needed
 
     def forward(self, operands: Sequence[Tensor], rows: LiveRows | None, keeps: bool) -> Forward:
-        return self.into(self._new(operands[0]), operands, rows, keeps)
+        found = None
+        if may_use_int16(operands[0].shape, operands[1].shape):
+            with torch.set_grad_enabled(keeps):  # which tells the tuner if it is for training
+                candidates = self._candidates(operands, rows, keeps)
+                found = arithmetic.run_fastest("attention", candidates)
+        return found or self.into(self._new(operands[0]), operands, rows, keeps, False)
+
+    def _candidates(
+        self, operands: Sequence[Tensor], rows: LiveRows | None, keeps: bool
+    ) -> Candidates:
+        @torch.no_grad()
+        def run(int16: bool, is_timed: bool, *given: Tensor) -> Forward | None:
+            forward = self.into(self._new(given[0]), given, rows, keeps, int16)
+            if is_timed and keeps:
+                wanted = tuple(each.requires_grad for each in given)
+                self.backward(given, forward.kept, int16, forward.output, wanted, rows)
+            return None if is_timed else forward
+
+        batch, heads, _, queries, keys, width, *_ = self._shapes[0]
+        size = f"{magnitude(batch * heads)}x{magnitude(queries)}x{magnitude(keys)}x{width}"
+        kind = "causal " * self.scores.causal + "masked " * (len(operands) > 3)
+        ways = {"fused": functools.partial(run, False), "int16 fused": functools.partial(run, True)}
+        return Candidates(
+            f"{kind}fused attention on {size}",
+            (False, *operands),
+            ways,
+            native=ways,
+            timed=lambda: (True, *operands),
+            is_counted=False,
+        )
 
     def into(
-        self, output: Tensor, operands: Sequence[Tensor], rows: LiveRows | None, keeps: bool
+        self,
+        output: Tensor,
+        operands: Sequence[Tensor],
+        rows: LiveRows | None,
+        keeps: bool,
+        int16: bool,
     ) -> Forward:
         kept = (layouts.floats(self._kept),) if keeps and self._kept else ()
         tensors = [*map(self._by_head, (*operands[:3], output))]
-        given = tensors, self._scores(operands, rows), kept[0] if kept else None, self._shape
-        if not native_library.call("attention_forward", *given):
+        given = tensors, self._scores(operands, rows), kept[0] if kept else None
+        if not native_library.call("attention_forward", *given, self._shapes[int16]):
             raise Unfit  # which masked places a NaN reaches depends on the order of the work
-        return Forward(output, kept)
+        return Forward(output, kept, int16)
 
     def backward(
         self,
@@ -85,8 +135,10 @@ class Attention(Kernel):
         of_bias = layouts.floats(*self._of_scores) if bias and wanted[bias] else None
         tensors = [*map(self._by_head, (*operands[:3], None))]
         grads = [*map(self._by_head, (*found[:3], grad))]
-        given = of_bias, self._scores(operands, rows), kept[0] if kept else None, self._shape
-        if not native_library.call("attention_backward", tensors, grads, *given):
+        given = of_bias, self._scores(operands, rows), kept[0] if kept else None
+        if not native_library.call(
+            "attention_backward", tensors, grads, *given, self._shapes[state]
+        ):
             raise Unfit
         if bias and of_bias is not None:
             found[bias] = of_bias.sum_to_size(operands[bias].shape)

@@ -117,7 +117,8 @@ class _Dispatcher:
         if candidates.lowers and not self._casts and torch.is_autocast_enabled("cpu"):
             # The user's own autocast keeps copies, so the originals may change before backward.
             operands = pytree.map_tensors(Tensor.bfloat16, operands)
-        self._job.report.count(name, is_operator=True)
+        if candidates.is_counted:
+            self._job.report.count(name, is_operator=True)
         return candidates.implementations[chosen](*operands)
 
     def _choose(self, candidates: Candidates) -> str:

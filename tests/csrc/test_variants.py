@@ -92,7 +92,7 @@ def test_winograd_does_not_give_up_on_usual_images(library, monkeypatch):
     monkeypatch.setattr(library, "call", lambda *a: results.append(call(*a)) or results[-1])
     torch.manual_seed(0)
     list(CASES["Winograd"](torch.float32))
-    assert results.count(True) == 4
+    assert sum(each is True for each in results) == 4
 
 
 def test_adams_shards_add_up_to_its_whole_step(library):

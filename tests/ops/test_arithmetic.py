@@ -106,6 +106,67 @@ def test_long_attention_and_transposed_convolutions_may_run_in_bf16(
         assert 0 < (ours - theirs).norm() < ERRORS["bf16"] * theirs.norm()
 
 
+def attending():
+    return Attention(32, 32), torch.randn(2, 4, 160, 32)
+
+
+@pytest.mark.parametrize(
+    ("winner", "disable", "make"),
+    [
+        ("int16 fused", (), attending),
+        ("int16 fused", "graph", attending),
+        ("int16 Winograd", (), lambda: (nn.Conv2d(64, 32, 3, 1, 1), vision()[1])),
+        ("int16 Winograd", "graph", lambda: (nn.Conv2d(64, 32, 3, 1, 1), vision()[1])),
+        ("int16", (), lambda: (nn.Conv1d(64, 64, 5), torch.randn(4, 64, 99))),
+        ("int16", (), lambda: (nn.ConvTranspose2d(64, 80, 2, 2), vision()[1])),
+        ("int16", (), lambda: (nn.ConvTranspose2d(64, 80, 4, 2, 1), vision()[1])),
+        ("int16", (), lambda: (nn.ConvTranspose2d(64, 80, 3, 3, 1, 2, dilation=2), vision()[1])),
+    ],
+)
+def test_attention_and_every_kind_of_convolution_may_run_in_int16(
+    monkeypatch, winner, disable, make
+):
+    favour(monkeypatch, winner, "NHWC")
+    found, _, report = run(make, precision="int16", disable=disable)
+    assert winner in report.tuned.values()
+    errors = [(a - b).norm() / b.norm() for a, b in zip(found, run(make)[0], strict=True)]
+    assert min(errors[:3]) > 1e-6
+    assert max(errors) < ERRORS["int16"]
+
+
+def test_attention_in_the_graph_is_timed_with_its_backward_pass(monkeypatch):
+    calls, call = [], native_library.call
+
+    def noting(name, *given):
+        if name in ("attention_forward", "attention_backward"):
+            calls.append((name, given[-1][-1]))
+        return call(name, *given)
+
+    monkeypatch.setattr(native_library, "call", noting)
+    monkeypatch.setattr(Tuner, "choose", lambda tuner, key, names, measure: measure())
+    report = run(attending, precision="auto")[2]
+    assert len({*calls}) == 4
+    assert calls[-2][1] == calls[-1][1]
+    assert report.operators["attention"] == 1
+
+
+def test_bf16_products_run_between_the_graphs_fused_passes(monkeypatch):
+    favour(monkeypatch, "bf16")
+
+    def make():
+        return nn.Sequential(
+            attending()[0], nn.Linear(32, 256), nn.LayerNorm(256), Text()
+        ), attending()[1]
+
+    coarse, exact = (run(make, precision=each)[1] for each in ("auto", None))
+    assert "bf16_gemm" in coarse
+    assert (
+        coarse
+        >= {name for name in exact if "gemm" not in name}
+        >= {"attention_backward", "run_program"}
+    )
+
+
 @pytest.mark.parametrize("disable", [(), ("graph",)])
 def test_products_that_skip_rows_are_in_int16_too(monkeypatch, disable):
     favour(monkeypatch, "int16")

@@ -359,6 +359,25 @@ def test_winograd_sums_a_large_filters_gradient_over_chunks(kept):
 
 
 @pytest.mark.usefixtures("every_pass_applies")
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize(("stride", "groups"), [(1, 1), (2, 1), (1, 32), (2, 32)])
+def test_a_weight_that_is_not_finite_reaches_the_borders_as_in_pytorch(value, stride, groups):
+    torch.manual_seed(0)
+    weight = torch.randn(32, 32 // groups, 3, 3)
+    weight[5, 0, 0, 0] = value
+    operands = image(2, 32, 9, 9), weight.requires_grad_(), None
+    plain, ours = convolution.candidates(*operands, stride, 1, 1, groups).implementations.values()
+    grad = torch.randn_like(plain(*operands))
+    assert_close(
+        results(ours, operands, grad),
+        results(plain, operands, grad),
+        atol=1e-4,
+        rtol=0,
+        equal_nan=True,
+    )
+
+
+@pytest.mark.usefixtures("every_pass_applies")
 @pytest.mark.parametrize("size", [1, 3, 5])
 def test_same_padding_keeps_the_size(size):
     layer = nn.Conv2d(16, 16, size, padding="same")

@@ -23,6 +23,7 @@ typedef struct {
   long head_dim;
   long block;
   bool bf16;
+  bool int16;  // whether it multiplies in block-scaled int16. Only for a `head_dim` up to 512
 } AttentionShape;
 
 // A score is scale * q k + bias + addend. Both are float32, and the masks are bytes.

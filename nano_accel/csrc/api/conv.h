@@ -27,14 +27,21 @@ typedef struct {
 // Of stride 1, and 16 divides the channel counts. The filter is an undilated 3x3, or in float32 a
 // row of 3, 5 or 7 taps with no padding above or below. The weight and its gradient are
 // [out][in][taps]. Either gradient may be null. False if it has given up, and its results are not
-// to be used.
-bool KERNEL(winograd_forward)(const void *input, const float *weight, const float *bias,
-                              void *output, ConvShape shape, void *workspace, long threads);
-long KERNEL(winograd_forward_workspace)(ConvShape shape, long threads);
-bool KERNEL(winograd_backward)(const void *input, const float *weight, const void *grad_output,
-                               void *grad_input, float *grad_weight, ConvShape shape,
-                               void *workspace, long threads);
-long KERNEL(winograd_backward_workspace)(float *grad_weight, ConvShape shape, long threads);
+// to be used. `int16` is only for a 3x3 in float32. `filters` may be null.
+bool KERNEL(winograd_forward)(const void *input, const float *weight, const float *filters,
+                              const float *bias, void *output, ConvShape shape, bool int16,
+                              void *workspace, long threads);
+long KERNEL(winograd_forward_workspace)(ConvShape shape, bool int16, long threads);
+bool KERNEL(winograd_backward)(const void *input, const float *weight, const float *filters,
+                               const void *grad_output, void *grad_input, float *grad_weight,
+                               ConvShape shape, bool int16, void *workspace, long threads);
+long KERNEL(winograd_backward_workspace)(float *grad_weight, ConvShape shape, bool int16,
+                                         long threads);
+
+// Transforms a weight for one pass with the same last arguments, unless `filters` is null. Gives
+// the floats in `filters`.
+long KERNEL(winograd_filters)(const float *weight, float *filters, ConvShape shape, bool backward,
+                              bool int16, long threads);
 
 // Without dilation, and 16 divides the channel counts. The weight is [out][taps][in].
 // `grad_weights` gets each thread's part of its gradient, as [threads][taps][in][out].
@@ -51,19 +58,25 @@ void KERNEL(im2col_backward_weight)(const void *input, const void *grad_output, 
 long KERNEL(im2col_backward_weight_workspace)(ConvShape shape, long threads);
 
 // In float32 only. The weight and its gradient are [out][in][taps], or [out][taps][in] if they are
-// `channels_last`. With a bias, the input's gradient is a transposed convolution.
+// `channels_last`. With a bias, the input's gradient is a transposed convolution. `packed` may be
+// null.
 void KERNEL(direct_forward)(const float *input, const float *weight, bool channels_last,
-                            const float *bias, float *output, ConvShape shape, void *workspace,
-                            long threads);
+                            const float *packed, const float *bias, float *output, ConvShape shape,
+                            void *workspace, long threads);
 long KERNEL(direct_forward_workspace)(ConvShape shape, long threads);
 void KERNEL(direct_backward_input)(const float *grad_output, const float *weight,
-                                   bool channels_last, const float *bias, float *grad_input,
-                                   ConvShape shape, void *workspace, long threads);
+                                   bool channels_last, const float *packed, const float *bias,
+                                   float *grad_input, ConvShape shape, void *workspace,
+                                   long threads);
 long KERNEL(direct_backward_input_workspace)(ConvShape shape, long threads);
 void KERNEL(direct_backward_weight)(const float *input, const float *grad_output,
                                     float *grad_weight, bool channels_last, ConvShape shape,
                                     void *workspace, long threads);
 long KERNEL(direct_backward_weight_workspace)(ConvShape shape, long threads);
+
+// As `winograd_filters`.
+long KERNEL(direct_pack)(const float *weight, bool channels_last, float *packed, ConvShape shape,
+                         bool backward, long threads);
 
 // The weight and its gradient are [channels][taps]. Either gradient may be null.
 void KERNEL(depthwise_forward)(const void *input, const float *weight, const float *bias,

@@ -1,12 +1,12 @@
-// Attention in float32, with masks, biases, dropout and grouped heads. A task takes blocks of
-// queries through every stage while their keys are in cache. It skips the keys that are masked for
-// a whole block, the queries that are not live, and in the backward pass those whose gradient is
-// zero.
+// Attention in float32 or int16, with masks, biases, dropout and grouped heads. A task takes blocks
+// of queries through every stage while their keys are in cache. It skips the keys that are masked
+// for a whole block, the queries that are not live, and in the backward pass those whose gradient
+// is zero.
 #include "api/attention.h"
 
 #include "arch/threads.h"
+#include "attention/products.h"
 #include "attention/scores.h"
-#include "gemm/microkernel.h"
 
 enum {
   LARGEST_BLOCK = 48,
@@ -14,10 +14,6 @@ enum {
   TASKS_PER_THREAD = 4,
   LOADING_COST = 8,  // of a task's keys and values, in queries
 };
-
-INLINE long padded(long count) {
-  return round_up(count, PANEL_WIDTH);
-}
 
 // Those of all the heads that share one key head.
 INLINE long blocks_of(AttentionShape s) {
@@ -76,15 +72,6 @@ void KERNEL(attention_needed_keys)(Scores scores, AttentionShape s, uint8_t *nee
     }
   }
 }
-
-// Neighbouring queries of one head, and the keys that they need.
-typedef struct {
-  long batch;
-  long head;
-  Range queries;  // the whole block
-  Range live;     // from an even query on
-  Range keys;     // whole panels
-} Block;
 
 static Block block_at(const Scores *scores, AttentionShape s, long owner, long index) {
   long per_head = ceil_div(s.queries, s.block);
@@ -153,60 +140,6 @@ static void store_rows(const float *from, Range given, Range rows, float scale, 
   }
 }
 
-// From [keys][width] to [keys / PANEL_WIDTH][width][PANEL_WIDTH].
-static void transpose_to_panels(const float *from, AttentionShape s, float *to) {
-  long width = padded(s.head_dim);
-  for (long i = 0; i < padded(s.keys); i += LANES) {
-    float *panel = to + i / PANEL_WIDTH * PANEL_WIDTH * width + i % PANEL_WIDTH;
-    for (long c = 0; c < width; c += LANES) {
-      transpose_square(from + i * width + c, width, panel + c * PANEL_WIDTH, PANEL_WIDTH);
-    }
-  }
-}
-
-INLINE long even_rows(Block b) {
-  return round_up(length(b.live), 2);
-}
-
-// out[queries][keys] = rows[queries][width] times the transposed keys or values.
-NOINLINE void times_transposed(const float *rows, const float *panels, Block b, AttentionShape s,
-                               float *out) {
-  long width = padded(s.head_dim);
-  Operands in = {.a = rows,
-                 .a_row_stride = width,
-                 .a_depth_stride = 1,
-                 .b = {panels + b.keys.begin * width},
-                 .b_stride = PANEL_WIDTH,
-                 .depth = s.head_dim};
-  small_gemm(in, PANEL_WIDTH * width, even_rows(b), length(b.keys), out, false);
-}
-
-// out[queries][width] = weights[queries][keys] times the keys or values.
-NOINLINE void weighted_sums(const float *weights, const float *rows, Block b, AttentionShape s,
-                            float *out) {
-  long width = padded(s.head_dim);
-  Operands in = {.a = weights,
-                 .a_row_stride = length(b.keys),
-                 .a_depth_stride = 1,
-                 .b = {rows + b.keys.begin * width},
-                 .b_stride = width,
-                 .depth = length(b.keys)};
-  small_gemm(in, PANEL_WIDTH, even_rows(b), width, out, false);
-}
-
-// sums[keys][width] += the transposed weights times rows[queries][width].
-NOINLINE void add_to_keys(const float *weights, const float *rows, Block b, AttentionShape s,
-                          float *sums) {
-  long width = padded(s.head_dim);
-  Operands in = {.a = weights,
-                 .a_row_stride = 1,
-                 .a_depth_stride = length(b.keys),
-                 .b = {rows},
-                 .b_stride = width,
-                 .depth = length(b.live)};
-  small_gemm(in, PANEL_WIDTH, length(b.keys), width, sums + b.keys.begin * width, true);
-}
-
 // Turns a block's products into probabilities, a stage at a time so that their latencies overlap.
 // If there is `weights`, which may be `products`, it gets them after dropout.
 static void softmax(const Scores *scores, Block b, AttentionShape s, float *products,
@@ -267,8 +200,9 @@ INLINE Sizes sizes_of(AttentionShape s) {
 
 INLINE long thread_floats(AttentionShape s, bool backward) {
   Sizes z = sizes_of(s);
-  return backward ? 5 * z.of_keys + 3 * z.of_queries + 3 * z.of_scores
-                  : 2 * z.of_keys + z.of_queries + z.of_scores;
+  long rounded = (backward ? 3 : 2) * rounded_keys_floats(s) + room_floats(s);
+  return rounded + (backward ? 5 * z.of_keys + 3 * z.of_queries + 3 * z.of_scores
+                             : 2 * z.of_keys + z.of_queries + z.of_scores);
 }
 
 INLINE void load_keys(HeadTensor t, long owner, AttentionShape s, float *to, Found *found) {
@@ -306,22 +240,24 @@ static void forward_task(const void *args, long task, long thread) {
   AttentionShape s = a->shape;
   Sizes z = sizes_of(s);
   long owner = task / a->parts;
-  float *key_panels = a->workspace + thread * thread_floats(s, false);
-  float *values = key_panels + z.of_keys;
-  float *rows = values + z.of_keys;
+  float *room = a->workspace + thread * thread_floats(s, false);
+  Keys key_panels = keys_at(room + room_floats(s), s);
+  Keys values = keys_at(key_panels.values + z.of_keys, s);
+  float *rows = values.values + z.of_keys;
   float *weights = rows + z.of_queries;
   Found found = {0};
-  load_keys(a->tensors.key, owner, s, values, &found);
-  transpose_to_panels(values, s, key_panels);
-  load_keys(a->tensors.value, owner, s, values, &found);
+  load_keys(a->tensors.key, owner, s, values.values, &found);
+  transpose_to_panels(values.values, s, key_panels);
+  load_keys(a->tensors.value, owner, s, values.values, &found);
+  round_by_depth_block(values, s);
   for (long index = task % a->parts; index < blocks_of(s); index += a->parts) {
     Block b = block_at(&a->scores, s, owner, index);
     if (length(b.live)) {
       load_rows(a->tensors.query, b.batch, b.head, b.live, s, a->scores.scale, rows, even_rows(b),
                 &found);
-      times_transposed(rows, key_panels, b, s, weights);
+      times_transposed(rows, key_panels, b, s, weights, room);
       softmax(&a->scores, b, s, weights, saved_for(b, s, a->probabilities), weights);
-      weighted_sums(weights, values, b, s, rows);
+      weighted_sums(weights, values, b, s, rows, room);
     }
     store_rows(rows, b.live, b.queries, 1, a->tensors.output, b.batch, b.head, s);
   }
@@ -403,10 +339,11 @@ static void backward_task(const void *args, long task, long thread) {
   AttentionShape s = a->shape;
   Sizes z = sizes_of(s);
   long owner = task / a->parts;
-  float *keys = a->workspace + thread * thread_floats(s, true);
-  float *key_panels = keys + z.of_keys;
-  float *value_panels = key_panels + z.of_keys;
-  float *own_sums = value_panels + z.of_keys;
+  float *room = a->workspace + thread * thread_floats(s, true);
+  Keys keys = keys_at(room + room_floats(s), s);
+  Keys key_panels = keys_at(keys.values + z.of_keys, s);
+  Keys value_panels = keys_at(key_panels.values + z.of_keys, s);
+  float *own_sums = value_panels.values + z.of_keys;
   float *queries = own_sums + 2 * z.of_keys;
   float *grad_output = queries + z.of_queries;
   float *grad_query = grad_output + z.of_queries;
@@ -416,11 +353,12 @@ static void backward_task(const void *args, long task, long thread) {
   float *sums = a->parts > 1 ? a->partial_sums + task * 2 * z.of_keys : own_sums;
   Found found = {0};
   memset(sums, 0, 2 * z.of_keys * sizeof(float));
-  load_keys(a->tensors.value, owner, s, keys, &found);
-  transpose_to_panels(keys, s, value_panels);
-  load_keys(a->tensors.key, owner, s, keys, &found);
+  load_keys(a->tensors.value, owner, s, keys.values, &found);
+  transpose_to_panels(keys.values, s, value_panels);
+  load_keys(a->tensors.key, owner, s, keys.values, &found);
+  round_by_depth_block(keys, s);
   if (!a->probabilities) {
-    transpose_to_panels(keys, s, key_panels);
+    transpose_to_panels(keys.values, s, key_panels);
   }
   for (long index = task % a->parts; index < blocks_of(s); index += a->parts) {
     Block b = block_at(&a->scores, s, owner, index);
@@ -435,14 +373,14 @@ static void backward_task(const void *args, long task, long thread) {
                 even_rows(b), &found);
       if (!probabilities) {
         probabilities = recomputed;
-        times_transposed(queries, key_panels, b, s, recomputed);
+        times_transposed(queries, key_panels, b, s, recomputed, room);
         softmax(&a->scores, b, s, recomputed, recomputed, NULL);
       }
-      times_transposed(grad_output, value_panels, b, s, grad);
+      times_transposed(grad_output, value_panels, b, s, grad, room);
       softmax_backward(a, b, probabilities, grad, weights);
-      add_to_keys(weights, grad_output, b, s, sums + z.of_keys);
-      add_to_keys(grad, queries, b, s, sums);
-      weighted_sums(grad, keys, b, s, grad_query);
+      add_to_keys(weights, grad_output, b, s, sums + z.of_keys, room);
+      add_to_keys(grad, queries, b, s, sums, room);
+      weighted_sums(grad, keys, b, s, grad_query, room);
     } else {
       b.live.end = b.live.begin;
     }

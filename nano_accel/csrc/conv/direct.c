@@ -1,6 +1,6 @@
 // Direct convolution of any geometry, and its input's gradient, as Dukhan's indirect GEMM: the
 // microkernel reads the images where they lie, through a pointer for each pixel and tap. Only the
-// weight is packed, a block at a time, by the thread that uses it.
+// weight is packed, a block at a time, by the thread that uses it, unless it is frozen.
 #include "api/conv.h"
 #include "arch/threads.h"
 #include "conv/grid.h"
@@ -25,6 +25,7 @@ typedef struct {
   long source_channels;
   long target_channels;
   const float *weight;
+  float *stored;       // if not null, the packed blocks of each part of the columns
   long source_stride;  // of the weight: from a channel of the source to the next
   long target_stride;
   long tap_stride;
@@ -307,6 +308,21 @@ static void transpose_panel(float *packed, long depth) {
   }
 }
 
+INLINE bool is_thin(const Block *b) {
+  return length(b->columns) <= FEW_TARGETS && b->run_length % LANES == 0;
+}
+
+static void pack_block(const Gather *g, const Block *b) {
+  if (!g->backward) {
+    pack_forward(g, b);
+  } else if (b->runs) {
+    pack_backward(g, b);
+  }
+  if (is_thin(b)) {
+    transpose_panel(b->packed, depth_of(b));
+  }
+}
+
 // Gives [count][columns] vectors, whose lanes are yet to be added up.
 INLINE void dot_products(const Tile *t, const float *weights, int first, int count, int columns,
                          float *to) {
@@ -437,10 +453,6 @@ NOINLINE void multiply_block(const Gather *g, const Block *b, Range pixels) {
                .target_ahead = tiles_ahead * TILE_PIXELS * x.spacing * g->target_channels,
                .bias = g->bias ? g->bias + b->columns.begin : NULL,
                .accumulate = b->slice.begin > 0};
-  bool is_thin = length(b->columns) <= FEW_TARGETS && b->run_length % LANES == 0;
-  if (is_thin) {
-    transpose_panel(b->packed, depth_of(b));
-  }
   const float *source = g->source + b->slice.begin;
   float *target = g->target + b->columns.begin;
   Position p = position_of(pixels.begin, y.count, x.count);
@@ -468,7 +480,7 @@ NOINLINE void multiply_block(const Gather *g, const Block *b, Range pixels) {
         runs[run * TILE_PIXELS + i] = corner + offsets[run];
       }
     }
-    (is_thin ? thin_tile : multiply_tile)(&tile, b->packed, length(b->columns));
+    (is_thin(b) ? thin_tile : multiply_tile)(&tile, b->packed, length(b->columns));
   }
 }
 
@@ -481,17 +493,26 @@ INLINE Extent columns_of(const Gather *g) {
   return (Extent){g->target_channels, PANEL, BLOCK_FLOATS / most_depth(g), 8};
 }
 
+INLINE long stored_floats(const Gather *g, long columns) {
+  return round_up(columns, PANEL) * taps_of(g->shape) * g->source_channels;
+}
+
+// Without a target, it only packs the weight into `stored`.
 static void gather_task(const void *args, long task, long thread) {
   const Gather *g = args;
-  long widest = largest_part(columns_of(g), g->grid.columns);
-  long depth = round_up(most_depth(g), LINE_FLOATS);
-  Block b = {
-      .columns = split_aligned(g->target_channels, PANEL, task % g->grid.columns, g->grid.columns),
-      .packed = g->workspace + thread * g->thread_floats,
-  };
-  b.discarded = memset(b.packed + widest * depth, 0, (widest + depth) * sizeof(float));
-  b.zeros = b.discarded + widest;
-  b.borders = b.discarded + widest + depth;
+  Block b = {.columns =
+                 split_aligned(g->target_channels, PANEL, task % g->grid.columns, g->grid.columns)};
+  if (g->target) {
+    long widest = largest_part(columns_of(g), g->grid.columns);
+    long depth = round_up(most_depth(g), LINE_FLOATS);
+    b.packed = g->workspace + thread * g->thread_floats;
+    b.discarded = memset(b.packed + widest * depth, 0, (widest + depth) * sizeof(float));
+    b.zeros = b.discarded + widest;
+    b.borders = b.discarded + widest + depth;
+  }
+  if (g->stored) {
+    b.packed = g->stored + stored_floats(g, b.columns.begin);
+  }
   long across = phases_of(g->shape.x, g->backward);
   for (long phase = 0; phase < phases_of(g->shape.y, g->backward) * across; phase++) {
     b.y = sweep_of(g->shape.y, g->backward, phase / across);
@@ -500,17 +521,21 @@ static void gather_task(const void *args, long task, long thread) {
     b.runs = b.y.taps * (b.joins_taps ? 1 : b.x.taps);
     Range pixels = split_aligned(g->shape.images * b.y.count * b.x.count, TILE_PIXELS,
                                  task / g->grid.columns, g->grid.rows);
+    bool multiplies = g->target && length(pixels) > 0;
     // A phase with a few of the taps has room for more channels.
     long slice = b.runs ? taps_of(g->shape) / (b.y.taps * b.x.taps) * g->slice : g->source_channels;
-    for (long c = 0; c < g->source_channels && length(pixels) > 0; c += slice) {
+    for (long c = 0; c < g->source_channels; c += slice) {
       b.slice = (Range){c, min(c + slice, g->source_channels)};
       b.run_length = length(b.slice) * (b.joins_taps ? b.x.taps : 1);
-      if (!g->backward) {
-        pack_forward(g, &b);
-      } else if (b.runs) {
-        pack_backward(g, &b);
+      if (g->stored ? !g->target : multiplies) {
+        pack_block(g, &b);
       }
-      multiply_block(g, &b, pixels);
+      if (multiplies) {
+        multiply_block(g, &b, pixels);
+      }
+      if (g->stored) {
+        b.packed += round_up(length(b.columns), PANEL) * depth_of(&b);
+      }
     }
   }
 }
@@ -543,12 +568,13 @@ long KERNEL(direct_forward_workspace)(ConvShape shape, long threads) {
 }
 
 void KERNEL(direct_forward)(const float *input, const float *weight, bool channels_last,
-                            const float *bias, float *output, ConvShape shape, void *workspace,
-                            long threads) {
+                            const float *packed, const float *bias, float *output, ConvShape shape,
+                            void *workspace, long threads) {
   Gather g = plan(shape, false, threads);
   g.source = input;
   g.target = output;
   g.weight = weight;
+  g.stored = (float *)packed;
   g.bias = bias;
   g.workspace = workspace;
   gather(g, channels_last, threads);
@@ -559,13 +585,27 @@ long KERNEL(direct_backward_input_workspace)(ConvShape shape, long threads) {
 }
 
 void KERNEL(direct_backward_input)(const float *grad_output, const float *weight,
-                                   bool channels_last, const float *bias, float *grad_input,
-                                   ConvShape shape, void *workspace, long threads) {
+                                   bool channels_last, const float *packed, const float *bias,
+                                   float *grad_input, ConvShape shape, void *workspace,
+                                   long threads) {
   Gather g = plan(shape, true, threads);
   g.source = grad_output;
   g.target = grad_input;
   g.weight = weight;
+  g.stored = (float *)packed;
   g.bias = bias;
   g.workspace = workspace;
   gather(g, channels_last, threads);
+}
+
+long KERNEL(direct_pack)(const float *weight, bool channels_last, float *packed, ConvShape shape,
+                         bool backward, long threads) {
+  Gather g = plan(shape, backward, threads);
+  if (packed) {
+    g.weight = weight;
+    g.stored = packed;
+    g.grid.rows = 1;
+    gather(g, channels_last, threads);
+  }
+  return stored_floats(&g, g.target_channels);
 }

@@ -1,6 +1,6 @@
 // 3x3 convolution of stride 1 by Winograd's F(4x4, 3x3): 36 products for 16 outputs, not 144. Its
-// stages are a transform, 36 GEMMs and the inverse transform. It computes in float32.
-// A filter of one row has a method of its own.
+// stages are a transform, 36 GEMMs and the inverse transform. The transforms are in float32, and
+// the GEMMs may be in int16. A filter of one row has a method of its own.
 #include "api/conv.h"
 #include "conv/winograd_1d.h"
 #include "conv/winograd_by_filter.h"
@@ -14,7 +14,8 @@ enum {
 // Between the two sizes, it pays to store the transformed weight if each thread uses it often.
 static bool goes_by_filter(Convolution conv) {
   bool has_many_tiles = tile_count(&conv) >= 3 * BLOCK_TILES * conv.threads;
-  return conv.x.channels * conv.y.channels > (has_many_tiles ? LARGE_PLANE : SMALL_PLANE);
+  return conv.int16 ||
+         conv.x.channels * conv.y.channels > (has_many_tiles ? LARGE_PLANE : SMALL_PLANE);
 }
 
 static long workspace_bytes(Convolution conv, ConvShape shape, bool sums_weight) {
@@ -43,31 +44,35 @@ static bool convolve(Convolution conv, WeightGradient gradient, float *workspace
   return direct_sums_left >= 0;
 }
 
-static Convolution forward_pass(const void *input, void *output, ConvShape shape, long threads) {
+static Convolution forward_pass(const void *input, void *output, ConvShape shape, bool int16,
+                                long threads) {
   return (Convolution){
       .images = shape.images,
       .x = input_images(input, shape),
       .y = output_images(output, shape),
       .top_padding = shape.y.padding,
       .left_padding = shape.x.padding,
+      .int16 = int16,
       .threads = threads,
   };
 }
 
-long KERNEL(winograd_forward_workspace)(ConvShape shape, long threads) {
-  return workspace_bytes(forward_pass(NULL, NULL, shape, threads), shape, false);
+long KERNEL(winograd_forward_workspace)(ConvShape shape, bool int16, long threads) {
+  return workspace_bytes(forward_pass(NULL, NULL, shape, int16, threads), shape, false);
 }
 
-bool KERNEL(winograd_forward)(const void *input, const float *weight, const float *bias,
-                              void *output, ConvShape shape, void *workspace, long threads) {
-  Convolution conv = forward_pass(input, output, shape, threads);
+bool KERNEL(winograd_forward)(const void *input, const float *weight, const float *filters,
+                              const float *bias, void *output, ConvShape shape, bool int16,
+                              void *workspace, long threads) {
+  Convolution conv = forward_pass(input, output, shape, int16, threads);
   conv.weight = weight;
+  conv.filters = filters;
   conv.bias = bias;
   return convolve(conv, (WeightGradient){.shape = shape}, workspace);
 }
 
 static Convolution backward_pass(const void *grad_output, void *grad_input, ConvShape shape,
-                                 long threads) {
+                                 bool int16, long threads) {
   return (Convolution){
       .images = shape.images,
       .x = output_images(grad_output, shape),
@@ -75,19 +80,47 @@ static Convolution backward_pass(const void *grad_output, void *grad_input, Conv
       .top_padding = shape.y.taps - 1 - shape.y.padding,
       .left_padding = (shape.x.taps - 1) * shape.x.dilation - shape.x.padding,
       .backward = true,
+      .int16 = int16,
       .threads = threads,
   };
 }
 
-long KERNEL(winograd_backward_workspace)(float *grad_weight, ConvShape shape, long threads) {
-  return workspace_bytes(backward_pass(NULL, NULL, shape, threads), shape, grad_weight);
+long KERNEL(winograd_backward_workspace)(float *grad_weight, ConvShape shape, bool int16,
+                                         long threads) {
+  return workspace_bytes(backward_pass(NULL, NULL, shape, int16, threads), shape, grad_weight);
 }
 
-bool KERNEL(winograd_backward)(const void *input, const float *weight, const void *grad_output,
-                               void *grad_input, float *grad_weight, ConvShape shape,
-                               void *workspace, long threads) {
-  Convolution conv = backward_pass(grad_output, grad_input, shape, threads);
+bool KERNEL(winograd_backward)(const void *input, const float *weight, const float *filters,
+                               const void *grad_output, void *grad_input, float *grad_weight,
+                               ConvShape shape, bool int16, void *workspace, long threads) {
+  Convolution conv = backward_pass(grad_output, grad_input, shape, int16, threads);
   conv.weight = weight;
+  conv.filters = filters;
   conv.forward_input = input_images(grad_weight ? input : NULL, shape);
   return convolve(conv, (WeightGradient){input, grad_output, grad_weight, shape}, workspace);
+}
+
+long KERNEL(winograd_filters)(const float *weight, float *filters, ConvShape shape, bool backward,
+                              bool int16, long threads) {
+  Convolution conv = (backward ? backward_pass : forward_pass)(NULL, NULL, shape, int16, threads);
+  conv.weight = weight;
+  if (shape.y.taps == 1) {
+    if (filters) {
+      Sequences s = {.conv = conv, .taps = shape.x.taps, .filters = filters};
+      parallel_threads(transform_filters_1d_thread, &s, threads);
+    }
+    return points_for(shape.x.taps) * filter_plane_stride(&conv);
+  }
+  if (goes_by_filter(conv)) {
+    conv.buffers = filters;
+    if (filters) {
+      parallel_tasks(store_slice_task, &conv, panels_of(&conv) * slices_of(conv.x), threads);
+    }
+    return stored_offset(&conv, panels_of(&conv), 0);
+  }
+  if (filters) {
+    parallel_threads(transform_filters_thread, &(ByTile){.conv = conv, .filters = filters},
+                     threads);
+  }
+  return PLANES * filter_plane_stride(&conv);
 }

@@ -435,7 +435,9 @@ static void convolve_1d(Convolution conv, Side side, float *grad_weight, float *
       .grad_filters = workspace + by_tile_floats(conv, points_for(side.taps), false),
       .weight_sums_left = &weight_sums_left,
   };
-  if (conv.y.data) {
+  if (conv.filters) {
+    s.filters = (float *)conv.filters;
+  } else if (conv.y.data) {
     parallel_threads(transform_filters_1d_thread, &s, conv.threads);
   }
   parallel_threads(convolve_1d_thread, &s, conv.threads);

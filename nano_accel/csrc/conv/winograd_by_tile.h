@@ -196,7 +196,7 @@ static void weight_gradient_thread(const void *args, long thread) {
   Range own = add_up_planes(&by->conv, by->grad_filters, PLANES, thread);
   for (long n = own.begin; n < own.end; n += LANES) {
     inverse_weight_gradient(&by->gradient, n / in, n % in, (Planes){by->grad_filters + n, stride},
-                            false);
+                            NULL, false);
   }
 }
 
@@ -216,7 +216,9 @@ static void convolve_by_tile(Convolution conv, WeightGradient gradient, float *w
   }
   conv.buffers = workspace + PLANES * filter_plane_stride(&conv);
   ByTile by = {conv, gradient, workspace, workspace + by_tile_floats(conv, PLANES, false), queues};
-  if (conv.y.data) {
+  if (conv.filters) {
+    by.filters = (float *)conv.filters;
+  } else if (conv.y.data) {
     parallel_threads(transform_filters_thread, &by, conv.threads);
   }
   parallel_threads(convolve_thread, &by, conv.threads);

@@ -52,7 +52,9 @@ typedef struct {
   long top_padding;
   long left_padding;
   const float *weight;
+  const float *filters;  // the weight, if it has been transformed already
   bool backward;
+  bool int16;
   const float *bias;
   Images forward_input;  // shaped like y
   float *buffers;
@@ -369,13 +371,12 @@ typedef struct {
   long *direct_sums_left;
 } WeightGradient;
 
-// The lanes in which a few pixels show that the gradient of a tap, between output channel `o` and
-// the input channels from `c`, has a term that is not 0.
-static vint has_nonzero_term(const WeightGradient *g, long o, long c, int tap) {
+// Those of `lanes` in which a few pixels show no term but zeros for the gradient of a tap, between
+// output channel `o` and the input channels from `c`.
+static vint without_terms(const WeightGradient *g, long o, long c, int tap, vint lanes) {
   ConvShape s = g->shape;
   long pixels = s.images * s.y.out_size * s.x.out_size;
-  vint found = {0};
-  for (long n = 0; n < PROBES; n++) {
+  for (long n = 0; n < PROBES && any_bit((vuint)lanes); n++) {
     long pixel = n * 2654435761 % pixels;
     long image = pixel / s.x.out_size / s.y.out_size;
     long row = pixel / s.x.out_size % s.y.out_size + tap / FILTER_SIDE - s.y.padding;
@@ -386,21 +387,25 @@ static vint has_nonzero_term(const WeightGradient *g, long o, long c, int tap) {
     vfloat grads = load(g->grad_output, pixel * s.out_channels + o - o % LANES, s.bf16);
     long index = ((image * s.y.size + row) * s.x.size + column) * s.in_channels + c;
     if (grads[o % LANES] != 0) {
-      found |= load(g->input, index, s.bf16) != 0;
+      lanes &= load(g->input, index, s.bf16) == 0;
     }
   }
-  return found;
+  return lanes;
 }
 
 // Transforms back the gradient between output channel `o` and the input channels from `c`.
+// `int16_noise` may be null.
 NOINLINE void inverse_weight_gradient(const WeightGradient *g, long o, long c, Planes from,
-                                      bool accumulate) {
+                                      const float *int16_noise, bool accumulate) {
   float *to = g->grad_weight + (o * g->shape.in_channels + c) * 9;
   for (long n = 0; n < 9 * LANES; n += LINE_FLOATS) {
     __builtin_prefetch(to + 9 * g->shape.in_channels + n, 1);
   }
   vfloat rotated[9];
   vfloat noise = inverse_2d(FILTER_SIDE, from.first, from.stride, true, true, rotated);
+  if (int16_noise) {
+    noise += load_f32(int16_noise);
+  }
   vint suspect = is_not_finite(noise);
   float taps[9][LANES];
   UNROLL
@@ -416,7 +421,7 @@ NOINLINE void inverse_weight_gradient(const WeightGradient *g, long o, long c, P
       vfloat grad = load_f32(taps[tap]);
       vint is_zero = grad * grad < noise;
       if (any_bit((vuint)is_zero)) {
-        is_zero &= ~has_nonzero_term(g, o, c, tap);
+        is_zero = without_terms(g, o, c, tap, is_zero);
         store_f32(taps[tap], select_float(is_zero, (vfloat){0}, grad));
       }
     }

@@ -60,6 +60,28 @@ INLINE vuint to_int16_pairs(vfloat low, vfloat high, vfloat factor) {
   return ((vuint)(low * factor + shift) & 0xffff) | (vuint)(high * factor + shift) << 16;
 }
 
+// Rounds 16 floats to 8 words, each of two neighbours.
+INLINE void round_neighbours(const float *from, vfloat factor, float *to) {
+#if LANES == 8 && defined(__AVX2__)
+  __m256i halves = _mm256_packs_epi32(_mm256_cvtps_epi32(load_f32(from) * factor),
+                                      _mm256_cvtps_epi32(load_f32(from + LANES) * factor));
+  *(vword *)to = (vuint)_mm256_permute4x64_epi64(halves, 0xd8);
+#else
+  UNROLL
+  for (int k = 0; k < 16; k += LANES) {
+    *(vushort *)(to + k / 2) = CONVERT((vuint)(load_f32(from + k) * factor + 0x1.8p23f), vushort);
+  }
+#endif
+}
+
+INLINE bool share_a_bit(vuint a, vuint b) {
+#if LANES == 8 && defined(__AVX2__)
+  return !_mm256_testz_si256((__m256i)a, (__m256i)b);
+#else
+  return any_bit(a & b);
+#endif
+}
+
 INLINE vint max_int(vint a, vint b) {
 #if LANES == 8 && defined(__AVX2__)
   return (vint)_mm256_max_epi32((__m256i)a, (__m256i)b);

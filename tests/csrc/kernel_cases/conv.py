@@ -3,13 +3,14 @@ import functools
 import torch
 import torch.nn.functional as F
 
-from kernel_cases.comparison import image, with_gradients
+from kernel_cases.comparison import image, in_int16, with_gradients
 from nano_accel.ops import convolution, pooling
 from nano_accel.ops.convolution_algorithms import (
     ConvShape,
     Depthwise,
     Direct,
     Im2col,
+    Int16Winograd,
     Side,
     Winograd,
 )
@@ -28,6 +29,10 @@ def convolve(method, shapes, dtype):
             ),
             *(image(*shape.input, dtype=dtype), weight, torch.randn(out)),
         )
+
+
+def int16_winograd(dtype):
+    return in_int16(convolve(Int16Winograd, [(32, 48, 3, 1, 1, 1), (80, 112, 3, 1, 0, 1)], dtype))
 
 
 def winograd_along_a_row(dtype):
@@ -64,7 +69,8 @@ _CONVOLUTIONS = {
 CASES = {
     **{name: functools.partial(convolve, *given) for name, given in _CONVOLUTIONS.items()},
     "Winograd along a row": winograd_along_a_row,
+    "int16 Winograd": int16_winograd,
     "max_pool": functools.partial(pool, pooling.candidates, F.max_pool2d),
     "average_pool": functools.partial(pool, pooling.average_candidates, F.avg_pool2d),
 }
-FLOAT32_ONLY = ["Winograd along a row"]
+FLOAT32_ONLY = ["Winograd along a row", "int16 Winograd"]
