@@ -167,8 +167,10 @@ INLINE void find_nonzeros(Source s, Range rows, Bitmap bitmap) {
 
 // Anything if `bits` is 0.
 INLINE long trailing_zeros(uint64_t bits) {
-#ifdef __POPCNT__
-  return __builtin_popcountll(bits ^ (bits - 1)) - 1;  // BSF is microcoded on AMD's CPUs
+#ifdef __AVX2__
+  // BSF is microcoded on AMD's CPUs. One without TZCNT would take this for BSF.
+  __asm__("tzcnt %0, %0" : "+r"(bits) : : "cc");
+  return bits;
 #else
   return __builtin_ctzll(bits | 1ull << (WORD - 1));
 #endif

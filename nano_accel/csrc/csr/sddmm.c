@@ -74,26 +74,45 @@ INLINE quad reduce_four(const vfloat v[QUAD]) {
 #endif
 }
 
+// The last quad's products. They are added up while the next quad's are in flight.
+typedef struct {
+  vfloat dots[QUAD];
+  float *sums;
+} Pending;
+
+INLINE void settle(const Pending *pending) {
+  *(quad *)pending->sums += reduce_four(pending->dots);
+}
+
 INLINE void add_list(const uint16_t *offsets, long count, const float *tile, const float *gradient,
-                     float *sums) {
+                     float *sums, Pending *pending) {
   vfloat grads[VECTORS];
   UNROLL
   for (int i = 0; i < VECTORS; i++) {
     grads[i] = load_f32(gradient + i * LANES);
   }
   for (long entry = 0; entry < count; entry += QUAD) {
-    vfloat dots[QUAD];
+    Pending next = {.sums = sums + entry};
+    const float *columns[QUAD];
     UNROLL
     for (int n = 0; n < QUAD; n++) {
-      const float *column = tile + offsets[entry + n];
-      OPAQUE(column);
-      dots[n] = grads[0] * load_f32(column);
+      columns[n] = tile + offsets[entry + n];
+      OPAQUE(columns[n]);
+    }
+    UNROLL
+    for (int i = 0; i < VECTORS; i++) {
       UNROLL
-      for (int i = 1; i < VECTORS; i++) {
-        dots[n] += grads[i] * load_f32(column + i * LANES);
+      for (int n = 0; n < QUAD; n++) {
+        vfloat dot = grads[i] * load_f32(columns[n] + i * LANES);
+        if (i > 0) {
+          dot += next.dots[n];
+        }
+        KEEP_IN_REGISTER(dot);
+        next.dots[n] = dot;
       }
     }
-    *(quad *)(sums + entry) += reduce_four(dots);
+    settle(pending);
+    *pending = next;
   }
 }
 
@@ -121,16 +140,20 @@ static void sum_thread(const void *args, long thread) {
       load_tile(from_column(p->grad_output, n * PANEL), first, rows, gradients);
       bool is_last = n + 1 == panels.end;
       Samples next = from_column(p->grad_output, (is_last ? panels.begin : n + 1) * PANEL);
+      float discarded[QUAD] = {0};
+      Pending pending = {.sums = discarded};
       for (long strip = 0; strip < p->csr.strips; strip++) {
         for (long row = 0; row < rows; row++) {
           long count = panel->counts[strip][row];
           if (strip == 0 && row < TILE) {
             prefetch_panel_row(next, first + is_last * TILE + row);
           }
-          add_list(p->csr.offsets + entry, count, inputs, gradients + row * TILE, sums + entry);
+          add_list(p->csr.offsets + entry, count, inputs, gradients + row * TILE, sums + entry,
+                   &pending);
           entry += padded(count);
         }
       }
+      settle(&pending);
     }
   }
 }
