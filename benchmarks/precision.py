@@ -1,6 +1,7 @@
 """What `precision="int16"` and `"auto"` gain over our own float32, and whether accuracy holds.
 
 python -m benchmarks.precision products
+python -m benchmarks.precision operators
 python -m benchmarks.precision speed bert vit [--top 6]
 python -m benchmarks.precision accuracy cnn distilbert regression
 """
@@ -10,7 +11,7 @@ from __future__ import annotations
 import argparse
 import functools
 import sysconfig
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,8 @@ from benchmarks import profile, suite, workloads
 from benchmarks.markdown import table
 from nano_accel import accelerate
 from nano_accel.autotune import timer
-from nano_accel.ops import gemm, linear
+from nano_accel.ops import attention, convolution, gemm, layouts, linear
+from nano_accel.ops.candidates import Candidates
 from nano_accel.system import cpus
 
 _SHAPES = (2048, 2048, 2048), (1024, 768, 3072), (256, 768, 3072), (1576, 192, 768)
@@ -58,6 +60,52 @@ def products() -> str:
     return table(["GFLOP/s", *methods, "gain", "error"], lines)
 
 
+def _operators(is_uneven: bool) -> Iterator[tuple[str, Candidates | None]]:
+    """If it `is_uneven`, the factors' features differ by a million, and need float32."""
+
+    def factors(first: Sequence[int], second: Sequence[int], dim: int, own: int) -> list[Tensor]:
+        a, b = torch.randn(*first), torch.randn(*second)
+        units = torch.logspace(0, 6 * is_uneven, first[dim])
+        a.movedim(dim, -1).mul_(units)
+        b.movedim(own, -1).div_(units)
+        return [a.requires_grad_(), b.requires_grad_()]
+
+    yield "linear 768 to 3072, 256 rows", linear.candidates(*factors((256, 768), (3072, 768), 1, 1))
+    for shape in (8, 12, 128, 64), (2, 12, 512, 64), (1, 4, 1024, 128):
+        query, key = factors(shape, shape, 3, 3)
+        found = attention.candidates(query, key, torch.randn(shape), is_causal=True)
+        yield f"causal attention {'x'.join(map(str, shape))}", found
+    for images, channels, side in (16, 128, 28), (16, 256, 14), (32, 512, 7):
+        x, weight = factors((images, channels, side, side), (channels, channels, 3, 3), 1, 1)
+        found = convolution.candidates(layouts.as_image(x), weight, None, 1, 1)
+        yield f"3x3, {images}x{channels}x{side}x{side}", found
+    for taps in 2, 4:
+        x, weight = factors((4, 512, 16, 16), (512, 256, taps, taps), 1, 0)
+        found = convolution.transposed_candidates(
+            layouts.as_image(x), weight, None, 2, taps // 2 - 1
+        )
+        yield f"transposed {taps}x{taps} by 2, 4x512x16x16 to 256", found
+
+
+def operators() -> str:
+    """Forward and backward, against the fastest float32 candidate."""
+    lines = []
+    for (name, usual), (_, uneven) in zip(_operators(False), _operators(True), strict=True):
+        assert usual and uneven
+        ways, ours = usual.implementations, next(n for n in usual.implementations if "int16" in n)
+        steps = {n: timer.step_of(way, usual.operands) for n, way in ways.items()}
+        steps["uneven"] = timer.step_of(ways[ours], uneven.operands)
+        first, second = timer.times(steps), timer.times(steps)
+        ms = {n: 1e3 * min(first[n], second[n]) for n in steps}
+        coarse, fallen = ms.pop(ours), ms.pop("uneven")
+        best = min(ms, key=ms.__getitem__)
+        with torch.no_grad():
+            found, exact = (ways[n](*usual.operands) for n in (ours, best))
+        figures = f"{ms[best]:.1f}", f"{ms[best] / coarse:.2f}", f"{ms[best] / fallen:.2f}"
+        lines.append([name, best, *figures, f"{(found - exact).norm() / exact.norm():.1e}"])
+    return table(["operator", "float32", "ms", "gain", "gain if uneven", "error"], lines)
+
+
 def speed(name: str, steps: int, top: int) -> str:
     """The two take turns on the same batches. The first turn tunes."""
     workload = suite.build(name, suite.steps_of(name, steps))
@@ -87,9 +135,9 @@ def _classified(logits: Tensor, labels: Tensor) -> Scores:
 
 
 def cnn() -> Scores:
-    """100 steps of 128 images, and then the whole test set."""
+    """An epoch in batches of 128, and then the whole test set."""
     model, (images, labels) = workloads.ConvNet(), workloads.fashion_mnist()
-    picks = torch.randperm(len(labels))[: 100 * 128].view(100, 128)
+    picks = torch.randperm(len(labels))[: len(labels) // 128 * 128].view(-1, 128)
     _fit(model, ((images[i], labels[i]) for i in picks), len(picks), 2e-3, F.cross_entropy)
     images, labels = workloads.fashion_mnist("t10k")
     with torch.no_grad():
@@ -98,7 +146,7 @@ def cnn() -> Scores:
 
 @functools.cache
 def _passages() -> tuple[Tensor, Tensor]:
-    """Passages of 24 tokens from four modules of the standard library, and each one's module."""
+    """Passages of 32 tokens from four modules of the standard library, and each one's module."""
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(_DISTILBERT)
@@ -106,21 +154,21 @@ def _passages() -> tuple[Tensor, Tensor]:
     for module in ("argparse", "tarfile", "turtle", "_pydecimal"):
         text = (folder / f"{module}.py").read_text()
         ids = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
-        found.append(ids[: 500 * 23].view(500, 23))
+        found.append(ids[: 500 * 31].view(500, 31))
     ids = F.pad(torch.cat(found), (1, 0), value=tokenizer.cls_token_id)
     order = torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))
     return ids[order], order // 500
 
 
 def distilbert() -> Scores:
-    """Which module is a passage from? 30 steps of 8, and then 256 passages that were held out."""
+    """Which module is a passage from? 64 steps of 8, and then 256 passages that were held out."""
     import transformers
 
     transformers.logging.set_verbosity_error()  # the new head is reported on each load
     ids, labels = _passages()
     kind = transformers.AutoModelForSequenceClassification
     model = kind.from_pretrained(_DISTILBERT, num_labels=4).train()
-    picks = 256 + torch.randperm(len(ids) - 256)[: 30 * 8].view(30, 8)
+    picks = 256 + torch.randperm(len(ids) - 256)[: 64 * 8].view(64, 8)
     batches = ((ids[i], labels[i]) for i in picks)
     _fit(model, batches, len(picks), 1e-4, lambda out, y: F.cross_entropy(out.logits, y))
     with torch.no_grad():
@@ -145,7 +193,7 @@ def regression() -> Scores:
     fixed, units = torch.Generator().manual_seed(0), torch.logspace(0, 6, 128)
     z = torch.randn(1 << 15, 128, generator=fixed)
     y = (z @ torch.randn(128, 4, generator=fixed) / 128**0.5).tanh().sum(1) * 0.8
-    model, x, picks = _Regressor(units), z * units, torch.randint(4096, len(z), (300, 512))
+    model, x, picks = _Regressor(units), z * units, torch.randint(4096, len(z), (1000, 512))
     _fit(model, ((x[i], y[i]) for i in picks), len(picks), 3e-3, F.mse_loss)
     with torch.no_grad():
         return {"squared error": F.mse_loss(model(x[:4096]), y[:4096]).item()}
@@ -168,6 +216,7 @@ def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.precision", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("products")
+    commands.add_parser("operators")
     commands.add_parser("accuracy").add_argument("names", nargs="+", choices=TASKS)
     add = commands.add_parser("speed").add_argument
     add("names", nargs="+", choices=suite.NAMES)
@@ -177,6 +226,8 @@ def main(words: Sequence[str] | None = None) -> None:
     print(f"{cpus.name()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     if given.command == "products":
         print(products())
+    if given.command == "operators":
+        print(accelerate(operators, precision="int16")())
     for name in getattr(given, "names", ()):
         is_speed = given.command == "speed"
         print(speed(name, given.steps, given.top) if is_speed else accuracy(name), flush=True)

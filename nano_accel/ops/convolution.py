@@ -272,7 +272,6 @@ def _convolve(
     bias: Tensor | None,
 ) -> Tensor:
     """`stand_in` takes a weight that is not finite: we multiply the padding, which oneDNN skips."""
-    weight = weight if torch.is_grad_enabled() else weight.detach()
     if stand_in is not None and not _is_finite(weight):
         return stand_in(x, weight, bias)
     return function.apply(algorithm, s, x.bfloat16() if s.bf16 else x, weight, bias)

@@ -25,6 +25,8 @@ _MOST_ROW_FILTERS = 256 * 256
 _NARROWEST_TO_COPY = 64
 # With fewer channels, rounding a plane costs more than its product in int16 saves.
 _NARROWEST_TO_ROUND = 32
+# Transformed filters are four times the weight. To read more costs nearly as much as to make them.
+_MOST_KEPT_FILTERS = 128 * 192
 
 Gradients = tuple[Tensor | None, Tensor | None]
 
@@ -188,6 +190,8 @@ class Winograd:
     def _forms(cls, weight: Tensor, s: ConvShape, backward: bool) -> tuple[Tensor, Tensor | None]:
         """The weight as the kernels read it, and its transform if that is kept."""
         taps = weight.float().contiguous()
+        if s.y.taps == 3 and s.in_channels * s.out_channels > _MOST_KEPT_FILTERS:
+            return taps, None
 
         def transform(to: Tensor | None) -> int:
             return native_library.call("winograd_filters", taps, to, s, backward, cls._INT16)
@@ -203,7 +207,8 @@ class Int16Winograd(Winograd):
 
     @staticmethod
     def fits(s: ConvShape) -> bool:
-        is_wide = min(s.in_channels, s.out_channels) >= _NARROWEST_TO_ROUND
+        fewer, more = sorted((s.in_channels, s.out_channels))
+        is_wide = fewer >= _NARROWEST_TO_ROUND and more >= 2 * _NARROWEST_TO_ROUND
         return is_wide and s.y.taps == 3 and not s.bf16 and Winograd.fits(s)
 
 

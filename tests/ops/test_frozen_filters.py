@@ -54,3 +54,11 @@ def test_they_are_made_once_and_again_after_a_change(monkeypatch, weight, option
                 assert all(map(torch.equal, results(weight), expected))
             assert len(made) == 2 * (changes + 1)
             weight.data[1, 2, 0, 0] += 1
+
+
+def test_a_large_filters_transform_takes_no_room():
+    x, weight = image(1, 256, 4, 4), torch.randn(256, 256, 3, 3)
+    with frozen.cache.held():
+        for _ in range(3):
+            convolution.candidates(x, weight).implementations["Winograd"](x, weight, None)
+        assert frozen.kept_bytes() == 0

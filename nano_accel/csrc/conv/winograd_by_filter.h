@@ -407,6 +407,9 @@ static ByFilter plan_by_filter(Convolution conv, bool sums_weight) {
       f.gradient_rows /= 2;
     }
   }
+  if (gradient_tasks(&f) < conv.threads) {
+    f.gradient_rows = 2;
+  }
   return f;
 }
 
