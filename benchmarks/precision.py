@@ -23,7 +23,7 @@ from benchmarks import profile, suite, workloads
 from benchmarks.markdown import table
 from nano_accel import accelerate
 from nano_accel.autotune import timer
-from nano_accel.ops import attention, convolution, gemm, layouts, linear
+from nano_accel.ops import arithmetic, attention, convolution, gemm, layouts, linear
 from nano_accel.ops.candidates import Candidates
 from nano_accel.system import cpus
 
@@ -65,7 +65,7 @@ def _operators(is_uneven: bool) -> Iterator[tuple[str, Candidates | None]]:
 
     def factors(first: Sequence[int], second: Sequence[int], dim: int, own: int) -> list[Tensor]:
         a, b = torch.randn(*first), torch.randn(*second)
-        units = torch.logspace(0, 6 * is_uneven, first[dim])
+        units = torch.logspace(0, 6 * is_uneven, first[dim])[torch.randperm(first[dim])]
         a.movedim(dim, -1).mul_(units)
         b.movedim(own, -1).div_(units)
         return [a.requires_grad_(), b.requires_grad_()]
@@ -74,8 +74,13 @@ def _operators(is_uneven: bool) -> Iterator[tuple[str, Candidates | None]]:
     for shape in (8, 12, 128, 64), (2, 12, 512, 64), (1, 4, 1024, 128):
         query, key = factors(shape, shape, 3, 3)
         found = attention.candidates(query, key, torch.randn(shape), is_causal=True)
+        assert found
+        # In the graph our float32 kernel takes long sequences too.
+        options = attention._Options(True, shape[3] ** -0.5, 0.0)
+        fused = functools.partial(attention._as_flash, attention._Fused, options)
+        found = found._replace(implementations={**found.implementations, "fused": fused})
         yield f"causal attention {'x'.join(map(str, shape))}", found
-    for images, channels, side in (16, 128, 28), (16, 256, 14), (32, 512, 7):
+    for images, channels, side in (16, 128, 28), (16, 256, 14), (8, 512, 28):
         x, weight = factors((images, channels, side, side), (channels, channels, 3, 3), 1, 1)
         found = convolution.candidates(layouts.as_image(x), weight, None, 1, 1)
         yield f"3x3, {images}x{channels}x{side}x{side}", found
@@ -87,23 +92,32 @@ def _operators(is_uneven: bool) -> Iterator[tuple[str, Candidates | None]]:
         yield f"transposed {taps}x{taps} by 2, 4x512x16x16 to 256", found
 
 
+def _race(candidates: Candidates) -> tuple[str, float, float, float]:
+    """The fastest in float32, its seconds, and int16's gain and error."""
+    ways, operands = candidates.implementations, candidates.operands
+    steps = {name: timer.step_of(way, operands) for name, way in ways.items()}
+    first, second = timer.times(steps), timer.times(steps)
+    seconds = {name: min(first[name], second[name]) for name in steps}
+    ours = next(name for name in ways if arithmetic.of(name))
+    best = min(seconds.keys() - {ours}, key=seconds.__getitem__)
+    with torch.no_grad():
+        found, exact = (ways[name](*operands) for name in (ours, best))
+    error = ((found - exact).norm() / exact.norm()).item()
+    return best, seconds[best], seconds[best] / seconds[ours], error
+
+
 def operators() -> str:
-    """Forward and backward, against the fastest float32 candidate."""
+    """Forward and backward. Uneven factors are timed forward only, where all of it falls back."""
     lines = []
     for (name, usual), (_, uneven) in zip(_operators(False), _operators(True), strict=True):
         assert usual and uneven
-        ways, ours = usual.implementations, next(n for n in usual.implementations if "int16" in n)
-        steps = {n: timer.step_of(way, usual.operands) for n, way in ways.items()}
-        steps["uneven"] = timer.step_of(ways[ours], uneven.operands)
-        first, second = timer.times(steps), timer.times(steps)
-        ms = {n: 1e3 * min(first[n], second[n]) for n in steps}
-        coarse, fallen = ms.pop(ours), ms.pop("uneven")
-        best = min(ms, key=ms.__getitem__)
+        best, seconds, gain, error = _race(usual)
         with torch.no_grad():
-            found, exact = (ways[n](*usual.operands) for n in (ours, best))
-        figures = f"{ms[best]:.1f}", f"{ms[best] / coarse:.2f}", f"{ms[best] / fallen:.2f}"
-        lines.append([name, best, *figures, f"{(found - exact).norm() / exact.norm():.1e}"])
-    return table(["operator", "float32", "ms", "gain", "gain if uneven", "error"], lines)
+            fallen = _race(uneven)[2]
+        lines.append(
+            [name, best, f"{1e3 * seconds:.0f}", f"{gain:.2f}", f"{fallen:.2f}", f"{error:.1e}"]
+        )
+    return table(["operator", "float32", "ms", "gain", "if uneven", "error"], lines)
 
 
 def speed(name: str, steps: int, top: int) -> str:

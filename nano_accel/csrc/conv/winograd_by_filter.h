@@ -209,8 +209,8 @@ static void store_slice_task(const void *args, long task, long thread) {
                   conv->buffers + stored_offset(conv, panel, slice));
 }
 
-// As `filter_gemm` of one slice.
-NOINLINE void int16_filter_gemm(const float *xs, Rounded rounded, const float *filters,
+// As `filter_gemm` of one slice. False if it has ended in float32.
+NOINLINE bool int16_filter_gemm(const float *xs, Rounded rounded, const float *filters,
                                 GemmShape shape, float *ys, bool accumulate, Prefetch *prefetch) {
   _Alignas(LINE_BYTES) float room[TASK_CHANNELS * (1 + DEPTH_SLICE / 2)];
   SmallProduct product = {
@@ -230,7 +230,7 @@ NOINLINE void int16_filter_gemm(const float *xs, Rounded rounded, const float *f
       .accumulate = accumulate,
   };
   round_columns(filters, PANEL_WIDTH, product.panel_stride, shape.columns, shape.depth, product.b);
-  small_int16_gemm(&product);
+  return small_int16_gemm(&product);
 }
 
 // The planes of a task's results. False if it was to be in int16, and a weight is 0.
@@ -239,6 +239,7 @@ static bool multiply_planes(const ByFilter *f, long task, const Group *group, bo
   const Convolution *conv = &f->conv;
   long panel = task % panels_of(conv);
   Range ys = panel_of(conv, panel);
+  bool rounds = int16;
   for (long slice = 0; slice < slices_of(conv->x); slice++) {
     Range xs = slice_of(conv->x, slice);
     if (int16 && has_zero_weight(conv, xs, ys)) {
@@ -263,9 +264,9 @@ static bool multiply_planes(const ByFilter *f, long task, const Group *group, bo
       if (conv->filters) {
         next = prefetch_bytes(filters + 2 * FILTER_STRIDE, FILTER_STRIDE * sizeof(float));
       }
-      if (int16) {
+      if (rounds) {
         Rounded rounded = from_row(by_tile(f, plane, group), rows.begin);
-        int16_filter_gemm(tiles, rounded, filters, shape, sums, slice > 0, &next);
+        rounds = int16_filter_gemm(tiles, rounded, filters, shape, sums, slice > 0, &next);
       } else {
         filter_gemm(tiles, DEPTH_SLICE, filters, shape, DEPTH_SLICE, sums, slice > 0, &next);
       }
@@ -314,11 +315,12 @@ static void sum_gradient(const ByFilter *f, long g, Range xs, Range ys, Planes s
   sort_tiles(tiles_in_group(f, g), conv->y, &group);
   long x_plane = first_plane(conv->x, g, xs.begin / DEPTH_SLICE);
   long y_plane = first_plane(conv->y, g, ys.begin / DEPTH_SLICE);
+  bool rounds = conv->int16 && group.count;
   for (int p = 0; p < PLANES; p++, x_plane++, y_plane++, sums.first += sums.stride) {
     Range rows = rows_for_plane(p, &group);
     const float *a = f->x_planes + x_plane * f->plane_stride + xs.begin % DEPTH_SLICE;
     const float *b = f->input_planes + y_plane * f->plane_stride + ys.begin % DEPTH_SLICE;
-    if (!conv->int16 || !group.count) {
+    if (!rounds) {
       for (long row = 0; row < group.count; row++) {
         __builtin_prefetch(a + f->plane_stride + row * DEPTH_SLICE);
       }
@@ -338,7 +340,7 @@ static void sum_gradient(const ByFilter *f, long g, Range xs, Range ys, Planes s
     }
     Prefetch next = prefetch_bytes(of_y.scales + f->rounded_stride,
                                    rounded_floats(DEPTH_SLICE, group.count) * sizeof(float));
-    small_int16_gemm(&(SmallProduct){
+    rounds = small_int16_gemm(&(SmallProduct){
         .floats = {.a = a + rows.begin * DEPTH_SLICE,
                    .a_row_stride = 1,
                    .a_depth_stride = DEPTH_SLICE,

@@ -178,35 +178,6 @@ INLINE void sum_words(Rounded a, bool is_transposed, const float *b, long second
 // The bits that show a large sum, once SMALLEST_TRUSTED has been added to it.
 #define LARGE_BITS ((vuint){0} - 2 * SMALLEST_TRUSTED)
 
-// Whether the lines that have no large sum are all zeros, or meet only zeros.
-NOINLINE bool only_zeros_are_small(vuint sums[MR][2], long rows, long vectors,
-                                   const float *a_scales, const float *b_scales) {
-  vuint columns[2] = {0};
-  bool has_rows = false;
-  bool has_columns = false;
-  bool is_doubted = false;
-  for (long i = 0; i < rows; i++) {
-    vuint shifted[2] = {sums[i][0] + SMALLEST_TRUSTED, sums[i][1] + SMALLEST_TRUSTED};
-    if (a_scales[i] != a_scales[i]) {
-      return false;
-    }
-    has_rows |= a_scales[i] != 0;
-    is_doubted |= a_scales[i] != 0 && !share_a_bit(shifted[0] | shifted[1], LARGE_BITS);
-    columns[0] |= shifted[0];
-    columns[1] |= shifted[1];
-  }
-  for (long v = 0; v < vectors; v++) {
-    vfloat scales = load_f32(b_scales + v * LANES);
-    if (sign_bits(is_nan(scales))) {
-      return false;
-    }
-    uint32_t nonzero = sign_bits((vint)scales != 0);
-    has_columns |= nonzero != 0;
-    is_doubted |= (nonzero & sign_bits((columns[v] & LARGE_BITS) == 0)) != 0;
-  }
-  return !(is_doubted && has_rows && has_columns);
-}
-
 INLINE bool all_lines_are_large(vuint sums[MR][2], int rows) {
   vuint columns[2] = {0};
   UNROLL
@@ -219,6 +190,64 @@ INLINE bool all_lines_are_large(vuint sums[MR][2], int rows) {
     columns[1] |= shifted[1];
   }
   return !sign_bits(((columns[0] & LARGE_BITS) == 0) | ((columns[1] & LARGE_BITS) == 0));
+}
+
+// Some rows and columns of a tile, with a bit for each.
+typedef struct {
+  uint32_t rows;
+  uint32_t columns;
+} Doubts;
+
+// Those in which no sum is large.
+INLINE Doubts doubts_left(Doubts doubts, vuint sums[MR][2], long rows) {
+  for (long i = 0; i < rows; i++) {
+    uint32_t large = 0;
+    UNROLL
+    for (int v = 0; v < 2; v++) {
+      large |= sign_bits(((sums[i][v] + SMALLEST_TRUSTED) & LARGE_BITS) != 0) << v * LANES;
+    }
+    doubts.columns &= ~large;
+    doubts.rows &= ~((uint32_t)(large != 0) << i);
+  }
+  return doubts;
+}
+
+// For a tile in which some line has only small sums. That does no harm if the line is all zeros,
+// or meets only zeros, or if large terms cancel in it, which the parts of its sums show.
+NOINLINE bool is_accurate(vuint sums[MR][2], Rounded a, Rounded b, long second, long words,
+                          long rows, long vectors) {
+  Doubts doubts = {0};
+  bool is_rounded = true;
+  for (long i = 0; i < rows; i++) {
+    doubts.rows |= (uint32_t)(a.scales[i] != 0) << i;
+    is_rounded &= a.scales[i] == a.scales[i];
+  }
+  for (long v = 0; v < vectors; v++) {
+    vfloat scales = load_f32(b.scales + v * LANES);
+    doubts.columns |= sign_bits((vint)scales != 0) << v * LANES;
+    is_rounded &= !sign_bits(is_nan(scales));
+  }
+  if (!is_rounded || !doubts.rows || !doubts.columns) {
+    return is_rounded;
+  }
+  doubts = doubts_left(doubts, sums, rows);
+  bool is_transposed = a.line_stride == 1;
+  for (long first = 0; first < words && (doubts.rows | doubts.columns); first += RUN) {
+    const Word *run =
+        (const Word *)a.words + (is_transposed ? first : first / RUN) * a.depth_stride;
+    vuint parts[MR][2];
+    for (long i = 0; i < rows; i++) {
+      vuint own[MR][2];
+      own[0][0] = own[0][1] = (vuint){0};
+      for (long k = 0; k < min(RUN, words - first); k++) {
+        const Word *word = run + i * a.line_stride + k * (is_transposed ? a.depth_stride : 1);
+        add_word(own, 1, word, 0, b.words + (first + k) * PANEL_WIDTH, second);
+      }
+      memcpy(parts[i], own[0], sizeof own[0]);
+    }
+    doubts = doubts_left(doubts, parts, rows);
+  }
+  return !(doubts.rows | doubts.columns);
 }
 
 INLINE long vectors_at(const SmallProduct *p, long left) {
@@ -237,7 +266,7 @@ INLINE bool int16_tile(const SmallProduct *p, bool is_transposed, long top, long
       is_transposed ? ceil_div(p->floats.depth, 2) : round_up(p->floats.depth, 2 * RUN) / 2;
   sum_words(a, is_transposed, b.words, second, words, rows, prefetch, sums);
   if (__builtin_expect(!all_lines_are_large(sums, rows), 0) &&
-      !only_zeros_are_small(sums, rows, vectors, a.scales, b.scales)) {
+      !is_accurate(sums, a, b, second, words, rows, vectors)) {
     return false;
   }
   long stride = p->columns;
@@ -287,7 +316,7 @@ NOINLINE void float32_tiles(const SmallProduct *p, long top, long left, long row
   }
 }
 
-INLINE void int16_tiles(const SmallProduct *p, bool is_transposed, Prefetch *prefetch) {
+INLINE bool int16_tiles(const SmallProduct *p, bool is_transposed, Prefetch *prefetch) {
   long failures = 0;
   for (long left = 0; left < p->columns; left += NR) {
     long top = 0;
@@ -307,16 +336,15 @@ INLINE void int16_tiles(const SmallProduct *p, bool is_transposed, Prefetch *pre
       float32_tiles(p, top, left, p->rows - top);
     }
   }
+  return failures < MOST_FAILURES;
 }
 
-NOINLINE void small_int16_gemm(const SmallProduct *p) {
+// False if it has ended in float32, as products of similar factors are likely to.
+NOINLINE bool small_int16_gemm(const SmallProduct *p) {
   Prefetch own = p->floats.prefetch ? *p->floats.prefetch : (Prefetch){0};  // stays in registers
-  if (p->a.line_stride == 1) {
-    int16_tiles(p, true, &own);
-  } else {
-    int16_tiles(p, false, &own);
-  }
+  bool is_int16 = p->a.line_stride == 1 ? int16_tiles(p, true, &own) : int16_tiles(p, false, &own);
   if (p->floats.prefetch) {
     *p->floats.prefetch = own;
   }
+  return is_int16;
 }
