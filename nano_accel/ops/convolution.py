@@ -150,7 +150,7 @@ def transposed_candidates(
     plain = functools.partial(
         F.conv_transpose2d, stride=strides, padding=zeros, output_padding=extra, dilation=gaps
     )
-    algorithms = {"direct": Direct, **_coarse_gemms(s)}
+    algorithms: dict[str, Transposable] = {"direct": Direct, **_coarse_gemms(s)}
     theirs = functools.partial(_in_nhwc, plain, _NO_MARGINS)
     implementations: dict[str, Implementation] = {"PyTorch": theirs}
     for name, algorithm in algorithms.items():
