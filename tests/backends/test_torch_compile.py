@@ -79,8 +79,8 @@ class Switching(nn.Module):
 
 def test_whole_batches_compile_only_what_needs_no_other_worker():
     def build():
-        normed = nn.Sequential(nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4))
-        return nn.Sequential(block(), normed)
+        norm = nn.BatchNorm1d(4, track_running_stats=False)  # the workers have the same batch
+        return nn.Sequential(block(), nn.Sequential(nn.Linear(4, 4, bias=False), norm))
 
     text = every_worker.check(training(build, 6), compile=True).applied["compile"]
     assert text.startswith("compiled Sequential.0;")

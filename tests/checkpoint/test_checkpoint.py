@@ -66,7 +66,7 @@ def test_a_save_by_one_worker_needs_local(tmp_path):
 
     with pytest.raises(DivergenceError, match="which every worker must call"):
         save(nn.Linear(1, 1), False)
-    (tmp_path / "a.pt").unlink()
+    (tmp_path / "a.pt").unlink(missing_ok=True)
     save(nn.Linear(1, 1), True)
     assert checkpoint.load(tmp_path / "a.pt")["model"].keys() == {"weight", "bias"}
 

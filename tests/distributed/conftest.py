@@ -7,7 +7,6 @@ import subprocess
 import sys
 import textwrap
 import time
-import warnings
 from pathlib import Path
 
 import psutil
@@ -15,12 +14,6 @@ import pytest
 from every_worker import in_workers
 
 ROOT = Path(__file__).parents[2]
-NO_MODEL = "No model was found"
-
-
-@pytest.fixture(autouse=True)
-def functions_need_no_model():
-    warnings.filterwarnings("ignore", NO_MODEL)
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +37,7 @@ def start_script(tmp_path):
     def start(text):
         (tmp_path / "script.py").write_text(textwrap.dedent(text))
         process = subprocess.Popen(
-            [sys.executable, "-u", "-W", f"ignore:{NO_MODEL}", "script.py"],
+            [sys.executable, "-u", "script.py"],
             cwd=tmp_path,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "tests"]))},
             stdout=subprocess.PIPE,

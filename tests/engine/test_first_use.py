@@ -163,7 +163,9 @@ class Graphs:
 
 class Reading(nn.Linear):
     def forward(self, x):
-        return super().forward(x.nodes if isinstance(x, Graphs) else x.to_dense())
+        if isinstance(x, Graphs):
+            return super().forward(x.nodes)
+        return torch.sparse.mm(x, self.weight)
 
 
 def test_a_sparse_input_says_why_it_runs_whole_and_an_object_of_tensors_is_shared():

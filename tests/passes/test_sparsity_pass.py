@@ -8,7 +8,7 @@ from every_worker import in_workers
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from nano_accel import NanoAccelWarning, accelerate, no_sync, optim, setup, sparse
+from nano_accel import NanoAccelWarning, accelerate, local, no_sync, optim, setup, sparse
 from nano_accel.backends.torch_compile import compile_graphs
 from nano_accel.system import native_library, torch_private
 
@@ -83,7 +83,9 @@ def test_a_shared_step_gives_one_process_s_masks_and_weights(workers):
     def watched(model, optimizer, loader):
         norms, pooled = [], []
         for _ in range(5):
-            norms += train(model, optimizer, loader)
+            with local():  # each worker takes every batch
+                batches = list(loader)
+            norms += train(model, optimizer, batches)
             pooled.append(type(optimizer.state[model[4].weight]["exp_avg"]) is not torch.Tensor)
         return norms, pooled
 

@@ -561,3 +561,68 @@ def test_pytorch_finds_each_patched_function_by_its_name(monkeypatch, path, use)
     monkeypatch.setattr(f"torch.{path}", lambda *args: seen.append(path) or plain(*args))
     use(x)
     assert seen
+
+
+def test_a_call_is_observed_anew_but_not_by_the_modes_in_force():
+    class Seeing(torch.overrides.TorchFunctionMode):
+        def __init__(self):
+            self.seen = []
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            self.seen.append(function)
+            return function(*args, **kwargs or {})
+
+    x, outer, inner = torch.ones(1), Seeing(), Seeing()
+    with outer:
+        with torch_private.unobserved(), torch_private.observed_anew(), inner:
+            torch.sin(x)
+        torch.cos(x)
+    assert (outer.seen, inner.seen) == ([torch.cos], [torch.sin])
+
+
+def test_fake_tensors_have_strides_and_aliases_but_no_memory():
+    with torch_private.faking():
+        huge = torch.empty(1 << 20, 1 << 20)
+        transposed, doubled = huge.t(), huge.t() * 2
+    assert doubled.stride() == (1, 1 << 20) and doubled.device.type == "cpu"
+    assert torch_private.are_aliases(huge, transposed)
+    assert not torch_private.are_aliases(huge, doubled)
+
+
+def test_a_function_is_traced_to_atens_operators():
+    graph = torch_private.traced(lambda x: [x.sin()], [x := torch.ones(2)])
+    assert torch.ops.aten.sin.default in [node.target for node in graph.graph.nodes]
+    assert torch.equal(graph(x)[0], x.sin())
+
+
+def test_backward_goes_from_an_edge_whose_tensor_is_gone_and_past_the_engine_entry(monkeypatch):
+    x, other = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    y = 3 * x + other
+    edge, memory = torch_private.edge_of(y), weakref.ref(y.untyped_storage())
+    del y
+    assert memory() is None
+    monkeypatch.setattr(f"torch.{torch_private.ENGINE_ENTRY}", None)
+    torch_private.accumulate([edge], [torch.ones(2)], [x], False)
+    assert x.grad.tolist() == [3, 3] and other.grad is None
+
+
+def test_a_version_counter_follows_its_tensor_and_holds_no_values():
+    counter = torch_private.version_counter(x := torch.ones(2))
+    x.add_(1)
+    assert (counter.numel(), torch_private.version(counter)) == (0, torch_private.version(x))
+
+
+def test_a_backward_pass_knows_its_number_and_whether_it_retains_the_graph():
+    y, seen = torch.ones(1, requires_grad=True) * 2, []
+    y.register_hook(
+        lambda _: seen.append((torch_private.backward_number(), torch_private.retains_graph()))
+    )
+    y.backward(retain_graph=True)
+    y.backward()
+    (first, retains), (second, ends) = seen
+    assert first != second and (retains, ends) == (True, False)
+
+
+def test_an_uncoalesced_tensor_gives_its_parts_as_they_are():
+    x = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (3,), check_invariants=False)
+    assert [part.tolist() for part in torch_private.sparse_parts(x)] == [[[1, 1]], [2, 3]]

@@ -31,6 +31,5 @@ class Slow(Dataset):
 
 
 @pytest.mark.parametrize("load", [padded, centred])
-@pytest.mark.filterwarnings("ignore:No model was found")
 def test_a_slow_dataset_that_looks_at_its_whole_batch_gives_plain_data(load):
     oracle.check(lambda: (lambda loader: list(loader), DataLoader(Slow(load), 8)), 2, shared=False)
