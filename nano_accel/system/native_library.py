@@ -88,17 +88,13 @@ class Library:
         a small kernel does."""
         parameters = self.manifest["functions"][name]["parameters"]
         given = [(kind, each) for kind, each in parameters if each not in ("workspace", "threads")]
-        scope = {
-            "library": self,
-            "kernel": self._typed(name),
-            "count_threads": torch.get_num_threads,
-        }
+        scope = {"library": self, "kernel": self._typed(name), "torch": torch}
         lines = [f"def {name}({', '.join(each for _, each in given)}):"]
         for kind, each in given:
             lines += self._converting(kind, each, f"{each} of {name}", scope)
         names = self._parameter_names(name)
         if "threads" in names:
-            lines.append("threads = count_threads()")
+            lines.append("threads = torch.get_num_threads()")
         if "workspace" in names:
             scope["size_of"] = self._typed(f"{name}_workspace")
             wanted = ", ".join(

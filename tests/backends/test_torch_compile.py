@@ -84,7 +84,7 @@ def test_whole_batches_compile_only_what_needs_no_other_worker():
 
     text = every_worker.check(training(build, 6), compile=True).applied["compile"]
     assert text.startswith("compiled Sequential.0;")
-    assert "Sequential.1: the workers exchange values inside it" in text
+    assert "Sequential.1, Sequential: the workers exchange values inside it" in text
 
 
 def test_each_worker_compiles_its_share_also_of_a_model_that_begins_to_mix_samples():

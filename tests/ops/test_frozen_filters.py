@@ -51,7 +51,7 @@ def test_they_are_made_once_and_again_after_a_change(monkeypatch, weight, option
         for changes in range(2):
             expected = results(weight.clone().requires_grad_())
             for _ in range(4):
-                assert all(map(torch.equal, results(weight), expected))
+                torch.testing.assert_close(results(weight), expected, rtol=0, atol=0)
             assert len(made) == 2 * (changes + 1)
             weight.data[1, 2, 0, 0] += 1
 

@@ -59,7 +59,9 @@ def test_all_three_products_are_in_int16_with_a_small_error(
     with using(threads):
         errors = [error(*pair) for pair in pairs(x.relu(), weight, grad)]
     assert max(errors) < 6e-4
-    assert min(errors) > 1e-5 or threads == 64  # with a tile for each scale, nothing is rounded
+    assert min(errors[:2]) > 1e-5
+    # The filters' gradient sums over tiles. With a scale for each tile, nothing is rounded.
+    assert errors[2] > 1e-5 or threads == 64 or images * sides[0] * sides[1] < 100
 
 
 @pytest.mark.parametrize("kept", [0.003, 0.05, 0.5])

@@ -110,3 +110,12 @@ def test_a_first_call_runs_no_compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("PATH", "")
     subprocess.run([sys.executable, "-c", FIRST_CALL], check=True)
+
+
+@pytest.mark.usefixtures("kernels")
+def test_a_kernel_takes_the_thread_count_of_each_call(monkeypatch):
+    x, asked = torch.ones(8), []
+    for count in 1, 3:
+        monkeypatch.setattr(torch, "get_num_threads", lambda n=count: asked.append(n) or n)
+        native_library.call("gelu", x, None, torch.empty(8), 8, False)
+    assert asked == [1, 3]

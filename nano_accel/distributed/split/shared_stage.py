@@ -149,6 +149,10 @@ class _Pass:
     def _gradients(self, given: dict[int, Tensor]) -> Mapping[int, Tensor]:
         ends = self._host.goes_everywhere and not torch_private.retains_graph()
         found, cause = None, None
+        # A worker may have saved a copy of its rows, and would not notice.
+        for place, each in enumerate(self._inputs) if self._host.goes_everywhere else ():
+            if each.has_changed and self._stage.saves(place, given):
+                raise RuntimeError(_CHANGED.format(shape=[*each.tensor.shape]))
         if torch.is_grad_enabled():
             self._host.on_second_derivative()
         elif self._begun is not None and self._begun.kept and all(map(_is_plain, given.values())):
@@ -183,8 +187,8 @@ class _Pass:
         places = stage.reached(given)
         unread = {*stage.reached(self._open - {*given})}.difference(places)
         for place, each in enumerate(self._inputs):
-            is_lost = each.copy is None or stage.saves(place)
-            if each.has_changed and is_lost and place not in unread:
+            is_lost = each.has_changed and (each.copy is None or stage.saves(place, given))
+            if is_lost and place not in unread:
                 raise RuntimeError(_CHANGED.format(shape=[*each.tensor.shape]))
         with torch_private.unobserved(), torch_private.without_saved_tensor_hooks():
             with stage.mode.entered():

@@ -64,9 +64,13 @@ class Stage:
         """The places of the inputs that it updates."""
         return [~step.operands[place] for step in self.steps for place in step.operation.writes]
 
-    def saves(self, place: int) -> bool:
-        """Whether plain would save that input for backward."""
-        return any(step.operands[n] == ~place for step in self.steps for n in step.operation.saves)
+    def saves(self, place: int, outputs: Collection[int]) -> bool:
+        """Whether plain would save that input for a backward from those outputs."""
+        return any(
+            ~place in (step.operands[n] for n in step.operation.saves)
+            and any(self.reach.get(value, frozenset()) & {*outputs} for value in step.outputs)
+            for step in self.steps
+        )
 
     @functools.cached_property
     def tables(self) -> dict[int, bool]:

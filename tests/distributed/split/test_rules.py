@@ -160,8 +160,9 @@ def test_it_runs_whole(name, workers):
     check(WHOLE[name], workers)
 
 
-def test_every_pointwise_function_is_pointwise(parts):
+def test_every_pointwise_function_is_pointwise(parts, monkeypatch):
     """With the first of these sets of operands that PyTorch takes."""
+    monkeypatch.setattr(partition, "_FEWEST_VALUES", 1)
 
     def applied(function, x, w):
         x = x.clone()

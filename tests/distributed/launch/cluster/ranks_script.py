@@ -29,10 +29,11 @@ RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 FOLDER = Path(sys.argv[1])
 
 
-def same_as_plain(make, **flags):
+def same_as_plain(make, is_compared=True, **flags):
     expected, _ = oracle.outcome(make, lambda function: function, torch.float64)
     actual, wrapped = oracle.outcome(make, accelerate(**oracle.sharing(**flags)), torch.float64)
-    oracle.assert_same(actual, expected)
+    if is_compared:
+        oracle.assert_same(actual, expected)
     oracle.assert_shared(wrapped.report, SIZE)
     return wrapped.report
 
@@ -45,9 +46,9 @@ def loops_give_the_plain_result():
         "sparse_adam",
         "gradient_penalty_through_batchnorm",
         "sequence_first_lstm_that_carries_its_state",
-        "validation_on_the_main_worker_alone",
     ):
         same_as_plain(zoo.LOOPS[name])
+    same_as_plain(zoo.LOOPS["validation_on_the_main_worker_alone"], is_compared=RANK == 0)
     report = same_as_plain(jobs.wide, num_processes="auto")
     assert (report.num_processes, report.exchange) == (SIZE, os.environ["EXPECTED_EXCHANGE"])
     assert same_as_plain(jobs.wide, process_group_backend="gloo").exchange == "gloo"
