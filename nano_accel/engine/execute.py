@@ -152,7 +152,7 @@ class Running:
         with contextlib.suppress(Cancelled):
             if together:
                 steps = group.barrier("counting the steps", tracker.step)
-                if self.job.scattered and len(set(steps)) > 1:
+                if self.job.scattered - self.job.gathered and len(set(steps)) > 1:
                     self.job.scattered.add("a step that only some workers made")
         if not together and tracker.in_step:
             self.job.scattered.add("a step that was cut short")

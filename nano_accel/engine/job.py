@@ -69,6 +69,8 @@ class Job:
         # The names of the passes under which no worker holds the objects whole. While there is one,
         # worker 0's objects are not written back.
         self.scattered: set[str] = set()
+        # Those of them under which this worker has come to hold everything after all.
+        self.gathered: set[str] = set()
         self.join = Join()
         # What computes the shared calls, where the function runs only in the caller.
         self.team: Any = None

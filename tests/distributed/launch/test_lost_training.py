@@ -12,7 +12,7 @@ from every_worker import in_workers
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from nano_accel import WorkerError, barrier, rank
+from nano_accel import DivergenceError, WorkerError, barrier, rank
 from nano_accel.distributed.ddp.transfer import periodic_writeback
 from nano_accel.errors import NanoAccelWarning
 from nano_accel.passes import Pass
@@ -249,3 +249,19 @@ def test_a_frozen_worker_0_times_out_and_a_loop_without_an_optimizer_is_kept(
     with pytest.raises(WorkerError, match=r"(?s)Worker 0 does not answer.*hold step 2 "):
         in_workers(timeout=2)(by_hand)(model, 3)
     assert model.weight.tolist() == [[2, 2], [2, 2]] and list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.filterwarnings("ignore:.*was made whole")
+def test_a_step_that_worker_0_does_not_make_on_a_sharded_table_loses_no_earlier_one():
+    def train(model, optimizer):
+        for step in range(4):
+            optimizer.zero_grad()
+            model(torch.arange(4)).sum().backward()
+            if step == 3 and rank() == 0:
+                barrier()
+            optimizer.step()
+
+    model = nn.Embedding.from_pretrained(torch.zeros(4, 2), freeze=False)
+    with pytest.raises(DivergenceError):
+        in_workers(train, shard_embeddings=True)(model, torch.optim.SGD(model.parameters(), 1.0))
+    assert model.weight.eq(-3).all()

@@ -21,6 +21,7 @@ from nano_accel.engine.job import Job
 from nano_accel.errors import NanoAccelError
 from nano_accel.system import torch_private, usercode
 
+SCATTERED = "a split table"
 _PIECE_BYTES = 8 << 20
 
 
@@ -102,6 +103,8 @@ class Owners:
                 if storage.table is table:
                     self.group.all_gather(storage.by_rank(), f"making {table.name} whole")
             table.unsharded_because = why
+            if not any(each.is_split for each in self.tables):
+                self.job.gathered.add(SCATTERED)
 
     def all_gather(self, own: Tensor, lengths: Sequence[int], purpose: str) -> list[Tensor]:
         """Every worker's tensor, given their lengths."""

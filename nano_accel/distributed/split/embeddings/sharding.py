@@ -10,15 +10,13 @@ from typing import Any
 from torch import Tensor
 
 from nano_accel.distributed.split.embeddings import guard, shard_step
-from nano_accel.distributed.split.embeddings.owners import Owners
+from nano_accel.distributed.split.embeddings.owners import SCATTERED, Owners
 from nano_accel.distributed.split.embeddings.row_gradients import RowGradientSync
 from nano_accel.distributed.split.embeddings.shards import Table, fills_its_storage
 from nano_accel.engine.job import Job
 from nano_accel.hooks.chain import Order
 from nano_accel.system import torch_private
 from nano_accel.system.patching import patched
-
-_SCATTERED = "a split table"
 
 
 @contextlib.contextmanager
@@ -27,7 +25,7 @@ def split(job: Job, tables: list[Table]) -> Iterator[None]:
     group = owners.group
     job.hooks.backward.add(Order.EMBEDDINGS, RowGradientSync(owners).backward)
     job.hooks.steps.add(Order.EMBEDDINGS, functools.partial(shard_step.sharded_step, owners))
-    job.scattered.add(_SCATTERED)
+    job.scattered.add(SCATTERED)
     try:
         with patched(group, "answer", owners.serve), guard.guarding(owners):
             _scatter(owners)
@@ -40,7 +38,8 @@ def split(job: Job, tables: list[Table]) -> Iterator[None]:
                 job.parts[storage.number] = storage.by_rank()
             else:
                 group.all_gather(storage.by_rank(), f"making {storage.table.name} whole")
-        job.scattered.discard(_SCATTERED)
+        job.scattered.discard(SCATTERED)
+        job.gathered.discard(SCATTERED)
 
 
 def _scatter(owners: Owners) -> None:
