@@ -69,10 +69,3 @@ def gemm_dtype(*tensors: Any) -> torch.dtype | None:
         return torch.bfloat16 if torch.get_autocast_dtype("cpu") is torch.bfloat16 else None
     dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
     return dtypes.pop() if len(dtypes) == 1 else None
-
-
-def square(value: Any) -> int | None:
-    """The one size for both dimensions of an image, however it was given. None if there is none."""
-    sizes = tuple(value) if isinstance(value, (tuple, list)) else (value,)
-    is_one = len(sizes) in (1, 2) and sizes[0] == sizes[-1] and type(sizes[0]) is int
-    return sizes[0] if is_one and sizes[0] >= 0 else None

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from nano_accel.autotune import magnitude
 from nano_accel.ops import layouts
@@ -105,11 +105,6 @@ def candidates_for(call: Call, dtype: torch.dtype, lowers: bool) -> Candidates:
         lowers,
         timed=lambda: (0.0, *call.tensors),
     )
-
-
-def needs(layer_type: type[nn.Module], models: Sequence[nn.Module]) -> str | None:
-    found = any(isinstance(layer, layer_type) for model in models for layer in model.modules())
-    return None if found else f"the model has no {layer_type.__name__}"
 
 
 def _in_pytorch(call: Call, p: float, x: Tensor, *others: Tensor) -> Any:

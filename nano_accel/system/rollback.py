@@ -3,36 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nano_accel.system import random_state
-from nano_accel.system.snapshot import Change, Snapshot
-
-
-class Effects(NamedTuple):
-    """What a rollback has undone."""
-
-    changes: list[Change]
-    # Each tensor or array that was written to, with its new contents.
-    writes: list[tuple[Any, Any]]
-    generators: random_state.States
+from nano_accel.system.snapshot import Snapshot
 
 
 class Rollback:
-    """The shallow state of `objects`, the contents of `memory`, and the global generators.
+    """The shallow state of `objects`, the contents of `memory`, and the global generators."""
 
-    `only_torch` leaves out Python's and NumPy's generators, which are slow to read.
-    """
-
-    def __init__(
-        self, objects: Iterable[Any], memory: Iterable[Any] = (), *, only_torch: bool = False
-    ) -> None:
-        self._snapshot = Snapshot(objects)
-        self._generators = {"torch": torch.default_generator} if only_torch else None
-        self.random_states = random_state.get(self._generators)
+    def __init__(self, objects: Iterable[Any], memory: Iterable[Any] = ()) -> None:
+        self._snapshot, self._random_states = Snapshot(objects), random_state.get()
         self._copies: dict[int, tuple[Any, Any]] = {}
         for each in memory:
             self.save(each)
@@ -42,18 +26,15 @@ class Rollback:
         if id(memory) not in self._copies:
             self._copies[id(memory)] = memory, _copy(memory)
 
-    def restore(self) -> Effects:
+    def restore(self) -> None:
         """It may be called again, and always goes back to the same state."""
-        changes, states = self._snapshot.restore(), random_state.get(self._generators)
-        random_state.put(self.random_states, self._generators)
-        written = [(now, old) for now, old in self._copies.values() if not _is_equal(now, old)]
-        effects = Effects(changes, [(now, _copy(now)) for now, _ in written], states)
-        for now, old in written:
+        self._snapshot.restore()
+        random_state.put(self._random_states)
+        for now, old in [pair for pair in self._copies.values() if not _is_equal(*pair)]:
             if isinstance(now, Tensor):
                 now.data.copy_(old)
             else:
                 now[...] = old
-        return effects
 
 
 def _copy(memory: Any) -> Any:

@@ -198,11 +198,6 @@ def collates_by_stacking() -> bool:
     return table.get(Tensor) is collate.collate_tensor_fn and not issubclass(tuple, tuple(table))
 
 
-def argument_names(operator: Any) -> list[str]:
-    """The positional arguments' names, for an operator seen by a dispatch mode."""
-    return [argument.name for argument in operator._schema.arguments]
-
-
 def has_own_step_hooks(optimizer: Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
@@ -220,10 +215,6 @@ def written_arguments(operator: Any) -> list[tuple[int, str]]:
 
 def own_parameters(module: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in module._parameters.values() if parameter is not None]
-
-
-# What `torch.distributions` checks its arguments with.
-is_all_true = torch._is_all_true
 
 
 # Where a loader with `persistent_workers` keeps its processes between epochs.

@@ -17,15 +17,6 @@ def test_objects_memory_and_generators_go_back_as_often_as_asked():
             tensor += 1
         array += 3
         numbers.append((torch.rand(()).item(), random.random(), np.random.rand()))
-        effects = rollback.restore()
+        rollback.restore()
         assert (owner.count, tensor.tolist(), array.tolist()) == (0, [0, 0], [0, 0])
-        assert [change.new for change in effects.changes] == [{"count": 1}]
-        assert [new.tolist() for _, new in effects.writes] == [[3, 3], [2, 2]]
     assert numbers[0] == numbers[1]
-
-
-def test_the_slow_generators_can_be_left_out():
-    rollback = Rollback([], only_torch=True)
-    of_torch, of_python = torch.rand(()), random.random()
-    rollback.restore()
-    assert torch.rand(()) == of_torch and random.random() != of_python

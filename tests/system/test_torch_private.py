@@ -204,18 +204,18 @@ def test_a_change_to_default_collate_is_seen(monkeypatch):
     assert torch.utils.data.default_collate([(1,)]) == "own"
 
 
-def test_a_dispatch_mode_sees_operators_with_named_arguments():
+def test_a_dispatch_mode_sees_operators():
     seen = []
 
     class Mode(torch_private.DispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            seen.append(torch_private.argument_names(operator))
+            seen.append(operator)
             return operator(*args, **(kwargs or {}))
 
     x = torch.ones(1)
     with Mode():
         x.mul(x)
-    assert seen == [["self", "other"]]
+    assert seen == [torch.ops.aten.mul.Tensor]
 
 
 def test_an_operator_declares_what_it_writes():
@@ -227,19 +227,6 @@ def test_own_parameters_leave_out_absent_ones_and_childrens():
     layer = nn.Linear(1, 1, bias=False)
     layer.child = nn.Linear(1, 1)
     assert list(map(id, torch_private.own_parameters(layer))) == [id(layer.weight)]
-
-
-def test_distributions_check_their_arguments_with_is_all_true():
-    seen = []
-
-    class Mode(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            seen.append(function)
-            return function(*args, **(kwargs or {}))
-
-    with Mode():
-        torch.distributions.Normal(0.0, 1.0, validate_args=True)
-    assert torch_private.is_all_true in seen
 
 
 def test_a_persistent_loader_keeps_its_iterator():

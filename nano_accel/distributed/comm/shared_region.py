@@ -40,7 +40,3 @@ class Region:
                 if os.path.samestat(os.stat(address[0]), address[1]):
                     region = cls(os.open(address[0], os.O_RDWR))
         return region if all(group.barrier(_PURPOSE, region is not None)) else None
-
-    def private(self) -> mmap.mmap:
-        """A copy-on-write mapping: it costs nothing until read, and writes stay in this process."""
-        return mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_COPY)

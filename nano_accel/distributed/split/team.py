@@ -72,8 +72,9 @@ def table_gradient(stage: Stage, place: int, parts: Sequence[tuple[Tensor, Tenso
 
 # On one core, roughly.
 _MACS_A_SECOND, _SECONDS_A_STEP, _SECONDS_A_ROUND = 40e9, 40e-6, 500e-6
-# A worker's arithmetic must take this many times what sharing costs.
-_LEAST_RATIO = 10
+# A worker's arithmetic must take this many times what sharing costs. From 10 to 20 times, a shared
+# step was up to 1.6 times as long as one on threads: the estimate leaves out the cold caches.
+_LEAST_RATIO = 25
 
 
 def worth(plan: partition.Plan, team: Team) -> float:
