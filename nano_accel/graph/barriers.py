@@ -17,6 +17,7 @@ from nano_accel.system.patching import patched
 
 # Each computes all that one thread's model calls have deferred.
 _settlers: set[Callable[[], None]] = set()
+_trusted: bytes | None = None
 
 
 def _before_apply(_: Any) -> property:
@@ -117,14 +118,20 @@ def guarded(settle: Callable[[], None]) -> Iterator[None]:
         _settlers.discard(settle)
 
 
+def trust(folder: str) -> None:
+    """Of an extension that we have loaded ourselves, and never hand a deferred tensor."""
+    global _trusted
+    _trusted = os.fsencode(os.path.join(folder, ""))
+
+
 def obstacle() -> str | None:
     """Why nothing may be deferred in this process."""
-    return _obstacle(native_library.call("objects_loaded"))
+    return _obstacle(native_library.call("objects_loaded"), _trusted)
 
 
 @functools.lru_cache(maxsize=1)
-def _obstacle(objects_loaded: int) -> str | None:
-    if extension := native_library.call("tensor_extension"):
+def _obstacle(objects_loaded: int, trusted: bytes | None) -> str | None:
+    if extension := native_library.call("tensor_extension", trusted):
         return (
             f"{extension.decode(errors='replace')} can read a tensor's memory past PyTorch's hooks"
         )

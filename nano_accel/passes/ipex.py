@@ -70,7 +70,7 @@ class _Kernels:
         self._failed = False
 
     def __str__(self) -> str:
-        count = sum(layer is not None for layer in self._layers.values())
+        count = self._job.report.uses.get(Ipex.name, 0)  # with those of the caller's own share
         version = ipex_import.package().__version__
         return f"ipex.optimize {version} runs {count} shapes of linear layer and convolution"
 
@@ -113,7 +113,10 @@ class _Kernels:
                 f"own kernels run instead.\n{_VERSIONS}"
             )
             return None
-        return layer if layer.is_optimized else None
+        if not layer.is_optimized:
+            return None
+        self._job.report.count(Ipex.name)
+        return layer
 
 
 def _is_ordinary(tensor: Any) -> bool:

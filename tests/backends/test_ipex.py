@@ -1,5 +1,4 @@
-"""Against the real package. Importing it replaces kernels for good, so `make test-ipex` gives this
-file a process of its own."""
+"""Against the real package, which `make test-ipex` installs."""
 
 import copy
 import importlib.util
@@ -17,6 +16,7 @@ from torch import nn
 
 from nano_accel import NanoAccelWarning, accelerate
 from nano_accel.backends.ipex import ipex_import
+from nano_accel.graph import barriers
 
 pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec(ipex_import.NAME), reason="make test-ipex"),
@@ -168,3 +168,10 @@ call(torch.nn.Linear(2, 2))
 assert state() == before and "runs 1 shapes" in call.report.applied["use_ipex"]
 """
     assert subprocess.check_output([sys.executable, "-c", script]) == b""
+
+
+@pytest.mark.usefixtures("kernels")
+def test_later_calls_have_the_graph_and_are_shared():
+    check(make, 1)
+    oracle.check(make, 2, dtype=torch.float32, tolerance=1e-4)
+    assert barriers.obstacle() is None

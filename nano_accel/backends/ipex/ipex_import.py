@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from nano_accel.graph import barriers
 from nano_accel.system import cpus, random_state
 
 NAME = "intel_extension_for_pytorch"
@@ -67,9 +68,11 @@ def _version() -> str | None:
 def _failed_import(version: str) -> str | None:
     try:
         with _patches_undone(), random_state.kept(), quietly():
-            importlib.import_module(NAME)
+            ipex = importlib.import_module(NAME)
     except (Exception, SystemExit) as error:
         return f"importing IPEX {version} raised {type(error).__name__}: {str(error):.200}"
+    for folder in getattr(ipex, "__path__", ()):
+        barriers.trust(folder)  # or the process's later calls would go without the graph
     return None
 
 

@@ -17,8 +17,9 @@ void nano_use_openmp(void *gomp_parallel, void *get_thread_num, void *get_num_th
 bool nano_allocator_install(void);
 void nano_allocator_uninstall(void);
 
-// The file of a loaded extension that takes tensors from Python itself, or null.
-const char *nano_tensor_extension(void);
+// The file of a loaded extension that takes tensors from Python itself, or null. It passes over
+// the files whose path begins with `trusted`, which may be null.
+const char *nano_tensor_extension(const char *trusted);
 
 // Grows whenever a shared object is loaded.
 long nano_objects_loaded(void);

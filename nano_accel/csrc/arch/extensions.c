@@ -27,22 +27,30 @@ static bool imports_tensor_access(const Object *object, Elf64_Sxword table, Elf6
   return false;
 }
 
-static int check(Object *object, size_t size, void *found) {
-  if (!find_segment(object, PT_DYNAMIC, NULL) ||
+typedef struct {
+  const char *trusted;
+  const char *found;
+} Search;
+
+static int check(Object *object, size_t size, void *data) {
+  Search *search = data;
+  const char *trusted = search->trusted;
+  if ((trusted && strncmp(object->dlpi_name, trusted, strlen(trusted)) == 0) ||
+      !find_segment(object, PT_DYNAMIC, NULL) ||
       !links_to_python_bindings(object, dynamic_table(object, DT_STRTAB))) {
     return 0;
   }
   if (imports_tensor_access(object, DT_JMPREL, DT_PLTRELSZ) ||
       imports_tensor_access(object, DT_RELA, DT_RELASZ)) {
-    *(const char **)found = object->dlpi_name;
+    search->found = object->dlpi_name;
   }
-  return *(const char **)found != NULL;
+  return search->found != NULL;
 }
 
-const char *nano_tensor_extension(void) {
-  const char *found = NULL;
-  dl_iterate_phdr(check, &found);
-  return found;
+const char *nano_tensor_extension(const char *trusted) {
+  Search search = {trusted, NULL};
+  dl_iterate_phdr(check, &search);
+  return search.found;
 }
 
 static int read_count(Object *object, size_t size, void *count) {
