@@ -70,9 +70,13 @@ def main() -> None:
         DataLoader(clicks(args.users, args.items, steps * BATCH), batch_size=BATCH)
         for steps in (args.steps, 4)
     ]
-    fast = accelerate(train, num_processes=args.num_processes, shard_embeddings=True)
+    # With tuning, a model this small would stay in one process.
+    fast = accelerate(
+        train, num_processes=args.num_processes, shard_embeddings=True, disable=["tuning"]
+    )
     print(f"plain test accuracy {train(copy.deepcopy(model), *loaders):.1%}", flush=True)
     print(f"split test accuracy {fast(model, *loaders):.1%}\n\n{fast.report}")
+    print(fast.report.applied.get("shard_embeddings", "With one process nothing is split."))
 
 
 if __name__ == "__main__":

@@ -50,7 +50,8 @@ def test_the_recommender_learns_the_same_with_split_tables():
     done = run("recommender.py", "--users 501 --items 80 --steps 40")
     plain, split = map(float, re.findall(r"test accuracy ([\d.]+)%", done.stdout))
     assert plain > 90 and abs(split - plain) < 0.5
-    assert "users is split, at most 251 of 501 rows" in done.stdout
+    assert re.search(r"users is split, at most \d+ of 501 rows", done.stdout)
+    assert "44 calls shared" in done.stdout
     assert done.stdout.count(" is split") == 3 and "Warning" not in done.stderr
 
 
@@ -119,7 +120,7 @@ def test_a_pretrained_text_model_is_fine_tuned():
         pytest.skip(f"the model hub can't be reached: {error}")
     output = run("finetune_text.py", "--lines 40").stdout
     assert "step 2/2: loss 0." in output
-    assert "fused steps for AdamW" in output
+    assert re.search("applied.*fused", output)
     assert "test accuracy" in output
 
 

@@ -51,8 +51,8 @@ def _stacked(arrays: Sequence[Any]) -> Tensor | None:
             return None
         if len({(each.dtype, each.shape, each.strides) for each in arrays}) > 1:
             return None
-    elif _handler(type(first)) != "collate_numpy_scalar_fn":
-        return None
+    elif _handler(type(first)) != "collate_numpy_scalar_fn" or first.dtype.char == "?":
+        return None  # some versions of PyTorch refuse NumPy's bools
     if first.dtype.char not in "?bBhilefd" or not first.dtype.isnative:
         return None
     # The clone has PyTorch's own memory, which no array can reach.

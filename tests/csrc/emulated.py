@@ -10,8 +10,11 @@ import struct
 import subprocess
 
 from nano_accel.csrc import build
-from nano_accel.system.native_library import Library
+from nano_accel.system import torch_private
+from nano_accel.system.native_library import PATH, Library
 
+# It leaves memory copy-on-write, and is not the one that the tests replace.
+_storage_address = torch_private.storage_address
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 # A request is a function's number, a size, and that much of the arena. The arena holds the result,
 # then the arguments as a struct, then what they point to.
@@ -43,7 +46,7 @@ class Emulated(Library):
 
     def note(self, tensor):
         storage = tensor.untyped_storage()
-        self._blocks[storage.data_ptr()] = storage.nbytes(), storage
+        self._blocks[_storage_address(tensor)] = storage.nbytes(), storage
 
     def forget(self):
         self._blocks = {}
@@ -76,6 +79,12 @@ class Emulated(Library):
         (self._base,) = struct.unpack("q", self._server.stdout.read(8))
         self.forget()
         return manifest
+
+    def _bind(self, name):
+        """What looks at this process is not for the emulator."""
+        if name in ("objects_loaded", "tensor_extension"):
+            return Library(PATH)._bind(name)
+        return super()._bind(name)
 
     def _use_openmp(self):
         """The server has."""

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from nano_accel.autotune import contention
 from nano_accel.csrc import build
 from nano_accel.ops import adam
-from nano_accel.system import native_library
+from nano_accel.system import native_library, torch_private
 from nano_accel.system.native_library import Library
 
 VARIANTS = native_library.loaded().variants if native_library.loaded() else []
@@ -68,8 +68,9 @@ def library(built, monkeypatch):
     monkeypatch.setattr(built, "_workspace", workspace)
     if isinstance(built, emulated.Emulated):
         built.forget()
-        address = torch.Tensor.data_ptr
-        monkeypatch.setattr(torch.Tensor, "data_ptr", lambda x: built.note(x) or address(x))
+        for owner, name in (torch.Tensor, "data_ptr"), (torch_private, "storage_address"):
+            address = getattr(owner, name)
+            monkeypatch.setattr(owner, name, lambda x, get=address: built.note(x) or get(x))
     yield built
     assert all(guard.eq(255).all() for guard in guards)
 
