@@ -64,7 +64,8 @@ class Emulated(Library):
         cases.append(_case(len(cases), "nano_cpu_supports", supports))
         self._symbols.append("nano_cpu_supports")
         program = self.path.with_name("server")
-        command = [COMPILER, "-fopenmp", f"-I{build.SOURCES}", "-o", program, "-x", "c", "-"]
+        flags = "-fopenmp", "-DVARIANT=neon", "-Werror=implicit-function-declaration"
+        command = [COMPILER, *flags, f"-I{build.SOURCES}", "-o", program, "-x", "c", "-"]
         headers = (f'#include "api/{file.name}"' for file in build.SOURCES.glob("api/*.h"))
         source = SERVER.replace("CASES", "\n".join(cases)).replace("HEADERS", "\n".join(headers))
         subprocess.run(
