@@ -107,7 +107,7 @@ def test_a_random_graph_gives_plains_values_gradients_and_errors(part, monkeypat
     assert used >= {"pointwise", "attention", "batch_norm", "convolution", "skipped_rows"}
 
 
-@pytest.mark.parametrize("part", range(2))
+@pytest.mark.parametrize("part", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_so_does_one_that_workers_share(part, workers):
     fast = accelerate(exercise, num_processes=workers, disable=["allocator", "tuning"])
     shared, failures = 0, []

@@ -48,7 +48,10 @@ def kill_in_a_save(processes, folder):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("processes, kills", [(1, 20), pytest.param(2, 2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "processes, kills",
+    [(1, 6), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(1, 20), (2, 2)])],
+)
 def test_a_run_that_is_killed_again_and_again_ends_bit_for_bit_equal(tmp_path, processes, kills):
     kills = int(os.environ.get("NANO_ACCEL_KILLS", kills))
     steps, chance, folder = STEPS_A_KILL * kills + 60, random.Random(0), tmp_path / "killed"

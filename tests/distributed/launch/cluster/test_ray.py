@@ -63,6 +63,7 @@ def test_a_cluster_of_two_nodes(hosts, quiet, tmp_path):
     assert (tmp_path / "held").read_text().split() == checks
 
 
+@pytest.mark.slow
 def test_without_a_cluster_a_local_one_is_started(hosts, quiet, tmp_path):
     checks = [
         "a_node_is_known_as_silent_when_the_lifeline_is_the_last_to_time_out",
