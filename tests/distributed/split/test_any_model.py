@@ -146,8 +146,8 @@ def test_an_error_in_one_workers_rows_is_the_plain_error(workers):
         for ids in loader:
             try:
                 outcomes.append(model(ids).sum().item())
-            except IndexError as error:
-                outcomes.append(str(error))
+            except (IndexError, RuntimeError) as error:  # the second is from IPEX's kernel
+                outcomes.append(repr(error))
         return outcomes
 
     def make():
