@@ -111,10 +111,9 @@ def _ask(entry: _Entry, key: Hashable) -> int:
 
 def _make_room(nbytes: int, turn_start: int) -> bool:
     """Layers run in a cycle, so only what has missed a whole turn of it may go."""
-    entries = [*(_entries or {}).values()]
-    if sum(entry.nbytes for entry in entries) + nbytes <= _MOST_BYTES:
+    if kept_bytes() + nbytes <= _MOST_BYTES:
         return True
-    for entry in entries:
+    for entry in [*(_entries or {}).values()]:
         if entry.nbytes and entry.asked < turn_start:
             entry.forms, entry.nbytes = {}, 0
     return kept_bytes() + nbytes <= _MOST_BYTES

@@ -68,7 +68,7 @@ class Stage:
         """Whether plain would save that input for a backward from those outputs."""
         return any(
             ~place in (step.operands[n] for n in step.operation.saves)
-            and any(self.reach.get(value, frozenset()) & {*outputs} for value in step.outputs)
+            and any(self._is_reached(value, outputs) for value in step.outputs)
             for step in self.steps
         )
 
@@ -97,7 +97,10 @@ class Stage:
 
     def reached(self, outputs: Collection[int]) -> list[int]:
         """The places of the inputs that get a gradient from those outputs."""
-        return [~v for v, own in self.reach.items() if v < 0 and not own.isdisjoint(outputs)]
+        return [~value for value in self.reach if value < 0 and self._is_reached(value, outputs)]
+
+    def _is_reached(self, value: int, outputs: Collection[int]) -> bool:
+        return value in self.reach and not self.reach[value].isdisjoint(outputs)
 
     @functools.cached_property
     def _ends(self) -> list[list[int]]:
