@@ -1,4 +1,4 @@
-"""Changes tensors in place that may share memory, as the gradients of a sum's terms do."""
+"""The memory that tensors cover. They may share it, as the gradients of a sum's terms do."""
 
 from __future__ import annotations
 
@@ -7,6 +7,11 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from a tensor's first to its last, gaps included."""
+    return 1 + sum(max(n - 1, 0) * step for n, step in zip(shape, strides, strict=True))
 
 
 def overlap(tensors: Sequence[Tensor]) -> bool:

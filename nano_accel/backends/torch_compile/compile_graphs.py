@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from nano_accel.hooks import patches
 from nano_accel.hooks.calls import Args, Kwargs
-from nano_accel.system import torch_private
+from nano_accel.system import aliases, torch_private
 from nano_accel.system.patching import patched
 
 
@@ -91,10 +91,8 @@ def admitting(admits: Callable[[Graph, Args], bool]) -> Iterator[None]:
 def _trial(run: Callable[..., Any], inputs: Args) -> tuple[Tensor, Any]:
     def fresh(tensor: Tensor) -> Tensor:
         # With the very strides that the graph was compiled for, which `clone` may not keep.
-        reach = 1 + sum(
-            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-        memory = tensor.as_strided([reach if tensor.numel() else 0], [1]).clone()
+        extent = aliases.extent(tensor.shape, tensor.stride()) if tensor.numel() else 0
+        memory = tensor.as_strided([extent], [1]).clone()
         return memory.as_strided(tensor.shape, tensor.stride())
 
     copies = [fresh(x) if isinstance(x, Tensor) else x for x in inputs]

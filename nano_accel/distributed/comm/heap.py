@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from nano_accel.distributed.comm import memfd
-from nano_accel.system import copy_on_write, torch_private
+from nano_accel.system import aliases, copy_on_write, torch_private
 
 _SEGMENT_BYTES, _GROWTH_BYTES, _ALIGNMENT = 256 << 20, 4 << 20, 64
 _MAP_FIXED, _MADV_POPULATE_WRITE = 0x10, 23
@@ -37,7 +37,7 @@ class Block(NamedTuple):
     dtype: torch.dtype
 
     def within(self, memory: mmap.mmap) -> Tensor:
-        count = _reach(self.shape, self.strides)
+        count = aliases.extent(self.shape, self.strides)
         flat = torch.frombuffer(memory, dtype=self.dtype, count=count, offset=self.offset)
         return flat.as_strided(self.shape, self.strides)
 
@@ -120,7 +120,7 @@ class Heap:
         self.segments = [each for each in self.segments if each in _unsealed]
 
     def empty(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-        size = _rounded(_reach(shape, strides) * dtype.itemsize, _ALIGNMENT)
+        size = _rounded(aliases.extent(shape, strides) * dtype.itemsize, _ALIGNMENT)
         found = (each.allocate(size) for each in self.segments)
         if (storage := next((each for each in found if each is not None), None)) is None:
             new = Segment(_rounded(max(size, _SEGMENT_BYTES), mmap.PAGESIZE))
@@ -183,12 +183,8 @@ def populate(memory: mmap.mmap, start: int, end: int) -> None:
 
 
 def _is_alone(tensor: Tensor) -> bool:
-    is_dense = 0 < tensor.numel() == _reach(tensor.shape, tensor.stride())
+    is_dense = 0 < tensor.numel() == aliases.extent(tensor.shape, tensor.stride())
     return is_dense and not (tensor.storage_offset() or torch_private.other_views(tensor))
-
-
-def _reach(shape: Sequence[int], strides: Sequence[int]) -> int:
-    return 1 + sum(max(n - 1, 0) * step for n, step in zip(shape, strides, strict=True))
 
 
 def _rounded(size: int, unit: int) -> int:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from nano_accel.ops.adam import IdleRows
+from nano_accel.system import aliases
 
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -73,8 +74,8 @@ class ShardedStorage:
     def rows_under(self, view: Tensor) -> tuple[int, int]:
         if not view.numel():
             return 0, 0
-        extent = sum((n - 1) * step for n, step in zip(view.shape, view.stride(), strict=True))
-        first, last = (view.element_size() * (view.storage_offset() + n) for n in (0, extent + 1))
+        extent = aliases.extent(view.shape, view.stride())
+        first, last = (view.element_size() * (view.storage_offset() + n) for n in (0, extent))
         row = self.tensor[0].nbytes
         return first // row, -(-last // row)
 
