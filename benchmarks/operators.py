@@ -62,6 +62,16 @@ CASES: dict[str, dict[str, Callable[[], tuple[Any, ...]]]] = {
 }
 
 
+def aggregate_in_pytorch(
+    x: Tensor, source: Tensor, weight: Tensor | None, target: Tensor, base: Tensor | None, rows: int
+) -> Tensor:
+    """What `message_passing.aggregate` computes, in PyTorch's operators."""
+    messages = x.index_select(0, source)
+    if weight is not None:
+        messages = (messages.unflatten(1, (weight.shape[1], -1)) * weight[:, :, None]).flatten(1)
+    return (x.new_zeros(rows, x.shape[1]) if base is None else base).index_add(0, target, messages)
+
+
 def _graph(columns: int, heads: int, learns: bool) -> tuple[Any, ...]:
     source, target = torch.randint(5000, (2, 50_000))
     weight = torch.rand(50_000, heads).requires_grad_(learns)
@@ -71,7 +81,7 @@ def _graph(columns: int, heads: int, learns: bool) -> tuple[Any, ...]:
 # Chains of torch functions that run as one: PyTorch's way, ours, and the cases.
 FUSED: dict[str, tuple[Implementation, Implementation, dict[str, Callable[[], Any]]]] = {
     "aggregate": (
-        message_passing.in_pytorch,
+        aggregate_in_pytorch,
         message_passing.aggregate,
         {
             "50,000 edges x 64": lambda: _graph(64, 1, learns=False),

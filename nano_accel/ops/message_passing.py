@@ -187,13 +187,3 @@ def _indices(tensor: Tensor) -> tuple[Tensor, int, bool]:
 
 def _int32(count: int) -> Tensor:
     return torch.empty(count, dtype=torch.int32, device="cpu")
-
-
-def in_pytorch(
-    x: Tensor, source: Tensor, weight: Tensor | None, target: Tensor, base: Tensor | None, rows: int
-) -> Tensor:
-    """What `aggregate` computes, in PyTorch's operators."""
-    messages = x.index_select(0, source)
-    if weight is not None:
-        messages = (messages.unflatten(1, (weight.shape[1], -1)) * weight[:, :, None]).flatten(1)
-    return (x.new_zeros(rows, x.shape[1]) if base is None else base).index_add(0, target, messages)

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from benchmarks.operators import aggregate_in_pytorch as in_pytorch
 from nano_accel.ops import message_passing
-from nano_accel.ops.message_passing import aggregate, fits, in_pytorch
+from nano_accel.ops.message_passing import aggregate, fits
 from nano_accel.system.patching import patched
 
 pytestmark = pytest.mark.usefixtures("kernels")

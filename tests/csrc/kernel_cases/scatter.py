@@ -1,5 +1,6 @@
 import torch
 
+from benchmarks.operators import aggregate_in_pytorch
 from kernel_cases.comparison import with_gradients
 from nano_accel.ops import message_passing
 
@@ -15,7 +16,7 @@ def aggregate(dtype):
         message_passing._cache = ()  # or another variant's sorting would be used
         yield from with_gradients(
             along_edges(message_passing.aggregate),
-            along_edges(message_passing.in_pytorch),
+            along_edges(aggregate_in_pytorch),
             *(torch.randn(37, columns), torch.randn(edges, heads), torch.randn(41, columns)),
         )
 
