@@ -73,12 +73,9 @@ class Snapshot:
             if id(value) in ids
         ]
 
-    def restore(self) -> list[Change]:
-        """Undoes every change since the snapshot, and gives the changes."""
-        changes = self.changes()
-        for change in changes:
+    def restore(self) -> None:
+        for change in self.changes():
             write(change.owner, change.aspect, change.old)
-        return changes
 
 
 def write(owner: Any, aspect: str, state: Any) -> None:

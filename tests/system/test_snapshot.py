@@ -76,7 +76,8 @@ def test_any_edits_can_be_undone_and_then_repeated(edits):
     for edit in edits:
         exec(edit, dict(vars(world)))
     after = repr(world)
-    changes = taken.restore()
+    changes = taken.changes()
+    taken.restore()
     assert repr(world) == before
     assert bool(changes) == bool(edits)
     assert taken.changes() == []
