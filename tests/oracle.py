@@ -37,6 +37,8 @@ def flatten(value, path="", seen=None):
         if id(value) in seen:
             return {path: f"the same object as {seen[id(value)][0]}"}
         seen[id(value)] = path, value
+    if nn.parameter.is_lazy(value):
+        return {path: "uninitialized"}
     if isinstance(value, torch.Tensor):
         grad = value.grad if value.is_leaf else None
         dense = [t if t is None else t.detach().to_dense() for t in (value, grad)]

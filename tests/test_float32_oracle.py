@@ -32,6 +32,26 @@ def test_workers_give_the_plain_result(name, turn, workers):
     check(LOOPS[name], workers, turn)
 
 
+EXPOSURES = {
+    "NumPy": lambda tensor: tensor.detach().numpy(),
+    "shared": lambda tensor: tensor.untyped_storage().share_memory_(),
+}
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("exposure", EXPOSURES)
+@pytest.mark.parametrize("name", LOOPS)
+def test_tensors_may_be_reachable_past_pytorch(name, exposure, processes):
+    def make():
+        made = LOOPS[name]()
+        for each in oracle.flatten(made).values():
+            if isinstance(each, torch.Tensor):
+                EXPOSURES[exposure](each)
+        return made
+
+    check(make, processes, "first")
+
+
 def test_the_zoo_reaches_every_implementation():
     won, wide = set(), [make for make in LOOPS.values() if make.__module__ == layers.__name__]
     with forcing.native_calls() as seen:

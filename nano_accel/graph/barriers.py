@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,11 +15,12 @@ import torch
 from nano_accel.graph import deferred
 from nano_accel.hooks import patches, seats
 from nano_accel.system import native_library, pytree, torch_private
-from nano_accel.system.patching import patched
+from nano_accel.system.patching import Shared, patched
 
 # Each computes all that one thread's model calls have deferred.
 _settlers: set[Callable[[], None]] = set()
 _trusted: bytes | None = None
+_EXPORT = torch.utils.dlpack.to_dlpack
 
 
 def _before_apply(_: Any) -> property:
@@ -56,6 +59,29 @@ def _before_call(plain: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+@contextlib.contextmanager
+def _before_imported_export() -> Iterator[None]:
+    """After `from torch.utils.dlpack import to_dlpack`, a module does not look it up in torch."""
+    with contextlib.ExitStack() as undo:
+        for module, name in _names_of_export(sys.getrefcount(_EXPORT)):
+            if vars(module).get(name) is _EXPORT:
+                undo.enter_context(patched(module, name, _before_call(_EXPORT)))
+        yield
+
+
+@functools.lru_cache(maxsize=1)
+def _names_of_export(references: int) -> list[tuple[types.ModuleType, str]]:
+    """The search takes milliseconds, so it is repeated only if the count of references differs."""
+    return [
+        (module, name)
+        for path, module in sys.modules.copy().items()
+        if type(module) is types.ModuleType
+        and path.partition(".")[0] not in ("torch", "nano_accel")
+        for name, value in vars(module).copy().items()
+        if value is _EXPORT
+    ]
+
+
 def _before_start(plain: Callable[..., Any]) -> Callable[..., Any]:
     def start(*args: Any, **kwargs: Any) -> Any:
         _settle()
@@ -84,6 +110,7 @@ def _settle() -> None:
 
 
 _PATCHES = [
+    Shared(_before_imported_export),
     patches.shared(torch_private.ON_APPLY, _before_apply),
     *(patches.shared(name, _before_call) for name in torch_private.HIDDEN_CALLS),
     *(patches.shared(name, _before_start) for name in torch_private.TRANSFORM_STARTS),

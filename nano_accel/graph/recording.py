@@ -45,6 +45,8 @@ class Recording:
         # The storages of the inputs, by their addresses.
         self._read: set[int] = set()
         self._written: set[int] = set()
+        # The inputs that may change past PyTorch, as they were when they were read.
+        self._exposed: dict[int, Tensor] = {}
 
     @property
     def has_writes(self) -> bool:
@@ -116,6 +118,7 @@ class Recording:
             self._saved.add(self._bases[number if place == OUTPUT else numbers[place]])
         for place in call.writes:
             self._written.add(_address(operands[place]))
+            self._exposed.pop(numbers[place], None)
         if not signature.in_place:
             target = deferred.placeholder_for(self, number, call.output)
         else:
@@ -131,8 +134,9 @@ class Recording:
         number, meta = len(self.entries), Meta.of(tensor)
         if is_held:
             self._read.add(_address(tensor))
+            copy_on_write.note_holders(tensor)
             if type(tensor) is Tensor and copy_on_write.has_outside_writers(tensor):
-                tensor = _with_values(tensor, tensor.detach().clone())
+                self._exposed[number] = tensor.detach().clone()
             else:
                 self._numbers[id(tensor)] = number
         self.entries.append(Input(meta, is_held))
@@ -142,6 +146,7 @@ class Recording:
 
     def outlive_call(self) -> None:
         """No mode sees the loop's functions, so from here on the inputs may change unseen."""
+        self._undo_outside_writes()
         self.copies = {}
         for number, tensor in self.inputs.items():
             self.copies[number] = (
@@ -153,6 +158,7 @@ class Recording:
 
     def inputs_as_recorded(self) -> tuple[dict[int, Tensor], list[Tensor]]:
         """Also gives those of them that count as changed in place once they have been used."""
+        self._undo_outside_writes()
         inputs, stale = dict(self.inputs), []
         for number, (copy, version) in (self.copies or {}).items():
             tensor = inputs[number]
@@ -164,6 +170,12 @@ class Recording:
             elif not copy_on_write.is_unchanged(tensor, copy):
                 inputs[number] = _with_values(tensor, copy)
         return inputs, stale
+
+    def _undo_outside_writes(self) -> None:
+        for number, copy in self._exposed.items():
+            if not copy_on_write.is_unchanged(self.inputs[number], copy):
+                self.inputs[number] = _with_values(self.inputs[number], copy)
+        self._exposed = {}
 
     def extend(self, function: Any, args: Any, kwargs: Any) -> Any:
         if self.copies is None or not self.is_open:

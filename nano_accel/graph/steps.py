@@ -112,7 +112,8 @@ def _convolution(
     call: Call, context: Context, rows: Any, x: Tensor, weight: Tensor, bias: Any = None
 ) -> Tensor:
     settings, margins, is_flat = call.options["settings"], call.options.get("margins"), x.dim() == 3
-    x = layouts.channels_last(x)
+    source = x
+    x = copy = layouts.channels_last(source)
     if is_flat:
         x, weight = x.unsqueeze(2), weight.unsqueeze(2)
     if x.shape[1] == 1:  # only its strides tell PyTorch that the result is to be NHWC
@@ -127,6 +128,7 @@ def _convolution(
         weight = layouts.with_contiguous_gradient(weight)
         output = plain(F.pad(x, margins) if margins else x, weight, bias, **settings)
     context.note("channels_last")
+    output = layouts.following(output, source, copy)
     return output.squeeze(2) if is_flat else output
 
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel.autotune import magnitude
-from nano_accel.ops import arithmetic, frozen, gemm, layouts
+from nano_accel.ops import arithmetic, gemm, layouts
 from nano_accel.ops.candidates import (
     Candidates,
     Implementation,
@@ -272,14 +272,9 @@ def _convolve(
     bias: Tensor | None,
 ) -> Tensor:
     """`stand_in` takes a weight that is not finite: we multiply the padding, which oneDNN skips."""
-    if stand_in is not None and not _is_finite(weight):
+    if stand_in is not None and not math.isfinite(weight.detach().sum()):
         return stand_in(x, weight, bias)
     return function.apply(algorithm, s, x.bfloat16() if s.bf16 else x, weight, bias)
-
-
-def _is_finite(weight: Tensor) -> bool:
-    total = weight.detach().sum
-    return math.isfinite(total() if weight.requires_grad else frozen.derived(weight, "sum", total))
 
 
 class Convolution(torch.autograd.Function):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nano_accel.ops import arithmetic, frozen, layouts
+from nano_accel.ops import arithmetic, layouts
 from nano_accel.ops.candidates import Implementation
 from nano_accel.ops.epilogue import Epilogue
 from nano_accel.system import native_library
@@ -24,12 +24,6 @@ _MOST_PERCENT = 60
 _MOST_PERCENT_OF_ROWS = 90
 # With a side below this, rounding the other operand costs more than a coarse product saves.
 _FEWEST_TO_ROUND = 32
-# With more rows, packing the right factor is too small a part of the work to spend memory on.
-_MOST_ROWS_TO_KEEP = 1024
-# Fresh memory costs as much as packing this many times, so a short call keeps nothing. With few
-# rows packing is half the work, and the tuner must see the product without it.
-_FEWEST_USES_TO_KEEP, _FEW_ROWS = 12, 32
-_NO_PROGRAM = None, 0, None, None, None
 
 
 def multiply(
@@ -47,39 +41,23 @@ def multiply(
     return out
 
 
-@dataclasses.dataclass(frozen=True)
-class ByWeight:
-    """`multiply` with the same result, where `right` is a layer's weight."""
-
-    # Whether the weight gets no gradient. Its packed form is then kept.
-    is_frozen: bool
-    epilogue: Epilogue | None = None
-
-    def __call__(
-        self,
-        left: Tensor,
-        right: Tensor,
-        bias: Tensor | None,
-        dtype: torch.dtype,
-        rows: Tensor | None = None,
-    ) -> Tensor:
-        if not dtype is left.dtype is right.dtype is torch.float32:
-            return multiply(left, right, bias, dtype, rows)
-        count = left.shape[0]
-        shape = count if rows is None else rows.shape[0], *right.shape
-        packed = (
-            _packed(right, shape) if self.is_frozen and shape[0] <= _MOST_ROWS_TO_KEEP else None
-        )
-        if packed is None and self.epilogue is None:
-            return multiply(left, right, bias, dtype, rows)
-        out = layouts.floats(count, shape[2])
-        given = matrix(left, rows), matrix(right), packed, bias, out, count, shape
-        compute = functools.partial(native_library.call, "fused_gemm", *given)
-        if self.epilogue is None:
-            compute(_NO_PROGRAM)
-        else:
-            self.epilogue.run_with(out, compute)
-        return out
+def multiply_with(
+    epilogue: Epilogue,
+    left: Tensor,
+    right: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    rows: Tensor | None = None,
+) -> Tensor:
+    """`multiply` with the same result. In float32 it runs the epilogue as it goes."""
+    if not dtype is left.dtype is right.dtype is torch.float32:
+        return multiply(left, right, bias, dtype, rows)
+    count = left.shape[0]
+    shape = count if rows is None else rows.shape[0], *right.shape
+    out = layouts.floats(count, shape[2])
+    given = matrix(left, rows), matrix(right), bias, out, count, shape
+    epilogue.run_with(out, functools.partial(native_library.call, "fused_gemm", *given))
+    return out
 
 
 def multiply_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -89,16 +67,6 @@ def multiply_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     shape = x.numel() // depth, depth, width
     native_library.call("few_rows_gemm", x.contiguous(), weight.contiguous(), bias, out, shape)
     return out
-
-
-def _packed(right: Tensor, shape: tuple[int, ...]) -> Tensor | None:
-    def pack() -> Tensor:
-        packed = layouts.floats(native_library.call("packed_factor_floats", shape))
-        native_library.call("pack_factor", matrix(right), packed, shape)
-        return packed
-
-    after = 1 if shape[0] < _FEW_ROWS else _FEWEST_USES_TO_KEEP
-    return frozen.kept(right, "packed", right.nbytes, pack, after)
 
 
 def multiply_transposed(left: Tensor, right: Tensor, rows: Tensor) -> Tensor:

@@ -84,3 +84,28 @@ class Relaid(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad.contiguous() if ctx.is_contiguous else grad, None
+
+
+def following(output: Tensor, source: Tensor, copy: Tensor) -> Tensor:
+    """The result of a convolution that has saved `copy`, where plain's saves `source`.
+
+    A model's input may be overwritten through `.data` or NumPy, and plain's backward reads that.
+    """
+    is_saved = output.requires_grad and not (source.requires_grad or source.is_inference())
+    if copy is source or not is_saved or torch.is_autocast_enabled("cpu"):
+        return output
+    return _CopiedAgain.apply(output, source.data, copy.data)
+
+
+class _CopiedAgain(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, source: Tensor, copy: Tensor) -> Tensor:
+        ctx.save_for_backward(source, copy)
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        source, copy = ctx.saved_tensors
+        with torch_private.unobserved():
+            copy.data.copy_(source)
+        return grad, None, None

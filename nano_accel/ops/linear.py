@@ -55,15 +55,18 @@ def candidates_with(
     products |= _own_products(epilogue)
     if dtype is torch.float32:
         products |= _coarse_products()
-    own = gemm.ByWeight(_is_frozen(weight), epilogue)
     implementations: dict[str, Implementation] = {"PyTorch": functools.partial(_plain, epilogue)}
-    implementations |= {n: functools.partial(_linear, f, own, dtype) for n, f in products.items()}
+    implementations |= {
+        n: functools.partial(_linear, f, epilogue, dtype) for n, f in products.items()
+    }
     key = f"linear {inputs} to {out} on {magnitude(rows)} {dtype}"
     key += ", then a pass" * (epilogue is not None)
-    key += ", frozen" * (own.is_frozen and input.requires_grad and torch.is_grad_enabled())
+    key += ", frozen" * (
+        not weight.requires_grad and input.requires_grad and torch.is_grad_enabled()
+    )
     may_skip = dtype is torch.float32 and rows * inputs * out >= _FEWEST_TO_SKIP
     may_skip = may_skip and rows * max(inputs, out) <= gemm.MOST_SPARSE_VALUES
-    then = functools.partial(_with_zeros, own) if may_skip else None
+    then = functools.partial(_with_zeros, epilogue) if may_skip else None
     return Candidates(key, (input, weight, bias), implementations, _NATIVE, lowers=True, then=then)
 
 
@@ -80,7 +83,7 @@ def _for_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Candidates 
         return None
     ours: Implementation = gemm.multiply_few_rows
     if not weight.is_contiguous():
-        ours = functools.partial(_linear, gemm.multiply, gemm.ByWeight(is_frozen=True), x.dtype)
+        ours = functools.partial(_linear, gemm.multiply, None, x.dtype)
     key = f"linear {inputs} to {out} on {magnitude(rows)} few rows"
     key += ", transposed" * (not weight.is_contiguous())
     return Candidates(key, operands, {"PyTorch": F.linear, "GEMM": ours}, _NATIVE)
@@ -106,13 +109,13 @@ def _coarse_products() -> dict[str, Implementation]:
     return products
 
 
-def _with_zeros(own: gemm.ByWeight, first: Candidates, fastest: str) -> Candidates:
+def _with_zeros(epilogue: Epilogue | None, first: Candidates, fastest: str) -> Candidates:
     """Zeros come and go as a model learns, so this is timed on an input that is made for it."""
     x, weight, _ = first.operands
-    products = {"PyTorch": _pytorch, "oneDNN": _onednn, **_own_products(own.epilogue)}
+    products = {"PyTorch": _pytorch, "oneDNN": _onednn, **_own_products(epilogue)}
     dense = (products | _coarse_products())[fastest]
     sparse = functools.partial(
-        _linear, functools.partial(gemm.sparse_multiply, dense), own, x.dtype
+        _linear, functools.partial(gemm.sparse_multiply, dense), epilogue, x.dtype
     )
     name = f"{fastest} or sparse GEMM" if arithmetic.of(fastest) else "sparse GEMM"
     return Candidates(
@@ -159,19 +162,19 @@ def _followed(epilogue: Epilogue | None, product: Tensor) -> Tensor:
 
 def _linear(
     multiply: Implementation,
-    own: gemm.ByWeight,
+    epilogue: Epilogue | None,
     dtype: torch.dtype,
     x: Tensor,
     weight: Tensor,
     bias: Any,
 ) -> Tensor:
     if x.dim() == 2:
-        return _followed(own.epilogue, _Linear.apply((multiply, own), dtype, x, weight, bias))
+        return _followed(epilogue, _Linear.apply((multiply, epilogue), dtype, x, weight, bias))
     sides = zip(x.stride(), x.stride()[1:-1], x.shape[1:], strict=False)
     if not (weight.requires_grad or all(outer == step * size for outer, step, size in sides)):
         x = x.contiguous()  # plain takes `bmm`, whose gradient is contiguous
     # As in plain, what is saved is a copy where the rows can't be viewed as one matrix.
-    output = _linear(multiply, own, dtype, x.reshape(-1, x.shape[-1]), weight, bias)
+    output = _linear(multiply, epilogue, dtype, x.reshape(-1, x.shape[-1]), weight, bias)
     return torch_private.unsafe_view(output, (*x.shape[:-1], len(weight)))
 
 
@@ -179,10 +182,9 @@ def candidates_for_rows(
     epilogue: Epilogue | None, x: Tensor, weight: Tensor, bias: Any, rows: LiveRows
 ) -> Candidates:
     """A float32 layer on some rows of a contiguous matrix. The others become zeros."""
-    own = gemm.ByWeight(_is_frozen(weight), epilogue)
 
     def ours(multiply: Implementation, *operands: Any) -> Tensor:
-        return _followed(epilogue, _Linear.apply((multiply, own), x.dtype, *operands, rows))
+        return _followed(epilogue, _Linear.apply((multiply, epilogue), x.dtype, *operands, rows))
 
     products = _own_products(None)
     if rows.count * weight.numel() >= _FEWEST_MACS and min(rows.count, *weight.shape) >= _NARROWEST:
@@ -198,29 +200,26 @@ def _is_column_major(matrix: Tensor) -> bool:
 
 
 class _Linear(torch.autograd.Function):
-    """`multiply` is given matrices that are contiguous, or the transposes of such.
-
-    Where it is our GEMM, and one factor is the weight, `own` stands in for it.
-    """
+    """`multiply` is given matrices that are contiguous, or the transposes of such."""
 
     @staticmethod
     def forward(
         ctx: Any,
-        products: tuple[Implementation, gemm.ByWeight],
+        product: tuple[Implementation, Epilogue | None],
         dtype: torch.dtype,
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
         live: LiveRows | None = None,
     ) -> Tensor:
-        multiply, own = products
+        multiply, epilogue = product
         # As in plain, each is kept only if the other's gradient needs it.
         needs_x, needs_weight = ctx.needs_input_grad[2:4]
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
         ctx.multiply, ctx.dtypes = multiply, (x.dtype, weight.dtype)
         ctx.transposed = _is_column_major(x), not _is_column_major(weight.t())
         bias = None if bias is None else bias.contiguous()
-        multiply, ctx.live = _standing_in(own, multiply), live
+        multiply, ctx.live = _with_epilogue(epilogue, multiply), live
         rows = () if live is None else (live.index,)
         # Detached, because autograd forbids in-place changes to a view made in here.
         return multiply(gemm.rows_of(x), _dense(weight).t(), bias, dtype, *rows).detach()
@@ -238,10 +237,7 @@ class _Linear(torch.autograd.Function):
         on_rows, transposed_on_rows = _on_listed_rows(multiply)
         if weight is not None:
             factors = grad, _dense(weight), None, dtypes[0]
-            by_weight: Implementation = multiply if rows is None else on_rows
-            if x is None:
-                by_weight = _standing_in(gemm.ByWeight(is_frozen=True), by_weight)
-            grad_x = by_weight(*factors) if rows is None else by_weight(*factors, rows)
+            grad_x = multiply(*factors) if rows is None else on_rows(*factors, rows)
             grad_x = grad_x.t().contiguous().t() if ctx.transposed[0] else grad_x
         if x is not None:
             left, right = (x.to(grad.dtype), grad) if ctx.transposed[1] else (grad, x)
@@ -254,12 +250,12 @@ class _Linear(torch.autograd.Function):
         return None, None, grad_x, grad_weight, grad_bias, None
 
 
-def _standing_in(own: gemm.ByWeight, multiply: Implementation) -> Implementation:
+def _with_epilogue(epilogue: Epilogue | None, multiply: Implementation) -> Implementation:
+    if epilogue is None:
+        return multiply
     if isinstance(multiply, functools.partial) and multiply.func is gemm.sparse_multiply:
-        return functools.partial(gemm.sparse_multiply, _standing_in(own, multiply.args[0]))
-    if multiply is gemm.multiply:
-        return gemm.ByWeight(own.is_frozen)
-    return own if multiply is _fusing else multiply
+        return functools.partial(gemm.sparse_multiply, _with_epilogue(epilogue, multiply.args[0]))
+    return functools.partial(gemm.multiply_with, epilogue) if multiply is _fusing else multiply
 
 
 def _on_listed_rows(multiply: Implementation) -> tuple[Implementation, Implementation]:

@@ -19,7 +19,7 @@ from nano_accel.config.flags import Config
 from nano_accel.engine.job import Job
 from nano_accel.hooks.calls import Args, Calls, Kwargs, Proceed, WeakTensorSet, can_replace
 from nano_accel.hooks.chain import Order
-from nano_accel.ops import norm
+from nano_accel.ops import layouts, norm
 from nano_accel.passes.interface import Pass
 from nano_accel.passes.no_op_cache import NoOpCache
 from nano_accel.system import native_library, pytree, torch_private
@@ -145,11 +145,14 @@ class _Layout:
         if convolves:
             self.was_used = True
             is_nhwc = args[0] in self._converted and args[0].is_contiguous(memory_format=_NHWC)
-            args = (args[0] if is_nhwc else _to_nhwc(args[0]), self._shielded(args[1]), *args[2:])
+            source = args[0]
+            args = (source if is_nhwc else _to_nhwc(source), self._shielded(args[1]), *args[2:])
         elif len(converted) < len(operands) and function not in _NORMS:
             kept = int(_is_in_place(function))
             args = (*args[:kept], *pytree.map_tensors(self._shielded, args[kept:]))
         output = proceed(function, args, kwargs)
+        if convolves:
+            output = layouts.following(output, source, args[0])
         is_new = isinstance(output, Tensor) and not any(output is t for t in operands)
         if is_new and torch_private.base_of(output) is None:
             self._mark(output)

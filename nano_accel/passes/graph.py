@@ -68,9 +68,8 @@ class _Host:
         calls, kind = self._calls, self._no_ops.kind(module, args, kwargs)
         if kind is None:
             return proceed(module, args, kwargs)
-        if learns := torch.is_grad_enabled():
-            frozen.forget_learning()
-        elif self._meagre.get(module, {}).get(_roughly(kind), kind) != kind:
+        learns = torch.is_grad_enabled()
+        if not learns and self._meagre.get(module, {}).get(_roughly(kind), kind) != kind:
             # The recorded kind itself stays here, since the kernels' pass saw no work in it.
             return proceed(module, args, kwargs)
         model = self.engine.model(module)

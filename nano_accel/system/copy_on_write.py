@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import weakref
 
 from torch import Tensor, UntypedStorage
@@ -11,24 +10,34 @@ from torch import Tensor, UntypedStorage
 from nano_accel.system import torch_private
 
 _SMALLEST_BYTES = 16 << 10
-_SAMPLES = 32
 
-# A token for each storage that has been copy-on-write without a break since it was stamped.
-_tokens: weakref.WeakKeyDictionary[UntypedStorage, object] = weakref.WeakKeyDictionary()
+# Storages that may have been exported with DLPack. A write moves one that is shared copy-on-write,
+# which would leave the export behind.
+_pinned: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
 
 def copy_of(tensor: Tensor) -> Tensor:
     """It is differentiable, as `clone` is."""
     if can_share(tensor):
-        if not torch_private.is_copy_on_write(tensor):
-            _tokens.pop(tensor.untyped_storage(), None)
         with contextlib.suppress(RuntimeError):  # its memory is not from the usual allocator
             return torch_private.lazy_clone(tensor)
     return tensor.clone()
 
 
 def can_share(tensor: Tensor) -> bool:
-    return tensor.nbytes >= _SMALLEST_BYTES and not has_outside_writers(tensor)
+    if tensor.nbytes < _SMALLEST_BYTES or has_outside_writers(tensor):
+        return False
+    return tensor.untyped_storage() not in _pinned
+
+
+def note_holders(tensor: Tensor) -> None:
+    """Call it before making views of a user's tensor, which can't be told from exports."""
+    if tensor.nbytes < _SMALLEST_BYTES or not tensor.is_leaf:
+        return
+    if torch_private.base_of(tensor) is None:
+        is_owned = not tensor.requires_grad and torch_private.native_owners(tensor) > 1
+        is_held = is_owned or torch_private.other_views(tensor) > 0
+        (_pinned.add if is_held else _pinned.discard)(tensor.untyped_storage())
 
 
 def has_outside_writers(tensor: Tensor) -> bool:
@@ -46,30 +55,3 @@ def is_unchanged(tensor: Tensor, copy: Tensor) -> bool:
         ):
             return True
     return tensor.dtype is copy.dtype and tensor.equal(copy)
-
-
-def stamp(tensor: Tensor) -> object | None:
-    """Equal to an earlier one only if its storage has not been written to. None if we can't tell.
-
-    A storage stays copy-on-write after its clone has gone, until something asks for its address
-    to write to. That copies nothing. A sample of the values stands guard over addresses that were
-    handed out before.
-    """
-    if not can_share(tensor):
-        return None
-    storage = tensor.untyped_storage()
-    token = _tokens.get(storage)
-    if token is None or not torch_private.is_copy_on_write(tensor):
-        try:
-            torch_private.lazy_clone(tensor.detach())
-        except RuntimeError:  # its memory is not from the usual allocator
-            return None
-        token = _tokens[storage] = object()
-    words = storage.nbytes() // 4
-    values = (ctypes.c_uint32 * words).from_address(torch_private.storage_address(tensor))
-    return token, values[:: words // _SAMPLES | 1]
-
-
-def end_stamps() -> None:
-    while _tokens:
-        _tokens.popitem()[0].data_ptr()  # which ends copy-on-write

@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from models import Through, gradients, learn
+from models import Language, Through, gradients, learn, padded
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.dlpack import to_dlpack
 
 from nano_accel import accelerate
 from nano_accel.graph.deferred import Deferred
@@ -57,6 +58,7 @@ WAYS = {
     "numpy": lambda x: torch.tensor(np.asarray(x.detach())),
     "dlpack": lambda x: torch.from_dlpack(x.detach()),
     "capsule": lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x.detach())),
+    "imported capsule": lambda x: torch.from_dlpack(to_dlpack(x.detach())),
     "storage": lambda x: torch.tensor(x.untyped_storage().nbytes()),
     "repr": lambda x: torch.tensor(len(repr(x.detach().round()))),
     "pickle": lambda x: pickle.loads(pickle.dumps(x.detach())),
@@ -143,6 +145,43 @@ def test_an_input_that_changes_later_in_the_call_is_read_as_it_was(as_plain):
             return first + second * super().forward(x)
 
     as_plain(torch.no_grad()(lambda model, x: model(x)), Reusing(8, 8), np.ones((4, 8), np.float32))
+
+
+def test_statistics_that_numpy_can_reach_are_updated(as_plain):
+    def function(model):
+        arrays = [each.numpy() for each in model.buffers()]
+        return learn(model, torch.randn(4, 8)), arrays
+
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU())
+    assert "batch_norm" in as_plain(function, model).operators
+
+
+@pytest.mark.parametrize("disable", [(), "graph"])
+@pytest.mark.parametrize("alias", [lambda x: x.data, torch.Tensor.numpy], ids=["data", "numpy"])
+@pytest.mark.parametrize("make", [lambda: nn.Conv2d(4, 16, 3), lambda: nn.Linear(8, 16)])
+def test_backward_reads_an_input_that_was_overwritten_unseen(as_plain, make, alias, disable):
+    def function(model, x):
+        other = alias(x)
+        loss = model(x).square().mean()
+        other *= 2
+        loss.backward()
+        return gradients(model)
+
+    model = nn.Sequential(make(), nn.ReLU(inplace=True))
+    as_plain(function, model, torch.randn(2, 4, 8, 8), channels_last=True, disable=disable)
+
+
+@pytest.mark.parametrize("learns", [True, False])
+def test_an_exported_weight_stays_where_it_is(as_plain, learns):
+    def function(model, tokens, labels):
+        weight = model.head.weight.requires_grad_(learns)
+        export = np.from_dlpack(weight.detach() if learns else weight)
+        outputs = model(tokens, labels)
+        outputs["loss"].backward()
+        weight.data.mul_(2)
+        return export.ctypes.data == weight.data_ptr(), export.copy(), outputs
+
+    assert "skipped_rows" in as_plain(function, Language(), *padded()).uses
 
 
 def test_a_draw_that_nobody_reads_keeps_its_place(as_plain):

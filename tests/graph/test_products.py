@@ -1,4 +1,4 @@
-"""Frozen weights, epilogues and low-rank terms."""
+"""Few rows, epilogues and low-rank terms."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from models import Language, gradients, learn, padded
 from torch import nn
 
 from nano_accel.graph import engine
-from nano_accel.ops import frozen, linear
+from nano_accel.ops import linear
 from nano_accel.system import native_library
 
 
@@ -23,37 +23,6 @@ def count(calls, name):
     return sum(words[0] == name for words in calls)
 
 
-@pytest.mark.parametrize("grad", [True, False])
-def test_a_frozen_weight_is_packed_once_until_it_changes(as_plain, calls, grad):
-    def function(model, x):
-        outputs = []
-        for step in range(8):
-            if step == 4:
-                model.weight.data[3, 5] += 1
-            with torch.set_grad_enabled(grad):
-                outputs.append(y := model(x))
-            outputs += torch.autograd.grad(y.square().sum(), x) if grad else []
-        return outputs
-
-    model = nn.Linear(40, 50).requires_grad_(not grad)
-    as_plain(function, model, torch.randn(9, 40, requires_grad=True))
-    assert count(calls, "pack_factor") == (4 if grad else 2)
-
-
-def test_what_evaluation_has_packed_goes_before_training(as_plain):
-    def function(model, x):
-        with torch.no_grad():
-            outputs = [model(x) for _ in range(3)]
-        kept.append(frozen.kept_bytes())
-        outputs += [learn(model, x) for _ in range(3)]
-        kept.append(frozen.kept_bytes())
-        return outputs
-
-    kept = []
-    as_plain(function, nn.Linear(32, 32), torch.randn(9, 32))
-    assert kept[2:] == [32 * 32 * 4, 0]
-
-
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_few_rows_are_ours_where_nothing_learns(as_plain, calls, monkeypatch, transposed):
     def function(model, x):
@@ -66,8 +35,7 @@ def test_a_few_rows_are_ours_where_nothing_learns(as_plain, calls, monkeypatch, 
     if transposed:
         model.weight.data = model.weight.data.t().contiguous().t()
     as_plain(function, model, torch.randn(5, 1, 40))
-    expected = (0, 1) if transposed else (3, 0)
-    assert (count(calls, "few_rows_gemm"), count(calls, "pack_factor")) == expected
+    assert count(calls, "few_rows_gemm") == (0 if transposed else 3)
 
 
 def test_inference_that_gains_only_one_product_is_not_recorded_again(as_plain, monkeypatch):

@@ -29,17 +29,11 @@ void KERNEL(gemm)(Matrix a, Matrix b, const float *bias, void *out, bool out_bf1
                   GemmShape shape, void *workspace, long threads);
 long KERNEL(gemm_workspace)(bool out_bf16, GemmShape shape, long threads);
 
-// Packs a float32 `b` once, for products in which it does not change. `shape.rows` is not used.
-void KERNEL(pack_factor)(Matrix b, float *packed, GemmShape shape, void *workspace, long threads);
-long KERNEL(pack_factor_workspace)(long threads);
-long KERNEL(packed_factor_floats)(GemmShape shape);
-
-// `gemm` in float32, with the same result to the bit. It reads `packed_b` in place of `b`, unless
-// that is null. If `epilogue` has code, that runs on each block of `out` while it is in the cache.
-// Its space has the rows and columns of `out`, no sums, and needs no whole rows.
-void KERNEL(fused_gemm)(Matrix a, Matrix b, const float *packed_b, const float *bias, float *out,
-                        long out_rows, GemmShape shape, ProgramCall epilogue, void *workspace,
-                        long threads);
+// `gemm` in float32, with the same result to the bit. The epilogue runs on each block of `out`
+// while it is in the cache. Its space has the rows and columns of `out`, no sums, and needs no
+// whole rows.
+void KERNEL(fused_gemm)(Matrix a, Matrix b, const float *bias, float *out, long out_rows,
+                        GemmShape shape, ProgramCall epilogue, void *workspace, long threads);
 long KERNEL(fused_gemm_workspace)(GemmShape shape, ProgramCall epilogue, long threads);
 
 // out = x weight' + bias, of contiguous matrices.

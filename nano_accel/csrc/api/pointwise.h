@@ -66,4 +66,7 @@ typedef struct {
 void KERNEL(run_program)(ProgramCall call, void *workspace, long threads);
 long KERNEL(run_program_workspace)(ProgramCall call, long threads);
 
+// Tells whether memory has changed. It does not depend on the variant or on the threads.
+long KERNEL(checksum)(const void *data, long bytes, long threads);
+
 #pragma GCC visibility pop

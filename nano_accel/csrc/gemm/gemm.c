@@ -75,9 +75,8 @@ INLINE vfloat load_column(Matrix m, Conversion c, long i, long count, long k, lo
   return (vfloat)(zero_extend(to_bf16(low)) | zero_extend(to_bf16(high)) << 16);
 }
 
-// Packs B, which is given transposed, into [columns / NR][panel_words][NR].
-INLINE void pack_b(Matrix b, Conversion c, long columns, long depth, float *to, long panel_words,
-                   float *buffer) {
+// Packs B, which is given transposed, into [columns / NR][KC][NR].
+INLINE void pack_b(Matrix b, Conversion c, long columns, long depth, float *to, float *buffer) {
   long words = words_in(depth, c.to_pairs);
   if (b.column_stride != 1) {
     for (long w = 0; w < words; w++) {
@@ -85,7 +84,7 @@ INLINE void pack_b(Matrix b, Conversion c, long columns, long depth, float *to, 
         UNROLL
         for (int v = 0; v < NR; v += LANES) {
           vfloat column = load_column(b, c, j + v, columns - j - v, w << c.to_pairs, depth);
-          store_f32(to + j * panel_words + w * NR + v, column);
+          store_f32(to + j * KC + w * NR + v, column);
         }
       }
     }
@@ -96,7 +95,7 @@ INLINE void pack_b(Matrix b, Conversion c, long columns, long depth, float *to, 
       long count = max(0, min(LANES, columns - j - v));
       pack_rows(submatrix(b, j + v, 0), c, count, LANES, depth, buffer);
       for (long w = 0; w < words; w += LANES) {
-        transpose_square(buffer + w, PACKED_ROW, to + j * panel_words + w * NR + v, NR);
+        transpose_square(buffer + w, PACKED_ROW, to + j * KC + w * NR + v, NR);
       }
     }
   }
@@ -184,7 +183,6 @@ INLINE void edge_tile(const Tile *t, Matrix addend, Matrix out, long rows, long 
 typedef struct {
   Matrix a;
   const float *packed_b;
-  long panel_words;
   Matrix addend;
   Matrix out;
   GemmShape shape;
@@ -231,7 +229,7 @@ static void macrokernel(const Block *shared, long index, long thread, float *pac
       Matrix addend = submatrix(addend_rows, 0, j);
       Matrix out = submatrix(out_rows, 0, j);
       Prefetch *prefetch = next_a.rows || s.rows - i > PREFETCH_ROWS ? &next_a : next_b;
-      tile.b = block.packed_b + j * block.panel_words;
+      tile.b = block.packed_b + j * KC;
       prefetch_touched(&block.on_complete, out);
       if (is_whole && j + NR <= s.columns) {
         full_tile(&tile, &addend, &out, prefetch);
@@ -272,11 +270,7 @@ INLINE Prefetch prefetch_b(const Gemm *g, long k, long j, long depth, long colum
   GemmShape s = g->shape;
   depth = min(depth, s.depth - k);
   columns = min(columns, s.columns - j);
-  if (!g->packed_b) {
-    return prefetch_matrix(submatrix(g->b, k, j), depth, columns);
-  }
-  return prefetch_rows(g->packed_b + j * s.depth + k * NR, ceil_div(columns, NR),
-                       depth * NR * sizeof(float), s.depth * NR * sizeof(float));
+  return prefetch_matrix(submatrix(g->b, k, j), depth, columns);
 }
 
 // The last block is left in `last`, and its rows in `queue`, from which other threads may steal.
@@ -293,17 +287,14 @@ static void blocked_gemm(Gemm g, long thread, float *workspace, Prefetch next, B
       bool ends_sum = kb + 1 == depth_blocks;
       Block block = {
           .a = submatrix(g.a, 0, k.begin),
-          .packed_b = g.packed_b ? g.packed_b + j.begin * s.depth + k.begin * NR : workspace,
-          .panel_words = g.packed_b ? s.depth : KC,
+          .packed_b = workspace,
           .addend = submatrix(kb ? g.partial_sums : g.addend, 0, j.begin),
           .out = submatrix(ends_sum ? g.out : g.partial_sums, 0, j.begin),
           .shape = {.rows = s.rows, .depth = length(k), .columns = length(j)},
           .bf16_pairs = g.bf16_pairs,
       };
-      if (!g.packed_b) {
-        Matrix b = transposed(submatrix(g.b, k.begin, j.begin));
-        WITH_CONVERSION(pack_b, b, g.bf16_pairs, length(j), length(k), workspace, KC, packed_a);
-      }
+      Matrix b = transposed(submatrix(g.b, k.begin, j.begin));
+      WITH_CONVERSION(pack_b, b, g.bf16_pairs, length(j), length(k), workspace, packed_a);
       if (ends_sum) {
         block.on_complete = g.on_complete;
         block.on_complete.first_column += j.begin;
@@ -345,7 +336,6 @@ static Gemm part_of(Gemm g, GemmGrid grid, long part) {
   Range columns = split_aligned(g.shape.columns, NR, part % grid.columns, grid.columns);
   g.a = submatrix(g.a, rows.begin, 0);
   g.b = submatrix(g.b, 0, columns.begin);
-  g.packed_b = g.packed_b ? g.packed_b + columns.begin * g.shape.depth : NULL;
   g.addend = submatrix(g.addend, 0, columns.begin);
   g.partial_sums = submatrix(g.partial_sums, rows.begin, columns.begin);
   g.out = submatrix(g.out, rows.begin, columns.begin);
@@ -495,7 +485,7 @@ static Gemm whole_gemm(Matrix a, Matrix b, const float *bias, void *out, bool ou
 }
 
 static void parallel_gemm(Gemm g, long out_rows, float *workspace, long threads) {
-  bool is_bare = !(g.bf16_pairs || g.a.row_index || g.packed_b || g.on_complete.body);
+  bool is_bare = !(g.bf16_pairs || g.a.row_index || g.on_complete.body);
   if (is_bare && split_depth_floats(g.shape, threads)) {
     split_depth(g, workspace, threads);
   } else {
@@ -517,47 +507,6 @@ void KERNEL(bf16_gemm)(Matrix a, Matrix b, const float *bias, float *out, long o
                        GemmShape shape, void *workspace, long threads) {
   Gemm g = whole_gemm(a, b, bias, out, false, shape, true, workspace, threads);
   parallel_gemm(g, out_rows, workspace, threads);
-}
-
-typedef struct {
-  Matrix b;
-  float *packed;
-  GemmShape shape;
-  float *workspace;
-  long threads;
-} Packing;
-
-enum {
-  PACKING_FLOATS = LANES * PACKED_ROW + KC * NR
-};
-
-// Through a buffer, since `pack_b` writes past a depth that is no whole vector.
-static void pack_thread(const void *args, long thread) {
-  const Packing *p = args;
-  GemmShape s = p->shape;
-  float *panel = p->workspace + thread * PACKING_FLOATS;
-  long panels = ceil_div(s.columns, NR);
-  Range own = split(panels * ceil_div(s.depth, KC), thread, p->threads);
-  for (long n = own.begin; n < own.end; n++) {
-    long j = n % panels * NR;
-    long k = n / panels * KC;
-    long depth = min(KC, s.depth - k);
-    pack_b(transposed(submatrix(p->b, k, j)), (Conversion){false, false}, min(NR, s.columns - j),
-           depth, panel, KC, panel + KC * NR);
-    memcpy(p->packed + j * s.depth + k * NR, panel, depth * NR * sizeof(float));
-  }
-}
-
-long KERNEL(packed_factor_floats)(GemmShape shape) {
-  return round_up(shape.columns, NR) * shape.depth;
-}
-
-long KERNEL(pack_factor_workspace)(long threads) {
-  return threads * PACKING_FLOATS * sizeof(float);
-}
-
-void KERNEL(pack_factor)(Matrix b, float *packed, GemmShape shape, void *workspace, long threads) {
-  parallel_threads(pack_thread, &(Packing){b, packed, shape, workspace, threads}, threads);
 }
 
 typedef struct {
@@ -592,19 +541,15 @@ static OnComplete with_epilogue(const ProgramEpilogue *e, const float *out, long
 }
 
 long KERNEL(fused_gemm_workspace)(GemmShape shape, ProgramCall epilogue, long threads) {
-  long floats = epilogue.code ? KERNEL(program_block_floats)(epilogue.space) : 0;
+  long floats = KERNEL(program_block_floats)(epilogue.space);
   return KERNEL(gemm_workspace)(false, shape, threads) + threads * floats * sizeof(float);
 }
 
-void KERNEL(fused_gemm)(Matrix a, Matrix b, const float *packed_b, const float *bias, float *out,
-                        long out_rows, GemmShape shape, ProgramCall epilogue, void *workspace,
-                        long threads) {
+void KERNEL(fused_gemm)(Matrix a, Matrix b, const float *bias, float *out, long out_rows,
+                        GemmShape shape, ProgramCall epilogue, void *workspace, long threads) {
   float *scratch = (float *)workspace + threads * GEMM_WORKSPACE_FLOATS;
   ProgramEpilogue e = {epilogue, a.row_index, shape.rows, out_rows, scratch};
   Gemm g = whole_gemm(a, b, bias, out, false, shape, false, workspace, threads);
-  g.packed_b = packed_b;
-  if (epilogue.code) {
-    g.on_complete = with_epilogue(&e, out, shape.columns);
-  }
+  g.on_complete = with_epilogue(&e, out, shape.columns);
   parallel_gemm(g, out_rows, workspace, threads);
 }

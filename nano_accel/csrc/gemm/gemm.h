@@ -34,7 +34,6 @@ typedef struct {
   Matrix out;
   GemmShape shape;
   bool bf16_pairs;         // whether it multiplies in bf16
-  const float *packed_b;   // null, or all of `b` as [columns / NR][depth][NR]
   OnComplete on_complete;  // may have no body
 } Gemm;
 

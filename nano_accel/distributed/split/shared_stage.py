@@ -80,6 +80,7 @@ class _Input(NamedTuple):
     def of(cls, x: Tensor) -> _Input:
         if isinstance(x, nn.Parameter):
             return cls(x, torch_private.version(x), None)
+        copy_on_write.note_holders(x)
         copy = None if copy_on_write.has_outside_writers(x) else copy_on_write.copy_of(x.detach())
         # Not the object itself, which may be handed to the user, and moved in the graph.
         return cls(

@@ -1,6 +1,6 @@
 import torch
 
-from nano_accel.ops import frozen, gemm
+from nano_accel.ops import gemm
 from nano_accel.ops.epilogue import Epilogue
 from nano_accel.ops.expression import load, make
 from nano_accel.ops.low_rank import LowRank
@@ -34,13 +34,11 @@ def fused_gemm(dtype):
         kernel = Pointwise(make("tanh", load(0) * 0.1) + load(1), shape[::2], ())
         bias, residual = torch.randn(shape[2]), torch.randn(shape[::2])
         for a, b in factors(*shape, dtype)[:2]:
-            with frozen.cache.held():
-                for rows, flags in some_rows(len(a)) * 8:
-                    epilogue, index = Epilogue(kernel, 0, {1: residual}, rows), rows and rows.index
-                    out = gemm.ByWeight(True, epilogue)(a, b, bias, dtype, index)
-                    assert torch.equal(out, gemm.multiply(a, b, bias, dtype, index))
-                    yield epilogue.result_for(out).output, ((out / 10).tanh() + residual) * flags
-                assert frozen.kept_bytes()
+            for rows, flags in some_rows(len(a)):
+                epilogue, index = Epilogue(kernel, 0, {1: residual}, rows), rows and rows.index
+                out = gemm.multiply_with(epilogue, a, b, bias, dtype, index)
+                assert torch.equal(out, gemm.multiply(a, b, bias, dtype, index))
+                yield epilogue.result_for(out).output, ((out / 10).tanh() + residual) * flags
 
 
 def few_rows_gemm(dtype):

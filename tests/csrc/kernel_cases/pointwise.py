@@ -6,6 +6,7 @@ from kernel_cases.comparison import with_gradients
 from nano_accel import accelerate
 from nano_accel.ops import dropout, gelu
 from nano_accel.sparse import zeroing
+from nano_accel.system import native_library
 
 
 def exact_gelu(dtype):
@@ -43,7 +44,20 @@ def program(dtype):
         assert "pointwise" in fast.report.operators
 
 
+def checksum(dtype):
+    def of(values):
+        return native_library.call("checksum", values, values.nbytes)
+
+    for count in (3, 1025, 300_001):
+        values = torch.randn(count + 1).to(dtype)[1:]
+        others = [values.clone(), values.roll(512 if count > 3 else 1), -values]
+        others += [values.index_fill(0, torch.tensor(place), 9) for place in (0, count - 1)]
+        is_same = torch.tensor([float(of(values) == of(each)) for each in others])
+        yield is_same, torch.tensor([1.0, 0, 0, 0, 0])
+
+
 CASES = {
+    "checksum": checksum,
     "exact_gelu": exact_gelu,
     "bernoulli": bernoulli,
     "apply_mask": apply_mask,
