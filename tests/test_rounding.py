@@ -98,6 +98,11 @@ def test_winograd_keeps_its_bound_on_sparse_inputs(kept):
     assert (errors(layer, (4, 64, 14, 14), "first", kept=kept)[1] < 2e-6).all()
 
 
+def test_winograd_keeps_its_bound_on_few_pixels():
+    layer = functools.partial(nn.Conv2d, 256, 256, 3, padding=1, bias=False)
+    assert (errors(layer, (4, 256, 4, 4), "first", kept=0.5)[1] < 2e-6).all()
+
+
 class Residual(nn.Sequential):
     def forward(self, x):
         return x + super().forward(x)

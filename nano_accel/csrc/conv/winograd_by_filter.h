@@ -268,7 +268,7 @@ static bool multiply_planes(const ByFilter *f, long task, const Group *group, bo
         Rounded rounded = from_row(by_tile(f, plane, group), rows.begin);
         rounds = int16_filter_gemm(tiles, rounded, filters, shape, sums, slice > 0, &next);
       } else {
-        filter_gemm(tiles, DEPTH_SLICE, filters, shape, DEPTH_SLICE, sums, slice > 0, &next);
+        filter_gemm(tiles, DEPTH_SLICE, filters, shape, SUM_CHANNELS, sums, slice > 0, &next);
       }
     }
   }

@@ -115,7 +115,7 @@ NOINLINE void convolve_block(const ByTile *by, const Buffers *b, Range block, Wa
         memset(xs + length(rows) * in, 0, in * sizeof(float));
       }
       filter_gemm(xs, in, by->filters + p * stride, (GemmShape){round_up(length(rows), 2), in, out},
-                  DEPTH_SLICE, ys, false, next_pixels);
+                  SUM_CHANNELS, ys, false, next_pixels);
     }
   }
 

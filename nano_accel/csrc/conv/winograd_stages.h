@@ -16,7 +16,9 @@
 enum {
   GROUP_TILES = 72,         // the most that one GEMM takes
   PLANE_GAP = LINE_FLOATS,  // or all the planes would compete for one cache set
-  DEPTH_SLICE = 64,         // channels in one running sum, whose rounding the inverse magnifies
+  DEPTH_SLICE = 64,         // channels that are transformed together
+  // In one running sum, whose rounding the inverse magnifies. With AVX-512, plain rounds less too.
+  SUM_CHANNELS = LANES == 16 ? 32 : 64,
   PROBES = 64,  // pixels that are searched for a term of a weight gradient within the noise
   OUTPUTS_PER_DIRECT_SUM = 512,  // each costs about as much as 100 outputs
 };
