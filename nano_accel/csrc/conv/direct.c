@@ -405,7 +405,7 @@ static const float *padded_run(const Block *b, const float *row, long left, floa
   return to;
 }
 
-// Points the tile's pixel `i` at its window, which lies partly in the padding.
+// Points the tile's pixel `i` at its window, which sticks out to the left or the right.
 NOINLINE void point_at_border(const Gather *g, const Block *b, Position p, int i,
                               const float **runs) {
   long channels = g->source_channels;
@@ -441,9 +441,11 @@ NOINLINE void multiply_block(const Gather *g, const Block *b, Range pixels) {
   long run_count = b->runs;
   const float *runs[run_count * TILE_PIXELS + 1];
   long offsets[run_count + 1];
+  long rows_down[run_count + 1];
   for (long run = 0; run < run_count; run++) {
     long per_row = b->joins_taps ? 1 : x.taps;
-    offsets[run] = (run / per_row * y.gap * x.source_size + run % per_row * x.gap) * channels;
+    rows_down[run] = run / per_row * y.gap;
+    offsets[run] = (rows_down[run] * x.source_size + run % per_row * x.gap) * channels;
   }
   long tiles_ahead = depth_of(b) * length(b->columns) < 4096 ? 3 : 1;
   Tile tile = {.runs = runs,
@@ -470,7 +472,7 @@ NOINLINE void multiply_block(const Gather *g, const Block *b, Range pixels) {
       tile.targets[i] = target + pixel * g->target_channels;
       long top = y.origin + p.row * y.step;
       long left = x.origin + p.column * x.step;
-      if (!is_within(top, inner_size(y)) || !is_within(left, inner_size(x))) {
+      if (!is_within(left, inner_size(x))) {
         point_at_border(g, b, p, i, runs);
         continue;
       }
@@ -478,6 +480,13 @@ NOINLINE void multiply_block(const Gather *g, const Block *b, Range pixels) {
           source + ((p.image * y.source_size + top) * x.source_size + left) * channels;
       for (long run = 0; run < run_count; run++) {
         runs[run * TILE_PIXELS + i] = corner + offsets[run];
+      }
+      if (!is_within(top, inner_size(y))) {
+        for (long run = 0; run < run_count; run++) {
+          if (!is_within(top + rows_down[run], y.source_size)) {
+            runs[run * TILE_PIXELS + i] = b->zeros;
+          }
+        }
       }
     }
     (is_thin(b) ? thin_tile : multiply_tile)(&tile, b->packed, length(b->columns));
