@@ -1,5 +1,6 @@
 import copy
 import os
+import signal
 import sys
 
 import pytest
@@ -38,6 +39,14 @@ def own_tuning_cache(tmp_path_factory):
         )
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A shell starts a background job with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(scope="session")

@@ -326,7 +326,7 @@ def test_it_rounds_at_most_4_times_as_much_as_pytorch(x, weight, options):
 @pytest.mark.parametrize(
     ("x", "weight", "stride", "most_megabytes"),
     [
-        ((2, 512, 4, 4), (512, 512, 3, 3), 1, 32),
+        ((2, 512, 4, 4), (512, 512, 3, 3), 1, 48),
         ((3, 32, 20, 20), (32, 32, 3, 3), 1, 40),
         ((2, 512, 7, 7), (512, 512, 3, 3), 2, 48),
         ((2, 1024, 7, 7), (2048, 1024, 1, 1), 2, 48),

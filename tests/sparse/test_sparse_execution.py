@@ -195,13 +195,17 @@ def test_only_the_rows_that_the_loss_reads_are_computed():
 @pytest.mark.parametrize("splits", [False, True])
 def test_workers_train_as_they_do_with_dense_kernels(splits):
     def run(model, optimizer, loader, turns):
-        with patched(sys.modules["forcing"], "TURNS", turns), forcing.native_calls() as seen:
+        with (
+            patched(sys.modules["forcing"], "TURNS", turns),
+            contextlib.nullcontext() if splits else forcing.forced("first"),
+            forcing.native_calls() as seen,
+        ):
             return train(model, optimizer), seen
 
     fast = accelerate(run, num_processes=2, split_batches=splits)
     found = []
     for turns in (_TURNS, forcing.TURNS | {"never": ("CSR",)}):
-        with forcing.forced("first", 2):
+        with forcing.forced("first", 2) if splits else contextlib.nullcontext():
             found.append(fast(*masked_net(RIGL), DataLoader(range(2)), turns))
     assert ["sddmm" in seen for _, seen in found] == [True, False]
     assert_close(found[0][0], found[1][0], atol=2e-4, rtol=1e-3)

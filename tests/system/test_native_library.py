@@ -114,8 +114,8 @@ def test_a_first_call_runs_no_compiler(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("kernels")
 def test_a_kernel_takes_the_thread_count_of_each_call(monkeypatch):
-    x, asked = torch.ones(8), []
+    x, asked = torch.ones(16), []
     for count in 1, 3:
         monkeypatch.setattr(torch, "get_num_threads", lambda n=count: asked.append(n) or n)
-        native_library.call("gelu", x, None, torch.empty(8), 8, False)
+        native_library.call("gelu", x, None, torch.empty(16), 16, False)
     assert asked == [1, 3]

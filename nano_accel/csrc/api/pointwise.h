@@ -5,7 +5,7 @@
 
 #pragma GCC visibility push(default)
 
-// Gives the function, or with `grad_output` the input's gradient.
+// Gives the function, or with `grad_output` the input's gradient. 16 divides `count`.
 void KERNEL(gelu)(const void *input, const void *grad_output, void *result, long count, bool bf16,
                   long threads);
 
