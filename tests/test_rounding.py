@@ -67,6 +67,7 @@ def behind_a_convolution(norm):
 OPERATORS = {
     "linear": (lambda: nn.Linear(1024, 384), (512, 1024)),
     "linear with zeros": (lambda: nn.Sequential(nn.ReLU(), nn.Linear(768, 256)), (256, 768)),
+    "deep linear": (lambda: nn.Linear(5000, 4000), (32, 5000)),
     "narrow linear": (lambda: nn.Linear(48, 48), (8192, 48)),
     "attention": (attention, (3, 4, 4, 96, 64)),
     "causal attention": (lambda: attention(is_causal=True), (3, 4, 4, 96, 32)),

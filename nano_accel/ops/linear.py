@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ _NARROWEST = 32
 # With fewer rows, the size of the weight decides. PyTorch's kernel for one row is nearly as fast.
 _FEWEST_WEIGHTS, _FEWEST_WEIGHTS_FOR_ONE_ROW = 1 << 18, 1 << 22
 _FEWEST_TO_SKIP = 1 << 25
+# The oneDNN of torch 2.16 takes one running sum, however deep. A deeper one would round too much.
+_DEEPEST_ONEDNN_SUM = 1536
 _NATIVE = "GEMM", "GEMM with epilogue", arithmetic.INT16, arithmetic.BF16
 
 
@@ -134,9 +137,20 @@ def _pytorch(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtyp
 
 @native_library.metered
 def _onednn(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    parts = math.ceil(len(right) / _DEEPEST_ONEDNN_SUM)
+    first, *others = zip(left.tensor_split(parts, 1), right.tensor_split(parts), strict=True)
+    product = _onednn_sum(*first, bias)
+    for factors in others:
+        product += _onednn_sum(*factors, None)
+    return product
+
+
+def _onednn_sum(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    if not (right.is_contiguous() or _is_column_major(right)):
+        right = right.clone()  # without its gaps, and not transposed
     # oneDNN copies a transposed left operand, so the narrower one goes there.
     if bias is None and left.stride(1) != 1 and min(left.shape) > right.shape[1]:
-        return torch_private.onednn_linear(right.t(), left).t().contiguous()
+        return torch_private.onednn_linear(right.t(), _dense(left)).t().contiguous()
     return torch_private.onednn_linear(left, right.t(), bias)
 
 
