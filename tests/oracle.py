@@ -108,7 +108,9 @@ def check(make, workers, *, shared=True, dtype=torch.float64, tolerance=1e-9, **
     with warnings.catch_warnings() if shared else contextlib.nullcontext():
         if shared:
             warnings.simplefilter("error", NanoAccelWarning)
-            warnings.filterwarnings("ignore", "Nothing in this call could be")
+            warnings.filterwarnings(
+                "ignore", "Nothing in this call could be|This CPU has no native"
+            )
         actual, wrapped = outcome(make, accelerate(num_processes=workers, **flags), dtype)
     assert_same(actual, expected, tolerance)
     if shared and workers > 1:
