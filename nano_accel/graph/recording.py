@@ -148,6 +148,7 @@ class Recording:
         """No mode sees the loop's functions, so from here on the inputs may change unseen."""
         self._undo_outside_writes()
         self.copies = {}
+        self._numbers.clear()  # an input that is replaced below leaves its id to another tensor
         for number, tensor in self.inputs.items():
             self.copies[number] = (
                 copy_on_write.copy_of(tensor.detach()),

@@ -88,6 +88,19 @@ def test_weights_may_change_between_the_model_and_its_loss(as_plain, change):
     as_plain(function, Language())
 
 
+def test_labels_may_have_the_id_of_an_input_that_has_gone(as_plain):
+    def function(model):
+        tokens, labels = padded()
+        embedded = model.embedding(tokens)
+        gone, logits = id(embedded), model(tokens, embedded=embedded)["logits"].view(-1, 30)
+        del embedded
+        views = [labels.view(-1) for _ in range(2000)]
+        return F.cross_entropy(logits, next((x for x in views if id(x) == gone), views[0]))
+
+    for _ in range(5):
+        as_plain(function, Language())
+
+
 @PLACES
 @pytest.mark.parametrize("twice", [False, True])
 def test_a_skipped_row_may_be_learned_from_after_all(as_plain, where, twice):
