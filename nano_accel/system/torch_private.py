@@ -586,3 +586,11 @@ retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The indices and the values, coalesced or not."""
     return tensor._indices(), tensor._values()
+
+
+def is_custom_operator(function: Any) -> bool:
+    """Whether it is one of `torch.ops` that a library has added."""
+    if isinstance(function, torch._ops.OpOverload):
+        function = function.overloadpacket
+    is_operator = isinstance(function, torch._ops.OpOverloadPacket)
+    return is_operator and not function._qualified_op_name.startswith("aten::")

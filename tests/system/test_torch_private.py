@@ -613,3 +613,12 @@ def test_a_backward_pass_knows_its_number_and_whether_it_retains_the_graph():
 def test_an_uncoalesced_tensor_gives_its_parts_as_they_are():
     x = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (3,), check_invariants=False)
     assert [part.tolist() for part in torch_private.sparse_parts(x)] == [[[1, 1]], [2, 3]]
+
+
+def test_a_librarys_operator_is_told_from_pytorchs():
+    with torch.library._scoped_library("pinned", "DEF") as library:
+        library.define("twice(Tensor x) -> Tensor")
+        assert torch_private.is_custom_operator(torch.ops.pinned.twice)
+        assert torch_private.is_custom_operator(torch.ops.pinned.twice.default)
+    own = torch.ops.aten.add, torch.ops.aten.add.Tensor, torch.add
+    assert not any(map(torch_private.is_custom_operator, own))
