@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nano_accel.system.topological import postorder
+
 # In `Call.saves`.
 OUTPUT = -1
 
@@ -62,7 +64,7 @@ class Input(NamedTuple):
 class Node:
     """A value, and the call that gives it. An input has no call."""
 
-    __slots__ = "call", "inputs", "is_held", "is_visible", "meta", "number", "users"
+    __slots__ = "base", "call", "inputs", "is_held", "is_visible", "meta", "number", "users"
 
     def __init__(self, call: Call | None, inputs: Sequence[Node], meta: Meta | None = None) -> None:
         self.call, self.inputs = call, tuple(inputs)
@@ -74,6 +76,11 @@ class Node:
         self.is_visible = False
         # Of a value that is no view: whether the user can reach its memory.
         self.is_held = False
+        self.find_base()
+
+    def find_base(self) -> None:
+        """The value whose memory it has. That of its input must be up to date."""
+        self.base: Node = self.inputs[0].base if self.call and self.call.is_view else self
 
     @property
     def kind(self) -> str:
@@ -84,16 +91,14 @@ class Node:
         return self.call.options if self.call else {}
 
     @property
-    def base(self) -> Node:
-        node = self
-        while node.call and node.call.is_view:
-            node = node.inputs[0]
-        return node
-
-    @property
     def is_saved(self) -> bool:
         """Whether its own call saves it for backward, in plain."""
         return self.call is not None and OUTPUT in self.call.saves
+
+    @property
+    def is_reachable(self) -> bool:
+        """Whether the user can ask for its gradient, so that no rewrite may go around it."""
+        return self.is_visible or self.is_held
 
     @property
     def is_private(self) -> bool:
@@ -121,26 +126,14 @@ class Graph:
 
     def tidy(self) -> None:
         """After a rewrite: drops what nothing needs, lists new nodes, and finds the users."""
-        needed = {n for n in self.nodes if n.is_visible or (n.call and n.call.writes)}
-        waiting = [*needed]
-        for node in waiting:
-            new = [each for each in node.inputs if each not in needed]
-            needed.update(new)
-            waiting += new
-        ordered: dict[Node, None] = {}
-
-        def add(node: Node) -> None:
-            node.users = []
-            for each in node.inputs:
-                if each not in ordered:
-                    add(each)
-                each.users.append(node)
-            ordered[node] = None
-
+        outputs = (n for n in self.nodes if n.is_visible or (n.call and n.call.writes))
+        needed = {*postorder(outputs, _inputs_of)}
+        self.nodes = postorder(filter(needed.__contains__, self.nodes), _inputs_of)
         for node in self.nodes:
-            if node in needed and node not in ordered:
-                add(node)
-        self.nodes = [*ordered]
+            node.users = []
+            node.find_base()
+            for each in node.inputs:
+                each.users.append(node)
 
     def of_kind(self, *kinds: str) -> list[Node]:
         return [node for node in self.nodes if node.call and node.call.kind in kinds]
@@ -156,36 +149,26 @@ class Graph:
         )
 
 
+def _inputs_of(node: Node) -> tuple[Node, ...]:
+    return node.inputs
+
+
 def merged(root: Node, operands: Sequence[Node], kind: str, name: str, **options: Any) -> Call:
     """One call for those that lead from `operands` to `root`."""
-    saved, waiting = set(), [root]
-    for node in waiting:
+    places = {node: place for place, node in reversed([*enumerate(operands)])}
+    inner = postorder([root], lambda node: (each for each in node.inputs if each not in places))
+    places |= {node: place for place, node in enumerate(inner, len(operands))}
+    saved, steps = set(), []
+    for node in inner:
         assert node.call is not None
         saved |= {(node if n == OUTPUT else node.inputs[n]).base for n in node.call.saves}
-        waiting += {each for each in node.inputs if each not in operands and each not in waiting}
-    saves = [place for place, each in enumerate(operands) if each.base in saved]
-    return Call(
-        kind, name, root.meta, _replay(root, operands), options, saves + [OUTPUT] * (root in saved)
-    )
+        steps.append((node.call.plain, [places[each] for each in node.inputs]))
 
-
-def _replay(root: Node, operands: Sequence[Node]) -> Callable[..., Tensor]:
-    places = {node: place for place, node in reversed([*enumerate(operands)])}
-    steps: list[tuple[Callable[..., Tensor], list[int]]] = []
-
-    def place_of(node: Node) -> int:
-        if node not in places:
-            assert node.call is not None
-            steps.append((node.call.plain, [*map(place_of, node.inputs)]))
-            places[node] = len(operands) + len(steps) - 1
-        return places[node]
-
-    place_of(root)
-
-    def run(*given: Tensor) -> Tensor:
+    def replay(*given: Tensor) -> Tensor:
         values = [*given]
         for function, own in steps:
             values.append(function(*(values[place] for place in own)))
         return values[-1]
 
-    return run
+    saves = [place for place, each in enumerate(operands) if each.base in saved]
+    return Call(kind, name, root.meta, replay, options, saves + [OUTPUT] * (root in saved))

@@ -7,6 +7,11 @@ import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable
 
+from nano_accel.system.topological import postorder
+
+# These give one value for a row. `row_mean` adds up in float64, and divides by its number.
+REDUCTIONS = "row_sum", "row_mean", "row_max"
+
 
 class Expression:
     """Equal ones are one object. Make them with `make`, or with Python's operators."""
@@ -16,7 +21,7 @@ class Expression:
     def __init__(self, operation: str, arguments: Arguments, low: float, high: float) -> None:
         self.operation, self.arguments, self.low, self.high = operation, arguments, low, high
         # Whether it has one value for a whole row.
-        self.is_by_row: bool = operation in ("row_sum", "row_max") or (
+        self.is_by_row: bool = operation in REDUCTIONS or (
             operation != "load" and all(each.is_by_row for each in arguments)
         )
 
@@ -36,18 +41,24 @@ class Expression:
         return self * -1.0
 
     def __sub__(self, other: Term) -> Expression:
-        return make("sub", self, other) if isinstance(other, Expression) else self + -other
+        return make("sub", self, other) if isinstance(other, Expression) else self + -float(other)
 
     def __rsub__(self, other: float) -> Expression:
         return make("sub", other, self)
 
     def __truediv__(self, other: Term) -> Expression:
-        return make("div", self, other)
+        if isinstance(other, Expression):
+            return make("div", self, other)
+        # A product is faster, but only a power of two has a reciprocal that is not rounded.
+        mantissa, exponent = math.frexp(other)
+        is_exact = abs(mantissa) == 0.5 and abs(exponent) < _LARGEST_EXPONENT
+        return self * (1 / other) if is_exact else make("divide", self, low=other)
 
     def __rtruediv__(self, other: float) -> Expression:
         return make("div", other, self)
 
 
+_LARGEST_EXPONENT = 126  # of a normal float32 whose reciprocal is normal too
 Term = Expression | float
 Arguments = tuple[Expression, ...]
 
@@ -75,15 +86,7 @@ def slots_in(expressions: Iterable[Expression]) -> set[int]:
 
 def in_order(roots: Iterable[Expression]) -> list[Expression]:
     """Each part once, after its arguments."""
-    found: dict[Expression, None] = {}
-    waiting = [*roots][::-1]
-    while waiting:
-        missing = [each for each in waiting[-1].arguments if each not in found]
-        if missing:
-            waiting += missing[::-1]
-        else:
-            found[waiting.pop()] = None
-    return [*found]
+    return postorder(roots, lambda part: part.arguments)
 
 
 def where(condition: Expression, yes: Term, no: Term) -> Expression:
@@ -91,7 +94,7 @@ def where(condition: Expression, yes: Term, no: Term) -> Expression:
 
 
 # Operations that only differ in their derivative from the one that runs.
-RUNS_AS = {"relu": "clamp", "hardtanh": "clamp"}
+RUNS_AS = {"relu": "clamp", "open_clamp": "clamp"}
 
 # From the result `y`, its gradient `g` and the arguments, to the arguments' gradients.
 _DERIVATIVES: dict[str, Callable[..., tuple[Expression | None, ...]]] = {
@@ -100,6 +103,8 @@ _DERIVATIVES: dict[str, Callable[..., tuple[Expression | None, ...]]] = {
     "mul": lambda y, g, a, b: (g * b, g * a),
     "div": lambda y, g, a, b: (g / b, -(g * (y / b))),
     "scale": lambda y, g, a: (g * y.low,),
+    "divide": lambda y, g, a: (g / y.low,),
+    "fma": lambda y, g, a, b, c: (g * b, g * a, g),
     "shift": lambda y, g, a: (g,),
     "abs": lambda y, g, a: (g * (where(a, 1.0, 0.0) - where(-a, 1.0, 0.0)),),
     "sqrt": lambda y, g, a: (g / (y * 2.0),),
@@ -109,7 +114,7 @@ _DERIVATIVES: dict[str, Callable[..., tuple[Expression | None, ...]]] = {
     "erf": lambda y, g, a: (g * (make("exp", -(a * a)) * (2 / math.sqrt(math.pi))),),
     "gelu": lambda y, g, a: (make("gelu_backward", a, g),),
     "relu": lambda y, g, a: (make("above", a, g),),
-    "hardtanh": lambda y, g, a: (make("between", a, g, low=y.low, high=y.high),),
+    "open_clamp": lambda y, g, a: (make("between", a, g, low=y.low, high=y.high),),
     "clamp": lambda y, g, a: (make("within", a, g, low=y.low, high=y.high),),
     "if_greater": lambda y, g, a, b, c, d: (
         None,
@@ -118,6 +123,7 @@ _DERIVATIVES: dict[str, Callable[..., tuple[Expression | None, ...]]] = {
         make("if_greater", a, b, 0.0, g),
     ),
     "row_sum": lambda y, g, a: (g,),
+    "row_mean": lambda y, g, a: (g / y.low,),
     "row_max": lambda y, g, a: (None,),  # softmax subtracts it, which changes nothing
     "rotate_half": lambda y, g, a: (-make("rotate_half", g),),
 }

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from nano_accel.ops import expression, layouts, pointwise, program
-from nano_accel.ops.expression import Expression, load
+from nano_accel.ops.expression import Expression, load, make
 from nano_accel.ops.fusion import Forward, Gradients
 from nano_accel.ops.program import Form, Operand, Sizes
 from nano_accel.ops.rows import LiveRows
@@ -57,7 +57,7 @@ local = _Local()
 
 
 def normalised(x: Expression) -> Expression:
-    return (x - load(_MEAN)) * load(_SCALE) + load(_SHIFT)
+    return make("fma", x - load(_MEAN), load(_SCALE), load(_SHIFT))
 
 
 class FusedNorm(pointwise.Pointwise):
@@ -84,7 +84,7 @@ class FusedNorm(pointwise.Pointwise):
         self._form = Form(by_channel, program.dense_strides(by_channel, range(len(shape))))
         self._order = 0, *range(2, len(shape)), 1
         self._of_coefficients = expression.gradients(root, load(pointwise.GRAD), [_SCALE, _SHIFT])
-        self._correction = (load(norm.x) - load(_MEAN)) * load(_SLOPE) + load(_OFFSET)
+        self._correction = make("fma", load(norm.x) - load(_MEAN), load(_SLOPE), load(_OFFSET))
 
     def forward(self, operands: Sequence[Tensor], rows: LiveRows | None, keeps: bool) -> Forward:
         norm, (images, _, channels, _) = self.norm, self._sizes

@@ -24,7 +24,7 @@ Sizes = tuple[int, ...]
 # As `Instruction` in csrc/api/pointwise.h.
 _INSTRUCTION = struct.Struct("=7i2f")
 _ROW_DIMENSIONS = 4
-_BY_ROWS = "row_sum", "row_max", "rotate_half"
+_BY_ROWS = *expression.REDUCTIONS, "rotate_half"
 _UNSTORED = "load", "constant", *_BY_ROWS
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 
@@ -106,7 +106,7 @@ class Program:
             )
             for product, other in (part.arguments, part.arguments[::-1]) * (step.name == "add"):
                 if product.operation == "mul" and uses[product] == 1 and step.name == "add":
-                    step = _Step(part, "fma", (*product.arguments, other))
+                    step = _Step(part, "mul_add", (*product.arguments, other))
                     del steps[product]
             own = [place[slot] for slot, each in stores.items() if each is part]
             if step.name == "load":

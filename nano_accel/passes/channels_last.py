@@ -19,7 +19,7 @@ from nano_accel.config.flags import Config
 from nano_accel.engine.job import Job
 from nano_accel.hooks.calls import Args, Calls, Kwargs, Proceed, WeakTensorSet, can_replace
 from nano_accel.hooks.chain import Order
-from nano_accel.ops import layouts, norm
+from nano_accel.ops import interpolation, layouts, norm
 from nano_accel.passes.interface import Pass
 from nano_accel.passes.no_op_cache import NoOpCache
 from nano_accel.system import native_library, pytree, torch_private
@@ -38,7 +38,7 @@ _INDIFFERENT = {
     getattr(owner, name + suffix)
     for names in (
         "add sub mul div neg cat concat clamp clone float __radd__ __rsub__ __rmul__ __truediv__",
-        "__iadd__ __isub__ __imul__ pad interpolate dropout2d",
+        "__iadd__ __isub__ __imul__ pad dropout2d",
         "relu relu6 leaky_relu elu selu gelu silu mish hardswish hardsigmoid hardtanh sigmoid tanh",
         "max_pool2d avg_pool2d adaptive_avg_pool2d adaptive_max_pool2d",
     )
@@ -131,7 +131,7 @@ class _Layout:
         if not (converted or convolves):
             return proceed(function, args, kwargs)
         if not (
-            (convolves or function in _INDIFFERENT or self._is_exact_norm(function, args, kwargs))
+            (convolves or self._ignores_layout(function, args, kwargs))
             and all(tensor in self._converted or _is_nchw(tensor) for tensor in operands)
             and can_replace()
             and "memory_format" not in kwargs
@@ -168,7 +168,11 @@ class _Layout:
             if torch_private.native_owners(tensor) == 1 or holders >= _holders_of_a_kept_tensor():
                 self._restore(tensor)
 
-    def _is_exact_norm(self, function: Any, args: Args, kwargs: Kwargs) -> bool:
+    def _ignores_layout(self, function: Any, args: Args, kwargs: Kwargs) -> bool:
+        if function in _INDIFFERENT:
+            return True
+        if function is F.interpolate:
+            return interpolation.ignores_layout(*args, **kwargs)
         if function is F.batch_norm and not norm.sums_pixels(*args, **kwargs):
             return True
         ours = self._kernels.get(function) if function in _NORMS else None

@@ -105,7 +105,7 @@ INLINE void reduce_part(Sweep s, long part, bool backward, bool bf16) {
       vdouble sum = CONVERT(linear, vdouble);
       vdouble sum_of_products = CONVERT(quadratic, vdouble);
       if (!backward) {
-        vdouble shift = CONVERT(centre, vdouble);
+        vdouble shift = CONVERT(centre, vdouble) - CONVERT(load_f32(mean + c), vdouble);
         sum_of_products += shift * (2 * sum + (double)count * shift);
         sum += (double)count * shift;
       }
@@ -123,8 +123,8 @@ static void reduce_thread(const void *args, long thread) {
   }
 }
 
-// Fills each image's `sums_of` with the sums of x and its square; or, with a gradient g, with those
-// of g and g (x - MEAN).
+// Fills each image's `sums_of` with the sums of x - MEAN and its square; or, with a gradient g,
+// with those of g and g (x - MEAN).
 static void reduce(Norm n, const void *input, const void *grad_output) {
   parallel_threads(reduce_thread, &(Sweep){n, input, grad_output, NULL}, n.threads);
   for (long image = 0; image < n.shape.images; image++) {
@@ -207,6 +207,15 @@ void KERNEL(norm_statistics)(const void *input, long group_size, float *statisti
                              long threads) {
   Norm n = plan(shape, workspace, threads);
   double count = (double)shape.pixels * group_size;
+  // The sums are taken around a group's first value, so that equal values have no variance at all.
+  for (long image = 0; image < shape.images; image++) {
+    float *origin = memset(coefficient(n, image, MEAN), 0, n.row * sizeof(float));
+    for (long c = 0; c < shape.channels; c++) {
+      long first = image * shape.pixels * shape.channels + c - c % group_size;
+      float value = load_partial(input, first, 1, shape.bf16)[0];
+      origin[c] = __builtin_isfinite(value) ? value : 0;
+    }
+  }
   reduce(n, input, NULL);
   for (long image = 0; image < shape.images; image++) {
     const double *sums = sums_of(n, image);
@@ -218,8 +227,9 @@ void KERNEL(norm_statistics)(const void *input, long group_size, float *statisti
         sum += sums[c];
         sum_of_squares += sums[n.row + c];
       }
-      double mean = sum / count;
-      double variance = sum_of_squares / count - mean * mean;
+      double offset = sum / count;
+      double mean = coefficient(n, image, MEAN)[first] + offset;
+      double variance = sum_of_squares / count - offset * offset;
       for (long c = first; c < first + group_size; c++) {
         record(mean, variance < 0 ? 0 : variance, count, c, shape.channels, own, running);
       }

@@ -14,7 +14,9 @@ enum {
   TASK_SIZE = 1 << 13,
 };
 
-// With the number of arguments, which are a, b, c and d.
+// With the number of arguments, which are a, b, c and d. A bound that is NaN is no bound.
+// `mul_add` rounds its product, as two operations would: its `low` is 0, which the compiler can't
+// know, and so only that difference is contracted.
 // clang-format off
 #define POINTWISE(X)                                                                      \
   X(copy, 1, a)                                                                           \
@@ -23,6 +25,8 @@ enum {
   X(mul, 2, a * b)                                                                        \
   X(div, 2, a / b)                                                                        \
   X(fma, 3, a * b + c)                                                                    \
+  X(mul_add, 3, (a * b - low) + c)                                                        \
+  X(divide, 1, a / low)                                                                   \
   X(scale, 1, a * low)                                                                    \
   X(shift, 1, a + low)                                                                    \
   X(abs, 1, vabs(a))                                                                      \
@@ -35,12 +39,12 @@ enum {
   X(gelu_backward, 2, vgelu_derivative(a) * b)                                            \
   X(clamp, 1, select_float(a < low, low, select_float(a > high, high, a)))                \
   X(above, 2, select_float(a <= low, (vfloat){0}, b))                                     \
-  X(between, 2, (vfloat)((vint)b & (a > low) & (a < high)))                               \
-  X(within, 2, (vfloat)((vint)b & (a >= low) & (a <= high)))                              \
+  X(between, 2, (vfloat)((vint)b & ~(is_nan(a) | (a <= low) | (a >= high))))              \
+  X(within, 2, (vfloat)((vint)b & ~(is_nan(a) | (a < low) | (a > high))))                 \
   X(if_greater, 4, select_float(a > b, c, d))
 // clang-format on
 
-#define OTHERS(X) X(load) X(constant) X(row_sum) X(row_max) X(rotate_half) X(accumulate)
+#define OTHERS(X) X(load) X(constant) X(row_sum) X(row_mean) X(row_max) X(rotate_half) X(accumulate)
 
 #define AS_NUMBER(name, ...) OP_##name,
 #define AS_TEXT(name, ...) #name,
@@ -290,6 +294,26 @@ INLINE vfloat sum_of_row(const Tile *t, Register r, long row) {
   return reduce_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
+// The sum over `count`, in float64. So the mean of equal values is that value, and a norm of them
+// is zero however small its epsilon.
+INLINE vfloat mean_of_row(const Tile *t, Register r, long row, float count) {
+  double sums[2][LANES] = {0};
+  long j = 0;
+  for (; j + 2 * LANES <= t->columns; j += 2 * LANES) {
+    add_widened(sums[0], vector_at(r, row, j));
+    add_widened(sums[1], vector_at(r, row, j + LANES));
+  }
+  for (; j < t->columns; j += LANES) {
+    add_widened(sums[0], (vfloat)((vint)vector_at(r, row, j) & first_lanes(t->columns - j)));
+  }
+  double total = 0;
+#pragma omp simd reduction(+ : total)
+  for (int lane = 0; lane < LANES; lane++) {
+    total += sums[0][lane] + sums[1][lane];
+  }
+  return splat(total / count);
+}
+
 // It passes over NaNs.
 INLINE vfloat max_of_row(const Tile *t, Register r, long row) {
   vfloat largest = splat(-__builtin_inff());
@@ -304,8 +328,9 @@ static Register reduce_rows(const Tile *t, Instruction in) {
   Register from = t->registers[in.a];
   Register out = in_storage(t, in.result, from.row_stride, false);
   for (long i = 0; i < rows_of(t, out); i++) {
-    store_f32(out.data + i * LANES,
-              in.operation == OP_row_sum ? sum_of_row(t, from, i) : max_of_row(t, from, i));
+    store_f32(out.data + i * LANES, in.operation == OP_row_sum    ? sum_of_row(t, from, i)
+                                    : in.operation == OP_row_mean ? mean_of_row(t, from, i, in.low)
+                                                                  : max_of_row(t, from, i));
   }
   return out;
 }
@@ -394,6 +419,7 @@ static void run_tile(Tile *t) {
         store_f32(result->data, splat(in.low));
         break;
       case OP_row_sum:
+      case OP_row_mean:
       case OP_row_max:
         *result = reduce_rows(t, in);
         break;

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nano_accel.graph.nodes import Call, Graph, Node, merged
+from nano_accel.graph.rewrites.pointwise import dropout_scale
 from nano_accel.graph.rules import movement
 from nano_accel.ops.expression import load
 from nano_accel.ops.fused_attention import Attention, Scores
@@ -17,6 +18,8 @@ from nano_accel.ops.program import dense_strides
 # With fewer queries, as in decoding, packing the keys costs more than the products.
 _FEWEST_QUERIES = 8
 _FEWEST_MACS = 1 << 18
+# Between the product and its softmax, the kernel takes a scale, two terms and a mask.
+_DEEPEST_PRODUCT = 5
 
 
 class _Match:
@@ -28,12 +31,13 @@ class _Match:
 
     def add_bias(self, bias: Node) -> bool:
         """Takes it apart, since a mask that is known already tells which keys are needed."""
-        form = bias.options.get("form")
-        if bias.kind == "copy" and bias.inputs[0].kind != "input":
-            return self.add_bias(bias.inputs[0])
+        while bias.kind == "copy" and bias.inputs[0].kind != "input" and _may_bypass(bias):
+            bias = bias.inputs[0]
+        if not _may_bypass(bias):
+            return self._add_whole(bias)
         if not self.terms.keys() & {"bias", "mask"} and (filled := _filling(bias)):
             return self.add_mask(*filled[1:], fills_score=False) and self._add("bias", filled[0])
-        if form is load(0) + load(1) and "addend" not in self.terms:
+        if bias.options.get("form") is load(0) + load(1) and "addend" not in self.terms:
             known = [each for each in bias.inputs if _is_constant(each)]
             if len(known) == 1:
                 return all(map(self._add_whole, bias.inputs))
@@ -54,6 +58,10 @@ class _Match:
         is_new = name not in self.terms and term.meta.dtype is torch.float32
         self.terms.setdefault(name, term)
         return is_new
+
+
+def _may_bypass(node: Node) -> bool:
+    return not (node.is_reachable and node.meta.requires_grad)
 
 
 def _is_constant(node: Node) -> bool:
@@ -117,19 +125,17 @@ def _built_in(node: Node) -> tuple[_Match, Node, Node, Node] | None:
         match.add_mask(node.inputs[3], False, -math.inf, fills_score=False)
     elif options["has_mask"] and not match.add_bias(node.inputs[3]):
         return None
-    if "dropout" in options:
-        match.terms["dropout"], match.settings["dropout_scale"] = (
-            node.inputs[-1],
-            options["dropout"],
-        )
+    if options["dropout_scale"] is not None:
+        match.terms["dropout"] = node.inputs[-1]
+        match.settings["dropout_scale"] = options["dropout_scale"]
     return match, node.inputs[0], node.inputs[1], node.inputs[2]
 
 
 def _written_out(node: Node) -> tuple[_Match, Node, Node, Node] | None:
     (weights, value), match = node.inputs, _Match()
     match.settings["safe"], shape = False, weights.meta.shape
-    if "dropout" in weights.options and weights.is_private:
-        match.settings["dropout_scale"] = weights.options["dropout"]
+    if (mask_scale := dropout_scale(weights)) is not None:
+        match.settings["dropout_scale"] = mask_scale
         weights, match.terms["dropout"] = weights.inputs
     if not (weights.options.get("is_softmax") and weights.is_private):
         return None
@@ -142,17 +148,22 @@ def _written_out(node: Node) -> tuple[_Match, Node, Node, Node] | None:
         if not match.add_bias(bias):
             return None
     form = scores.options.get("form")
-    if scores.is_private and form and (form.operation, form.arguments) == ("scale", (load(0),)):
-        scores, match.settings["scale"] = scores.inputs[0], form.low
+    if scores.is_private and form and form.arguments == (load(0),) and form.low:
+        factors = {"scale": form.low, "divide": 1 / form.low}
+        if form.operation in factors:
+            scores, match.settings["scale"] = scores.inputs[0], factors[form.operation]
     if scores.kind != "matmul" or not scores.is_private or scores.meta.shape != shape:
         return None
     return match, scores.inputs[0], _transposed(scores.inputs[1]), value
 
 
 def _has_product(node: Node) -> bool:
-    return node.kind == "matmul" or (
-        node.kind == "pointwise" and node.is_private and any(map(_has_product, node.inputs))
-    )
+    level = [node]
+    for _ in range(_DEEPEST_PRODUCT):
+        if any(each.kind == "matmul" for each in level):
+            return True
+        level = [x for n in level if n.kind == "pointwise" and n.is_private for x in n.inputs]
+    return False
 
 
 def _transposed(node: Node) -> Node:
@@ -178,13 +189,13 @@ def _ungrouped(key: Node, value: Node) -> tuple[Node, Node]:
 
 def _repeated(node: Node) -> Node | None:
     """For `x[:, :, None].expand(...).reshape(...)`."""
-    if node.kind != "reshape" or node.is_visible or len(node.meta.shape) != 4:
+    if node.kind != "reshape" or node.is_reachable or len(node.meta.shape) != 4:
         return None
     expanded = node.inputs[0]
     if expanded.kind != "strided" or len(expanded.meta.shape) != 5 or expanded.is_visible:
         return None
     (batch, heads, group, *rest), single = expanded.meta.shape, expanded.inputs[0]
-    if single.is_visible or single.kind not in ("strided", "reshape"):
+    if single.is_reachable or single.kind not in ("strided", "reshape"):
         return None
     source = single.inputs[0]
     shapes = node.meta.shape, single.meta.shape, source.meta.shape

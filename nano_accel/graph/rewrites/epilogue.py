@@ -34,10 +34,14 @@ def attach(graph: Graph) -> bool:
 
 def path_from_product(operand: Node, user: Node) -> list[Node]:
     """A large product that only `user` reads, and its views down to `operand`. Or else nothing."""
-    shape, path = user.meta.shape, [operand]
-    while path[0].kind == "reshape" and len({*path[0].users}) == 1:
-        path.insert(0, path[0].inputs[0])
-    fits = operand.meta.shape == shape and path[0].meta.shape[-1:] == shape[-1:]
+    shape, path = user.meta.shape, [user, operand]
+    while all(each is path[-2] for each in path[-1].users):
+        if path[-1].kind != "reshape":
+            break
+        path.append(path[-1].inputs[0])
+    else:
+        return []
+    product = path[-1]
+    fits = operand.meta.shape == shape and product.meta.shape[-1:] == shape[-1:]
     fits = fits and len(shape) <= _MOST_DIMENSIONS and user.meta.numel >= _FEWEST_VALUES
-    is_own = {*path[0].users} == {(*path, user)[1]} and not path[0].is_held
-    return path if fits and is_own and path[0].kind == "linear" else []
+    return path[:0:-1] if fits and product.kind == "linear" and not product.is_held else []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from nano_accel.graph.nodes import Graph, Node, merged
+from nano_accel.graph.rewrites.pointwise import dropout_scale
 from nano_accel.graph.rules import pointwise as rules
 from nano_accel.ops import low_rank
 from nano_accel.ops.expression import load
@@ -27,11 +28,11 @@ def _is_low_rank(down: Node, up: Node) -> bool:
 
 def _replace(down: Node, up: Node) -> None:
     (x, *mask), name, root, scale, base = down.inputs[:1], "linear+linear", up, 1.0, []
-    mask_scale = x.options.get("dropout") if x.kind == "pointwise" and x.is_private else None
+    mask_scale = dropout_scale(x)
     if mask_scale is not None:
         (x, *mask), name = x.inputs, f"dropout+{name}"
-    while (factor := _scale_of(root)) is not None:
-        root, scale, name = root.users[0], scale * factor, f"{name}+mul"
+    if (factor := _scale_of(root)) is not None:  # only one: a product of several would round
+        root, scale, name = root.users[0], factor, f"{name}+mul"
     if root.is_private and (total := root.users[0]).options.get("form") is load(0) + load(1):
         (other,) = (each for each in total.inputs if each is not root)
         if (other.meta.shape, other.meta.dtype) == (root.meta.shape, root.meta.dtype):

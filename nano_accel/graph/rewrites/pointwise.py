@@ -15,19 +15,22 @@ from nano_accel.ops.pointwise import Pointwise
 
 _LARGEST_GROUP = 48
 # Alone, these are as fast in PyTorch, and harmless on the zeros of a row that was skipped.
-_SIMPLE = "add", "sub", "scale", "shift", "relu", "load"
+_SIMPLE = "add", "sub", "scale", "divide", "shift", "relu", "load"
 
 
 def fuse(graph: Graph) -> bool:
     taken: set[Node] = set()
     order = {node: place for place, node in enumerate(graph.nodes)}
+    reduced, has_norms = _reduced(graph), bool(graph.of_kind("norm"))
     for root in reversed(graph.of_kind("pointwise", "norm")):
         is_reduction = (
             root.options.get("is_by_rows") and root.meta.shape != root.inputs[0].meta.shape
         )
         if root in taken or is_reduction or _is_watched(root):
             continue
-        group = _group(root, order)
+        if not (has_norms or rules.is_large(root.meta)):
+            continue
+        group = _group(root, order, reduced)
         has_norm = any(node.kind == "norm" for node in group)
         if has_norm or (rules.is_large(root.meta) and not (len(group) == 1 and _stays(root))):
             taken.update(group)
@@ -58,13 +61,20 @@ def is_simple(node: Node) -> bool:
     )
 
 
-def _group(root: Node, order: dict[Node, int]) -> list[Node]:
+def dropout_scale(node: Node) -> float | None:
+    """If it is a dropout that its user may swallow. Its inputs are then the values and the mask."""
+    return node.options.get("mask_scale") if node.kind == "pointwise" and node.is_private else None
+
+
+def _group(root: Node, order: dict[Node, int], reduced: set[Node]) -> list[Node]:
     """With the nodes that only it needs. The latest first, so that users come before a node."""
     shape, group = root.meta.shape, [root]
     waiting = set() if root.kind == "norm" else {*root.inputs}
     while waiting and len(group) < _LARGEST_GROUP:
         waiting.remove(node := max(waiting, key=order.__getitem__))
-        if node.kind not in ("pointwise", "norm") or node.is_held or not {*group} >= {*node.users}:
+        if node.kind not in ("pointwise", "norm") or node.is_held:
+            continue
+        if not all(each in group for each in node.users):
             continue
         has_norm = any(each.kind == "norm" for each in group)
         if node.kind == "norm":
@@ -78,7 +88,7 @@ def _group(root: Node, order: dict[Node, int]) -> list[Node]:
         if node.options.get("is_by_rows"):
             fits = node.inputs[0].meta.shape == shape and not has_norm
         else:
-            is_of_rows = node.meta.shape == (*shape[:-1], 1) and _follows_reduction(node, shape)
+            is_of_rows = node.meta.shape == (*shape[:-1], 1) and node in reduced
             fits = node.meta.shape == shape or is_of_rows
         if fits:
             group.append(node)
@@ -86,11 +96,14 @@ def _group(root: Node, order: dict[Node, int]) -> list[Node]:
     return group
 
 
-def _follows_reduction(node: Node, shape: tuple[int, ...]) -> bool:
-    return any(
-        each.kind == "pointwise" and (each.meta.shape == shape or _follows_reduction(each, shape))
-        for each in node.inputs
-    ) or bool(node.options.get("is_by_rows"))
+def _reduced(graph: Graph) -> set[Node]:
+    """The row reductions, and the numbers for each row that are computed from them."""
+    found: set[Node] = set()
+    for node in graph.of_kind("pointwise"):
+        follows = node.options.get("is_by_rows") or not found.isdisjoint(node.inputs)
+        if follows and node.meta.shape[-1:] == (1,):
+            found.add(node)
+    return found
 
 
 def _replace(root: Node, group: list[Node]) -> None:

@@ -16,6 +16,8 @@ def recognise(graph: Graph) -> bool:
         if negated.options.get("form") is not -load(0):
             continue
         second, half = negated.inputs[0], first.meta.shape[-1]
+        if any(each.is_reachable for each in (negated, first, second)):
+            continue
         source = _whole_of(first, 0)
         if source is not None and source is _whole_of(second, half):
             options = {"build": _rotated, "form": _rotated(load(0)), "is_by_rows": True}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -10,28 +11,16 @@ from torch import Tensor
 
 from nano_accel.graph.nodes import Call
 from nano_accel.graph.rules import signature
-from nano_accel.graph.rules.signature import Rule, Signature, Site, are_floats, result, spelled
-from nano_accel.ops import fused_norm, pooling
+from nano_accel.graph.rules.miniatures import asked
+from nano_accel.graph.rules.signature import Rule, Signature, Site, are_floats, spelled
+from nano_accel.ops import fused_norm, interpolation, pooling
 
 _FEWEST_MACS = 1 << 22
 _FEWEST_VALUES = 1 << 15
-_NHWC = 0, 2, 3, 1
 _POOLING: dict[Any, Any] = {
     F.max_pool2d: pooling.candidates,
     F.avg_pool2d: pooling.average_candidates,
 }
-
-
-def order_of(tensor: Tensor) -> tuple[int, ...]:
-    """The layout that PyTorch takes a tensor to have: none for contiguous. It raises if unsure."""
-    strides = tensor.stride()
-    if tensor.dim() < 4 or [*strides] == sorted(strides, reverse=True):
-        return ()
-    if tensor.shape[1] > 1 and strides[1] > min(strides[2:]):
-        return ()
-    if tensor.dim() > 4 or not tensor.is_contiguous(memory_format=torch.channels_last):
-        raise ValueError("it may be either")
-    return _NHWC
 
 
 def _pair(value: Any, rank: int, filler: int) -> tuple[int, ...]:
@@ -46,7 +35,8 @@ def _convolution(
     name, rank = site.function.__name__, int(site.function.__name__[-2])
     if not {"convolution", "channels_last"} <= {*site.passes} or input.dim() != rank + 2:
         return None
-    if not are_floats(input, weight, bias):
+    is_in_order = site.tensors[0] is input and site.tensors[1] is weight  # keywords may not be
+    if not (are_floats(input, weight, bias) and is_in_order):
         return None
     names = ["stride", "padding", "dilation", "groups"]
     if "transpose" in name:
@@ -61,36 +51,48 @@ def _convolution(
     inputs = len(weight) if "transpose" in name else weight.shape[1] * settings["groups"]
     if input.shape[1] != inputs or (bias is not None and bias.shape != (outputs,)):
         return None
-    found = signature.other(site, order_of(input) or order_of(weight))
-    call = found.call
-    call.kind, call.options = (
-        "convolution",
-        {"settings": settings, "transposed": "transpose" in name},
-    )
-    found.starts = call.output.numel // outputs * weight.numel() >= _FEWEST_MACS
-    return found
+    shape, groups = site.bound()(*site.tensors).shape, min(settings["groups"], 2)
+
+    def simplest(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """A miniature has two channels and two pixels at most, so few settings fit it."""
+        weight = weight if groups == 1 else weight[:, :1]
+        return site.function(x, weight, bias, groups=groups, padding=int("transpose" not in name))
+
+    meta, saves = asked(simplest, site.tensors, shape)
+    options = {"settings": settings, "transposed": "transpose" in name}
+    call = Call("convolution", name, meta, site.bound(), options, saves)
+    starts = meta.numel // outputs * weight.numel() >= _FEWEST_MACS
+    return site.signature(call, site.tensors, starts=starts)
 
 
-def _image_function(site: Site, input: Tensor, *_: Any, **kwargs: Any) -> Signature | None:
-    if not are_floats(input) or len(site.tensors) > 1 or kwargs.get("return_indices"):
+def _image_function(site: Site, input: Tensor, rank: int) -> Signature | None:
+    """It works on the last `rank` dimensions."""
+    is_usual = are_floats(input) and len(site.tensors) == 1
+    return signature.other(site, whole=rank) if is_usual else None
+
+
+def _pool(site: Site, input: Tensor, *options: Any, **named: Any) -> Signature | None:
+    name = site.function.__name__
+    found = _image_function(site, input, rank := int(name[-2]))
+    if found is None:
         return None
-    found = signature.other(site, order_of(input))
-    call, dims = found.call, tuple(range(2, input.dim()))
-    is_global = (
-        len(dims) == call.name.count("2d") + 1 and call.output.numel == input.shape[:2].numel()
-    )
+    call, dims = found.call, tuple(range(-rank, 0))
     if site.function in _POOLING:
-        options = site.args[1:]
         call.kind = "pooling"
-        call.options["candidates"] = lambda x: _POOLING[site.function](x, *options, **kwargs)
-    elif "adaptive_avg" in call.name and is_global:  # the gradient of a sum is never written out
-        count = input.shape[2:].numel()
+        call.options["candidates"] = lambda x: _POOLING[site.function](x, *options, **named)
+    elif "adaptive_avg" in name and call.output.shape[-rank:] == (1,) * rank:
+        count = input.shape[-rank:].numel()  # the gradient of a sum is never written out
         call.plain = lambda x: x.sum(dims, True) / count
     return found
 
 
+def _interpolate(site: Site, input: Tensor, *options: Any, **named: Any) -> Signature | None:
+    found = _image_function(site, input, input.dim() - 2)
+    return found if found and interpolation.ignores_layout(input, *options, **named) else None
+
+
 def _pad(site: Site, input: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Any:
-    found = _image_function(site, input)
+    found = _image_function(site, input, len(pad) // 2)
     if found and mode == "constant" and not any(pad):
         found.call.kind, found.call.plain = "copy", Tensor.clone
     elif found and mode == "constant" and not value and min(pad) >= 0:
@@ -107,26 +109,29 @@ def _norm(site: Site, x: Tensor, given: dict[str, Any], **settings: Any) -> Sign
         return None
     if any((t.shape, t.stride()) != (x.shape[1:2], (1,)) for t in by_channel.values()):
         return None
-    if not (x.is_contiguous() or order_of(x)) or (x.is_contiguous() and order_of(x)):
+    if not (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)):
         return None
     places: dict[str, Any] = dict.fromkeys(given) | {
         name: place for place, name in enumerate(by_channel, 1)
     }
     function, options = site.function, {"places": places, "settings": settings}
 
+    def normalise(settings: dict[str, Any], x: Tensor, *others: Tensor) -> Tensor:
+        named = dict.fromkeys(given) | dict(zip(by_channel, others, strict=True))
+        return function(x, **named, **settings)
+
     def plain(x: Tensor, *others: Tensor) -> Tensor:
         if fused_norm.local.batch and settings.get("training"):
             raise RuntimeError("only the fused BatchNorm takes statistics over a larger batch")
-        # PyTorch's NHWC kernels round too much.
-        named = dict.fromkeys(given) | dict(zip(by_channel, others, strict=True))
-        return function(x.contiguous(), **named, **settings)
+        return normalise(settings, x.contiguous(), *others)  # the NHWC kernels round too much
 
     operands = [x, *by_channel.values()]
-    call = Call("norm", name, result(x.shape, *operands, order=order_of(x)), plain, options)
+    # A miniature has too few channels for more groups.
+    simplest = {each: 1 if each == "num_groups" else value for each, value in settings.items()}
+    meta, saves = asked(functools.partial(normalise, simplest), operands, x.shape)
+    call = Call("norm", name, meta, plain, options, saves)
     statistics = [places[n] for n in by_channel if n.startswith("running")]
     call.writes = statistics * bool(settings.get("training"))
-    if call.output.requires_grad:
-        call.saves = [0, *(places[n] for n in by_channel if n != "bias")]
     return site.signature(call, operands, starts=x.numel() >= _FEWEST_VALUES and x.stride(1) == 1)
 
 
@@ -174,11 +179,12 @@ RULES: dict[object, Rule] = {
     **dict.fromkeys(
         spelled(
             "max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d "
-            "adaptive_max_pool2d interpolate",
+            "adaptive_max_pool2d",
             [F],
         ),
-        _image_function,
+        _pool,
     ),
+    F.interpolate: _interpolate,
     F.pad: _pad,
     F.batch_norm: _batch_norm,
     F.group_norm: _group_norm,

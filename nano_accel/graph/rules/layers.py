@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nano_accel.graph.nodes import OUTPUT, Call
+from nano_accel.graph.nodes import OUTPUT, Call, Meta
 from nano_accel.graph.rules import given_masks, signature
-from nano_accel.graph.rules.signature import Rule, Signature, Site, are_floats, result, spelled
+from nano_accel.graph.rules.miniatures import asked
+from nano_accel.graph.rules.signature import Rule, Signature, Site, are_floats, spelled
 from nano_accel.ops import dropout, program
 from nano_accel.system import torch_private
 
@@ -42,7 +43,8 @@ def _product(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None, transpo
         return F.linear(x, weight.t() if transposed else weight, bias)
 
     options = {"transposed": transposed, "macs": x.numel() * out}
-    call = Call("linear", "linear", result((*x.shape[:-1], out), x, weight, bias), plain, options)
+    meta, _ = asked(site.bound(), site.tensors, (*x.shape[:-1], out))
+    call = Call("linear", "linear", meta, plain, options)
     is_kept = x.dim() == 2 or x.is_contiguous()  # otherwise a copy of it may be
     call.saves = [0] * (is_kept and signature.learns(weight)) + [1] * signature.learns(x)
     operands = [x, weight] if bias is None else [x, weight, bias]
@@ -59,9 +61,8 @@ def _matmul(site: Site, input: Tensor, other: Tensor) -> Any:
         return None
     if input.shape[:-2] != other.shape[:-2] or input.shape[-1] != other.shape[-2]:
         return None
-    call = Call(
-        "matmul", name, result((*input.shape[:-1], other.shape[-1]), input, other), torch.matmul
-    )
+    meta, _ = asked(site.function, [input, other], (*input.shape[:-1], other.shape[-1]))
+    call = Call("matmul", name, meta, torch.matmul)
     for place, (own, partner) in enumerate(((input, other), (other, input))):
         is_kept = own.dim() == 3 or own.is_contiguous() or own.mT.is_contiguous()
         call.saves = [*call.saves, *[place] * (is_kept and signature.learns(partner))]
@@ -98,22 +99,27 @@ def _attention(
     if kept is not None and not (kept.shape == of_scores and kept.is_contiguous()):
         return None
     operands = [query, key, value] if attn_mask is None else [query, key, value, attn_mask]
-    options = {"causal": is_causal, "has_mask": attn_mask is not None}
-    options |= {"scale": width**-0.5 if scale is None else float(scale)}  # type: ignore[dict-item]
-    options |= {"dropout": dropout.scale_for(dropout_p)} if dropout_p else {}  # type: ignore[dict-item]
+    options = {
+        "causal": is_causal,
+        "has_mask": attn_mask is not None,
+        "scale": width**-0.5 if scale is None else float(scale),
+        "dropout_scale": dropout.scale_for(dropout_p) if dropout_p else None,
+    }
     real = [_stand_in(each) for each in (query, key, value, attn_mask)]
     is_flash = torch_private.takes_flash_kernel(*real, dropout_p, is_causal, enable_gqa=enable_gqa)
-    order = program.order_of(torch.empty_like(query).stride()) if is_flash else ()
+    flash = functools.partial(F.scaled_dot_product_attention, enable_gqa=enable_gqa)
+    strides = program.dense_strides(query.shape, range(4))  # the math path ends in a product
+    meta = Meta(query.shape, strides, query.dtype, signature.learns(*operands))
+    if is_flash:
+        meta = meta._replace(strides=asked(flash, operands[:3], query.shape)[0].strides)
     rest = {
         "dropout_p": dropout_p,
         "is_causal": is_causal,
         "scale": scale,
         "enable_gqa": enable_gqa,
     }
-    plain = functools.partial(_with_dropout, rest) if dropout_p else site.bound()
-    call = Call(
-        "attention", "attention", result(query.shape, *operands, order=order), plain, options
-    )
+    plain = functools.partial(_with_dropout if dropout_p else _without_dropout, rest)
+    call = Call("attention", "attention", meta, plain, options)
     if is_flash and call.output.requires_grad:
         call.saves = [OUTPUT, *(n for n, each in enumerate(operands) if each.is_floating_point())]
     backends = _backends()
@@ -146,6 +152,10 @@ def _stand_in(tensor: Tensor | None) -> Tensor | None:
     return own.requires_grad_(tensor.requires_grad)
 
 
+def _without_dropout(options: dict[str, Any], *operands: Any) -> Tensor:
+    return F.scaled_dot_product_attention(*operands, **options)
+
+
 def _with_dropout(options: dict[str, Any], *operands: Tensor) -> Tensor:
     """The last operand is the mask that has been drawn."""
     query, key, value, *mask, kept = operands
@@ -167,7 +177,8 @@ def _cross_entropy(
         return None
     if target.dtype is not torch.int64 or reduction not in ("mean", "sum", "none"):
         return None
-    meta, classes = result(target.shape if reduction == "none" else (), input), input.shape[1]
+    shape, classes = target.shape if reduction == "none" else (), input.shape[1]
+    meta, _ = asked(site.bound(), site.tensors, shape)
     options = {"settings": (ignore_index, float(label_smoothing), reduction)}
     is_large = input.numel() >= _FEWEST_LOGITS
     call = Call(

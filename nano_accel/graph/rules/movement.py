@@ -10,16 +10,8 @@ import torch
 from torch import Tensor
 
 from nano_accel.graph.nodes import Call, Meta
-from nano_accel.graph.rules import images
-from nano_accel.graph.rules.signature import (
-    SAME,
-    Rule,
-    Signature,
-    Site,
-    are_floats,
-    result,
-    spelled,
-)
+from nano_accel.graph.rules.miniatures import asked
+from nano_accel.graph.rules.signature import SAME, Rule, Signature, Site, are_floats, spelled
 
 
 def _meta_of(output: Tensor) -> Meta:
@@ -119,13 +111,12 @@ def _cat(site: Site, tensors: Sequence[Tensor], dim: int = 0) -> Signature | Non
         return None
     if any(each.dtype is not torch.float32 for each in tensors):
         return None
-    orders = {images.order_of(each) for each in tensors}
     shape = (
         *parts[0].shape[:dim],
         sum(each.shape[dim] for each in parts),
         *parts[0].shape[dim + 1 :],
     )
-    meta = result(shape, *parts, order=orders.pop() if len(orders) == 1 else ())
+    meta, _ = asked(site.bound(), site.tensors, shape)
     if len(parts) == 1:
         return copy(site, parts[0], meta)
     call = Call("cat", "cat", meta, lambda *parts: torch.cat(parts, dim), {"dim": dim})
@@ -147,7 +138,8 @@ _FEWEST_GATHERED = 1 << 15
 def _gather(site: Site, input: Tensor, dim: int, index: Tensor) -> Signature | None:
     if dim % input.dim() or dim >= input.dim() or not (are_floats(input) and _is_index(index)):
         return None
-    meta, count = result((len(index), *input.shape[1:]), input), len(input)
+    meta, _ = asked(site.bound(), site.tensors, (len(index), *input.shape[1:]))
+    count = len(input)
     call = Call("gather", "index_select", meta, lambda x, index: x.index_select(0, index))
     call.saves = [1] * meta.requires_grad
     starts = meta.numel >= _FEWEST_GATHERED and 2 <= input.dim() <= 3
@@ -166,7 +158,7 @@ def _scatter(site: Site, input: Tensor, dim: int, index: Tensor, source: Tensor)
         return None
     if not (are_floats(input, source) and input.is_contiguous() and index.dtype is torch.int64):
         return None
-    meta, count = result(input.shape, input, source), len(input)
+    meta, count = asked(site.bound(), site.tensors, input.shape)[0], len(input)
 
     def column(index: Tensor) -> Tensor:
         return index.as_strided(index.shape[:1], index.stride()[:1])

@@ -11,18 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nano_accel.graph.nodes import OUTPUT, Call, Meta
-from nano_accel.graph.rules import given_masks, signature
-from nano_accel.graph.rules.signature import (
-    SAME,
-    Rule,
-    Signature,
-    Site,
-    are_floats,
-    result,
-    spelled,
-)
-from nano_accel.ops import dropout, program
+from nano_accel.graph.nodes import Call, Meta
+from nano_accel.graph.rules import given_masks, kinks, signature
+from nano_accel.graph.rules.miniatures import asked
+from nano_accel.graph.rules.signature import SAME, Rule, Signature, Site, are_floats, spelled
+from nano_accel.ops import dropout
 from nano_accel.ops.expression import Expression, load, make, where
 
 # Below this many values, a fused kernel's call costs more than it saves.
@@ -37,12 +30,17 @@ def is_large(meta: Meta) -> bool:
 
 
 def _hardtanh(input: Any, min_val: float = -1.0, max_val: float = 1.0) -> Expression:
-    return make("hardtanh", input, low=min_val, high=max_val)
+    return make("open_clamp", input, low=min_val, high=max_val)
 
 
-def _clamp(input: Any, min: float | None = None, max: float | None = None) -> Expression:
-    low, high = -math.inf if min is None else min, math.inf if max is None else max
-    return make("clamp", input, low=low, high=high) if low <= high else NotImplemented
+def _clamp(operation: str, input: Any, min: Any = None, max: Any = None) -> Expression:
+    low, high = (math.nan if each is None else each for each in (min, max))
+    return make(operation, input, low=low, high=high)
+
+
+def _ramp(input: Any) -> Expression:
+    """From 0 to 6. It is clamped first, since the sum would round a value onto a kink."""
+    return _hardtanh(input, -3, 3) + 3.0
 
 
 def _gelu(input: Any, approximate: str = "none") -> Expression:
@@ -58,34 +56,33 @@ def _power(input: Any, exponent: Any) -> Expression:
     return known[exponent]
 
 
-def _divide(input: Any, other: Any) -> Expression:
-    return input / other if isinstance(other, Expression) else input * (1 / other)
-
-
-# Each takes the function's arguments, with expressions for tensors. None leaves it unfused.
-_EXPRESSIONS: dict[str, Callable[..., Any] | None] = {
-    "add __radd__ __iadd__": lambda input, other, *, alpha=1: input + other * alpha,
-    "sub __isub__": lambda input, other, *, alpha=1: input - other * alpha,
+# Each takes the function's arguments, with expressions for tensors. None leaves it unfused. A
+# function with kinks has a list, of which the first is taken that PyTorch agrees with.
+_EXPRESSIONS: dict[str, Any] = {
+    # With an `alpha` they are left to PyTorch, whose kernels differ on how often that rounds.
+    "add __radd__ __iadd__": lambda input, other: input + other,
+    "sub __isub__": lambda input, other: input - other,
     "rsub __rsub__": lambda input, other: other - input,
     "mul __rmul__ __imul__": lambda input, other: input * other,
-    "div true_divide __truediv__ __itruediv__": _divide,
-    "__rtruediv__": lambda input, other: other / input,
+    "div true_divide __truediv__ __itruediv__": lambda input, other: input / other,
+    "__rtruediv__": lambda input, other: (1 / input) * other,  # as PyTorch has it
     "neg __neg__": lambda input: -input,
     "pow __pow__": _power,
     "square": lambda input: input * input,
     "rsqrt": lambda input: 1 / make("sqrt", input),
     "reciprocal": lambda input: 1 / input,
-    **{n: functools.partial(make, n) for n in ("abs", "sqrt", "exp", "tanh", "sigmoid", "erf")},
-    "relu": lambda input: make("relu", input, high=math.inf),
-    "relu6": lambda input: _hardtanh(input, 0, 6),
-    "hardtanh": _hardtanh,
-    "clamp clip": _clamp,
-    "leaky_relu": lambda input, negative_slope=0.01: where(input, input, input * negative_slope),
+    **{n: functools.partial(make, n) for n in ("sqrt", "exp", "tanh", "sigmoid", "erf")},
     "gelu": _gelu,
     "silu": lambda input: input * make("sigmoid", input),
-    "hardsigmoid": lambda input: _hardtanh(input + 3.0, 0, 6) * (1 / 6),
-    "hardswish": lambda input: input * _hardtanh(input + 3.0, 0, 6) * (1 / 6),
     "masked_fill": lambda input, mask, value: where(mask, value, input),
+    "abs": [lambda input: make("abs", input)],
+    "relu": [lambda input: make("relu", input, high=math.inf)],
+    "relu6": [lambda input: _hardtanh(input, 0, 6)],
+    "hardtanh": [_hardtanh],
+    "clamp clip": [functools.partial(_clamp, each) for each in ("clamp", "open_clamp")],
+    "leaky_relu": [lambda input, negative_slope=0.01: where(input, input, input * negative_slope)],
+    "hardsigmoid": [lambda input: _ramp(input) / 6],
+    "hardswish": [lambda input: input * _ramp(input) / 6],
     "log log1p sin cos elu selu celu mish softplus logsigmoid maximum minimum lerp addcmul": None,
 }
 
@@ -96,20 +93,15 @@ def _pointwise(build: Any, twin: Any, site: Site, *_: Any, **kwargs: Any) -> Sig
     if "out" in kwargs or not all(each.numel() for each in tensors):
         return None
     shape = signature.broadcast(*(each.shape for each in tensors))
-    # PyTorch itself checks the arguments, and shows the layout and what it saves, on a miniature.
-    small = [*map(_miniature, tensors)]
-    with signature.noting_saved() as saved:
-        output = site.bound()(*small)
-    if type(output) is not Tensor or output.dtype is not torch.float32:
-        return None
-    order = () if output.is_contiguous() else program.order_of(output.stride())
-    meta = result(shape, output, order=order)
+    meta, saves = asked(site.bound(), tensors, shape)
     if in_place:
         if tensors[0].shape != shape:
             return None
         meta = meta._replace(strides=tensors[0].stride())
-    plain, saves = site.bound(twin, ["inplace"]), signature.places_of(saved, small, output)
+    plain = site.bound(twin, ["inplace"])
     call = Call("other", site.function.__name__.strip("_"), meta, plain, saves=saves)
+    if isinstance(build, list):
+        build = kinks.agreeing(build, twin or site.function, site)
     if build is not None and all(each.dtype in _LOADABLE for each in tensors):
         _give_expression(call, site.bound(build, ["inplace"]), len(tensors))
     starts = is_large(meta) and meta.requires_grad and call.kind == "pointwise" and not in_place
@@ -126,15 +118,6 @@ def _give_expression(call: Call, build: Callable[..., Any], count: int) -> None:
         call.kind, call.options = "pointwise", {"build": build, "form": form}
 
 
-def _miniature(tensor: Tensor) -> Tensor:
-    """At most two values along each dimension, in the same order in memory."""
-    shape = [min(size, 2) for size in tensor.shape]
-    dense = program.dense_strides(shape, program.order_of(tensor.stride()))
-    strides = [step * bool(own) for step, own in zip(dense, tensor.stride(), strict=True)]
-    values = torch.ones(math.prod(shape), dtype=tensor.dtype, device="cpu")
-    return values.requires_grad_(tensor.requires_grad).clone().as_strided(shape, strides)
-
-
 def _dropout(
     site: Site, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Any:
@@ -145,7 +128,9 @@ def _dropout(
     like = Meta.of(torch.empty_like(input))
     if like.strides != input.stride():
         return None
-    meta = like._replace(requires_grad=signature.learns(input))
+    meta, _ = asked(
+        lambda x: x.mul_(1) if inplace else x * torch.empty_like(x), [input], like.shape
+    )
     return site.signature(
         _masking(meta, p),
         [input],
@@ -158,9 +143,9 @@ def _dropout(
 def _given_dropout(site: Site, input: Tensor, kept: Tensor, p: float) -> Signature | None:
     if not (are_floats(input) and input.is_contiguous() and kept.is_contiguous()):
         return None
-    call = _masking(result(input.shape, input), p)
+    call = _masking(asked(torch.mul, [input, kept], input.shape)[0], p)
     if kept.shape != input.shape:  # it drops whole channels
-        del call.options["dropout"]
+        del call.options["mask_scale"]
     return site.signature(call, [input, kept], starts=is_large(call.output))
 
 
@@ -168,19 +153,18 @@ def _masking(meta: Meta, p: float) -> Call:
     scale = dropout.scale_for(p)
     call = Call("other", "dropout", meta, lambda x, mask: x * (mask * scale))
     _give_expression(call, lambda x, mask: x * (mask * scale), 2)
-    call.options["dropout"] = scale
+    call.options["mask_scale"] = scale
     return call
 
 
-def _row_call(site: Site, meta: Meta, build: Callable[..., Any], saves: list[int]) -> Signature:
+def _by_rows(site: Site, found: Signature, build: Callable[..., Any]) -> Signature:
     """`build` takes the tensors."""
-    call = Call(
-        "other", site.function.__name__, meta, site.bound(), saves=saves * meta.requires_grad
-    )
+    call = found.call
     if site.tensors[0].shape[-1] <= _LONGEST_ROW:
         _give_expression(call, build, len(site.tensors))
         call.options["is_by_rows"] = True
-    return site.signature(call, site.tensors, starts=is_large(meta) and call.kind == "pointwise")
+    found.starts = is_large(call.output) and call.kind == "pointwise"
+    return found
 
 
 def _is_last(dim: Any, x: Tensor) -> bool:
@@ -188,7 +172,7 @@ def _is_last(dim: Any, x: Tensor) -> bool:
 
 
 def _mean(x: Expression, count: int) -> Expression:
-    return make("row_sum", x) * (1 / count)
+    return make("row_mean", x, low=count)
 
 
 def _norm(
@@ -210,11 +194,12 @@ def _norm(
 
     def build(x: Expression, *affine: Expression) -> Expression:
         centred = x if is_rms else x - _mean(x, shape[0])
-        y = centred * (1 / make("sqrt", _mean(centred * centred, shape[0]) + epsilon))
+        variance = make("row_sum", centred * centred) / shape[0]
+        y = centred * (1 / make("sqrt", variance + epsilon))
         y = y if weight is None else y * affine[0]
         return y if bias is None else y + affine[-1]
 
-    return _row_call(site, result(input.shape, *site.tensors), build, [*range(len(site.tensors))])
+    return _by_rows(site, signature.other(site, input.shape, whole=1), build)
 
 
 def _softmax(
@@ -222,43 +207,45 @@ def _softmax(
 ) -> Any:
     if dim is None or dtype not in (None, torch.float32) or not are_floats(input):
         return None
+    found = signature.other(site, input.shape)
     if not _is_last(dim, input):
-        return signature.other(site)
+        return found
 
     def build(x: Expression) -> Expression:
         weights = make("exp", x - make("row_max", x))
         return weights * (1 / make("row_sum", weights))
 
-    found = _row_call(site, result(input.shape, input), build, [OUTPUT])
-    found.call.options["is_softmax"] = True
+    _by_rows(site, found, build).call.options["is_softmax"] = True
     return found
 
 
 def _reduction(site: Site, input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
     if not are_floats(input) or dim is None:
         return None
+    found = signature.other(site, site.bound()(input).shape)
     if not (keepdim and _is_last(dim, input)):
-        found = signature.other(site)
         if site.function.__name__ == "mean":  # the gradient of a sum is never written out
             count = input.numel() // found.call.output.numel
             found.call.plain = lambda x: x.sum(dim, keepdim) / count
         return found
     count = input.shape[-1] if site.function.__name__ == "mean" else 1
-    return _row_call(site, result((*input.shape[:-1], 1), input), lambda x: _mean(x, count), [])
+    return _by_rows(site, found, lambda x: _mean(x, count))
 
 
 def _variance(site: Site, input: Tensor, dim: Any, *, keepdim: bool, **options: Any) -> Any:
     if not (are_floats(input) and keepdim and _is_last(dim, input)):
         return None
-    site.bound()(input)  # checks the options
     count = input.shape[-1]
     free = count - options.get("correction", options.get("unbiased", 1))
+    if free <= 0:
+        return None
 
     def build(x: Expression) -> Expression:
         centred = x - _mean(x, count)
+        centred -= _mean(centred, count)  # PyTorch's mean is in float64, and ours was rounded
         return _mean(centred * centred, free)
 
-    return _row_call(site, result((*input.shape[:-1], 1), input), build, [0]) if free > 0 else None
+    return _by_rows(site, signature.other(site, (*input.shape[:-1], 1), whole=1), build)
 
 
 def _rules() -> dict[object, Rule]:

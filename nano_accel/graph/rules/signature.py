@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nano_accel.graph.nodes import OUTPUT, Call, Meta
-from nano_accel.ops.program import dense_strides
+from nano_accel.graph.nodes import Call
+from nano_accel.graph.rules.miniatures import asked
 from nano_accel.system import pytree
 
 
@@ -44,8 +43,8 @@ class Site:
         self.passes = passes
 
     def signature(self, call: Call, operands: Sequence[Tensor], **options: Any) -> Signature:
-        places = [next(n for n, t in enumerate(self.tensors) if t is each) for each in operands]
-        return Signature(call, places, **options)
+        places = {id(each): place for place, each in enumerate(self.tensors)}
+        return Signature(call, [places[id(each)] for each in operands], **options)
 
     def bound(self, function: Any = None, without: Collection[str] = ()) -> Callable[..., Any]:
         """The function of the tensors alone."""
@@ -85,12 +84,6 @@ def are_floats(*tensors: Any) -> bool:
     return all(each is None or (each.dtype is torch.float32 and each.numel()) for each in tensors)
 
 
-def result(shape: Sequence[int], *operands: Tensor | None, order: Sequence[int] = ()) -> Meta:
-    """A float32 result, dense in that order of dimensions, or else contiguous."""
-    strides = dense_strides(shape, order or range(len(shape)))
-    return Meta(torch.Size(shape), strides, torch.float32, learns(*operands))
-
-
 def broadcast(*shapes: Sequence[int]) -> tuple[int, ...]:
     found = [1] * max(map(len, shapes))
     for shape in shapes:
@@ -101,30 +94,10 @@ def broadcast(*shapes: Sequence[int]) -> tuple[int, ...]:
     return tuple(found)
 
 
-@contextlib.contextmanager
-def noting_saved() -> Iterator[list[Tensor]]:
-    saved: list[Tensor] = []
-    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: torch.empty(0)):
-        yield saved
-
-
-def places_of(saved: Sequence[Tensor], operands: Sequence[Tensor], output: Tensor) -> list[int]:
-    """As `Call.saves`."""
-    storages = [each.untyped_storage() for each in saved]
-    # The output first: it may be an operand that was changed in place.
-    known = {id(t.untyped_storage()): place for place, t in enumerate(operands)}
-    known[id(output.untyped_storage())] = OUTPUT
-    return [known[id(storage)] for storage in storages if id(storage) in known]
-
-
-def other(site: Site, order: Sequence[int] = ()) -> Signature:
+def other(site: Site, shape: Sequence[int] | None = None, whole: int = 0) -> Signature:
     """For a function that PyTorch runs, later and in whatever layout its operands then have."""
     plain = site.bound()
-    with noting_saved() as saved:
-        output = plain(*site.tensors)
-    if type(output) is not Tensor or not are_floats(output):
-        raise TypeError("it gives no float32 tensor")
-    meta, saves = result(output.shape, output, order=order), places_of(saved, site.tensors, output)
+    meta, saves = asked(plain, site.tensors, shape, whole)
     return site.signature(
         Call("other", site.function.__name__, meta, plain, saves=saves), site.tensors
     )

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from nano_accel.distributed.split.operation import Axis, Mode, Operation, Slot
 from nano_accel.graph.nodes import Call, Meta
-from nano_accel.graph.rules import Signature, signature
+from nano_accel.graph.rules import Signature, miniatures
 from nano_accel.system import pytree, torch_private
 
 # It takes the site, and then the function's own arguments, and gives the axes. None, or any
@@ -52,7 +52,7 @@ class Site:
 
     @functools.cached_property
     def result(self) -> Any:
-        with signature.noting_saved() as self._saved:
+        with miniatures.noting_saved() as self._saved:
             return self.function(*self.args, **self.kwargs)
 
     @property
@@ -105,7 +105,7 @@ class Site:
             [places[id(each)] for each in self.writes],
             self.starts,
             self.macs,
-            [n for n in signature.places_of(self._saved, operands, self.outputs[0]) if n >= 0],
+            [n for n in miniatures.places_of(self._saved, operands, self.outputs[0]) if n >= 0],
         )
         own = {id(each): place for place, each in enumerate(self.tensors)}
         given = [own[id(each)] for each in operands if id(each) in own]
@@ -113,7 +113,7 @@ class Site:
         found = [
             Signature(_call(operation, place, saves), given, starts, self.in_place, self.prepare)
             for place, output in enumerate(self.outputs)
-            for saves in [signature.places_of(self._saved, operands, output)]
+            for saves in [miniatures.places_of(self._saved, operands, output)]
         ]
         return found[0] if isinstance(self.result, Tensor) else found
 
