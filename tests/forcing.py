@@ -71,6 +71,10 @@ def in_workers(workers, function, *args):
     return [channel.receive().result for channel in pool.channels]
 
 
+def patch_until_released(*setting):
+    _in_force.enter_context(patched(*setting))
+
+
 def _on_each(workers, function, *args):
     return function(*args) if workers == 1 else in_workers(workers, function, *args)
 
@@ -89,7 +93,7 @@ def _force(turn, lowered):
 
     cache.for_passes.cache_clear()  # the rules have read the thresholds
     for setting in (*(THRESHOLDS if lowered else ()), (Tuner, "choose", choose)):
-        _in_force.enter_context(patched(*setting))
+        patch_until_released(*setting)
 
 
 def _release():

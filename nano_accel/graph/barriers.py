@@ -8,6 +8,7 @@ import os
 import sys
 import types
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -57,6 +58,15 @@ def _before_call(plain: Callable[..., Any]) -> Callable[..., Any]:
         return plain(*args, **kwargs)
 
     return call
+
+
+def _before_class_change(is_method: bool, plain: Callable[..., Any]) -> Any:
+    def change(*args: Any, **kwargs: Any) -> Any:
+        deferred.resolve((*args, *kwargs.values()) if kwargs else args)
+        return plain(*args, **kwargs)
+
+    torch_private.hide_from_dynamo(change)
+    return change if is_method else staticmethod(change)
 
 
 @contextlib.contextmanager
@@ -114,6 +124,12 @@ _PATCHES = [
     patches.shared(torch_private.ON_APPLY, _before_apply),
     *(patches.shared(name, _before_call) for name in torch_private.HIDDEN_CALLS),
     *(patches.shared(name, _before_start) for name in torch_private.TRANSFORM_STARTS),
+    *(
+        patches.shared(name, functools.partial(_before_class_change, name.endswith("as_subclass")))
+        for name in torch_private.CLASS_CHANGES
+    ),
+    # A new thread's start settles too, in `hooks.seats`. This one may be running already.
+    Shared(lambda: patched(ThreadPoolExecutor, "submit", _before_start(ThreadPoolExecutor.submit))),
 ]
 os.register_at_fork(after_in_child=_settlers.clear)
 _OF_DYNAMO = patches.shared(torch_private.COMPILED_START, _before_compiled)

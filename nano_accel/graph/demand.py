@@ -6,16 +6,17 @@ A label that is ignored needs no logits, a key that is masked no value, and `x[:
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from nano_accel.graph.nodes import Graph, Node
 from nano_accel.graph.rewrites.pointwise import is_simple
-from nano_accel.ops.fused_attention import Attention
+from nano_accel.ops.fused_attention import Attention, Scores
 from nano_accel.ops.fused_norm import FusedNorm
 from nano_accel.ops.rows import LiveRows
 
@@ -48,28 +49,42 @@ class Demand:
 
     def __init__(self, graph: Graph, inputs: Mapping[int, Tensor], spares_visible: bool) -> None:
         self.rows: dict[Node, LiveRows] = {}
-        self._inputs = inputs
+        # Those and the others of which some user reads only some rows.
+        self.partly_read: set[Node] = set()
+        self._inputs, self._has_empty_softmax = inputs, False
         self._by_flags: dict[bytes, LiveRows] = {}
         # Layers repeat, and so do their calls and their rows.
         self._memo: dict[Any, Any] = {}
         whole = {n.base for n in graph.nodes if n.is_visible and not (spares_visible and n.users)}
-        skipped_inputs = set()
         for node in reversed(graph.nodes):
             if node in whole:
                 self.rows.pop(node, None)
             asked = self._of_operands(node, self.rows.get(node)) if node.call else ()
             for each, rows in zip(node.inputs, asked, strict=True):
-                if rows is not None and each.call is None:
-                    skipped_inputs.add(each)
-                elif rows is not None and each in self.rows:
+                if rows is not None:
+                    self.partly_read.add(each)
+                if rows is not None and each in self.rows:
                     rows = self._union(rows, self.rows[each])
                 if rows is None or each.call is None:
                     whole.add(each)
                 else:
                     self.rows[each] = rows
         # In plain, a NaN in a row that nobody reads still reaches the weights' gradients.
-        if not all(_is_finite(inputs[node.number]) for node in skipped_inputs):
+        given = (inputs[node.number] for node in self.partly_read if node.call is None)
+        if self._has_empty_softmax or not all(map(is_finite, given)):
             self.rows.clear()
+
+    def to_check(self) -> set[Node]:
+        """The values in which a NaN or an infinity would not show in another of them too."""
+        return {node for node in self.partly_read if node.call and not self._shows_elsewhere(node)}
+
+    def _shows_elsewhere(self, node: Node) -> bool:
+        if node.kind in ("copy", "detach", "reshape", "strided"):
+            return node.inputs[0] in self.partly_read
+        rows = self.rows.get(node)
+        return rows is not None and any(
+            user.kind == "linear" and self.rows.get(user) is rows for user in node.users
+        )
 
     def saved_macs(self) -> float:
         linear = ((node, rows) for node, rows in self.rows.items() if node.kind == "linear")
@@ -111,6 +126,7 @@ class Demand:
         key: Any = node.inputs[0].meta.shape, node.inputs[1].meta.shape, kernel.scores, rows
         if (key := (*key, *map(id, terms))) not in self._memo:
             self._memo[key] = self._live(kernel.needed_keys(known, rows))
+            self._has_empty_softmax |= _masks_a_whole_row(kernel.scores, known)
         return self._memo[key]
 
     def _once(self, find: Callable[..., Tensor | None], node: Node, rows: Rows, *more: int) -> Rows:
@@ -141,9 +157,22 @@ def _source(node: Node) -> Node | None:
     return node if node.call is None else None
 
 
-def _is_finite(tensor: Tensor) -> bool:
-    is_checked = tensor.is_floating_point() and not isinstance(tensor, nn.Parameter)
-    return not is_checked or math.isfinite(tensor.detach().sum())
+def is_finite(tensor: Tensor) -> bool:
+    """The sum is the quickest test, but it can overflow."""
+    if not tensor.is_floating_point() or math.isfinite(tensor.detach().sum()):
+        return True
+    return bool(tensor.isfinite().all())
+
+
+def _masks_a_whole_row(scores: Scores, known: list[Tensor | None]) -> bool:
+    """Whether a query has no key, so that a softmax that is written out gives NaN."""
+    if scores.safe:
+        return False
+    terms = (known[place] for place in (scores.bias, scores.addend) if place)
+    masked = [each.isneginf() for each in terms if each is not None]
+    if scores.mask and scores.fill == -math.inf and (mask := known[scores.mask]) is not None:
+        masked.append(mask if scores.fills_where else ~mask)
+    return bool(masked) and bool(functools.reduce(torch.logical_or, masked).all(-1).any())
 
 
 def _through_reshape(node: Node, flags: Tensor) -> Tensor | None:

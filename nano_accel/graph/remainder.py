@@ -4,16 +4,28 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from nano_accel.graph import deferred
-from nano_accel.graph.deferred import Deferred
+from nano_accel.graph import deferred, effects
 from nano_accel.graph.run import Host, Run
 from nano_accel.graph.thread_state import ThreadState
+from nano_accel.system import copy_on_write, exposure
+
+
+def lendable(inputs: Mapping[int, Tensor]) -> set[int]:
+    """The weights that need no copy until a write to them is seen.
+
+    Ask before the graph runs, since its views of a weight can't be told from the user's.
+    """
+    return {
+        number
+        for number, x in inputs.items()
+        if type(x) is nn.Parameter and copy_on_write.is_large(x)
+        if not (exposure.has_aliases(x) or exposure.is_exposed(x) or x.is_shared())
+    }
 
 
 class Remainder:
@@ -23,24 +35,50 @@ class Remainder:
     """
 
     def __init__(
-        self, run: Run, inputs: Mapping[int, Tensor], host: Host, on_read: Callable[[], None]
+        self,
+        run: Run,
+        inputs: Mapping[int, Tensor],
+        lent: Collection[int],
+        host: Host,
+        on_read: Callable[[], None],
     ) -> None:
         self._rows, self._on_read = [*run.rows.values()], on_read
-        self._filling: Run | None = Run(run.plan, inputs, host, {}, run.gaps)
+        # By their addresses: the weights whose memory it still shares, each with its own tensor.
+        self._lent: dict[int | None, tuple[Tensor, Tensor]] = {}
+        copies = {}
+        for node in run.plan.inputs:
+            x = inputs[node.number]
+            if node.number in lent:
+                # Copy-on-write guards against a write that is not seen, as in another thread.
+                own = copy_on_write.shared(x.detach(), Tensor.detach)
+                self._lent[effects.address(x)] = x, own
+            else:
+                own = copy_on_write.copy_of(x).detach() if node.is_held else x
+            copies[node.number] = own
+        self._filling: Run | None = Run(run.plan, copies, host, None, run.gaps)
         self._state = ThreadState()
-        self._placeholders: list[weakref.ref[Deferred]] = []
+        self._outputs: list[weakref.ref[Tensor]] = []
         self._lock = threading.RLock()
 
     @property
     def is_unresolved(self) -> bool:
-        return self._filling is not None
+        return bool(self._outputs)
 
-    def adopt(self, placeholder: Deferred, value: Tensor) -> None:
-        vars(placeholder).update(_source=self, _value=value)
-        self._placeholders.append(weakref.ref(placeholder))
+    @property
+    def weights(self) -> list[Tensor]:
+        return [weight for weight, _ in self._lent.values()]
 
-    def extend(self, function: Any, args: Any, kwargs: Any) -> None:
-        return None
+    def adopt(self, placeholder: Tensor, value: Tensor) -> None:
+        if own := deferred.pending(placeholder):
+            own.source, own.value = self, value
+            self._outputs.append(own.tensor)
+
+    def before_write(self, tensors: Iterable[Tensor]) -> None:
+        """Takes its copy first, so that the weight keeps its address."""
+        for address in map(effects.address, tensors if self._lent else ()):
+            if pair := self._lent.pop(address, None):
+                with self._state.restored():
+                    pair[1].data = pair[1].clone()
 
     def resolve(self) -> None:
         with self._lock, self._state.restored(), torch.no_grad():
@@ -48,8 +86,9 @@ class Remainder:
                 self._filling.finish()
                 for rows in self._rows:
                     rows.is_outdated = True
-                self._filling = None
+                self._filling, self._lent = None, {}
                 self._on_read()
-            for reference in self._placeholders:
-                if type(placeholder := reference()) is Deferred:
-                    deferred.fill(placeholder, vars(placeholder).pop("_value"))
+            for reference in self._outputs:
+                if own := deferred.pending(placeholder := reference()):
+                    deferred.fill(placeholder, own.value)  # type: ignore[arg-type]
+            self._outputs = []

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nano_accel.graph import demand, rewrites, steps
+from nano_accel.graph.demand import Demand, is_finite
 from nano_accel.graph.nodes import Graph, Node
 from nano_accel.ops.candidates import Candidates
 from nano_accel.ops.fusion import Unfit
@@ -40,6 +41,8 @@ class Plan:
     def __init__(self, graph: Graph) -> None:
         rewrites.apply(graph)
         self.graph, self.can_skip = graph, demand.can_skip(graph)
+        # The same for the plans of one model's code, whatever the sizes.
+        self.outline = hash(tuple(node.call.name for node in graph.nodes if node.call))
         self.inputs = [node for node in graph.nodes if node.call is None]
         self.visible = [node for node in graph.nodes if node.is_visible]
         ends: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
@@ -77,19 +80,23 @@ class Run:
         plan: Plan,
         inputs: Mapping[int, Tensor],
         host: Host,
-        rows: Mapping[Node, LiveRows],
+        demand: Demand | None,
         fills: Mapping[tuple[Node, int], Gap] | None = None,
     ) -> None:
-        self.plan, self.rows, self.keeps = plan, rows, fills is not None
+        self.plan, self.keeps = plan, fills is not None
+        self.rows: Mapping[Node, LiveRows] = demand.rows if demand else {}
+        self._checked = demand.to_check() if demand else set()
         self.gaps: dict[tuple[Node, int], Gap] = {}
         self.fastest, self.note, self.on_fallback = host.fastest, host.note, host.on_fallback
-        self._inputs, self._fills = inputs, fills
+        self._inputs, self._fills, self._is_profiled = inputs, fills, torch_private.is_profiled()
         self._start()
 
     def _start(self) -> None:
         # Whether rows are skipped in a value that Python holds.
         self.leaves_gaps = any(node.base in self.rows for node in self.plan.visible)
         self.values = {node: self._inputs[node.number] for node in self.plan.inputs}
+        # The values that Python holds.
+        self.outputs: dict[Node, Tensor] = {}
         self.parts: dict[Any, Any] = {}
         self._tracked: list[Tensor] = []
         self._done = 0
@@ -103,8 +110,8 @@ class Run:
             values = self.values
             operands = [values[each] for each in node.inputs]
             output = plain(*operands) if run is None else self._ours(node, run, plain, operands)
-            if output is None:
-                self.rows, self.gaps = {}, {}
+            if output is None or not self.inspect(node, output, operands):
+                self.rows, self.gaps, self._checked = {}, {}, set()
                 self._start()
                 continue
             if is_promised:
@@ -113,11 +120,20 @@ class Run:
             if self._fills is not None or (self.leaves_gaps and node in self.rows):
                 self._note_gaps(node, output, operands)
             self._tracked.clear()
+            if node.is_visible and self._is_profiled:
+                self.outputs[node], output = steps.unprofiled(node, output)
+            elif node.is_visible:
+                self.outputs[node] = output
             values[node] = output
             self._done += 1
             for each in ends:
                 del values[each]
         self.parts.clear()
+        self.values.clear()
+
+    def inspect(self, node: Node, output: Tensor, operands: list[Tensor]) -> bool:
+        """False if the run must start again, with every row."""
+        return node not in self._checked or is_finite(output)
 
     def _ours(self, node: Node, run: steps.Step, plain: Any, operands: list[Tensor]) -> Any:
         """None if the run must start again, with every row."""

@@ -10,14 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nano_accel.graph.nodes import Call, Node
+from nano_accel.graph.nodes import Node
 from nano_accel.ops import convolution, layouts, linear
 from nano_accel.ops.candidates import Candidates
 from nano_accel.ops.cross_entropy import CrossEntropy
 from nano_accel.ops.epilogue import Epilogue
+from nano_accel.ops.fused_norm import FusedNorm
 from nano_accel.ops.fusion import Fusion, Kernel, OnFallback
 from nano_accel.ops.rows import LiveRows
-from nano_accel.system import torch_private
+from nano_accel.system import copy_on_write, torch_private
 
 
 class Context(Protocol):
@@ -55,22 +56,29 @@ def step_for(node: Node) -> Step | None:
         return functools.partial(
             _part, (node.inputs[0], call.options["whole"]), call.options["place"]
         )
-    return functools.partial(_STEPS[call.kind], call) if call.kind in _STEPS else None
+    return functools.partial(_STEPS[call.kind], node) if call.kind in _STEPS else None
 
 
 def _fused(node: Node, kernel: Kernel, operator: str) -> Step:
     assert node.call is not None
-    guarded = (
+    guarded = [
         n for n, each in enumerate(node.inputs) if each.base.is_held and n in node.call.saves
-    )
-    saves_output = node.is_held and node.is_saved
-    fusion = Fusion(operator, kernel, node.call.plain, {*kernel.saves, *guarded}, saves_output)
+    ]
+    saves, saves_output = {*kernel.saves, *guarded}, node.is_held and node.is_saved
+    watched = [place for place in guarded if place not in kernel.writes]
+    fusion = Fusion(operator, kernel, node.call.plain, saves, saves_output, watched)
+    # A norm reads its input with the channels last.
+    image = kernel.norm.x if isinstance(kernel, FusedNorm) else None
 
-    def run(context: Context, rows: LiveRows | None, *operands: Tensor) -> Tensor:
-        ready = context.parts.pop(node, None)
+    def run(context: Context, rows: LiveRows | None, *given: Tensor) -> Tensor:
+        ready, operands = context.parts.pop(node, None), [*given]
+        if image is not None:
+            operands[image] = layouts.channels_last(given[image])
         forward = fusion.run(operands, rows, context.keeps, context.on_fallback, ready)
+        if image is not None and image in watched:
+            layouts.following(forward.output, given[image], operands[image])
         context.note(operator)
-        context.track(*forward.kept)
+        context.track(*forward.kept, *forward.snapshots)
         return forward.output
 
     return run
@@ -84,24 +92,34 @@ def _part(key: Any, place: int, context: Context, rows: Any, x: Tensor) -> Tenso
 
 
 def _linear(
-    call: Call, context: Context, rows: LiveRows | None, x: Tensor, weight: Tensor, bias: Any = None
+    node: Node, context: Context, rows: LiveRows | None, x: Tensor, matrix: Tensor, bias: Any = None
 ) -> Tensor:
-    weight, shape = weight.t() if call.options["transposed"] else weight, call.output.shape
-    user, place = call.options.get("epilogue", (None, 0))
+    is_transposed = node.options["transposed"]
+    weight, (user, place) = (
+        matrix.t() if is_transposed else matrix,
+        node.options.get("epilogue", (None, 0)),
+    )
     epilogue = None
     if user is not None and context.rows.get(user) is rows:
         others = {n: context.values[each] for n, each in enumerate(user.inputs) if n != place}
         epilogue = Epilogue(user.options["kernel"], place, others, rows)
     if rows is None or min(weight.shape) < 2:
         output = context.fastest("matmul", linear.candidates_with(epilogue, x, weight, bias))
-        output = F.linear(x, weight, bias) if output is None else output
     else:
-        x = x.reshape(-1, x.shape[-1]).contiguous()
+        x = flat = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
+        if not flat.is_contiguous():
+            x = layouts.Relaid.apply(flat, Tensor.contiguous)
         found = context.fastest(
             "matmul", linear.candidates_for_rows(epilogue, x, weight, bias, rows)
         )
         assert found is not None
-        output = torch_private.unsafe_view(found, shape)
+        if node.inputs[0].base.is_held:
+            layouts.following(found, flat, x)
+        output = torch_private.unsafe_view(found, node.meta.shape)
+    if output is None:
+        output = linear.with_matrix(x, matrix, bias) if is_transposed else F.linear(x, weight, bias)
+    elif node.inputs[1].is_held:
+        layouts.follow_view(output, matrix, weight, Tensor.t)
     context.track(x)
     if epilogue is not None:
         context.parts[user] = epilogue.result_for(output)
@@ -109,37 +127,41 @@ def _linear(
 
 
 def _convolution(
-    call: Call, context: Context, rows: Any, x: Tensor, weight: Tensor, bias: Any = None
+    node: Node, context: Context, rows: Any, source: Tensor, filters: Tensor, bias: Any = None
 ) -> Tensor:
-    settings, margins, is_flat = call.options["settings"], call.options.get("margins"), x.dim() == 3
-    source = x
+    options, is_flat = node.options, source.dim() == 3
+    settings, margins = options["settings"], options.get("margins")
     x = copy = layouts.channels_last(source)
-    if is_flat:
-        x, weight = x.unsqueeze(2), weight.unsqueeze(2)
+    as_2d = functools.partial(Tensor.unsqueeze, dim=2) if is_flat else lambda same: same
+    x, weight = as_2d(x), as_2d(filters)
     if x.shape[1] == 1:  # only its strides tell PyTorch that the result is to be NHWC
         x = x.squeeze(1).unsqueeze(-1).movedim(-1, 1)
-    if call.options["transposed"]:
+    if options["transposed"]:
         candidates = convolution.transposed_candidates(x, weight, bias, **settings)
     else:
         candidates = convolution.candidates(x, weight, bias, **settings, margins=margins)
     output = context.fastest("convolution", candidates)
     if output is None:
-        plain = F.conv_transpose2d if call.options["transposed"] else F.conv2d
+        plain = F.conv_transpose2d if options["transposed"] else F.conv2d
         weight = layouts.with_contiguous_gradient(weight)
         output = plain(F.pad(x, margins) if margins else x, weight, bias, **settings)
     context.note("channels_last")
-    output = layouts.following(output, source, copy)
+    if node.inputs[0].base.is_held:
+        layouts.following(output, source, copy)
+    if node.inputs[1].is_held:
+        layouts.follow_view(output, filters, weight, as_2d)
     return output.squeeze(2) if is_flat else output
 
 
-def _pooling(call: Call, context: Context, rows: Any, x: Tensor) -> Tensor:
-    output = context.fastest("pooling", call.options["candidates"](x))
-    return call.plain(x) if output is None else output
+def _pooling(node: Node, context: Context, rows: Any, x: Tensor) -> Tensor:
+    assert node.call is not None
+    output = context.fastest("pooling", node.options["candidates"](x))
+    return node.call.plain(x) if output is None else output
 
 
-def _native(call: Call, context: Context, rows: Any, *operands: Tensor) -> Tensor:
-    output = call.options["run"](*operands)
-    context.note(call.options["operator"])
+def _native(node: Node, context: Context, rows: Any, *operands: Tensor) -> Tensor:
+    output = node.options["run"](*operands)
+    context.note(node.options["operator"])
     return output
 
 
@@ -160,14 +182,31 @@ def as_promised(node: Node, value: Tensor, operands: list[Tensor]) -> Tensor:
     return _Promised.apply(value, node.meta.strides, node.is_saved)
 
 
+def unprofiled(node: Node, value: Tensor) -> tuple[Tensor, Tensor]:
+    """The user's tensor, and a view of it for later steps.
+
+    The profiler may keep a weak reference to each operand, and such a tensor can't be swapped.
+    """
+    with torch_private.hidden_from_profiler():
+        own = layouts.Relaid.apply(value, None) if node.base is node else value.view_as(value)
+        return own, own.view_as(own)
+
+
 class _Promised(torch.autograd.Function):
+    """If the value's own operator has saved it, backward reads what the user's copy has become."""
+
     @staticmethod
     def forward(ctx: Any, value: Tensor, strides: tuple[int, ...], is_saved: bool) -> Tensor:
         copy = value.new_empty_strided(value.shape, strides).copy_(value)
-        ctx.save_for_backward(*[copy] * is_saved)  # so that a change to it raises, as in plain
+        if is_saved and ctx.needs_input_grad[0]:
+            ctx.save_for_backward(copy, copy_on_write.shared(copy, Tensor.clone), value.data)
         return copy
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        _ = ctx.saved_tensors
+        if saved := ctx.saved_tensors:  # a change in place raises here, as in plain
+            copy, snapshot, value = saved
+            with torch_private.unobserved():
+                if not copy_on_write.is_unchanged(copy, snapshot):
+                    value.data.copy_(copy.detach())
         return grad, None, None

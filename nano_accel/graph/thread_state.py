@@ -8,18 +8,19 @@ from collections.abc import Iterator
 import torch
 
 from nano_accel.system import torch_private
+from nano_accel.system.backend_flags import BackendFlags
 
 
 class ThreadState:
     """What decides how this thread's operators run, as it is now."""
 
     def __init__(self) -> None:
-        self._learns, self._infers = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        self._keys = torch_private.dispatch_keys()
+        self.is_training, self._infers = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        self._keys, self.flags = torch_private.dispatch_keys(), BackendFlags.now()
 
     def has_same_autograd(self) -> bool:
-        learns, infers = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        return learns == self._learns and infers == self._infers
+        is_training, infers = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        return is_training == self.is_training and infers == self._infers
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
@@ -27,7 +28,9 @@ class ThreadState:
         with contextlib.ExitStack() as stack:
             if not self.has_same_autograd():
                 stack.enter_context(torch.inference_mode(self._infers))
-                stack.enter_context(torch.set_grad_enabled(self._learns))
+                stack.enter_context(torch.set_grad_enabled(self.is_training))
+            if self.flags != BackendFlags.now():
+                stack.enter_context(self.flags.entered())
             stack.enter_context(torch_private.with_dispatch_keys(self._keys))
             stack.enter_context(torch_private.unobserved())
             if torch_private.saved_tensors_are_hooked():

@@ -26,6 +26,7 @@ PATCHES = (
     "optim.Optimizer.zero_grad",
     torch_private.ON_APPLY,
     *torch_private.HIDDEN_CALLS,
+    *torch_private.CLASS_CHANGES,
     *torch_private.TRANSFORM_STARTS,
     torch_private.COMPILED_START,
     torch_private.DISTRIBUTION_CHECKS,

@@ -80,6 +80,8 @@ def _note_starts() -> contextlib.AbstractContextManager[None]:
 
     def start(thread: threading.Thread) -> None:
         own = local.seat.hooks
+        if own is not None:
+            own.settle()  # no mode is in force there
         leader = own.leader if own else _started_under.get(threading.current_thread())
         if leader is not None:
             _started_under[thread] = leader

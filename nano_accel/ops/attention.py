@@ -21,6 +21,7 @@ from nano_accel.ops.dropout import dropped
 from nano_accel.ops.fallback import recomputed
 from nano_accel.ops.fused_attention import Attention, Scores, may_use_int16
 from nano_accel.system import torch_private
+from nano_accel.system.backend_flags import BackendFlags
 
 _FEWEST_MACS = 1 << 22
 # The weights are kept for backward. Up to this length they are no larger than other activations.
@@ -198,7 +199,7 @@ class _Flash(torch.autograd.Function):
         output = torch.empty_like(operands[0])
         ctx.value, *kept = method.forward(operands, output, options)
         ctx.save_for_backward(*operands, output, *kept)
-        ctx.method, ctx.options = method, options
+        ctx.method, ctx.options, ctx.flags = method, options, BackendFlags.now()
         return output
 
     @staticmethod
@@ -207,7 +208,8 @@ class _Flash(torch.autograd.Function):
         operands, kept = saved[:4], (ctx.value, *saved[5:])
         if not (layouts.can_take(grad) and _is_finite(grad)):
             wanted = ctx.needs_input_grad[2:]
-            return None, None, *recomputed(ctx.options.plain, operands, wanted, grad)
+            with ctx.flags.entered():
+                return None, None, *recomputed(ctx.options.plain, operands, wanted, grad)
         return None, None, *ctx.method.backward(operands, kept, grad, ctx.options), None
 
 

@@ -12,7 +12,10 @@ from nano_accel.system import pytree, torch_private
 
 
 def recomputed(
-    function: Callable[..., Any], operands: Sequence[Any], wanted: Sequence[bool], *grads: Tensor
+    function: Callable[..., Any],
+    operands: Sequence[Any],
+    wanted: Sequence[bool],
+    *grads: Tensor,
 ) -> list[Tensor | None]:
     """Runs `function` again, and back, for the gradients of the `wanted` operands.
 
@@ -29,3 +32,14 @@ def recomputed(
     again = torch.is_grad_enabled()
     found = iter(torch_private.gradients(outputs, grads, leaves, again, create_graph=again))
     return [next(found) if is_wanted else None for is_wanted in wanted]
+
+
+def overwrite(own: Tensor, theirs: Tensor, address: int | None) -> None:
+    """Changes `own` past autograd, as the user has changed `theirs`, which was at `address`.
+
+    Views that were saved follow a write, but not a new `.data`.
+    """
+    if theirs.is_leaf and address not in (None, torch_private.storage_address(theirs)):
+        own.data = theirs.detach()
+    else:
+        own.data.copy_(theirs.detach())

@@ -6,9 +6,10 @@ the scale and the shift, and then for that of `x`, with what flows through the s
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -20,6 +21,7 @@ from nano_accel.ops.fusion import Forward, Gradients
 from nano_accel.ops.program import Form, Operand, Sizes
 from nano_accel.ops.rows import LiveRows
 from nano_accel.system import native_library
+from nano_accel.system.patching import patched
 
 # Slots past those of any operand.
 _MEAN, _SCALE, _SHIFT, _SLOPE, _OFFSET = range(1000, 1005)
@@ -42,15 +44,26 @@ class Norm(NamedTuple):
 class Batch(Protocol):
     """A larger batch, of which a BatchNorm's input is a part."""
 
-    def moments(self, own: Tensor, count: int, *running: Any) -> tuple[Tensor, int]:
+    def moments(
+        self, own: Tensor, count: int, mean: Any, variance: Any, momentum: float
+    ) -> tuple[Tensor, int]:
         """Its means and variances and its count of pixels, given the part's."""
 
     def total(self, sums: Tensor) -> Tensor:
         """Its gradients of the weight and the bias, given the part's."""
 
+    def normalise(self, x: Tensor, **arguments: Any) -> Tensor:
+        """`F.batch_norm` of the part, with no fusion."""
+
 
 class _Local(threading.local):
-    batch: Batch | None = None
+    # By the id of each layer's weight.
+    batches: Mapping[int, Batch] = {}
+    # That of the layer that is being computed again, from copies of its operands.
+    replayed: Batch | None = None
+
+    def batch_of(self, weight: Tensor | None) -> Batch | None:
+        return self.replayed or self.batches.get(id(weight))
 
 
 local = _Local()
@@ -89,7 +102,7 @@ class FusedNorm(pointwise.Pointwise):
     def forward(self, operands: Sequence[Tensor], rows: LiveRows | None, keeps: bool) -> Forward:
         norm, (images, _, channels, _) = self.norm, self._sizes
         x, weight, bias, mean, variance = (n if n is None else operands[n] for n in norm[:5])
-        batch, count = local.batch if norm.training and not norm.groups else None, None
+        batch, count = local.batch_of(weight), None
         if norm.training:
             found, running = layouts.floats(images, 2, channels), (mean, variance, norm.momentum)
             own = running if batch is None else (None, None, 0.0)
@@ -103,7 +116,7 @@ class FusedNorm(pointwise.Pointwise):
         slots = {slot: program.read(operands[slot]) for slot in self._operands}
         forward = self.run_forward(slots | self._slots(coefficients, _MEAN), self._order, None)
         assert variance is not None
-        forward.kept, forward.state = (coefficients, variance), (forward.state, count)
+        forward.kept, forward.state = (coefficients, variance), (forward.state, batch, count)
         return forward
 
     def backward(
@@ -116,7 +129,7 @@ class FusedNorm(pointwise.Pointwise):
         rows: LiveRows | None,
     ) -> Gradients:
         norm, (images, _, channels, _), (coefficients, variance) = self.norm, self._sizes, kept
-        slots, affine, (state, count) = self._slots(coefficients, _MEAN), {}, state
+        slots, affine, (state, batch, count) = self._slots(coefficients, _MEAN), {}, state
         expressions = dict(pointwise.derivatives(self.root, wanted))
         learning = [place for place in norm[1:3] if place is not None and wanted[place]]
         if learning or (norm.training and wanted[norm.x]):
@@ -128,9 +141,9 @@ class FusedNorm(pointwise.Pointwise):
             native_library.call(
                 "norm_corrections", *given, self._group_size, *found, corrections, self._sizes
             )
-            if count is not None and local.batch is not None:
+            if batch is not None:
                 torch.mul(
-                    local.batch.total(torch.stack(found)),
+                    batch.total(torch.stack(found)),
                     coefficients[1] / -count,
                     out=corrections[:, 0],
                 )
@@ -144,6 +157,9 @@ class FusedNorm(pointwise.Pointwise):
             assert place is not None
             grads[place] = torch.add(grads[place], each) if place in grads else each
         return [grads.get(place) for place in range(len(wanted))]
+
+    def replaying(self, state: Any) -> contextlib.AbstractContextManager[Any]:
+        return patched(local, "replayed", state[1])
 
     def _slots(self, stacked: Tensor, first: int) -> dict[int, Operand]:
         start, step = stacked.data_ptr(), stacked.stride(0) * stacked.element_size()

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -11,8 +14,10 @@ import torch
 from torch import Tensor
 
 from nano_accel.ops import layouts
-from nano_accel.ops.fallback import recomputed
+from nano_accel.ops.fallback import overwrite, recomputed
 from nano_accel.ops.rows import LiveRows, current
+from nano_accel.system import copy_on_write, torch_private
+from nano_accel.system.backend_flags import BackendFlags
 
 Gradients = Sequence[Tensor | None]
 # Is told when PyTorch's operators stand in for an operator's kernel: with its error, or with None
@@ -31,6 +36,8 @@ class Forward:
     output: Tensor
     kept: tuple[Tensor, ...] = ()
     state: Any = None
+    # The watched tensors as they were.
+    snapshots: Sequence[Tensor] = ()
 
 
 class Kernel(abc.ABC):
@@ -54,6 +61,10 @@ class Kernel(abc.ABC):
         rows: LiveRows | None,
     ) -> Gradients: ...
 
+    def replaying(self, state: Any) -> contextlib.AbstractContextManager[Any]:
+        """Inside, PyTorch's operators repeat the forward pass that gave `state`."""
+        return contextlib.nullcontext()
+
 
 @dataclasses.dataclass
 class Fusion:
@@ -66,6 +77,9 @@ class Fusion:
     # The kernel's, and those that plain saves and the user can change: that must raise here too.
     saves: Collection[int]
     saves_output: bool
+    # The operands that plain saves and the user can reach. A write past autograd changes only
+    # those in plain's backward, but everything that a kernel computes from them again.
+    watched: Sequence[int] = ()
 
     def run(
         self,
@@ -77,10 +91,15 @@ class Fusion:
     ) -> Forward:
         """`ready` is the kernel's result, if that has been computed already."""
         if not (torch.is_grad_enabled() and any(each.requires_grad for each in operands)):
-            return ready or self.kernel.forward(operands, rows, keeps)
+            forward = ready or self.kernel.forward(operands, rows, keeps)
+            forward.snapshots = self.watched_among(operands, forward.output) if keeps else []
+            return forward
         results = [ready] if ready else []
         _Fused.apply((self, rows, told, results), *operands)
         return results.pop()
+
+    def watched_among(self, operands: Sequence[Tensor], output: Tensor) -> list[Tensor]:
+        return [operands[place] for place in self.watched] + [output] * self.saves_output
 
 
 class _Fused(torch.autograd.Function):
@@ -92,19 +111,26 @@ class _Fused(torch.autograd.Function):
         if not results:
             results.append(fusion.kernel.forward(operands, rows, True))
         (forward,) = results
+        # Skipped rows may be filled in later, which needs memory of their own.
+        copy = copy_on_write.copy_of if rows is None else Tensor.clone
+        forward.snapshots = [*map(copy, fusion.watched_among(operands, forward.output))]
+        ctx.addresses = [torch_private.storage_address(operands[n]) for n in fusion.watched]
         saved = (each if place in fusion.saves else None for place, each in enumerate(operands))
-        ctx.save_for_backward(
-            *saved, forward.output if fusion.saves_output else None, *forward.kept
-        )
+        output = forward.output if fusion.saves_output else None
+        ctx.save_for_backward(*saved, output, *forward.snapshots, *forward.kept)
+        ctx.flags = BackendFlags.now()
         ctx.own = fusion, rows, forward.state, [(each.shape, each.dtype) for each in operands]
         return forward.output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (fusion, rows, state, forms), saved = ctx.own, ctx.saved_tensors
-        operands, kept = saved[: len(forms)], saved[len(forms) + 1 :]
+        operands, (output, *rest) = saved[: len(forms)], saved[len(forms) :]
+        watched = fusion.watched_among(operands, output)
+        snapshots, kept = rest[: len(watched)], rest[len(watched) :]
         wanted, rows = ctx.needs_input_grad[1:], current(rows)
-        if layouts.can_take(grad):
+        is_same = all(map(copy_on_write.is_unchanged, watched, snapshots))
+        if is_same and layouts.can_take(grad):
             try:
                 given = kept, state, grad.resolve_neg(), wanted, rows
                 return None, *fusion.kernel.backward(operands, *given)
@@ -119,9 +145,28 @@ class _Fused(torch.autograd.Function):
             torch.zeros(shape, dtype=dtype, device="cpu") if each is None else each
             for each, (shape, dtype) in zip(operands, forms, strict=True)
         ]
+        plain = fusion.plain
+        if not is_same:
+            for place, snapshot in zip(fusion.watched, snapshots, strict=False):
+                # Contiguous, so that no operator saves a copy of it instead.
+                before = snapshot.detach().clone(memory_format=torch.contiguous_format)
+                whole[place] = layouts.with_values(whole[place], before)
+            plain = functools.partial(_then_overwritten, fusion, watched, ctx.addresses)
         if rows is not None:
             whole = [_without_gaps(each, rows, grad.shape[:-1]) for each in whole]
-        return None, *recomputed(fusion.plain, whole, wanted, grad)
+        with ctx.flags.entered(), fusion.kernel.replaying(state):
+            return None, *recomputed(plain, whole, wanted, grad)
+
+
+def _then_overwritten(
+    fusion: Fusion, watched: list[Tensor], addresses: list[int], *operands: Tensor
+) -> Tensor:
+    """Runs plain's operators on the earlier values, and then does what the user has done."""
+    output = fusion.plain(*operands)
+    own = fusion.watched_among(operands, output)
+    for target, source, address in itertools.zip_longest(own, watched, addresses):
+        overwrite(target, source, address)
+    return output
 
 
 def _without_gaps(operand: Tensor, rows: LiveRows, leading: torch.Size) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -86,26 +87,42 @@ class Relaid(torch.autograd.Function):
         return grad.contiguous() if ctx.is_contiguous else grad, None
 
 
-def following(output: Tensor, source: Tensor, copy: Tensor) -> Tensor:
-    """The result of a convolution that has saved `copy`, where plain's saves `source`.
+def with_values(tensor: Tensor, values: Tensor) -> Tensor:
+    """It takes the tensor's place in autograd's graph."""
+    return Relaid.apply(tensor, lambda _: values)
 
-    A model's input may be overwritten through `.data` or NumPy, and plain's backward reads that.
+
+def follow(output: Tensor, source: Tensor, update: Callable[[Tensor], object]) -> None:
+    """For an operator that has saved a copy or a view of `source`, where plain's saves `source`.
+
+    The user may overwrite or replace its values through `.data` or NumPy, and plain's backward
+    reads the new ones. So `update` is given them, just before the backward of `output`.
     """
-    is_saved = output.requires_grad and not (source.requires_grad or source.is_inference())
-    if copy is source or not is_saved or torch.is_autocast_enabled("cpu"):
-        return output
-    return _CopiedAgain.apply(output, source.data, copy.data)
+    if output.grad_fn is None or source.is_inference():
+        return
+    # Weakly, since a change in place may make `source` depend on `output`.
+    held = [(weakref.ref(source), source.detach(), update)]
 
-
-class _CopiedAgain(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, source: Tensor, copy: Tensor) -> Tensor:
-        ctx.save_for_backward(source, copy)
-        return output.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        source, copy = ctx.saved_tensors
+    def before_backward(_: Any) -> None:
         with torch_private.unobserved():
-            copy.data.copy_(source)
-        return grad, None, None
+            for reference, alias, update in held:
+                update(alias if (own := reference()) is None else own.detach())
+        if not torch_private.retains_graph():
+            held.clear()
+
+    output.grad_fn.register_prehook(before_backward)
+
+
+def following(output: Tensor, source: Tensor, copy: Tensor) -> Tensor:
+    """The result of an operator that has saved `copy`, which is `source` in another layout."""
+    if copy is not source and not torch.is_autocast_enabled("cpu"):  # there plain saves a copy too
+        follow(output, source, copy.data.copy_)
+    return output
+
+
+def follow_view(
+    output: Tensor, source: Tensor, view: Tensor, make: Callable[[Tensor], Tensor] = Tensor.detach
+) -> None:
+    """A view sees writes by itself, but not that `source.data` is replaced."""
+    if view is not source:
+        follow(output, source, lambda values: setattr(view, "data", make(values)))

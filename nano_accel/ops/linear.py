@@ -164,6 +164,11 @@ def _differentiable(left: Tensor, right: Tensor, bias: None, dtype: torch.dtype)
     return torch.mm(left, right.to(left.dtype)).to(dtype)
 
 
+def with_matrix(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    """PyTorch's own, for a weight of (inputs, outputs). It saves that tensor and not a view."""
+    return x @ matrix if bias is None else torch.addmm(bias, x, matrix)
+
+
 def _plain(epilogue: Epilogue | None, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
     return _followed(epilogue, F.linear(x, weight, bias))
 
@@ -229,7 +234,9 @@ class _Linear(torch.autograd.Function):
         multiply, epilogue = product
         # As in plain, each is kept only if the other's gradient needs it.
         needs_x, needs_weight = ctx.needs_input_grad[2:4]
-        ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
+        # Plain saves a view of the weight, which keeps its memory if `.data` is replaced.
+        alias = weight.detach() if needs_x and torch_private.base_of(weight) is None else None
+        ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None, alias)
         ctx.multiply, ctx.dtypes = multiply, (x.dtype, weight.dtype)
         ctx.transposed = _is_column_major(x), not _is_column_major(weight.t())
         bias = None if bias is None else bias.contiguous()
@@ -240,7 +247,9 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), grad, dtypes = ctx.saved_tensors, gemm.rows_of(grad), ctx.dtypes
+        (x, weight, alias), grad, dtypes = ctx.saved_tensors, gemm.rows_of(grad), ctx.dtypes
+        if alias is not None and not torch_private.are_aliases(weight, alias):
+            weight = layouts.with_values(weight, alias)
         multiply = ctx.multiply if layouts.can_take(grad) else _differentiable
         x = None if x is None else gemm.rows_of(x)
         grad_x = grad_weight = rows = None

@@ -142,17 +142,22 @@ class _Layout:
             return proceed(function, args, kwargs)
         for tensor in converted:
             self._read.add(tensor)
+        aliases = []
         if convolves:
             self.was_used = True
             is_nhwc = args[0] in self._converted and args[0].is_contiguous(memory_format=_NHWC)
-            source = args[0]
+            source, weight = args[:2]
             args = (source if is_nhwc else _to_nhwc(source), self._shielded(args[1]), *args[2:])
+            aliases = [(weight, args[1])]
         elif len(converted) < len(operands) and function not in _NORMS:
-            kept = int(_is_in_place(function))
+            kept, given = int(_is_in_place(function)), pytree.operands(args, {})
             args = (*args[:kept], *pytree.map_tensors(self._shielded, args[kept:]))
+            aliases = [*zip(given, pytree.operands(args, {}), strict=True)]
         output = proceed(function, args, kwargs)
         if convolves:
             output = layouts.following(output, source, args[0])
+        for own, alias in aliases if isinstance(output, Tensor) else ():
+            layouts.follow_view(output, own, alias)
         is_new = isinstance(output, Tensor) and not any(output is t for t in operands)
         if is_new and torch_private.base_of(output) is None:
             self._mark(output)
@@ -221,7 +226,9 @@ class _Layout:
     def _restore(self, tensor: Tensor) -> None:
         # In place, so that a later write through a view still reaches this tensor.
         self._converted.discard(tensor)
-        tensor.data = _nchw_copy(tensor.data)
+        tensor.data = _nchw_copy(before := tensor.data)
+        if torch_private.other_views(before):  # its operator has saved it
+            layouts.following(tensor, tensor, before)
         if tensor in self._read:
             _give_nchw_gradient(tensor)
 

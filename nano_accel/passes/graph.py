@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from nano_accel.engine.job import Job, record_failure
 from nano_accel.graph import barriers, deferred
 from nano_accel.graph.engine import Engine
 from nano_accel.graph.recorder import Recorder
-from nano_accel.hooks.calls import Args, Kwargs, Proceed, can_replace
+from nano_accel.hooks.calls import Args, Kwargs, Proceed, Wrapper, can_replace
 from nano_accel.hooks.chain import Order
 from nano_accel.ops import frozen
 from nano_accel.ops.candidates import Candidates
@@ -47,15 +48,17 @@ class Graph(Automatic):
                 try:
                     yield "model calls are recorded, fused, and spared the rows that nothing reads"
                 finally:
-                    host.engine.close()
+                    host.engine.lazy_outputs.close()
 
 
 class _Host:
     def __init__(self, job: Job, patched: barriers.Barriers) -> None:
         self._job, self._calls, self._barriers = job, job.hooks.calls, patched
         self._passes = {*job.report.applied}
-        self._no_ops, self._recorder = NoOpCache(self._calls), None
+        self._no_ops = NoOpCache(self._calls)
+        self._recorder: Recorder | None = None
         self.engine = Engine(self, self._passes, self._timed)
+        self._lazy = self.engine.lazy_outputs
         # What the running call has done, and the kinds of call in which that was not worth it.
         self._products, self._has_fused = 0, False
         self._meagre: weakref.WeakKeyDictionary[nn.Module, dict[Any, Any]] = (
@@ -64,39 +67,62 @@ class _Host:
         self.reason = "no float32 model call was large enough"
 
     def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        deferred.resolve((*args, *kwargs.values()))  # they may be another thread's
-        calls, kind = self._calls, self._no_ops.kind(module, args, kwargs)
-        if kind is None:
+        self._lazy.stop()
+        try:
+            deferred.resolve((*args, *kwargs.values()))  # they may be another thread's
+            if (kind := self._kind_to_record(module, args, kwargs)) is not None:
+                return self._recorded(kind, proceed, module, args, kwargs)
+            self._lazy.settle()  # nothing would see them read
             return proceed(module, args, kwargs)
-        learns = torch.is_grad_enabled()
-        if not learns and self._meagre.get(module, {}).get(_roughly(kind), kind) != kind:
-            # The recorded kind itself stays here, since the kernels' pass saw no work in it.
-            return proceed(module, args, kwargs)
-        model = self.engine.model(module)
-        if (
-            reason := self._obstacle(module)
-            or model.habits.needs_plain * "it has a second derivative"
-        ):
-            self.reason, calls.worked = reason, True  # the next call may be free to
-            return proceed(module, args, kwargs)
+        finally:
+            if self._lazy.waiting():
+                self._watch()
+
+    def _kind_to_record(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        if (kind := self._no_ops.kind(module, args, kwargs)) is None:
+            return None
+        similar = self._meagre.get(module, {}).get(_roughly(kind), kind)
+        # The recorded kind itself stays here, since the kernels' pass saw no work in it.
+        if similar != kind and not torch.is_grad_enabled():
+            return None
+        if reason := self._obstacle(module):
+            self.reason, self._calls.worked = reason, True  # the next call may be free to
+            return None
+        return kind
+
+    def _recorded(
+        self, kind: Any, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs
+    ) -> Any:
         if self._barriers.lacks_dynamo():
             interrupts.held(self._barriers.cover_dynamo)
-        self._recorder = recorder = model.start()  # type: ignore[assignment]
-        has_returned, self._products, self._has_fused = False, 0, False
+        self._recorder = recorder = self.engine.model(module).start()
+        is_training, self._products, self._has_fused = torch.is_grad_enabled(), 0, False
+        is_last, see = False, recorder.function
+        if self._lazy.waiting():
+            see = functools.partial(_in_turn, self._lazy.function, see)
         try:
-            with calls.functions.adding(Order.GRAPH, recorder.function):
+            with self._calls.functions.adding(Order.GRAPH, see):
                 output = proceed(module, args, kwargs)
-            has_returned = True
+            is_last = not self._calls.is_in_backward  # a mode would not outlast the backward pass
         finally:
             self._recorder = None
-            model.end(recorder.recording, has_returned)
+            if recorder.recording is not None and recorder.recording.is_open:
+                recorder.recording.resolve(is_last)
         self._no_ops.worked = recorder.has_deferred
         self._no_ops.ended(module, kind)
-        if not (learns or self._has_fused or self._products > 1):
+        if not (is_training or self._has_fused or self._products > 1):
             self._meagre.setdefault(module, {})[_roughly(kind)] = kind
         if recorder.has_deferred:
             self._job.report.count(Graph.name)
         return output
+
+    def _watch(self) -> None:
+        """Until the lazy outputs are read or dropped, every model call and step must come here."""
+        for known in self._calls.known.values():
+            known.idle.clear()
+        if Order.GRAPH not in self._job.hooks.steps:
+            self._job.hooks.steps.add(Order.GRAPH, self._lazy.step)
+        self._lazy.start()
 
     def _obstacle(self, module: nn.Module) -> str | None:
         if self._calls.functions:
@@ -105,13 +131,14 @@ class _Host:
             return "autocast is on, or oneDNN is off"
         if not can_replace() or self._calls.is_compiled(module):
             return "the model is observed, checkpointed or compiled"
+        if self.engine.model(module).statistics.has_second_derivative:
+            return "it has a second derivative"
         return barriers.obstacle()
 
     def settle(self) -> None:
-        recorder: Recorder | None = self._recorder
-        if recorder is not None and recorder.recording is not None:
-            recorder.recording.resolve()
-        self.engine.settle()
+        if recorder := self._recorder:
+            recorder.settle()
+        self._lazy.settle()
 
     def fastest(self, operator: str, candidates: Candidates | None) -> Tensor | None:
         if candidates is None or operator not in self._passes:
@@ -129,6 +156,10 @@ class _Host:
     def _timed(self, part: str, function: Any, *args: Any) -> Any:
         timed = self._job.hooks.timed
         return timed(part, function, *args) if timed else function(*args)
+
+
+def _in_turn(first: Wrapper, second: Wrapper, proceed: Proceed, *call: Any) -> Any:
+    return first(functools.partial(second, proceed), *call)
 
 
 def _roughly(kind: tuple[int, ...]) -> tuple[int, ...]:

@@ -3,47 +3,44 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
+from collections.abc import Callable
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
-from nano_accel.system import torch_private
+from nano_accel.system import exposure, torch_private
 
 _SMALLEST_BYTES = 16 << 10
-
-# Storages that may have been exported with DLPack. A write moves one that is shared copy-on-write,
-# which would leave the export behind.
-_pinned: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
 
 def copy_of(tensor: Tensor) -> Tensor:
     """It is differentiable, as `clone` is."""
-    if can_share(tensor):
-        with contextlib.suppress(RuntimeError):  # its memory is not from the usual allocator
-            return torch_private.lazy_clone(tensor)
-    return tensor.clone()
+    return shared(tensor, Tensor.clone) if is_free(tensor) else tensor.clone()
+
+
+def is_free(tensor: Tensor) -> bool:
+    """Whether `copy_of` moves no data.
+
+    The side that is written to moves to new memory. So a leaf is never shared: it may be a weight
+    or a reused buffer, whose address the user has.
+    """
+    base = torch_private.base_of(tensor)
+    return can_share(tensor) and not (tensor if base is None else base).is_leaf
 
 
 def can_share(tensor: Tensor) -> bool:
-    if tensor.nbytes < _SMALLEST_BYTES or has_outside_writers(tensor):
-        return False
-    return tensor.untyped_storage() not in _pinned
+    return is_large(tensor) and not exposure.has_outside_writers(tensor)
 
 
-def note_holders(tensor: Tensor) -> None:
-    """Call it before making views of a user's tensor, which can't be told from exports."""
-    if tensor.nbytes < _SMALLEST_BYTES or not tensor.is_leaf:
-        return
-    if torch_private.base_of(tensor) is None:
-        is_owned = not tensor.requires_grad and torch_private.native_owners(tensor) > 1
-        is_held = is_owned or torch_private.other_views(tensor) > 0
-        (_pinned.add if is_held else _pinned.discard)(tensor.untyped_storage())
+def is_large(tensor: Tensor) -> bool:
+    """A smaller one is copied faster than it is shared."""
+    return tensor.nbytes >= _SMALLEST_BYTES
 
 
-def has_outside_writers(tensor: Tensor) -> bool:
-    """Whether NumPy, a mapped file or another process may write to it, past PyTorch."""
-    storage = tensor.untyped_storage()
-    return not storage.resizable() or storage.is_shared()
+def shared(tensor: Tensor, otherwise: Callable[[Tensor], Tensor]) -> Tensor:
+    if can_share(tensor):
+        with contextlib.suppress(RuntimeError):  # its memory is not from the usual allocator
+            return torch_private.lazy_clone(tensor)
+    return otherwise(tensor)
 
 
 def is_unchanged(tensor: Tensor, copy: Tensor) -> bool:

@@ -283,6 +283,50 @@ def remove_function_mode(mode: TorchFunctionMode) -> None:
             torch._C._push_on_torch_function_stack(each)
 
 
+def add_outermost_function_mode(mode: TorchFunctionMode) -> None:
+    """Below those that `with` blocks will pop. That of `set_default_device` stays first."""
+    above, first = [], getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    while (modes := function_modes()) and modes[-1] is not first:
+        above.append(torch._C._pop_torch_function_stack())
+    for each in (mode, *reversed(above)):
+        torch._C._push_on_torch_function_stack(each)
+
+
+def _matmul_precision() -> tuple[Any, Any]:
+    if not hasattr(torch._C, "_get_fp32_precision_getter"):
+        return torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
+    own = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    get, change = (functools.partial(each, "mkldnn", "matmul") for each in own)
+    return get, change
+
+
+# A getter and a setter for each. The public ones wrap them, and take twice as long.
+BACKEND_FLAGS = (
+    (torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled),
+    (torch._C._get_flash_sdp_enabled, torch._C._set_sdp_use_flash),
+    (torch._C._get_math_sdp_enabled, torch._C._set_sdp_use_math),
+    _matmul_precision(),
+)
+
+
+def is_operator(function: Any) -> bool:
+    """Whether it is one of `torch.ops`."""
+    return isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+
+
+def declares_a_write(name: str) -> bool:
+    """Whether a schema of ATen's operator of that name changes an argument other than `out`."""
+    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+    arguments = (each for schema in schemas for each in schema.arguments if not each.kwarg_only)
+    return any(each.alias_info and each.alias_info.is_write for each in arguments)
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """False for sparse and nested tensors, and for a subclass that wraps other tensors."""
+    is_wrapper = overrides_dispatch(type(tensor)) or tensor.is_nested
+    return not is_wrapper and torch._C._has_storage(tensor)
+
+
 def takes_flash_kernel(*arguments: Any, **options: Any) -> bool:
     """For these arguments of `scaled_dot_product_attention`. Otherwise it takes its math path."""
     return (
@@ -440,12 +484,17 @@ def address_to_read(tensor: Tensor) -> int:
 _CPU = torch.device("cpu")
 
 
-def tensor_without_memory(kind: Any, shape: Any, strides: Any, dtype: Any, learns: bool) -> Any:
-    """Asking for its memory is an error."""
-    tensor = Tensor._make_wrapper_subclass(
-        kind, shape, strides, dtype=dtype, device=_CPU, requires_grad=learns
+class _WithoutMemory(Tensor):
+    __torch_dispatch__ = classmethod(lambda *_: NotImplemented)  # type: ignore[assignment]
+
+
+def tensor_without_memory(shape: Any, strides: Any, dtype: Any, requires_grad: bool) -> Tensor:
+    """Its type is exactly `Tensor`. Operators go to the `__torch_dispatch__` in its `__dict__`."""
+    tensor: Any = Tensor._make_wrapper_subclass(
+        _WithoutMemory, shape, strides, dtype=dtype, device=_CPU, requires_grad=requires_grad
     )
     torch._C._set_throw_on_mutable_data_ptr(tensor)
+    tensor.__class__ = Tensor
     return tensor
 
 
@@ -483,6 +532,8 @@ HIDDEN_CALLS = (
     "utils.dlpack.to_dlpack",
     "to_dlpack",
 )
+# These give their tensor another class, past `__torch_function__`.
+CLASS_CHANGES = "Tensor.__new__", "Tensor._make_subclass", "Tensor.as_subclass"
 TRANSFORM_STARTS = (
     "_functorch.vmap.vmap_increment_nesting",
     "_functorch.eager_transforms.grad_increment_nesting",
@@ -502,6 +553,15 @@ CLIP_WITH_NORM = "nn.utils.clip_grad._clip_grads_with_norm_"
 
 def is_profiled() -> bool:
     return torch._C._autograd._profiler_enabled()
+
+
+@contextlib.contextmanager
+def hidden_from_profiler() -> Iterator[None]:
+    torch._C._autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch._C._autograd._enable_record_function(True)
 
 
 def dispatch_keys() -> tuple[Any, Any]:

@@ -12,7 +12,6 @@ from nano_accel.graph import engine
 @pytest.fixture(autouse=True)
 def every_size_counts(kernels, monkeypatch):
     monkeypatch.setattr(engine, "_MACS_FOR_A_BYTE", 0)
-    monkeypatch.setattr(engine, "_FEWEST_CLASSES", 20)
     monkeypatch.setattr("nano_accel.system.copy_on_write._SMALLEST_BYTES", 64)
     with forcing.forced("first"):
         yield

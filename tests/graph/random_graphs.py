@@ -208,8 +208,10 @@ _ACTIVATIONS = [
 class RandomModel(nn.Module):
     """Its first call makes its weights, which later calls use in the same order."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, nudge=0.0):
+        """Its weights and its input are off by about `nudge` of their values."""
         super().__init__()
+        self.nudge = nudge
         self.seed, self.anchor, self.made = seed, nn.Parameter(torch.zeros(1)), []
 
     def weight(self, *shape, learns=True):
@@ -217,13 +219,21 @@ class RandomModel(nn.Module):
         if place == len(self.made):
             values = torch.randn(shape, generator=torch.Generator().manual_seed(place))
             values = values / max(values[:1].numel(), 1) ** 0.5 if shape else values
+            values = self.nudged(values)
             self.made.append(nn.Parameter(values, place % 5 > 0) if learns else values.abs() + 1)
         (self.parameters_used if learns else self.buffers_used).append(self.made[place])
         return self.made[place]
 
+    def nudged(self, values):
+        if self.nudge:
+            generator = torch.Generator().manual_seed(round(self.nudge * 1e9))
+            values.data.mul_(1 + self.nudge * torch.randn(values.shape, generator=generator))
+        return values
+
     def forward(self, x):
         r, pool = random.Random(self.seed), _Pool(self, x)
         self.parameters_used, self.buffers_used, self.names = pool.parameters, pool.buffers, []
+        keeping = random.Random(self.seed + 0.5)
         weights = [weight for weight, _ in OPERATIONS.values()]
         for name in r.choices([*OPERATIONS], weights, k=r.randint(4, 16)):
             x = r.choice([*pool.values[-1:] * 6, *pool.values])
@@ -233,6 +243,8 @@ class RandomModel(nn.Module):
                 self.names.append(f"{name}: {type(error).__name__}")
                 continue
             self.names.append(name)
+            if y is not None and keeping.random() < 0.08:
+                pool.kept.append(y)
             # Most values are dropped, as in real models, and only those can be fused.
             pool.values = [each for each in pool.values[:-1] if r.random() < 0.7] + pool.values[-1:]
             if y is not None and 1 < y.dim() < 5 and y.numel() > 1:
@@ -244,6 +256,7 @@ class RandomModel(nn.Module):
 class _Pool:
     def __init__(self, model, x):
         self.values, self.results, self.seen, self.retained = [x], [], [], []
+        self.kept = []
         self.parameters, self.buffers, self.weight = [], [], model.weight
         self.generator = torch.Generator().manual_seed(model.seed)
 

@@ -3,8 +3,10 @@
 import copy
 import ctypes
 import pickle
+import queue
 import subprocess
 import sys
+import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.dlpack import to_dlpack
 
 from nano_accel import accelerate
-from nano_accel.graph.deferred import Deferred
+from nano_accel.graph.deferred import pending
 
 
 class Doubling(torch.autograd.Function):
@@ -41,6 +43,43 @@ def by_address(x):
 def in_another_thread(x, function=torch.sin):
     with ThreadPoolExecutor(1) as threads:
         return threads.submit(function, x).result()
+
+
+def in_a_running_thread(x, function=torch.sin):
+    """It gets the tensor through a queue, so nothing tells that it does."""
+    REQUESTS.put((function, x))
+    return REPLIES.get(timeout=60)
+
+
+def as_list(x):
+    return torch.tensor(x.tolist())
+
+
+REQUESTS, REPLIES = queue.SimpleQueue(), queue.SimpleQueue()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def running_thread():
+    def serve():
+        for function, x in iter(REQUESTS.get, None):
+            REPLIES.put(function(x))
+
+    (thread := threading.Thread(target=serve)).start()
+    yield
+    REQUESTS.put(None)
+    thread.join()
+
+
+def assigned_to_data(x):
+    buffer = torch.zeros(1)
+    buffer.data = x
+    return x * buffer.sum()
+
+
+def overridable(function, x):
+    if torch.overrides.has_torch_function((x,)):
+        return torch.overrides.handle_torch_function(overridable, (x,), function, x)
+    return function()
 
 
 def under(context):
@@ -68,6 +107,14 @@ WAYS = {
     "variable": lambda x: torch.autograd.Variable(x) * x,
     "constructor": lambda x: torch.Tensor(x) * x,
     "subclass": lambda x: x.as_subclass(Subclass).sin().as_subclass(torch.Tensor),
+    "subclass by name": lambda x: torch.Tensor.as_subclass(x, Subclass).as_subclass(torch.Tensor),
+    "subclass's constructor": lambda x: Subclass(x).as_subclass(torch.Tensor) * 2,
+    "is a parameter": lambda x: x * (type(nn.Parameter(x)) is nn.Parameter),
+    "exact type": lambda x: x * (type(x) is torch.Tensor) * (x.type() == "torch.FloatTensor"),
+    "assigned to data": assigned_to_data,
+    "closure of a function": lambda x: overridable(lambda: x.sin(), torch.ones(1)),
+    "running thread": in_a_running_thread,
+    "array in a running thread": lambda x: x * in_a_running_thread(x, as_list),
     "custom function": BOUND_EARLY,
     "script": lambda x: getattr(torch.jit, "script", lambda plain: plain)(scripted)(x),
     "compile": lambda x: torch.compile(scripted, backend="eager")(x),
@@ -90,23 +137,23 @@ WAYS = {
 @pytest.mark.parametrize("name", WAYS)
 def test_it_is_computed_when_it_is_reached(as_plain, name):
     def way(x):
-        kinds.append(type(x))
+        kinds.append((type(x), pending(x) is not None))
         return WAYS[name](x)
 
     kinds = []
     as_plain(learn, Through(way))
-    assert kinds == [torch.Tensor, Deferred]
+    assert kinds == [(torch.Tensor, False), (torch.Tensor, True)]
 
 
 def test_its_metadata_needs_no_value_and_its_object_stays():
     def look(x):
         x.note = x.shape, x.size(-1), x.stride(), x.dtype, x.device.type, len(x), x.requires_grad
-        kept.extend([x, type(torch.zeros_like(x).type_as(x)), type(x)])
+        kept.extend([x, bool(pending(torch.zeros_like(x).type_as(x))), bool(pending(x))])
         return x
 
     kept, model = [], Through(look)
     output = accelerate(lambda: model(torch.ones(4, 8)))()
-    assert output is kept[0] and kept[1:] == [torch.Tensor, Deferred]
+    assert output is kept[0] and kept[1:] == [False, True]
     assert type(output) is torch.Tensor
     assert vars(output) == {"note": ((4, 8), 8, (8, 1), torch.float32, "cpu", 4, True)}
 
@@ -182,6 +229,17 @@ def test_an_exported_weight_stays_where_it_is(as_plain, learns):
         return export.ctypes.data == weight.data_ptr(), export.copy(), outputs
 
     assert "skipped_rows" in as_plain(function, Language(), *padded()).uses
+
+
+def test_the_profiler_may_record_shapes(as_plain):
+    def function(model, *inputs):
+        with torch.profiler.profile(record_shapes=True):
+            outputs = model(*inputs)
+            outputs["hidden"].retain_grad()
+            (outputs["loss"] + outputs["logits"].sum()).backward()
+        return outputs, outputs["hidden"].grad, gradients(model)
+
+    assert "graph" in as_plain(function, Language(), *padded()).uses
 
 
 def test_a_draw_that_nobody_reads_keeps_its_place(as_plain):

@@ -1,5 +1,6 @@
 """Random graphs, with views, changes in place, hooks and late reads, against plain."""
 
+import functools
 import os
 import random
 
@@ -7,6 +8,7 @@ import forcing
 import pytest
 import torch
 from random_graphs import RandomModel
+from random_loops import meanwhile
 from torch.testing import assert_close
 
 from nano_accel import accelerate
@@ -20,7 +22,7 @@ def exercise(model):
     r, found = random.Random(-model.seed), {}
     shape = r.choice([(3, 9, 8), (3, 9, 8), (2, 12, 16), (2, 4, 6, 6), (2, 16, 5, 4), (10, 8)])
     leaf = torch.randn(shape, requires_grad=r.random() < 0.7)
-    x = leaf * 1
+    x = model.nudged(leaf) * 1
     if len(shape) == 4 and r.random() < 0.2:
         x = x.contiguous(memory_format=torch.channels_last)
     pool, ending = (
@@ -32,16 +34,18 @@ def exercise(model):
     roots = pool.results or pool.values[-1:]
     if ending == "early":
         roots = [*roots, *pool.values]
-    if ending == "changed":
-        r.choice([x, *pool.values]).detach().mul_(0.5)
-    loss = sum((each * torch.randn(each.shape)).sum() for each in roots)
+    with meanwhile(r, model, pool, x):
+        if ending == "changed":
+            r.choice([x, *pool.values]).detach().mul_(0.5)
+        loss = sum((each * torch.randn(each.shape)).sum() for each in roots)
     leaves = [each for each in (leaf, *pool.parameters) if each.requires_grad]
     try:
-        if loss.requires_grad and ending == "twice":
-            grads = torch.autograd.grad(loss, leaves, create_graph=True, allow_unused=True)
-            loss = loss + sum(each.square().sum() for each in grads if each is not None) / 10
-        if loss.requires_grad:
-            loss.backward()
+        with meanwhile(r, model, pool, x):
+            if loss.requires_grad and ending == "twice":
+                grads = torch.autograd.grad(loss, leaves, create_graph=True, allow_unused=True)
+                loss = loss + sum(each.square().sum() for each in grads if each is not None) / 10
+            if loss.requires_grad:
+                loss.backward()
     except RuntimeError as error:
         return {"error": "in place" if "inplace" in str(error) else str(error)}
     if ending == "late":
@@ -69,25 +73,53 @@ def exercise(model):
     }
 
 
+def outcome(function, seed, nudge=0.0):
+    torch.manual_seed(seed)
+    return function(model := RandomModel(seed, nudge)), model.names
+
+
+def size(tensor):
+    return tensor.nan_to_num(0, 0, 0).abs().max().item() if tensor.numel() else 0
+
+
 def compare(seed, fast):
-    outcomes = []
-    for function in (exercise, fast):
-        torch.manual_seed(seed)
-        outcomes.append(function(model := RandomModel(seed)))
-    expected, found = outcomes
-    label = f"seed {seed}, {model.names}"
+    """Each tensor may differ by a small part of its own size, or by its own rounding noise.
+
+    A sum that cancels, as the gradient of a bias before a norm does, is nothing but such noise. It
+    is measured by running plain with weights and inputs that differ in their last bits.
+    """
+    (expected, names), (found, _) = outcome(exercise, seed), outcome(fast, seed)
+    label = f"seed {seed}, {names}"
     assert found.get("error") == expected.get("error"), label
     assert found.keys() == expected.keys(), label
-    tensors = [
-        each for each in expected.values() if isinstance(each, torch.Tensor) and each.numel()
-    ]
-    limit = 2e-4 * max([1, *(each.nan_to_num(0, 0, 0).abs().max().item() for each in tensors)])
+    nudged = functools.cache(lambda: [outcome(exercise, seed, n * 2e-7)[0] for n in range(1, 7)])
     for name, value in expected.items():
-        if isinstance(value, torch.Tensor):
-            message = lambda text, name=name: f"{label}, {name}: {text}"  # noqa: E731
-            assert_close(found[name], value, atol=limit, rtol=0, equal_nan=True, msg=message)
-        else:
+        if not isinstance(value, torch.Tensor):
             assert found[name] == value, f"{label}, {name}"
+            continue
+        limit = 1e-4 * size(value)
+        if found[name].shape == value.shape and size(found[name] - value) > limit:
+            noise = max(size(other.get(name, value) - value) for other in nudged())
+            limit += 16 * noise or 2e-7  # constants can't be nudged, and are about 1
+        message = lambda text, name=name: f"{label}, {name}: {text}"  # noqa: E731
+        assert_close(found[name], value, atol=limit, rtol=0, equal_nan=True, msg=message)
+
+
+def test_a_small_gradient_that_is_wrong_is_noticed():
+    def spoiled(model):
+        found = exercise(model)
+        gradients = [name for name in found if name.startswith("gradient")]
+        name = min(gradients, key=lambda name: size(found[name]) or 1e9, default=None)
+        spoils.append(name is not None and size(found[name]) > 1e-3)
+        return found | ({name: found[name] * 1.01} if spoils[-1] else {})
+
+    spoils, noticed = [], []
+    for seed in range(30):
+        try:
+            compare(seed, spoiled)
+        except AssertionError:
+            noticed.append(seed)
+    assert len(noticed) > 15 and noticed == [seed for seed in range(30) if spoils[seed]]
 
 
 @pytest.mark.parametrize("part", range(4))

@@ -1,6 +1,8 @@
 """Rows that nothing reads are not computed, and whatever the loop does read has plain's value."""
 
 import gc
+import pickle
+import warnings
 import weakref
 
 import forcing
@@ -10,7 +12,7 @@ import torch.nn.functional as F
 from models import Language, gradients, padded
 
 from nano_accel import accelerate
-from nano_accel.graph.deferred import Deferred
+from nano_accel.graph.deferred import pending
 from nano_accel.graph.remainder import Remainder
 from nano_accel.ops import gemm
 from nano_accel.system import torch_private
@@ -28,10 +30,9 @@ def forward(model, where):
 PLACES = pytest.mark.parametrize("where", ["inside", "outside"])
 
 
-@PLACES
-def test_no_product_runs_on_padding_or_on_an_ignored_label(as_plain, where, monkeypatch):
+def test_no_product_runs_on_padding_or_on_an_ignored_label(as_plain, monkeypatch):
     def function(model):
-        outputs = forward(model, where)
+        outputs = forward(model, "inside")
         outputs["loss"].backward()
         return outputs["loss"], gradients(model)
 
@@ -59,12 +60,100 @@ def test_a_late_read_sees_the_weights_as_they_were(as_plain, where, change):
         outputs = forward(model, where)
         outputs["loss"].backward()
         CHANGES[change](model)
-        kinds.append(type(outputs["logits"]))
+        kinds.append(pending(outputs["logits"]) is not None)
         return outputs, [*model.parameters()]
 
     kinds = []
     as_plain(function, Language())
-    assert kinds == [torch.Tensor, Deferred]
+    assert kinds == [False, where == "inside"]
+
+
+def in_place(logits):
+    logits[:, 1:].mul_(2)
+    return logits
+
+
+def assigned_to_data(logits):
+    buffer = torch.zeros(1)
+    buffer.data = logits
+    return buffer
+
+
+def under_a_default_device(logits):
+    with torch.device("cpu"):
+        return logits + torch.ones(1)
+
+
+READS = {
+    "type": lambda logits: logits * (type(logits) is torch.Tensor),
+    "parameter": lambda logits: logits * (type(torch.nn.Parameter(logits)) is torch.nn.Parameter),
+    "assigned to data": assigned_to_data,
+    "array": lambda logits: torch.from_numpy(logits.detach().numpy()),
+    "list": lambda logits: torch.tensor(logits.tolist()),
+    "history": lambda logits: logits * (logits.grad_fn is not None) * (not logits.is_leaf),
+    "in place": in_place,
+    "copy": lambda logits: pickle.loads(pickle.dumps(logits.detach())),
+    "another model": lambda logits: torch.nn.Linear(30, 2)(logits),
+    "default device": under_a_default_device,
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_an_output_with_skipped_rows_is_like_any_tensor(as_plain, read):
+    def function(model):
+        with torch.device("cpu"):
+            outputs = forward(model, "inside")
+        found = READS[read](outputs["logits"])
+        loss = outputs["loss"] + found.square().mean()
+        return found, torch.autograd.grad(loss, [*model.parameters()])
+
+    assert "skipped_rows" in as_plain(function, Language()).uses
+
+
+def update_by_hand(model):
+    with torch.no_grad():
+        for each in model.parameters():
+            each -= each.grad
+
+
+def update_in_hooks(model):
+    for each in model.parameters():
+        each.register_post_accumulate_grad_hook(lambda own: own.data.sub_(1) is None or None)
+
+
+@pytest.mark.parametrize("is_mapped", [False, True])
+@pytest.mark.parametrize("change", [*[*CHANGES][:-1], "by hand", "in hooks"])
+def test_weights_keep_their_addresses_while_an_output_waits(as_plain, change, is_mapped, tmp_path):
+    def function(model):
+        if is_mapped:
+            torch.save(model.state_dict(), path := tmp_path / str(len(waited)))
+            model.load_state_dict(torch.load(path, mmap=True), assign=True)
+        before = [each.data_ptr() for each in model.parameters()]
+        if change == "in hooks":
+            update_in_hooks(model)
+        outputs = forward(model, "inside")
+        outputs["loss"].backward()
+        (CHANGES | {"by hand": update_by_hand, "in hooks": id})[change](model)
+        waited.append(pending(outputs["logits"]) is not None)
+        return outputs, [each.data_ptr() for each in model.parameters()] == before
+
+    waited = []
+    as_plain(function, Language())
+    assert waited == [False, True]
+
+
+def test_an_encoders_inference_path_is_plains_while_an_output_waits(as_plain):
+    def function(model, encoder):
+        found, mask = [], torch.arange(4) > torch.tensor([[1], [3]])
+        for _ in range(3):
+            with torch.no_grad():
+                found.append(encoder.eval()(torch.ones(2, 4, 8), src_key_padding_mask=mask))
+            found.append(forward(model, "inside"))
+        return found
+
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    with warnings.catch_warnings(action="ignore"):  # nested tensors are a prototype
+        as_plain(function, Language(), torch.nn.TransformerEncoder(layer, 1))
 
 
 def test_a_weight_that_numpy_already_holds_is_copied(as_plain):
@@ -147,7 +236,7 @@ def test_a_loop_that_always_reads_or_keeps_its_outputs_soon_computes_them_at_onc
         for _ in range(24):
             kept.append(forward(model, "inside")["logits"])
             kept[-1] = kept[-1].argmax(-1) if reads else kept[-1]
-            assert sum(type(each) is Deferred for each in kept) <= 2
+            assert sum(pending(each) is not None for each in kept) <= 2
         return kept
 
     made, make = [], Remainder.__init__
@@ -161,22 +250,21 @@ def test_a_loop_that_always_reads_or_keeps_its_outputs_soon_computes_them_at_onc
 def test_the_call_leaves_ordinary_tensors_and_no_shared_weight():
     model = Language()
     outputs = accelerate(forward)(model, "inside")
-    assert {type(each) for each in outputs.values()} == {torch.Tensor}
+    assert not any(map(vars, outputs.values())) and not torch_private.function_modes()
     assert not any(map(torch_private.is_copy_on_write, model.parameters()))
 
 
-@PLACES
-def test_outputs_that_are_dropped_are_freed_without_the_collector(where):
+def test_outputs_that_are_dropped_are_freed_without_the_collector():
     @accelerate
     def function(model):
         gc.disable()
         try:
-            source = weakref.ref(forward(model, where)["logits"]._source)
+            source = weakref.ref(pending(forward(model, "inside")["logits"]).source)
         finally:
             gc.enable()
-        return source()
+        return source(), torch_private.function_modes()
 
-    assert function(Language()) is None
+    assert function(Language()) == (None, [])
 
 
 def test_one_token_of_the_last_layer_is_enough(as_plain):

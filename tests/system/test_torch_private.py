@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 import torch.utils.flop_counter
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader
 from nano_accel.hooks import patches
 from nano_accel.hooks.backward import Request
 from nano_accel.system import torch_private
+from nano_accel.system.backend_flags import BackendFlags
 
 
 def ignore(*args):
@@ -473,15 +475,50 @@ def test_a_lazy_clone_shares_memory_until_it_is_written_to():
 
 
 def test_a_tensor_without_memory_shows_none_until_it_is_swapped():
-    class Hollow(torch.Tensor):
-        __torch_dispatch__ = classmethod(ignore)
-
-    hollow = torch_private.tensor_without_memory(Hollow, (2,), (1,), torch.float32, False)
+    hollow = torch_private.tensor_without_memory((2,), (1,), torch.float32, False)
+    hollow.__torch_dispatch__ = lambda *_: torch.zeros(2)
+    assert type(hollow) is torch.Tensor and hollow.sin().tolist() == [0, 0]
     with pytest.raises(RuntimeError, match="data pointer"):
         hollow.data_ptr()
     address = (x := torch.ones(2)).data_ptr()
     torch_private.swap(hollow, x)
     assert hollow.data_ptr() == address
+
+
+def test_a_mode_can_be_added_below_those_that_are_in_force():
+    class Passing(torch_private.FunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return function(*args, **kwargs or {})
+
+    own = Passing()
+    torch.set_default_device("cpu")
+    try:
+        with torch.device("cpu"), Passing():
+            torch_private.add_outermost_function_mode(own)
+    finally:
+        torch.set_default_device(None)
+    assert torch_private.function_modes() == [own]
+    torch_private.remove_function_mode(own)
+
+
+def test_the_backend_flags_are_those_that_users_set():
+    before = BackendFlags.now()
+    with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(False, allow_tf32=None):
+        inside = BackendFlags.now()
+    assert (inside.onednn, inside.flash_attention, inside.math_attention) == (False, False, True)
+    with inside.entered():
+        assert not (torch.backends.cuda.flash_sdp_enabled() or torch.backends.mkldnn.enabled)
+    assert BackendFlags.now() == before != inside
+
+
+def test_operators_say_what_they_write_to_and_tensors_whether_they_have_a_storage():
+    assert torch_private.declares_a_write("rrelu_with_noise")
+    assert not any(map(torch_private.declares_a_write, ["add", "no_such_operator"]))
+    assert torch_private.is_operator(torch.ops.aten.add) and not torch_private.is_operator(
+        torch.add
+    )
+    assert torch_private.has_storage(torch.ones(1))
+    assert not torch_private.has_storage(torch.ones(1).to_sparse())
 
 
 def test_a_node_can_be_put_after_older_ones_in_backward():

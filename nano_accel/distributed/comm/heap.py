@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from nano_accel.distributed.comm import memfd
-from nano_accel.system import aliases, copy_on_write, torch_private
+from nano_accel.system import aliases, exposure, torch_private
 
 _SEGMENT_BYTES, _GROWTH_BYTES, _ALIGNMENT = 256 << 20, 4 << 20, 64
 _MAP_FIXED, _MADV_POPULATE_WRITE = 0x10, 23
@@ -171,7 +171,7 @@ class Heap:
         return any(tensor.data_ptr() in each for each in self._ranges)
 
     def _can_move(self, tensor: Tensor) -> bool:
-        is_free = self._has(tensor) or not copy_on_write.has_outside_writers(tensor)
+        is_free = self._has(tensor) or not exposure.has_outside_writers(tensor)
         return is_free and _is_alone(tensor) and not tensor.is_inference()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -103,15 +104,20 @@ class WholeBatches(DataParallel):
             return proceed(module, args, kwargs)
         if calls.is_compiled(module):
             self._warn_of_own_statistics("compiled code")
-        with calls.functions.adding(Order.SYNC_BATCH_NORM, self._normalise):
+        normalise = functools.partial(self._normalise, sync_batch_norm.layer_names(modules))
+        with calls.functions.adding(Order.SYNC_BATCH_NORM, normalise):
             return proceed(module, args, kwargs)
 
-    def _normalise(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    def _normalise(
+        self, names: dict[int, str], proceed: Proceed, function: Any, args: Args, kwargs: Kwargs
+    ) -> Any:
         call = sync_batch_norm.training_call(function, args, kwargs)
         if call is not None and not may_run_again():
-            return sync_batch_norm.over_workers(
-                call, self.group, self.job.hooks.calls, self.job.join
+            name = names.get(id(call.running_mean)) or names.get(id(call.weight), "no layer")
+            batch = sync_batch_norm.WholeBatch(
+                name, self.group, self.job.hooks.calls, self.job.join
             )
+            return batch.normalise(call.input, **call.options)
         if call is not None:
             self._warn_of_own_statistics("activation checkpointing")
         return proceed(function, args, kwargs)

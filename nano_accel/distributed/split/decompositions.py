@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel.distributed.split.rules import layers
-from nano_accel.graph.deferred import Deferred
+from nano_accel.graph.deferred import pending
 
 # Records a torch function, or runs it: run(function, *args, **kwargs).
 Run = Callable[..., Any]
@@ -19,7 +19,7 @@ Run = Callable[..., Any]
 def _cross_entropy(run: Run, function: Any, input: Tensor, target: Tensor, **options: Any) -> Any:
     """Each worker has its samples' losses, and the caller adds them up."""
     reduction = options["reduction"]
-    if type(input) is not Deferred or reduction not in ("mean", "sum"):
+    if not pending(input) or reduction not in ("mean", "sum"):
         return None
     if not layers.is_by_sample(input, target, options):
         return None

@@ -13,32 +13,29 @@ from torch import Tensor
 
 from nano_accel.distributed.split.rows import Layout, Rows
 from nano_accel.graph.nodes import Meta
+from nano_accel.system.backend_flags import BackendFlags
 
 
 class Mode(NamedTuple):
-    """What decides a result's dtype, and whether it has a gradient."""
+    """What decides a result's dtype, its kernel, and whether it has a gradient."""
 
     learns: bool
     autocast: torch.dtype | None
-    default_dtype: torch.dtype
+    flags: BackendFlags
 
     @classmethod
     def now(cls) -> Mode:
         autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-        return cls(torch.is_grad_enabled(), autocast, torch.get_default_dtype())
+        return cls(torch.is_grad_enabled(), autocast, BackendFlags.now())
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        before, lowers = torch.get_default_dtype(), self.autocast is not None
         with (
             torch.set_grad_enabled(self.learns),
-            torch.autocast("cpu", self.autocast, lowers, False),
+            torch.autocast("cpu", self.autocast, self.autocast is not None, False),
+            self.flags.entered(),
         ):
-            try:
-                torch.set_default_dtype(self.default_dtype)
-                yield
-            finally:
-                torch.set_default_dtype(before)
+            yield
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,8 +88,12 @@ class Operation:
     def __call__(self, operands: Sequence[Tensor], shape: Sequence[int], **more: Any) -> Any:
         if self.kind in ("reshape", "expand"):
             return self.function(operands[0], shape)
+        args, kwargs = self.arguments(operands)
+        return self.function(*args, **kwargs | more)
+
+    def arguments(self, operands: Sequence[Tensor]) -> tuple[Any, dict[str, Any]]:
         kwargs = {name: _filled(value, operands) for name, value in self.kwargs.items()}
-        return self.function(*_filled(self.args, operands), **kwargs | more)
+        return _filled(self.args, operands), kwargs
 
     def shape_for(self, rows: Rows | None, sharding: Sharding | None) -> Sequence[int]:
         shape = self.outputs[0].shape

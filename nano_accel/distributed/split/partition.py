@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from nano_accel.distributed.split.operation import Sharding
 from nano_accel.distributed.split.rows import Layout
-from nano_accel.distributed.split.stage import Port, Stage, Step
-from nano_accel.graph.nodes import Input, Meta
+from nano_accel.distributed.split.stage import Port, Stage, Step, base_of
+from nano_accel.graph.nodes import OUTPUT, Input, Meta
 
 # The signals about a stage's gradients must fit into a pipe.
 _MOST_INPUTS = 2000
@@ -32,7 +32,12 @@ class Plan(NamedTuple):
 
 @functools.lru_cache(maxsize=128)
 def plan(
-    entries: tuple[Any, ...], visible: tuple[int, ...], size: int, batch: int, synchronises: bool
+    entries: tuple[Any, ...],
+    visible: tuple[int, ...],
+    size: int,
+    batch: int,
+    synchronises: bool,
+    model: str,
 ) -> Plan:
     """For `size` workers. `batch` is a guess, which only decides between equally good axes."""
     steps = _needed(entries, visible)
@@ -42,8 +47,9 @@ def plan(
     cutter.close()
     metas = [each.meta if type(each) is Input else each[0].output for each in entries]
     needed, parts, ends = {*visible}, list[Stage | Step](), []
+    saved = _saved(entries, cutter.held)
     for cut in reversed(cutter.parts):
-        settings = metas, needed, cutter.held, size, synchronises
+        settings = metas, needed, cutter.held, saved, size, synchronises, model
         part = _stage(cut, *settings) if isinstance(cut, list) else cut
         reads = [port.value for port in part.inputs] if isinstance(part, Stage) else part.operands
         parts.append(part)
@@ -63,6 +69,20 @@ def _needed(entries: Sequence[Any], visible: Sequence[int]) -> list[Step]:
                 steps.append(Step(operation, entry[1:], outputs))
                 needed.update(entry[1:])
     return steps[::-1]
+
+
+def _saved(entries: Sequence[Any], values: set[int]) -> set[int]:
+    """Those of the values whose memory plain saves for backward."""
+    calls = [
+        (n, entry[0], entry[1:]) for n, entry in enumerate(entries) if type(entry) is not Input
+    ]
+    views = {number: operands[0] for number, call, operands in calls if call.is_view}
+    saved = {
+        base_of(number if place == OUTPUT else operands[place], views)
+        for number, call, operands in calls
+        for place in call.saves
+    }
+    return {value for value in values if base_of(value, views) in saved}
 
 
 class _Cutter:
@@ -163,7 +183,14 @@ def is_expanded(meta: Meta) -> bool:
 
 
 def _stage(
-    steps: list[Step], metas: list[Meta], needed: set[int], held: set[int], size: int, sync: bool
+    steps: list[Step],
+    metas: list[Meta],
+    needed: set[int],
+    held: set[int],
+    saved: set[int],
+    size: int,
+    sync: bool,
+    model: str,
 ) -> Stage:
     inputs: dict[Port, int] = {}
     # For each value of its own, whether it surely has its own memory in a worker too.
@@ -186,4 +213,5 @@ def _stage(
         # One row has no statistics of its own.
         sync |= operation.kind == "batch_norm" and sharding.outputs[0].batch < 2 * size
     reached = [place for place, port in enumerate(outputs) if port.value in held]
-    return Stage(steps[0].operation.mode, [*inputs], found, outputs, sync, reached)
+    read = [place for place in reached if outputs[place].value in saved]
+    return Stage(steps[0].operation.mode, [*inputs], found, outputs, sync, reached, read, model)

@@ -80,6 +80,7 @@ class SameCalls(DataParallel):
 class _Begun:
     kept: Kept | None
     number: int
+    given: list[Tensor]
 
 
 class Ranks:
@@ -111,7 +112,7 @@ class Ranks:
         outputs = [teams.empty(*teams.layout_for(port.meta)) for port in stage.outputs]
         for whole, port, part in zip(outputs, stage.outputs, parts, strict=True):
             self._gather(whole, port.layout, part)
-        return outputs, _Begun(kept, self._count)
+        return outputs, _Begun(kept, self._count, [x for x, _ in given])
 
     def backward(self, begun: _Begun, grads: Mapping[int, Tensor], retains: bool) -> dict[int, Any]:
         kept, rows = begun.kept, self.share.rows

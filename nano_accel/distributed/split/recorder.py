@@ -25,15 +25,14 @@ from nano_accel.system import torch_private
 class Signatures(recorder.Signatures):
     """For that many workers."""
 
-    rules, takes_autocast = RULES, True
+    rules, takes_any_backend = RULES, True
 
     def __init__(self, size: int) -> None:
         super().__init__(())
         self._size = size
 
     def context(self, tensors: list[Any]) -> Any:
-        backends = torch.backends.mkldnn.enabled, torch.backends.cuda.flash_sdp_enabled()
-        return Mode.now(), backends, *[type(each) is nn.Parameter for each in tensors]
+        return Mode.now(), *[type(each) is nn.Parameter for each in tensors]
 
     def infer(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         mode = Mode.now()
@@ -54,6 +53,8 @@ signatures_for = functools.cache(Signatures)
 
 class Recorder(recorder.Recorder):
     """`tables` has, for the id of each sharded table, what is told how many rows were picked."""
+
+    is_on_every_rank = True
 
     def __init__(self, owner: Owner, size: int, tables: dict[int, Callable[[int], None]]) -> None:
         super().__init__(owner, signatures_for(size))

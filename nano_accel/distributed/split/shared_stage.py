@@ -8,7 +8,7 @@ on the whole batch: a dead worker's share, a second derivative, a backward after
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -19,8 +19,9 @@ from nano_accel.distributed.split.stage import Stage
 from nano_accel.distributed.split.team import Abandoned, Begun, Team
 from nano_accel.graph import steps
 from nano_accel.graph.nodes import Node
-from nano_accel.ops.layouts import Relaid
-from nano_accel.system import copy_on_write, torch_private
+from nano_accel.ops.fallback import overwrite
+from nano_accel.ops.layouts import Relaid, with_values
+from nano_accel.system import copy_on_write, exposure, torch_private
 
 # They begin as PyTorch's do.
 _SECOND_BACKWARD = (
@@ -35,6 +36,8 @@ _CHANGED = (
 
 class Host(Protocol):
     team: Team
+    # Until a backward pass has found them unchanged, a model's weights are copied too.
+    keeps_weights: bool
 
     @property
     def goes_everywhere(self) -> bool:
@@ -70,18 +73,20 @@ def run(stage: Stage, inputs: list[Tensor], host: Host) -> tuple[list[Tensor], b
 
 
 class _Input(NamedTuple):
-    """For computing a stage again. A weight has no `copy`, which its next step would pay for."""
+    """For computing a stage again. Weights seldom have a `copy`, which each step would pay for."""
 
     tensor: Tensor
     version: int
     copy: Tensor | None
+    # Of a weight's storage.
+    address: int | None = None
 
     @classmethod
-    def of(cls, x: Tensor) -> _Input:
+    def of(cls, x: Tensor, keeps_weights: bool) -> _Input:
         if isinstance(x, nn.Parameter):
-            return cls(x, torch_private.version(x), None)
-        copy_on_write.note_holders(x)
-        copy = None if copy_on_write.has_outside_writers(x) else copy_on_write.copy_of(x.detach())
+            own = x.detach().clone() if keeps_weights else None
+            return cls(x, torch_private.version(x), own, torch_private.storage_address(x))
+        copy = None if exposure.has_outside_writers(x) else copy_on_write.copy_of(x).detach()
         # Not the object itself, which may be handed to the user, and moved in the graph.
         return cls(
             Relaid.apply(x, None) if x.requires_grad else x.detach(), torch_private.version(x), copy
@@ -105,9 +110,11 @@ class _Pass:
     def __init__(self, stage: Stage, inputs: list[Tensor], begun: Begun, host: Host) -> None:
         self._stage, self._host = stage, host
         self._begun: Begun | None = begun
-        self._inputs = [*map(_Input.of, inputs)]
+        self._inputs = [_Input.of(x, host.keeps_weights) for x in inputs]
         # Of the outputs: their version counters, and their first versions.
         self._counters: dict[int, tuple[Tensor, int]] = {}
+        # Those that plain saves, each with its values as they were.
+        self._saved: dict[int, tuple[Tensor, Tensor]] = {}
         # The outputs through which backward may still go.
         self._open = {place for place, port in enumerate(stage.outputs) if port.meta.requires_grad}
         # Of the running backward pass: its number, the outputs' gradients and the inputs'.
@@ -129,6 +136,9 @@ class _Pass:
         for place in self._stage.held:
             counter = torch_private.version_counter(outputs[place])
             self._counters[place] = counter, torch_private.version(counter)
+        for place in self._stage.saved_outputs:
+            alias = outputs[place].detach()
+            self._saved[place] = alias, copy_on_write.shared(alias, Tensor.clone)
         return outputs
 
     def give(self, place: int, grad: Tensor | None) -> None:
@@ -154,9 +164,18 @@ class _Pass:
         for place, each in enumerate(self._inputs) if self._host.goes_everywhere else ():
             if each.has_changed and self._stage.saves(place, given):
                 raise RuntimeError(_CHANGED.format(shape=[*each.tensor.shape]))
+        # The workers would not see these changes, and plain's backward does.
+        is_overwritten = self._earlier(self._stage.saved_inputs) or self._overwritten_outputs()
+        if not (is_overwritten or torch.is_grad_enabled()):
+            self._host.keeps_weights = False
         if torch.is_grad_enabled():
             self._host.on_second_derivative()
-        elif self._begun is not None and self._begun.kept and all(map(_is_plain, given.values())):
+        elif (
+            not is_overwritten
+            and self._begun is not None
+            and self._begun.kept
+            and all(map(_is_plain, given.values()))
+        ):
             for place, (counter, version) in self._counters.items():
                 if torch_private.version(counter) != version:  # it raises if plain has saved it
                     torch.autograd.graph.increment_version(self._begun.kept.counters[place])
@@ -176,12 +195,34 @@ class _Pass:
             self._close(given)
         return found
 
+    def _earlier(self, places: Iterable[int]) -> dict[int, Tensor]:
+        """The values that those inputs had, of those that have changed past autograd."""
+        sent, found = self._begun.given if self._begun else [], {}
+        with torch_private.unobserved():
+            for place in places:
+                x, _, copy, _ = each = self._inputs[place]
+                before = sent[place] if copy is None and sent else copy
+                if before is None or each.has_changed or torch_private.are_aliases(before, x):
+                    continue
+                if not copy_on_write.is_unchanged(x, before):
+                    found[place] = before
+        return found
+
+    def _overwritten_outputs(self) -> list[int]:
+        with torch_private.unobserved():
+            return [
+                place
+                for place, (alias, before) in self._saved.items()
+                if torch_private.version(alias) == self._counters[place][1]
+                and not copy_on_write.is_unchanged(alias, before)
+            ]
+
     def _close(self, given: Mapping[int, Tensor]) -> None:
         for value, reach in self._stage.reach.items():
             if value >= 0 and not reach.isdisjoint(given):
                 self._open -= reach
         if not self._open:
-            self._begun, self._inputs = None, []
+            self._begun, self._inputs, self._saved = None, [], {}
 
     def _whole_gradients(self, given: dict[int, Tensor]) -> dict[int, Tensor]:
         stage, differentiates = self._stage, torch.is_grad_enabled()
@@ -191,10 +232,19 @@ class _Pass:
             is_lost = each.has_changed and (each.copy is None or stage.saves(place, given))
             if is_lost and place not in unread:
                 raise RuntimeError(_CHANGED.format(shape=[*each.tensor.shape]))
+        earlier = self._earlier({*range(len(self._inputs))} - {*stage.written})
         with torch_private.unobserved(), torch_private.without_saved_tensor_hooks():
             with stage.mode.entered():
                 own = [x.as_it_was(n in stage.written) for n, x in enumerate(self._inputs)]
+                for place, before in earlier.items():
+                    own[place] = with_values(self._inputs[place].tensor, before.clone())
+                for place in places:  # it may have been frozen since
+                    own[place].requires_grad_()
                 outputs = stage.run_whole(own, self._host.team.size)
+            for place in earlier:
+                overwrite(own[place], self._inputs[place].tensor, self._inputs[place].address)
+            for place in self._overwritten_outputs():
+                overwrite(outputs[place], self._saved[place][0], None)
             roots, leaves = tuple(outputs[n] for n in given), tuple(own[n] for n in places)
             found = torch_private.gradients(roots, (*given.values(),), leaves, True, differentiates)
         return {n: grad for n, grad in zip(places, found, strict=True) if grad is not None}

@@ -41,6 +41,7 @@ class _Habits:
 
     parameters: int
     has_second_derivative: bool = False
+    keeps_weights: bool = True
     # By mode, the size of input up to which it is too small.
     too_small: dict[Any, float] = dataclasses.field(default_factory=dict)
 
@@ -69,8 +70,9 @@ class SplitCalls:
         if group is not None and not self.job.has(module):  # other ranks may lack it
             return proceed(module, args, kwargs)
         deferred.resolve((*args, *kwargs.values()))  # they may be another thread's
-        call = _Call(self, module, pytree.operands(args, kwargs) or pytree.tensors((args, kwargs)))
         counts = self._counts(module)
+        inputs = pytree.operands(args, kwargs) or pytree.tensors((args, kwargs))
+        call = _Call(self, module, self._names[module], inputs)
         if reason := call.known_obstacle() or self._obstacle(module):
             output, call.reason = proceed(module, args, kwargs), reason
         else:
@@ -86,8 +88,7 @@ class SplitCalls:
             interrupts.held(self._barriers.cover_dynamo)
 
         def settle(others: Any = hooks.settle) -> None:
-            if recorder.recording is not None:
-                recorder.recording.resolve()
+            recorder.settle()
             others()
 
         try:
@@ -129,8 +130,10 @@ class SplitCalls:
 class _Call:
     """One call of a model. It computes the call's recordings."""
 
-    def __init__(self, split: SplitCalls, module: nn.Module, inputs: list[Tensor]) -> None:
-        self.team, self.has_raised = split.team, False
+    def __init__(
+        self, split: SplitCalls, module: nn.Module, name: str, inputs: list[Tensor]
+    ) -> None:
+        self.team, self.has_raised, self._name = split.team, False, name
         is_dense = all(x.layout is torch.strided and not x.is_nested for x in inputs)
         self.reason = _NO_ROWS if is_dense else "its input is a sparse or nested tensor"
         self._split, self._job = split, split.job
@@ -150,6 +153,14 @@ class _Call:
     @property
     def goes_everywhere(self) -> bool:
         return self._split.goes_everywhere
+
+    @property
+    def keeps_weights(self) -> bool:
+        return self._habits.keeps_weights
+
+    @keeps_weights.setter
+    def keeps_weights(self, value: bool) -> None:
+        self._habits.keeps_weights = value
 
     def known_obstacle(self) -> str | None:
         habits = self._habits
@@ -179,22 +190,19 @@ class _Call:
     def on_second_derivative(self) -> None:
         self._habits.has_second_derivative = True
 
-    def extend(self, recording: Recording, function: Any, args: Any, kwargs: Any) -> None:
-        """No recording outlives the model's call."""
-
     def compute(self, recording: Recording, is_last: bool) -> None:
         """After an interrupt it goes on where it was."""
         visible = recording.visible()
         if recording.progress is None:
-            settings = self.team.size, self._batch, self._job.config.sync_batchnorm
+            settings = self.team.size, self._batch, self._job.config.sync_batchnorm, self._name
             plan = partition.plan(tuple(recording.entries), tuple(visible), *settings)
-            recording.progress = dict(recording.inputs), self._parts(plan, [*visible])
+            recording.progress = recording.inputs_as_recorded(), self._parts(plan, [*visible])
         values, parts = recording.progress
         while parts:
             parts[0](values)
             parts.pop(0)
         for number, placeholder in visible.items():
-            if placeholder._source is recording:
+            if recording.has(placeholder):
                 deferred.fill(placeholder, values.pop(number))
 
     def _parts(self, plan: Plan, visible: list[int]) -> list[Any]:
@@ -237,7 +245,8 @@ class _Call:
                         del own[value]
             return [own[value] for value in visible]
 
-        values.update(zip(visible, self.team.share.call(run, [*values.values()]), strict=True))
+        found = self.team.share.call(run, [*values.values()], self._name)
+        values.update(zip(visible, found, strict=True))
 
 
 def _take(step: Step, values: dict[int, Tensor]) -> None:

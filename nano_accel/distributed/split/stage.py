@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -53,6 +53,10 @@ class Stage:
     synchronises: bool
     # The places of the outputs that Python can reach.
     held: Collection[int]
+    # Of those, the ones that plain saves for backward.
+    saved_outputs: Collection[int]
+    # The name of the model whose call it is part of.
+    model: str
     key: int = dataclasses.field(default_factory=_keys.__next__)
 
     @functools.cached_property
@@ -63,6 +67,18 @@ class Stage:
     def written(self) -> list[int]:
         """The places of the inputs that it updates."""
         return [~step.operands[place] for step in self.steps for place in step.operation.writes]
+
+    @functools.cached_property
+    def saved_inputs(self) -> set[int]:
+        """The places of the inputs whose values plain's backward may read."""
+        saved = (step.operands[n] for step in self.steps for n in step.operation.saves)
+        views = {
+            v: step.operands[0]
+            for step in self.steps
+            if step.operation.is_view
+            for v in step.outputs
+        }
+        return {~base for value in saved if (base := base_of(value, views)) < 0} - {*self.written}
 
     def saves(self, place: int, outputs: Collection[int]) -> bool:
         """Whether plain would save that input for a backward from those outputs."""
@@ -111,10 +127,14 @@ class Stage:
             ends[last[value]].append(value)
         return ends
 
-    def run(self, inputs: Sequence[Tensor], rows: Rows) -> list[Tensor]:
-        """On one worker's rows."""
+    def run(
+        self, inputs: Sequence[Tensor], rows: Rows, normalise: Callable[..., Tensor] | None
+    ) -> list[Tensor]:
+        """On one worker's rows. `normalise` gets each BatchNorm's number and its arguments."""
 
         def run(step: Step, operands: list[Tensor]) -> Sequence[Tensor]:
+            if normalise and step.operation.kind == "batch_norm":
+                return [normalise(step.outputs[0], *step.operation.arguments(operands))]
             if step.operation.kind == "lookup" and ~step.operands[1] in self.tables:
                 return step.run(operands, rows, sparse=True)
             return step.run(operands, rows)
@@ -140,6 +160,13 @@ class Stage:
             for each in ends:
                 del values[each]
         return [values[port.value] for port in self.outputs]
+
+
+def base_of(value: int, views: Mapping[int, int]) -> int:
+    """`views` has the value that each view was made from."""
+    while value in views:
+        value = views[value]
+    return value
 
 
 def _by_shards(step: Step, operands: list[Tensor], size: int) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from nano_accel.distributed.comm import tensor_bytes
 from nano_accel.distributed.comm.all_reduce import all_reduced
@@ -15,8 +15,6 @@ from nano_accel.engine.job import Join
 from nano_accel.hooks.calls import Args, Calls, Kwargs
 from nano_accel.ops import layouts, norm
 from nano_accel.system import native_library
-
-_BACKWARD = "BatchNorm's backward"
 
 
 class Peers(Protocol):
@@ -37,6 +35,11 @@ class Call(NamedTuple):
     momentum: float = 0.1
     eps: float = 1e-5
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """All but the input."""
+        return dict(zip(self._fields[1:], self[1:], strict=True))
+
 
 def training_call(function: Any, args: Args, kwargs: Kwargs) -> Call | None:
     """The arguments, if this is a BatchNorm that takes statistics from its input."""
@@ -49,40 +52,71 @@ def training_call(function: Any, args: Args, kwargs: Kwargs) -> Call | None:
     return call if call.training else None
 
 
-def over_workers(call: Call, group: Peers, calls: Calls, join: Join) -> Tensor:
-    x, running = call.input, (call.running_mean, call.running_var)
-    ours = F.batch_norm in calls.kernels and norm.fits(x, call.weight, call.bias, *running)
-    ours = ours and native_library.loaded() is not None
-    channels, dtype = x.shape[1], torch.promote_types(x.dtype, torch.float32)
-    own = norm.statistics(x) if ours else _statistics(x, dtype)
-    batch = WholeBatch(group, group.size - join.joined, ours)
-    moments, count = batch.moments(own, x.numel() // channels, *running, call.momentum)
-    weight = x.new_ones(channels, dtype=dtype) if call.weight is None else call.weight.to(dtype)
-    bias = None if call.bias is None else call.bias.to(dtype)
-    return _Normalise.apply(x, weight, bias, moments, count, call.eps, group, join, ours)
+def layer_names(modules: Sequence[nn.Module]) -> dict[int, str]:
+    """By the ids of the norms' running means and weights."""
+    norms = [each for each in modules if hasattr(each, "running_mean")]
+    tensors = (
+        (n, getattr(each, name, None))
+        for n, each in enumerate(norms, 1)
+        for name in ("running_mean", "weight")
+    )
+    return {id(x): f"norm {number} of the model" for number, x in tensors if x is not None}
 
 
 class WholeBatch:
-    """As `fused_norm.Batch`. Only the first `active` workers count."""
+    """As `fused_norm.Batch`, for one call of one layer.
 
-    def __init__(self, group: Peers, active: int | None = None, is_native: bool = True) -> None:
-        self._group, self._active, self._is_native = group, active, is_native
+    Each collective names the layer, so workers that are at different ones raise, and never mix.
+    """
 
-    def moments(self, own: Tensor, count: int, *running: Any) -> tuple[Tensor, int]:
-        *kept, momentum = running
-        mean, variance = (None, None) if any(each is None for each in kept) else kept
-        summaries = self._group.all_gather_object(
-            (self._is_native, count, tensor_bytes.as_bytes(own)),
-            f"BatchNorm's statistics ({own.shape[1]} of {own.dtype})",
+    def __init__(self, layer: str, group: Peers, calls: Calls, join: Join) -> None:
+        self.layer, self.group, self.join, self._calls = layer, group, join, calls
+        self._found: tuple[Tensor, int] | None = None
+
+    def normalise(self, x: Tensor, **arguments: Any) -> Tensor:
+        call = Call(x, **arguments)
+        running = call.running_mean, call.running_var
+        ours = F.batch_norm in self._calls.kernels and norm.fits(
+            x, call.weight, call.bias, *running
         )
-        _, counts, parts = zip(*summaries[: self._active], strict=True)
-        # Workers with fewer rows may not use our kernel, and all must round the statistics alike.
-        if all(each for each, _, _ in summaries):
-            return norm.merged(parts, counts, mean, variance, momentum), sum(counts)
-        return _merged(parts, counts, own.dtype, (mean, variance), momentum), sum(counts)
+        ours = ours and native_library.loaded() is not None
+        channels, dtype = x.shape[1], torch.promote_types(x.dtype, torch.float32)
+        own = norm.statistics(x) if ours else _statistics(x, dtype)
+        moments, count = self.moments(own, x.numel() // channels, *running, call.momentum, ours)
+        weight = x.new_ones(channels, dtype=dtype) if call.weight is None else call.weight.to(dtype)
+        bias = None if call.bias is None else call.bias.to(dtype)
+        return _Normalise.apply(x, weight, bias, moments, count, call.eps, self, ours)
+
+    def moments(
+        self, own: Tensor, count: int, mean: Any, variance: Any, momentum: float, ours: bool = True
+    ) -> tuple[Tensor, int]:
+        """They are exchanged once, though one worker may compute the layer again."""
+        if self._found is None:
+            if mean is None or variance is None:
+                mean = variance = None
+            summaries = self.group.all_gather_object(
+                (ours, count, tensor_bytes.as_bytes(own)),
+                f"BatchNorm's statistics ({self.layer}, {own.shape[1]} of {own.dtype})",
+            )
+            _, counts, parts = zip(*summaries[: self.group.size - self.join.joined], strict=True)
+            # Workers with fewer rows may not use our kernel, and all must round alike.
+            if all(each for each, _, _ in summaries):
+                self._found = norm.merged(parts, counts, mean, variance, momentum), sum(counts)
+            else:
+                self._found = (
+                    _merged(parts, counts, own.dtype, (mean, variance), momentum),
+                    sum(counts),
+                )
+        return self._found
+
+    def gathered(self, sums: Tensor) -> Tensor:
+        """Every worker's, stacked. The collective is the same whichever kernel each one takes."""
+        purpose = f"BatchNorm's backward ({self.layer}, {sums.shape[1]})"
+        parts = self.group.all_gather_object(tensor_bytes.as_bytes(sums), purpose)
+        return torch.frombuffer(bytearray().join(parts), dtype=sums.dtype).view(-1, *sums.shape)
 
     def total(self, sums: Tensor) -> Tensor:
-        return _all_gather(sums, self._group).sum(0)
+        return self.gathered(sums).sum(0)
 
 
 def _statistics(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -120,12 +154,11 @@ class _Normalise(torch.autograd.Function):
         moments: Tensor,
         count: int,
         eps: float,
-        group: Peers,
-        join: Join,
+        batch: WholeBatch,
         ours: bool,
     ) -> Tensor:
         ctx.save_for_backward(x, weight, moments)
-        ctx.count, ctx.eps, ctx.group, ctx.join, ctx.ours = count, eps, group, join, ours
+        ctx.count, ctx.eps, ctx.batch, ctx.join, ctx.ours = count, eps, batch, batch.join, ours
         if ours:
             return norm.normalised(x, moments, weight, bias, eps)
         return torch.native_batch_norm(x, weight, bias, moments[0], moments[1], False, 0.0, eps)[0]
@@ -136,20 +169,14 @@ class _Normalise(torch.autograd.Function):
         if ctx.ours and layouts.can_take(grad):
             implementation = _our_backward
         grad_x, grad_weight, grad_bias = implementation(ctx, grad)
-        return grad_x, grad_weight, grad_bias if ctx.needs_input_grad[2] else None, *[None] * 6
-
-
-def _all_gather(sums: Tensor, group: Peers) -> Tensor:
-    """Every worker's, stacked. The collective is the same whichever kernel each worker takes."""
-    parts = group.all_gather_object(tensor_bytes.as_bytes(sums), f"{_BACKWARD} ({sums.shape[1]})")
-    return torch.frombuffer(bytearray().join(parts), dtype=sums.dtype).view(-1, *sums.shape)
+        return grad_x, grad_weight, grad_bias if ctx.needs_input_grad[2] else None, *[None] * 5
 
 
 def _our_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     x, weight, moments = ctx.saved_tensors
     x, grad = layouts.as_image(x), layouts.as_image(grad)
     sums = norm.affine_gradients(x, grad, moments, ctx.eps)
-    parts, grad_weight, grad_bias = _all_gather(sums, ctx.group), sums[0].clone(), sums[1].clone()
+    parts, grad_weight, grad_bias = ctx.batch.gathered(sums), sums[0].clone(), sums[1].clone()
     if ctx.join.is_joined:
         return torch.zeros_like(x), grad_weight, grad_bias
     grad_x = norm.input_gradient(x, grad, moments, weight, parts, ctx.count, ctx.eps)
@@ -163,7 +190,7 @@ def _fast_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     _, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward.default(
         grad, x, weight, mean, variance, None, None, False, ctx.eps, [False, True, True]
     )
-    sums = _all_gather(torch.stack([grad_weight, grad_bias]), ctx.group).sum(0) / ctx.count
+    sums = ctx.batch.total(torch.stack([grad_weight, grad_bias])) / ctx.count
     if ctx.join.is_joined:
         return torch.zeros_like(x), grad_weight, grad_bias
     scale = weight * (variance + ctx.eps).rsqrt_()
@@ -178,7 +205,8 @@ def _differentiable_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Te
     counts = not ctx.join.is_joined
 
     def mean(tensor: Tensor) -> Tensor:
-        return _by_channel(all_reduced(tensor.sum(dims) * counts, ctx.group, 1 / ctx.count), x)
+        own = tensor.sum(dims) * counts
+        return _by_channel(all_reduced(own, ctx.batch.group, 1 / ctx.count), x)
 
     wide, grad = x.to(weight.dtype), grad.to(weight.dtype)
     centred = wide - mean(wide)

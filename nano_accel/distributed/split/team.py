@@ -27,6 +27,8 @@ class Begun(Protocol):
     """A forward pass. The workers hold their graphs for as long as it lives."""
 
     kept: Kept | None
+    # The inputs as the workers have them: the same memory, or else a copy.
+    given: list[Tensor]
 
 
 class Team(Protocol):

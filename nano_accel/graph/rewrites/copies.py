@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from torch import Tensor, nn
+
 from nano_accel.graph.nodes import Call, Graph, Node
 from nano_accel.ops import layouts
 from nano_accel.ops.program import dense_strides
@@ -34,7 +36,7 @@ def _contiguous(shape: tuple[int, ...]) -> tuple[int, ...]:
 def protect(graph: Graph) -> bool:
     """The user may change a tensor that plain does not save, and may look at its gradient."""
     has_images, changed = bool(graph.of_kind("convolution")), False
-    made: dict[tuple[Node, bool], Node] = {}
+    made: dict[tuple[Node, bool, bool, bool], Node] = {}
     for node in graph.nodes:
         if node.call is None or not node.meta.requires_grad or node.call.is_view:
             continue
@@ -45,9 +47,9 @@ def protect(graph: Graph) -> bool:
             is_exposed = place in node.call.needs and place not in node.call.saves
             is_image = has_images and _is_image(each) and (node.kind, place) != ("convolution", 1)
             if is_exposed or is_image:
-                if (each, is_exposed) not in made:
-                    made[each, is_exposed] = _guarded(each, is_exposed, is_image)
-                inputs[place], changed = made[each, is_exposed], True
+                if (key := (each, is_exposed, is_image, place in node.call.saves)) not in made:
+                    made[key] = _guarded(*key)
+                inputs[place], changed = made[key], True
         node.inputs = tuple(inputs)
     return changed
 
@@ -57,11 +59,15 @@ def _is_image(node: Node) -> bool:
     return meta.requires_grad and len(meta.shape) > 2 and meta.strides == _contiguous(meta.shape)
 
 
-def _guarded(node: Node, is_exposed: bool, is_image: bool) -> Node:
-    if is_image:
-        call = Call("copy", "contiguous_gradient", node.meta, layouts.with_contiguous_gradient)
-        call.is_view = True
-        node = Node(call, [node])
+def _guarded(node: Node, is_exposed: bool, is_image: bool, is_saved: bool) -> Node:
     if is_exposed:
         node = Node(Call("copy", "snapshot", node.meta, copy_on_write.copy_of), [node])
+    if is_image:
+        alias = _unless_leaf if is_saved else layouts.with_contiguous_gradient
+        node = Node(Call("copy", "contiguous_gradient", node.meta, alias, is_view=True), [node])
     return node
+
+
+def _unless_leaf(x: Tensor) -> Tensor:
+    """A saved alias would not follow a new `.data`. Autograd lays out a leaf's `grad` itself."""
+    return x if type(x) is nn.Parameter else layouts.with_contiguous_gradient(x)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from nano_accel.graph.nodes import Graph, Node, merged
-from nano_accel.ops import message_passing
+from nano_accel.ops import layouts, message_passing
 from nano_accel.ops.expression import load
 from nano_accel.ops.fusion import Unfit
 
@@ -23,6 +23,7 @@ def fuse(graph: Graph) -> bool:
         inputs = base, target, *gathered.inputs, *weights
         options = {"run": _runner(node.options["column"]), "operator": "message_passing"}
         call = merged(node, inputs, "native", "gather+scale+scatter", **options)
+        call.needs = [2] * bool(weights)  # plain saves the gathered rows instead
         node.call, node.inputs, changed = call, inputs, True
     return changed
 
@@ -41,7 +42,7 @@ def _factors(messages: Node) -> tuple[Node, list[Node]]:
 def _runner(column: Any) -> Any:
     def run(base: Tensor, target: Tensor, x: Tensor, source: Tensor, weight: Any = None) -> Tensor:
         shape, width, target = base.shape, math.prod(base.shape[1:]), column(target)
-        is_flat = len(shape) == 2
+        is_flat, given = len(shape) == 2, weight
         if not is_flat:
             x, base = x.reshape(-1, width), base.reshape(-1, width)
             weight = None if weight is None else weight.reshape(len(weight), -1)
@@ -49,6 +50,8 @@ def _runner(column: Any) -> Any:
         if not message_passing.fits(x, source, weight, target):
             raise Unfit
         output = message_passing.aggregate(x, source, weight, target, base, len(base))
+        if weight is not None:
+            layouts.follow_view(output, given, weight, lambda new: new.reshape(len(new), -1))
         return output if is_flat else output.view(shape)
 
     return run

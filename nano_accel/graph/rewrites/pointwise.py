@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any
 
-from nano_accel.graph.nodes import OUTPUT, Call, Graph, Node, merged
+from nano_accel.graph.nodes import OUTPUT, Graph, Node, merged
 from nano_accel.graph.rewrites.epilogue import path_from_product
 from nano_accel.graph.rules import pointwise as rules
-from nano_accel.ops import fused_norm, layouts
+from nano_accel.ops import fused_norm
 from nano_accel.ops.expression import Expression, load
 from nano_accel.ops.fusion import Kernel
 from nano_accel.ops.pointwise import Pointwise
@@ -21,16 +22,18 @@ _SIMPLE = "add", "sub", "scale", "divide", "shift", "relu", "load"
 def fuse(graph: Graph) -> bool:
     taken: set[Node] = set()
     order = {node: place for place, node in enumerate(graph.nodes)}
-    reduced, has_norms = _reduced(graph), bool(graph.of_kind("norm"))
+    reduced, norms = _reduced(graph), graph.of_kind("norm")
+    # A fused norm runs in its root's place. Workers exchange statistics, so none may pass the next.
+    limits = {norm: order[following] for norm, following in itertools.pairwise(norms)}
     for root in reversed(graph.of_kind("pointwise", "norm")):
         is_reduction = (
             root.options.get("is_by_rows") and root.meta.shape != root.inputs[0].meta.shape
         )
         if root in taken or is_reduction or _is_watched(root):
             continue
-        if not (has_norms or rules.is_large(root.meta)):
+        if not (norms or rules.is_large(root.meta)):
             continue
-        group = _group(root, order, reduced)
+        group = _group(root, order, reduced, limits)
         has_norm = any(node.kind == "norm" for node in group)
         if has_norm or (rules.is_large(root.meta) and not (len(group) == 1 and _stays(root))):
             taken.update(group)
@@ -66,7 +69,9 @@ def dropout_scale(node: Node) -> float | None:
     return node.options.get("mask_scale") if node.kind == "pointwise" and node.is_private else None
 
 
-def _group(root: Node, order: dict[Node, int], reduced: set[Node]) -> list[Node]:
+def _group(
+    root: Node, order: dict[Node, int], reduced: set[Node], limits: dict[Node, int]
+) -> list[Node]:
     """With the nodes that only it needs. The latest first, so that users come before a node."""
     shape, group = root.meta.shape, [root]
     waiting = set() if root.kind == "norm" else {*root.inputs}
@@ -80,6 +85,7 @@ def _group(root: Node, order: dict[Node, int], reduced: set[Node]) -> list[Node]
         if node.kind == "norm":
             is_by_rows = any(each.options.get("is_by_rows") for each in group)
             fits = node.meta.shape == shape and not (has_norm or is_by_rows)
+            fits = fits and order[root] < limits.get(node, len(order))
             # Its own operands must be in memory, and so must stay outside.
             group += [node] * fits
             continue
@@ -124,9 +130,6 @@ def _replace(root: Node, group: list[Node]) -> None:
     call.needs = kernel.saves
     if norm and norm.call:
         call.writes = [inputs.index(norm.inputs[place]) for place in norm.call.writes]
-        x = norm.inputs[0]
-        relaid = Call("other", "channels_last", x.meta, layouts.channels_last, is_view=True)
-        inputs[inputs.index(x)] = Node(relaid, [x])
         if norm is not root:
             norm.call = None  # so that its writes don't keep it in the graph
     root.call, root.inputs = call, tuple(inputs)

@@ -121,8 +121,9 @@ def _norm(site: Site, x: Tensor, given: dict[str, Any], **settings: Any) -> Sign
         return function(x, **named, **settings)
 
     def plain(x: Tensor, *others: Tensor) -> Tensor:
-        if fused_norm.local.batch and settings.get("training"):
-            raise RuntimeError("only the fused BatchNorm takes statistics over a larger batch")
+        named = dict.fromkeys(given) | dict(zip(by_channel, others, strict=True))
+        if batch := fused_norm.local.batch_of(named["weight"]):
+            return batch.normalise(x.contiguous(), **named, **settings)
         return normalise(settings, x.contiguous(), *others)  # the NHWC kernels round too much
 
     operands = [x, *by_channel.values()]

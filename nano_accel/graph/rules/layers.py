@@ -13,7 +13,7 @@ from nano_accel.graph.nodes import OUTPUT, Call, Meta
 from nano_accel.graph.rules import given_masks, signature
 from nano_accel.graph.rules.miniatures import asked
 from nano_accel.graph.rules.signature import Rule, Signature, Site, are_floats, spelled
-from nano_accel.ops import dropout, program
+from nano_accel.ops import dropout, linear, program
 from nano_accel.system import torch_private
 
 # A smaller product starts no graph, and so a small model runs as it is.
@@ -40,7 +40,7 @@ def _product(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None, transpo
         return None
 
     def plain(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return F.linear(x, weight.t() if transposed else weight, bias)
+        return (linear.with_matrix if transposed else F.linear)(x, weight, bias)
 
     options = {"transposed": transposed, "macs": x.numel() * out}
     meta, _ = asked(site.bound(), site.tensors, (*x.shape[:-1], out))

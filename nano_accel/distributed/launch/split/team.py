@@ -37,8 +37,8 @@ class _Begun:
     kept: Kept | None
     number: int
     pool: SplitPool
-    # The workers' graphs read these.
-    shared: list[Tensor]
+    # With a heap, the workers' graphs read these.
+    given: list[Tensor]
 
 
 class CallerTeam:
@@ -75,7 +75,7 @@ class CallerTeam:
                 self._workers.close()
             finally:
                 for begun in self._begun:
-                    begun.kept, begun.shared = None, []
+                    begun.kept, begun.given = None, []
 
     def forward(self, stage: Stage, inputs: Sequence[Tensor]) -> tuple[list[Tensor], _Begun]:
         share, heap = self.share, self._heap
@@ -84,7 +84,9 @@ class CallerTeam:
             shared = [heap.take_in(x) if heap else x for x in inputs]
             make = heap.empty if heap else teams.empty
             outputs = [make(*teams.layout_for(port.meta)) for port in stage.outputs]
-            begun = _Begun(None, next(self._numbers), pool, shared)
+            # Aliases keep the memory of a weight whose `.data` is replaced.
+            as_sent = Tensor.clone if stage.reach and not heap else Tensor.detach
+            begun = _Begun(None, next(self._numbers), pool, [*map(as_sent, shared)])
             news, files = self._news(pool)
             given = stage.key if stage.key in pool.stages else messages.pickled(stage)
             blocks = heap and [heap.find(each) for each in outputs]
