@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function
 
-from nano_accel.hooks import patches, seats
+from nano_accel.hooks import encoder_paths, patches, seats
 from nano_accel.hooks.chain import Chain, Order
 from nano_accel.system import interrupts, pytree, torch_private
 
@@ -90,7 +90,7 @@ def _under(mode: _Functions, function: Callable[..., Any], args: Args, kwargs: K
         raise
 
 
-def _plain(function: Any, args: Args, kwargs: Kwargs) -> Any:
+def call_function(function: Any, args: Args, kwargs: Kwargs) -> Any:
     return function(*args, **kwargs)
 
 
@@ -140,11 +140,15 @@ class Calls:
         """Calls `module` past the wrappers, with the current `functions` in force."""
         before, self.inside = self.inside, True
         try:
+            functions = self.functions
             if self.is_compiled(module):
-                return _own_call(module, args, kwargs)
-            if not self.functions:
+                # Only this wrapper is needed for the layers around the compiled ones to work.
+                functions = functions.only(Order.AUTOCAST)
+                if not functions:
+                    return _own_call(module, args, kwargs)
+            if not functions:
                 return self.layer(module, args, kwargs)
-            mode = _Functions(self.functions.around(_plain))
+            mode = _Functions(functions.around(call_function))
             return _under(mode, self._inner, (module, args, kwargs), {})
         finally:
             self.inside = before
@@ -202,11 +206,16 @@ class Calls:
         return known
 
     def _inner(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        encoder = isinstance(module, nn.TransformerEncoder)
-        if encoder and not module.training and torch.overrides.has_torch_function((_PROBE,)):
+        is_lowered = Order.AUTOCAST in self.functions
+        if isinstance(module, nn.TransformerEncoder) and not module.training:
             # Its inference path zeroes padded positions, and is off while functions are
-            # intercepted. So it runs as one function.
-            return handle_torch_function(transformer_encoder, (), module, *args, **kwargs)
+            # intercepted. So it runs as one function, unless autocast may need to see inside.
+            paths = encoder_paths.may_zero_padding, encoder_paths.is_all_fused
+            is_whole = not is_lowered or any(path(module, *args, **kwargs) for path in paths)
+        else:
+            is_whole = is_lowered and torch_private.is_compiled(module)
+        if is_whole and torch.overrides.has_torch_function((_PROBE,)):
+            return handle_torch_function(whole_layer, (), module, *args, **kwargs)
         if self.layer is _own_call or torch_private.in_functional_transform():
             return getattr(module, torch_private.OWN_CALL)(*args, **kwargs)
         known = self._about(module)
@@ -229,7 +238,8 @@ def _own_call(module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
 _PROBE = torch.empty(0)
 
 
-def transformer_encoder(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def whole_layer(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """A layer that the wrappers see as one function, with nothing intercepted inside."""
     return torch_private.own_call(module)(*args, **kwargs)
 
 

@@ -39,12 +39,15 @@ class Order(enum.IntEnum):
     SYNC_BATCH_NORM = enum.auto()
     KERNELS = enum.auto()
     IPEX = enum.auto()
+    # It adds the wrapper for functions at AUTOCAST, once the others have seen who else has one.
+    FLOAT32_FALLBACK = enum.auto()
     LEARNING_RATE = enum.auto()
     ZERO = enum.auto()
     FUSED_STEP = enum.auto()
     BATCHED_LOADER = enum.auto()
-    # These two cover the layers that activation checkpointing runs again during backward.
+    # These three cover the layers that activation checkpointing runs again during backward.
     RECOMPUTED_CAST = enum.auto()
+    RECOMPUTED_AUTOCAST = enum.auto()
     RECOMPUTED_CALLS = enum.auto()
 
 
@@ -77,6 +80,13 @@ class Chain(Generic[W]):
                 run = functools.partial(wrapper, run)
             self._last = innermost, run
         return self._last[1]
+
+    def only(self, order: Order) -> Chain[W]:
+        """A chain of that one wrapper, or of none."""
+        chain: Chain[W] = Chain()
+        if order in self._wrappers:
+            chain.add(order, self._wrappers[order])
+        return chain
 
     def has_only(self, orders: Set[Order]) -> bool:
         return self._wrappers.keys() <= orders

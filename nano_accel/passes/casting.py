@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -17,12 +18,14 @@ from nano_accel.engine.job import Job
 from nano_accel.hooks import backward
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
 from nano_accel.hooks.chain import Order
-from nano_accel.system import pytree, torch_private
+from nano_accel.passes import retry
+from nano_accel.system import pytree
 
 
 @contextlib.contextmanager
 def cast(job: Job, dtype: torch.dtype) -> Iterator[None]:
-    casts, mixed = _Casts(dtype, job.optimizers), _MixedOperands(dtype)
+    unmixed = functools.partial(_unmixed, dtype)
+    casts, mixed = _Casts(dtype, job.optimizers), retry.LoopMode(unmixed)
 
     def call(proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         if may_run_again():  # the second run would get the inputs as they are
@@ -30,7 +33,7 @@ def cast(job: Job, dtype: torch.dtype) -> Iterator[None]:
         return proceed(module, _to(dtype, args), _to(dtype, kwargs))
 
     def in_backward(proceed: backward.Proceed, request: backward.Request) -> Any:
-        with _MixedOperands(dtype):  # checkpointing runs layers again in here
+        with retry.LoopMode(unmixed):  # checkpointing runs layers again in here
             return proceed(request)
 
     def step(optimizer: Optimizer, has_closure: bool) -> contextlib.nullcontext[None]:
@@ -142,38 +145,29 @@ def _to(dtype: torch.dtype, tree: Any) -> Any:
     return pytree.map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, tree)
 
 
-class _MixedOperands(torch_private.FunctionMode):
+def _unmixed(
+    dtype: torch.dtype, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs
+) -> Any:
     """The loop's own tensors, such as targets, keep their dtype. Casts them where torch won't."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype: torch.dtype | None = dtype
-
-    def start(self) -> None:
-        self.__enter__()
-
-    def end(self) -> None:
-        """In another thread it can't be removed, and so stays without doing anything."""
-        self._dtype = None
-        torch_private.remove_function_mode(self)
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        dtypes = {t.dtype for t in pytree.operands(args, kwargs) if t.is_floating_point()}
-        if len(dtypes) < 2 or self._dtype is None or self._dtype not in dtypes:
-            return function(*args, **kwargs)
-        name = getattr(function, "__name__", "")
-        if not name.endswith("_loss"):  # some losses take mixed operands, then fail in backward
-            with contextlib.suppress(RuntimeError, ValueError):
-                return function(*args, **kwargs)
-        # A write to a cast copy would be lost, so what is written to keeps its dtype.
-        written = [t for t in pytree.tensors(_written(name, args, kwargs)) if t.is_floating_point()]
-        dtype = written[0].dtype if written else self._dtype
-        return function(*_to(dtype, args), **_to(dtype, kwargs))
+    dtypes = {t.dtype for t in pytree.operands(args, kwargs) if t.is_floating_point()}
+    if len(dtypes) < 2 or dtype not in dtypes:
+        return proceed(function, args, kwargs)
+    if not retry.is_loss(function):
+        try:
+            return proceed(function, args, kwargs)
+        except Exception as error:
+            if not retry.may_be_about_dtypes(error):
+                raise
+    # What is written to keeps its dtype, or a copy would round the values that are left alone.
+    written = [t for t in pytree.tensors(_written(function, args, kwargs)) if t.is_floating_point()]
+    common = written[0].dtype if written else dtype
+    return retry.on_copies(
+        lambda own: common if own.is_floating_point else own, proceed, function, args, kwargs
+    )
 
 
-def _written(name: str, args: Args, kwargs: Kwargs) -> Any:
+def _written(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    name = getattr(function, "__name__", "")
     if name in ("batch_norm", "instance_norm"):
         return args[1:3], kwargs.get("running_mean")
     in_place = name.startswith(("__i", "__set")) or (name.endswith("_") and name[-2:] != "__")

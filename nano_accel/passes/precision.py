@@ -6,20 +6,17 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 
 from nano_accel.config.flags import Config
 from nano_accel.engine.job import Job
-from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
-from nano_accel.hooks.chain import Order
 from nano_accel.ops import arithmetic
+from nano_accel.passes.autocast import Autocast
 from nano_accel.passes.casting import cast
 from nano_accel.passes.interface import Pass
-from nano_accel.system import cpus, pytree
+from nano_accel.system import cpus
 
 
 class Precision(Pass):
@@ -57,8 +54,10 @@ class Precision(Pass):
             )
         # Autocast passes over float64, so such a model is float32 for the length of the call.
         is_double = any(parameter.dtype is torch.float64 for parameter in job.parameters())
-        with cast(job, torch.float32) if is_double else contextlib.nullcontext():
-            job.hooks.calls.models.add(Order.AUTOCAST, functools.partial(_lowered, job, dtype))
+        with (
+            cast(job, torch.float32) if is_double else contextlib.nullcontext(),
+            Autocast(job, dtype).attached(),
+        ):
             yield f"{name} autocast in each model call, with float32 weights and outputs"
 
 
@@ -74,18 +73,3 @@ def _int16(job: Job) -> tuple[str, ...]:
 def _has_own_precision(parameters: Iterable[torch.Tensor]) -> bool:
     dtypes = {p.dtype for p in parameters if p.is_floating_point()}
     return bool(dtypes) and torch.float32 not in dtypes
-
-
-def _lowered(
-    job: Job, dtype: torch.dtype, proceed: Proceed, module: Any, args: Args, kwargs: Kwargs
-) -> Any:
-    if may_run_again():
-        job.warn(
-            "A model is called from inside `checkpoint` or the like, which repeats the call out "
-            "of autocast's reach, so it runs in float32. Checkpoint inside `forward` instead."
-        )
-        return proceed(module, args, kwargs)
-    # For each call: around the whole loop, autocast would keep using its first copy of the weights.
-    with torch.autocast("cpu", dtype=dtype):
-        output = proceed(module, args, kwargs)
-    return pytree.map_tensors(lambda t: t.float() if t.dtype is dtype else t, output, objects=True)

@@ -1,0 +1,137 @@
+"""Runs each model call under autocast, and follows the low-precision tensors that leave it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nano_accel.engine.job import Job
+from nano_accel.hooks import backward
+from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
+from nano_accel.hooks.chain import Order
+from nano_accel.passes.float32_fallback import Float32Fallback
+from nano_accel.passes.float32_first import WIDER
+from nano_accel.passes.retry import LoopMode
+from nano_accel.system import pytree, torch_private
+
+# Models ask for these all the time, and they never fail.
+_METADATA = {Tensor.size, Tensor.dim} | {
+    getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")
+}
+
+
+class Autocast:
+    """Intercepting functions takes time, so the loop and backward are watched only if need be."""
+
+    def __init__(self, job: Job, dtype: torch.dtype) -> None:
+        self._job, self._dtype = job, dtype
+        self._fallback = Float32Fallback()
+        self._loop = LoopMode(self._outside)
+        # What the running model call has made. None once a call has left a low-precision tensor
+        # behind, in an attribute or with a hook, where the loop may use it.
+        self._made: list[weakref.ref[Tensor]] | None = []
+
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[None]:
+        hooks = self._job.hooks
+        hooks.calls.models.add(Order.AUTOCAST, self._call)
+        hooks.calls.models.add(Order.FLOAT32_FALLBACK, self._intercepted)
+        hooks.backward.add(Order.RECOMPUTED_AUTOCAST, self._backward)
+        try:
+            yield
+        finally:
+            self._loop.end()
+            self._fallback.mirrors.end()
+
+    def _call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        if may_run_again():
+            self._job.warn(
+                "A model is called from inside `checkpoint` or the like, which repeats the call "
+                "out of autocast's reach, so it runs in float32. Checkpoint inside `forward` "
+                "instead."
+            )
+            return proceed(module, args, kwargs)
+        if self._made is None:
+            torch_private.remove_function_mode(self._loop)
+        try:
+            # For each call: around the loop, autocast would keep its first copy of the weights.
+            with torch.autocast("cpu", dtype=self._dtype):
+                output = proceed(module, args, kwargs)
+            self._fallback.mirrors.end()
+            output = pytree.map_tensors(self._widened, output, objects=True)
+            return output
+        finally:
+            self._watch_the_loop_if_needed()
+
+    def _widened(self, tensor: Tensor) -> Tensor:
+        is_ours = tensor.dtype is self._dtype or (tensor.dtype in WIDER and tensor.is_complex())
+        return tensor.to(WIDER[tensor.dtype]) if is_ours else tensor
+
+    def _watch_the_loop_if_needed(self) -> None:
+        if self._made is not None:
+            self._made = None if any(map(_is_left_behind, self._made)) else []
+        if self._made is None:
+            torch_private.add_outermost_function_mode(self._loop)
+
+    def _intercepted(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        if may_run_again():
+            return proceed(module, args, kwargs)
+        functions = self._job.hooks.calls.functions
+        try:
+            self._fallback.is_recorded = Order.SPLIT in functions
+            with functions.adding(Order.AUTOCAST, self._inside):
+                return proceed(module, args, kwargs)
+        finally:
+            self._fallback.is_recorded = False
+
+    def _inside(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        if function in _METADATA:
+            return proceed(function, args, kwargs)
+        output, made = self._fallback.function(proceed, function, args, kwargs), self._made
+        if made is not None:
+            if isinstance(output, Tensor):
+                made.append(weakref.ref(output))
+            elif isinstance(output, (tuple, list)):
+                made += map(weakref.ref, pytree.operands((output,), {}))
+        return output
+
+    def _outside(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return proceed(function, args, kwargs)
+        return self._fallback.function(proceed, function, args, kwargs)
+
+    def _backward(self, proceed: backward.Proceed, request: backward.Request) -> Any:
+        if self._made is None or self._fallback.is_needed_in_backward:
+            proceed = functools.partial(_within, LoopMode(self._outside), proceed)
+        if self._job.hooks.calls.inside:  # autocast would mix the dtypes in PyTorch's formulas
+            return _within(torch.autocast("cpu", enabled=False), proceed, request)
+        return proceed(request)
+
+
+def _within(context: Any, proceed: backward.Proceed, request: backward.Request) -> Any:
+    with context:
+        return proceed(request)
+
+
+def _is_left_behind(reference: weakref.ref[Tensor]) -> bool:
+    """Whether it has a low precision, and more holders than autograd."""
+    tensor = reference()
+    if tensor is None or tensor.dtype not in WIDER:
+        return False
+    return torch_private.native_owners(tensor) == 1 or sys.getrefcount(tensor) > _unheld_count()
+
+
+@functools.cache
+def _unheld_count() -> int:
+    """The reference count of a local tensor that C++ holds too. Versions differ on it."""
+    with torch.inference_mode(False):
+        owner, tensor = torch.empty(0), torch.empty(0)
+        owner.grad = tensor
+    return sys.getrefcount(tensor)
