@@ -19,7 +19,7 @@ PATCHES = (
     "utils.data.DataLoader.__iter__",
     "utils.data.DataLoader.__len__",
     torch_private.NEXT_BATCH,
-    *torch_private.ADAM_GATHERS,
+    *torch_private.STEP_GATHERS,
     *torch_private.FUSED_STEPS,
     torch_private.TOTAL_NORM,
     torch_private.CLIP_WITH_NORM,

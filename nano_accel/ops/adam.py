@@ -4,18 +4,28 @@ from __future__ import annotations
 
 import array
 import contextlib
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from nano_accel.system import aliases, native_library, torch_private
+from nano_accel.ops import step_table
+from nano_accel.ops.step_table import (
+    EXP_AVG,
+    EXP_AVG_SQ,
+    IDLE_FLAGS,
+    MASK,
+    STEP,
+    WORDS,
+    Group,
+    Table,
+)
+from nano_accel.system import native_library, torch_private
 
-_OPTIONS = "amsgrad", "maximize", "differentiable", "capturable"
+_STATE = {EXP_AVG: "exp_avg", EXP_AVG_SQ: "exp_avg_sq", STEP: "step"}
 
 # A parameter, its gradient, `exp_avg`, `exp_avg_sq` and its step count.
 Row = tuple[Tensor, ...]
@@ -26,43 +36,42 @@ _declared: dict[int, IdleRows] = {}
 _masks: dict[int, Tensor] = {}
 
 
-def step_group(optimizer: Optimizer, group: dict[str, Any], gather: Callable[..., Any]) -> bool:
+def step_group(optimizer: Optimizer, group: Group, gather: Callable[..., Any]) -> bool:
     """False if it leaves the group to PyTorch. `gather` is what makes the optimizer's state."""
-    weights = [parameter for parameter in group["params"] if parameter.grad is not None]
-    state = optimizer.state
-    if not has_usual_options(group) or getattr(optimizer, "found_inf", None) is not None:
+    if not step_table.are_usual(group, options := _options(group)):
         return False
-    if not all(map(state.get, weights)):
-        gather(optimizer, {**group}, *([] for _ in range(6)))
-    rows: list[Row] = []
-    for weight in weights:
-        own = state[weight]
-        rows.append(row := (weight, weight.grad, own["exp_avg"], own["exp_avg_sq"], own["step"]))
-        if not _fits(*row):
+    if (table := step_table.of_group(optimizer, group, _STATE)) is None:
+        weights = (each for each in group["params"] if each.grad is not None)
+        if all(map(optimizer.state.get, weights)):
             return False
-    # With shared memory, as for a parameter that is listed twice, threads would step it at once.
-    if aliases.overlap(weights):
-        return False
-    idle = [_take(*row[1:4]) for row in rows] if _declared else []
-    masks = [_take_mask(weight) for weight in weights] if _masks else []
-    step(rows, group, idle, masks)
-    if not group.get("fused"):  # PyTorch's fused step bumps no version
-        torch.autograd.graph.increment_version([t for row in rows for t in (row[0], *row[2:4])])
-    for known, stepped in zip(idle, rows, strict=False):
+        gather(optimizer, {**group}, *([] for _ in range(6)))
+        if (table := step_table.of_group(optimizer, group, _STATE)) is None:
+            return False
+    weights, grads, *moments, _ = table.columns.values()
+    idle = [*map(_take, grads, *moments)] if _declared else []
+    _step(table, options, idle, [*map(_take_mask, weights)] if _masks else [])
+    table.count_writes(group)
+    for known, *stepped in zip(idle, *moments, strict=False):
         if known:
-            known.stepped(*stepped[2:4])
+            known.stepped(*stepped)
     return True
 
 
-def step(
-    rows: list[Row],
-    settings: dict[str, Any],
-    idle: Sequence[IdleRows | None] = (),
-    masks: Sequence[Tensor | None] = (),
-) -> None:
+def step(rows: list[Row], settings: Group, masks: Sequence[Tensor | None] = ()) -> None:
     """It advances the step counts too. Where a mask is false, weights and moments end as 0."""
-    table = _table(rows, idle, masks)
-    native_library.call("adam_step", table, len(rows), _options(settings))
+    _step(step_table.of_rows(rows), _options(settings), (), masks)
+
+
+def _step(
+    table: Table,
+    options: tuple[Any, ...],
+    idle: Sequence[IdleRows | None],
+    masks: Sequence[Tensor | None],
+) -> None:
+    for word, tensors in (IDLE_FLAGS, [each and each.flags for each in idle]), (MASK, masks):
+        for row, each in enumerate(tensors):
+            table.words[row * WORDS + word] = 0 if each is None else each.data_ptr()
+    native_library.call("adam_step", table.words, table.rows, options)
 
 
 def offer_mask(parameter: Tensor, mask: Tensor) -> None:
@@ -83,33 +92,14 @@ def _take_mask(weight: Tensor) -> Tensor | None:
     return _masks.pop(id(weight)) if is_alike else None
 
 
-def has_usual_options(settings: dict[str, Any]) -> bool:
-    numbers = settings["lr"], *settings["betas"], settings["eps"], settings["weight_decay"]
-    return not any(map(settings.get, _OPTIONS)) and not any(isinstance(n, Tensor) for n in numbers)
+def has_usual_options(settings: Group) -> bool:
+    return step_table.are_usual(settings, _options(settings))
 
 
-def _options(settings: dict[str, Any]) -> tuple[Any, ...]:
+def _options(settings: Group) -> tuple[Any, ...]:
     """As `AdamOptions` in csrc/api/optim.h."""
-    numbers = settings["lr"], *settings["betas"], settings["eps"], settings["weight_decay"]
-    return *map(float, numbers), bool(settings["decoupled_weight_decay"])
-
-
-def _fits(weight: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, count: Any) -> bool:
-    is_count = type(count) is Tensor and count.dtype is torch.float32 and count.is_cpu
-    if not is_count or weight.dtype is not torch.float32:
-        return False
-    return all(is_like(tensor, weight) for tensor in (weight, grad, exp_avg, exp_avg_sq))
-
-
-def is_like(tensor: Any, parameter: Tensor) -> bool:
-    """Fused kernels walk raw memory, and are silently wrong if the layouts differ."""
-    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
-        return False
-    if tensor.dtype != parameter.dtype or tensor.shape != parameter.shape or not tensor.is_cpu:
-        return False
-    if parameter.is_contiguous():
-        return tensor.is_contiguous()
-    return tensor.is_contiguous(memory_format=torch.channels_last)
+    decay = settings["weight_decay"], settings["decoupled_weight_decay"]
+    return settings["lr"], *settings["betas"], settings["eps"], *decay
 
 
 class Shard:
@@ -119,7 +109,7 @@ class Shard:
     """
 
     def __init__(self, settings: dict[str, Any], rows: list[Row], index: int, count: int) -> None:
-        self._table, self._rows = _table(rows), len(rows)
+        self._table, self._rows = step_table.of_rows(rows).words, len(rows)
         self._progress = array.array("i", [0, 0] * torch.get_num_threads())
         self._given = _options(settings), index, count
         torch_private.foreach.add_([row[-1] for row in rows], 1)
@@ -133,18 +123,6 @@ class Shard:
     def receive(self, buffer: Tensor) -> None:
         """Takes in the weights that another shard's `step` has put there."""
         native_library.call("adam_receive_shard", self._table, buffer, buffer.nbytes)
-
-
-def _table(
-    rows: Iterable[Row], idle: Iterable[IdleRows | None] = (), masks: Iterable[Tensor | None] = ()
-) -> array.array[int]:
-    """An array of csrc/api/optim.h's `AdamTensors`."""
-    table = array.array("q")
-    for row, known, mask in itertools.zip_longest(rows, idle, masks):
-        flags = known.flags.data_ptr() if known else 0
-        kept = 0 if mask is None else mask.data_ptr()
-        table.extend((*map(Tensor.data_ptr, row), row[0].numel(), flags, kept))
-    return table
 
 
 class IdleRows:

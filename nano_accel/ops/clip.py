@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import array
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nano_accel.system import aliases, native_library
+from nano_accel.ops import step_table
+from nano_accel.system import aliases, native_library, torch_private
+
+# By their number, what passes the gradients that were last found to be dense.
+_guards: dict[int, Callable[..., bool]] = {}
 
 
 def total_norm(grads: Sequence[Any]) -> Tensor | None:
@@ -38,14 +42,16 @@ def scale(grads: Sequence[Any], limit: float, norm: Tensor) -> bool:
 
 def _spans(grads: Sequence[Any]) -> array.array[int] | None:
     """As `Span` in csrc/api/optim.h."""
-    spans = array.array("q")
-    for grad in grads:
-        is_plain = type(grad) is Tensor and grad.dtype is torch.float32 and grad.is_cpu
-        if not (is_plain and grad.layout is torch.strided and _is_dense(grad)):
+    are_alike = _guards.get(len(grads))
+    if are_alike is None or not are_alike(*grads):
+        if not (grads and all(map(_is_dense, grads))):
             return None
-        spans.extend((grad.data_ptr(), grad.numel()))
+        _guards[len(grads)] = torch_private.guard_for([*grads])
+    spans = array.array("q", [0, 0]) * len(grads)
+    spans[::2] = array.array("q", map(Tensor.data_ptr, grads))
+    spans[1::2] = array.array("q", map(Tensor.numel, grads))
     return spans
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+def _is_dense(grad: Any) -> bool:
+    return type(grad) is Tensor and grad.dtype is torch.float32 and step_table.is_like(grad, grad)

@@ -1,4 +1,4 @@
-"""Steps Adam, AdamW, SGD and Adagrad with fused kernels: one pass over each tensor."""
+"""Steps Adam, AdamW, SGD, RMSprop and Adagrad with fused kernels: one pass over each tensor."""
 
 from __future__ import annotations
 
@@ -15,20 +15,25 @@ from torch import Tensor, optim
 from nano_accel.engine.job import Job
 from nano_accel.hooks import patches, seats
 from nano_accel.hooks.chain import Order
-from nano_accel.ops import adam
+from nano_accel.ops import adam, momentum, step_table
+from nano_accel.ops.step_table import Group
 from nano_accel.passes.interface import Automatic
 from nano_accel.system import native_library, torch_private
 
 _ADAMS = optim.Adam, optim.AdamW
-_FUSABLE = (*_ADAMS, optim.SGD, optim.Adagrad)
+# Each steps a group, or gives False. The third argument is PyTorch's way to make missing state.
+_OURS: dict[type, Callable[..., bool]] = {
+    **dict.fromkeys(_ADAMS, adam.step_group),
+    optim.SGD: momentum.step_sgd,
+    optim.RMSprop: momentum.step_rmsprop,
+}
+_PYTORCHS = (*_ADAMS, optim.SGD, optim.Adagrad)
 # SGD's plain step is so short that on smaller tensors the checks here cost more than they gain.
 _SMALLEST_FOR_SGD = 1 << 12
 
-Group = dict[str, Any]
-
 
 class Fused(Automatic):
-    """Our own Adam, or PyTorch's `fused` flag. That is set only during a step."""
+    """Our own kernels, or PyTorch's `fused` flag. That is set only during a step."""
 
     name = "fused"
 
@@ -64,38 +69,41 @@ class Fused(Automatic):
 
 
 def fusing(optimizer: optim.Optimizer, has_closure: bool) -> _Step:
-    is_watched = torch_private.is_observed() or torch_private.dynamo_callback()
-    if type(optimizer) not in _FUSABLE or is_watched:
+    if torch_private.is_observed() or torch_private.dynamo_callback():
         return _Step((), ())
-    ours = [group for group in optimizer.param_groups if _suits_our_adam(optimizer, group)]
+    groups = optimizer.param_groups
+    if ours := [id(group) for group in groups if _suits_ours(optimizer, group)]:
+        return _Step(ours, ())
     # A closure or a step hook may replace gradients after the checks below have looked at them.
     unchecked = has_closure or torch_private.has_own_step_hooks(optimizer)
-    if ours or unchecked or any(group.get("fused") for group in optimizer.param_groups):
-        return _Step(ours, ())
-    return _Step((), [group for group in optimizer.param_groups if _can_fuse(optimizer, group)])
+    if type(optimizer) not in _PYTORCHS or unchecked or any(each.get("fused") for each in groups):
+        return _Step((), ())
+    return _Step((), [group for group in groups if _can_fuse(optimizer, group)])
 
 
 def is_our_adam(optimizer: optim.Optimizer, group: Group) -> bool:
     """Whether a step with this group's settings would end in our kernel, given fitting tensors."""
     hooks = seats.local.seat.hooks
-    return bool(hooks and Order.FUSED_STEP in hooks.steps and _suits_our_adam(optimizer, group))
+    is_on = hooks is not None and Order.FUSED_STEP in hooks.steps
+    is_adam = type(optimizer) in _ADAMS and adam.has_usual_options(group)
+    return is_on and is_adam and _suits_ours(optimizer, group)
 
 
-def _suits_our_adam(optimizer: optim.Optimizer, group: Group) -> bool:
+def _suits_ours(optimizer: optim.Optimizer, group: Group) -> bool:
     is_chosen = group.get("fused") is False or group.get("foreach") is not None
-    if type(optimizer) not in _ADAMS or is_chosen or not native_library.loaded():
+    if type(optimizer) not in _OURS or is_chosen or not native_library.loaded():
         return False
-    is_float32 = all(parameter.dtype is torch.float32 for parameter in group["params"][:1])
-    return is_float32 and adam.has_usual_options(group)
+    is_float32 = not group["params"] or group["params"][0].dtype is torch.float32
+    return is_float32 and step_table.are_usual(group, [group["lr"]])
 
 
 class _Step:
-    """The groups that our Adam may take, and those that have been checked for PyTorch's kernel.
+    """The ids of the groups that our kernels may take, and the groups that fit PyTorch's.
 
     A class, because a tiny model would notice the cost of a generator.
     """
 
-    def __init__(self, ours: Sequence[Group], flagged: Sequence[Group]) -> None:
+    def __init__(self, ours: Sequence[int], flagged: Sequence[Group]) -> None:
         self.ours, self.flagged = ours, flagged
 
     def __enter__(self) -> None:
@@ -118,12 +126,12 @@ _local = _Local()
 
 
 def _step_when_gathered(gather: Callable[..., Any]) -> Callable[..., Any]:
-    """Adam gathers a group's tensors just before it steps them. Ours steps, and gives it none."""
+    """PyTorch gathers a group's tensors just before it steps them. We step, and give it none."""
 
     @functools.wraps(gather)
     def step_or_gather(optimizer: optim.Optimizer, group: Group, *lists: Any) -> Any:
-        is_ours = any(group is each for each in _local.step.ours)
-        if is_ours and adam.step_group(optimizer, group, gather):
+        is_ours = id(group) in _local.step.ours and getattr(optimizer, "found_inf", None) is None
+        if is_ours and _OURS[type(optimizer)](optimizer, group, gather):
             return False
         return gather(optimizer, group, *lists)
 
@@ -143,7 +151,7 @@ def _bumping_versions(fused: Callable[..., None]) -> Callable[..., None]:
 
 
 _PATCHES = [
-    *(patches.shared(name, _step_when_gathered) for name in torch_private.ADAM_GATHERS),
+    *(patches.shared(name, _step_when_gathered) for name in torch_private.STEP_GATHERS),
     *(patches.shared(name, _bumping_versions) for name in torch_private.FUSED_STEPS),
 ]
 
@@ -170,6 +178,6 @@ def _can_fuse(optimizer: optim.Optimizer, group: Group) -> bool:
             return False
         # The kernels walk raw memory, and are silently wrong if the layouts differ.
         for name, tensor in (("", parameter), ("", parameter.grad), *state.items()):
-            if name != "step" and not adam.is_like(tensor, parameter):
+            if name != "step" and not step_table.is_like(tensor, parameter):
                 return False
     return True

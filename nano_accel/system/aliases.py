@@ -16,8 +16,8 @@ def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 def overlap(tensors: Sequence[Tensor]) -> bool:
     """Whether any two share memory. They must have no gaps."""
-    spans = sorted((tensor.data_ptr(), tensor.nbytes) for tensor in tensors)
-    return any(start + size > later for (start, size), (later, _) in itertools.pairwise(spans))
+    spans = sorted([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors])
+    return True in [start + size > later for (start, size), (later, _) in itertools.pairwise(spans)]
 
 
 @contextlib.contextmanager

@@ -37,9 +37,9 @@ OWN_CALL = "_call_impl"
 ENGINE_ENTRY = "autograd._engine_run_backward"
 # Every fused step. Each takes lists of parameters, gradients and state, and bumps no version.
 FUSED_STEPS = "_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"
-# Adam's and AdamW's step calls it for each group, with six lists to fill. It makes missing state.
-# `torch.compile` gives AdamW a copy of its own.
-ADAM_GATHERS = "optim.AdamW._init_group", "optim.Adam._init_group"
+# A step calls it for each group, with lists to fill, and steps what is in them. Adam's takes six,
+# and makes missing state. `torch.compile` gives AdamW a copy of its own.
+STEP_GATHERS = tuple(f"optim.{name}._init_group" for name in ("AdamW", "Adam", "SGD", "RMSprop"))
 
 
 def own_call(module: nn.Module) -> Callable[..., Any]:
@@ -549,6 +549,14 @@ def has_dynamo() -> bool:
 # The two halves of `clip_grad_norm_`, which finds them by their names.
 TOTAL_NORM = "nn.utils.clip_grad._get_total_norm"
 CLIP_WITH_NORM = "nn.utils.clip_grad._clip_grads_with_norm_"
+
+
+def guard_for(tensors: list[Tensor]) -> Callable[..., bool]:
+    """It tells whether as many others have their types, dtypes, devices, sizes and strides."""
+    sizes = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+    check = torch._C._dynamo.guards.TensorGuards(*tensors, **sizes).check  # type: ignore[arg-type]
+    count = len(tensors)
+    return lambda *others: len(others) == count and check(*others)
 
 
 def is_profiled() -> bool:

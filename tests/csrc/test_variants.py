@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from nano_accel.autotune import contention
 from nano_accel.csrc import build
-from nano_accel.ops import adam
+from nano_accel.ops import step_table
 from nano_accel.system import native_library, torch_private
 from nano_accel.system.native_library import Library
 
@@ -100,7 +100,7 @@ def test_adams_shards_add_up_to_its_whole_step(library):
     torch.manual_seed(0)
     start, options = torch.rand(4, 1003), (0.1, 0.9, 0.999, 1e-8, 0.01, True)
     states, step = [start.clone() for _ in range(3)], torch.zeros(())
-    *ranks, whole = (adam._table([(*state, step)], [None]) for state in states)
+    *ranks, whole = (step_table.of_rows([(*state, step)]).words for state in states)
     with using(2):
         library.call("adam_step", whole, 1, options)
         for rank, table in enumerate(ranks):

@@ -1,3 +1,5 @@
+import sys
+
 import forcing
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torch import nn, optim
 from torch.testing import assert_close
 
 from nano_accel import accelerate
+from nano_accel.system import usercode
 
 pytestmark = pytest.mark.usefixtures("every_pass_applies")
 
@@ -22,6 +25,7 @@ OPTIMIZERS = st.one_of(
     options(optim.AdamW, amsgrad=[False, True], eps=[1e-8, 0.1]),
     options(optim.SGD, momentum=[0, 0.9], dampening=[0, 0.3]),
     options(optim.SGD, momentum=[0.9], nesterov=[True]),
+    options(optim.RMSprop, momentum=[0, 0.9], centered=[False, True], eps=[0.1]),
     options(optim.Adagrad, lr_decay=[0, 0.1], initial_accumulator_value=[0, 0.5]),
 )
 SCHEDULES = {
@@ -81,12 +85,12 @@ def fused_kernels(kind, prepare=lambda optimizer: None, **options):
 
     with torch.autograd.profiler.profile() as profile, forcing.native_calls() as ours:
         train()
-    return 3 * ("adam_step" in ours) + sum(
+    return 3 * any(name.endswith("_step") for name in ours) + sum(
         event.name.startswith("aten::_fused") for event in profile.function_events
     )
 
 
-@pytest.mark.parametrize("kind", [optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad])
+@pytest.mark.parametrize("kind", [optim.Adam, optim.AdamW, optim.SGD, optim.RMSprop, optim.Adagrad])
 def test_the_fused_kernel_really_runs(kind):
     assert fused_kernels(kind) >= 2
 
@@ -94,6 +98,67 @@ def test_the_fused_kernel_really_runs(kind):
 @pytest.mark.parametrize("choice", [{"fused": False}, {"foreach": False}, {"foreach": True}])
 def test_the_users_own_choice_is_kept(choice):
     assert fused_kernels(optim.Adam, **choice) == 0
+
+
+def transpose_the_gradient(weight, optimizer):
+    weight.grad = weight.grad.mT.contiguous().mT
+
+
+def reshape(weight, optimizer):
+    for each in (weight, *optimizer.state[weight].values()):
+        each.data = each.data.repeat(2, 1) if each.dim() else each.data
+    weight.grad = torch.randn_like(weight)
+
+
+def replace_the_state(weight, optimizer):
+    optimizer.state[weight] = {name: 2 * each for name, each in optimizer.state[weight].items()}
+
+
+def tie(weight, optimizer):
+    optimizer.param_groups[0]["params"][1].data = weight.data
+
+
+def change_the_momentum(weight, optimizer):
+    optimizer.param_groups[0]["momentum"] = 0
+
+
+CHANGES = [transpose_the_gradient, reshape, replace_the_state, tie, change_the_momentum]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("kind", [optim.Adam, optim.SGD, optim.RMSprop])
+def test_a_change_between_steps_is_noticed(both, kind, change):
+    def function(*weights):
+        optimizer = kind(weights, 0.1, **({} if kind is optim.Adam else {"momentum": 0.5}))
+        for step in range(6):
+            for each in weights:
+                each.grad = torch.randn_like(each)
+            if step == 3:
+                change(weights[0], optimizer)
+            optimizer.step()
+        return weights, optimizer.state_dict()["state"]
+
+    assert_close(*both(function, nn.Parameter(torch.ones(3, 3)), nn.Parameter(torch.ones(3, 3))))
+
+
+@pytest.mark.parametrize("kind", [optim.Adam, optim.AdamW, optim.SGD, optim.RMSprop])
+def test_our_python_calls_in_a_step_do_not_grow_with_the_parameters(kind):
+    @accelerate
+    def calls(count):
+        weights = [nn.Parameter(torch.ones(3)) for _ in range(count)]
+        optimizer, seen = kind(weights, 0.1), []
+        for step in range(4):
+            for each in weights:
+                each.grad = torch.ones(3)
+            if step == 3:
+                sys.setprofile(lambda frame, event, _: event == "call" and seen.append(frame))
+            nn.utils.clip_grad_norm_(weights, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        sys.setprofile(None)
+        return sum(each.f_code.co_filename.startswith(usercode.PACKAGE) for each in seen)
+
+    assert 0 < calls(2) == calls(50)
 
 
 def test_a_step_hook_that_replaces_a_gradient_gives_the_plain_step(both):
@@ -125,14 +190,15 @@ def test_sparse_gradients_give_the_plain_step(both, kind):
 
 def test_the_report_names_an_optimizer_with_no_fused_kernel():
     fast = accelerate(lambda optimizer: optimizer.step())
-    fast(optim.RMSprop(nn.Linear(1, 1).parameters()))
-    assert "RMSprop" in fast.report.skipped["fused"]
+    fast(optim.Adadelta(nn.Linear(1, 1).parameters()))
+    assert "Adadelta" in fast.report.skipped["fused"]
 
 
 FUSED = [
     (torch.optim.Adam, {}),
     (torch.optim.AdamW, {"amsgrad": True}),
     (torch.optim.SGD, {"momentum": 0.9}),
+    (torch.optim.RMSprop, {"eps": 0.1}),
     (torch.optim.Adagrad, {}),
 ]
 

@@ -387,10 +387,27 @@ def test_a_dispatch_mode_is_noticed():
         assert torch_private.in_dispatch_mode()
 
 
+def test_a_guard_passes_only_tensors_of_the_same_kinds():
+    guard, like = torch_private.guard_for([torch.ones(3, 4)]), torch.zeros(3, 4)
+    others = like.double(), like.to_sparse(), like[:2], like.mT.contiguous().mT, like.to("meta")
+    assert guard(like) and not (guard(like, like) or guard())
+    assert not any(map(guard, (*others, None, torch.nn.Parameter(like, False))))
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.RMSprop])
+def test_other_optimizers_step_only_what_they_have_gathered(monkeypatch, kind):
+    weight = torch.nn.Parameter(torch.ones(2))
+    assert f"optim.{kind.__name__}._init_group" in torch_private.STEP_GATHERS
+    monkeypatch.setattr(kind, "_init_group", lambda *given: False)
+    weight.grad = torch.ones(2)
+    (optimizer := kind([weight], 0.1, momentum=0.5)).step()
+    assert weight.tolist() == [1, 1] and not optimizer.state
+
+
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
 def test_adam_steps_only_what_it_has_gathered(monkeypatch, kind):
     seen, weight = [], torch.nn.Parameter(torch.ones(2))
-    for name in torch_private.ADAM_GATHERS:
+    for name in torch_private.STEP_GATHERS:
         monkeypatch.setattr(f"torch.{name}", lambda *given: seen.append(given))
     weight.grad = torch.ones(2)
     (optimizer := kind([weight])).step()

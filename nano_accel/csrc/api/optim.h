@@ -5,7 +5,8 @@
 
 #pragma GCC visibility push(default)
 
-// Eight 64-bit words.
+// Eight 64-bit words, with Adam's names. SGD and RMSprop keep their momentum in `exp_avg`, and
+// RMSprop its mean square in `exp_avg_sq`. What an optimizer does not have is null.
 typedef struct {
   float *param;
   const float *grad;
@@ -15,7 +16,7 @@ typedef struct {
   long count;
   uint8_t *idle_flags;  // one for each block, or null
   const uint8_t *mask;  // or null. Where it is 0, `adam_step` leaves the weight and its moments 0.
-} AdamTensors;
+} StepTensors;
 
 typedef struct {
   double lr;
@@ -34,18 +35,40 @@ typedef struct {
 long KERNEL(adam_block_size)(void);
 
 // Advances each `step` first.
-void KERNEL(adam_step)(const AdamTensors *tensors, long count, AdamOptions options, long threads);
+void KERNEL(adam_step)(const StepTensors *tensors, long count, AdamOptions options, long threads);
 
 // Leaves `step` alone. Steps one rank's shard, and copies the blocks that change into `message`,
 // until that is full. Each thread goes on from its entry in `progress`, whose tensor is `count`
 // once it is done.
-void KERNEL(adam_step_shard)(const AdamTensors *tensors, long count, AdamOptions options, long rank,
+void KERNEL(adam_step_shard)(const StepTensors *tensors, long count, AdamOptions options, long rank,
                              long world_size, BlockIndex *progress, void *message,
                              long message_bytes, long threads);
 
 // Writes another rank's message to the parameters.
-void KERNEL(adam_receive_shard)(const AdamTensors *tensors, const void *message, long message_bytes,
+void KERNEL(adam_receive_shard)(const StepTensors *tensors, const void *message, long message_bytes,
                                 long threads);
+
+typedef struct {
+  double lr;
+  double momentum;
+  double dampening;
+  double weight_decay;
+  bool nesterov;
+} SgdOptions;
+
+void KERNEL(sgd_step)(const StepTensors *tensors, long count, SgdOptions options, long threads);
+
+typedef struct {
+  double lr;
+  double momentum;
+  double alpha;
+  double eps;
+  double weight_decay;
+} RmspropOptions;
+
+// Advances each `step` too.
+void KERNEL(rmsprop_step)(const StepTensors *tensors, long count, RmspropOptions options,
+                          long threads);
 
 // Two 64-bit words.
 typedef struct {

@@ -15,7 +15,7 @@ enum {
   MASKED_BLOCK = 512,
   TASKS_PER_THREAD = 12,
   TASK_SIZE = 1 << 15,      // at least, if a thread has several
-  FEWEST_VALUES = 1 << 12,  // to share among threads
+  FEWEST_VALUES = 1 << 14,  // to share among threads
   FEWEST_BLOCKS = 4,        // in each part of a tensor, or else the tasks take turns to begin
 };
 
@@ -51,7 +51,7 @@ INLINE Coefficients coefficients(AdamOptions o, double step) {
 }
 
 // The lanes that are not `kept` become 0.
-INLINE void update_lanes(AdamTensors t, Coefficients c, long index, long count, vint kept) {
+INLINE void update_lanes(StepTensors t, Coefficients c, long index, long count, vint kept) {
   vfloat param = load_partial(t.param, index, count, false);
   vfloat grad = load_partial(t.grad, index, count, false);
   vfloat exp_avg = load_partial(t.exp_avg, index, count, false);
@@ -72,18 +72,18 @@ INLINE void update_lanes(AdamTensors t, Coefficients c, long index, long count, 
   store_partial(t.exp_avg_sq, index, (vfloat)((vint)exp_avg_sq & kept), count, false);
 }
 
-INLINE void update(AdamTensors t, Coefficients c, long index, long count) {
+INLINE void update(StepTensors t, Coefficients c, long index, long count) {
   update_lanes(t, c, index, count, ~(vint){0});
 }
 
-INLINE void update_block(AdamTensors t, Coefficients c, long start) {
+INLINE void update_block(StepTensors t, Coefficients c, long start) {
   UNROLL
   for (int i = 0; i < BLOCK; i += LANES) {
     update(t, c, start + i, LANES);
   }
 }
 
-INLINE bool is_idle(AdamTensors t, long start) {
+INLINE bool is_idle(StepTensors t, long start) {
   vuint all = {0};
   UNROLL
   for (long i = start; i < start + BLOCK; i += LANES) {
@@ -101,7 +101,7 @@ INLINE void prefetch_block(const float *block) {
 }
 
 // This and `step_block` give whether the parameter has changed.
-INLINE bool decay_block(AdamTensors t, Coefficients c, long start) {
+INLINE bool decay_block(StepTensors t, Coefficients c, long start) {
   if (c.decay_factor == 1) {
     return false;
   }
@@ -111,7 +111,7 @@ INLINE bool decay_block(AdamTensors t, Coefficients c, long start) {
   return true;
 }
 
-INLINE bool step_block(AdamTensors t, Coefficients c, long start) {
+INLINE bool step_block(StepTensors t, Coefficients c, long start) {
   if (start + BLOCK > t.count) {
     for (long i = start; i < t.count; i += LANES) {
       update(t, c, i, t.count - i);
@@ -132,7 +132,7 @@ INLINE bool step_block(AdamTensors t, Coefficients c, long start) {
   return true;
 }
 
-INLINE void step_flagged_block(AdamTensors t, Coefficients c, long start) {
+INLINE void step_flagged_block(StepTensors t, Coefficients c, long start) {
   long later = start + 2 * PREFETCH_DISTANCE;
   if (later < t.count && !t.idle_flags[later / BLOCK]) {
     prefetch_block(t.grad + later);
@@ -149,13 +149,13 @@ INLINE void step_flagged_block(AdamTensors t, Coefficients c, long start) {
   }
 }
 
-INLINE void update_kept(AdamTensors t, Coefficients c, long index, long count) {
+INLINE void update_kept(StepTensors t, Coefficients c, long index, long count) {
   update_lanes(t, c, index, count, load_bytes(t.mask + index, count) > 0);
 }
 
 // It first lists the vectors that need a step, since a branch on each would be mispredicted. One
 // whose pruned values are not zero is among them.
-INLINE void step_masked_block(AdamTensors t, Coefficients c, long start) {
+INLINE void step_masked_block(StepTensors t, Coefficients c, long start) {
   int listed[MASKED_BLOCK / LANES];
   long count = 0;
   for (int line = 0; line < MASKED_BLOCK; line += LINE_FLOATS) {
@@ -182,7 +182,7 @@ INLINE void step_masked_block(AdamTensors t, Coefficients c, long start) {
   }
 }
 
-NOINLINE void step_masked(AdamTensors t, Coefficients c, Range own) {
+NOINLINE void step_masked(StepTensors t, Coefficients c, Range own) {
   long start = own.begin;
   for (; start + MASKED_BLOCK <= own.end; start += MASKED_BLOCK) {
     step_masked_block(t, c, start);
@@ -193,7 +193,7 @@ NOINLINE void step_masked(AdamTensors t, Coefficients c, Range own) {
 }
 
 typedef struct {
-  const AdamTensors *tensors;
+  const StepTensors *tensors;
   long count;
   AdamOptions options;
   long parts;  // of each tensor
@@ -213,7 +213,7 @@ static void step_task(const void *args, long task, long thread) {
   const Step *step = args;
   long dealt = 0;
   for (long n = 0; n < step->count; n++) {
-    AdamTensors t = step->tensors[n];
+    StepTensors t = step->tensors[n];
     bool is_small = t.count < FEWEST_BLOCKS * BLOCK * step->parts;
     Range own = is_small ? dealt_part(t.count, task, step->parts, &dealt)
                          : split_aligned(t.count, BLOCK, task, step->parts);
@@ -235,7 +235,7 @@ static void step_task(const void *args, long task, long thread) {
   }
 }
 
-void KERNEL(adam_step)(const AdamTensors *tensors, long count, AdamOptions options, long threads) {
+void KERNEL(adam_step)(const StepTensors *tensors, long count, AdamOptions options, long threads) {
   long values = 0;
   for (long n = 0; n < count; n++) {
     *tensors[n].step += 1;
@@ -274,7 +274,7 @@ static void step_shard_thread(const void *args, long thread) {
   Range unused = split(s.message.capacity, thread, threads);
   BlockIndex next = s.progress[thread];
   for (; next.tensor < s.step.count; next = (BlockIndex){next.tensor + 1, 0}) {
-    AdamTensors t = s.step.tensors[next.tensor];
+    StepTensors t = s.step.tensors[next.tensor];
     Coefficients c = coefficients(s.step.options, *t.step);
     Range own = split_aligned(t.count, BLOCK, s.rank * threads + thread, s.world_size * threads);
     long start = max(own.begin, (long)next.block * BLOCK);
@@ -299,7 +299,7 @@ static void step_shard_thread(const void *args, long thread) {
   s.progress[thread] = next;
 }
 
-void KERNEL(adam_step_shard)(const AdamTensors *tensors, long count, AdamOptions options, long rank,
+void KERNEL(adam_step_shard)(const StepTensors *tensors, long count, AdamOptions options, long rank,
                              long world_size, BlockIndex *progress, void *message,
                              long message_bytes, long threads) {
   ShardedStep s = {{tensors, count, options, threads},
@@ -311,7 +311,7 @@ void KERNEL(adam_step_shard)(const AdamTensors *tensors, long count, AdamOptions
 }
 
 typedef struct {
-  const AdamTensors *tensors;
+  const StepTensors *tensors;
   Message message;
   long threads;
 } Receive;
@@ -332,7 +332,7 @@ static void receive_thread(const void *args, long thread) {
         __builtin_prefetch(block + i, 1);
       }
     }
-    AdamTensors t = r.tensors[index.tensor];
+    StepTensors t = r.tensors[index.tensor];
     long start = (long)index.block * BLOCK;
     UNROLL
     for (long i = 0; i < BLOCK; i += LANES) {
@@ -342,7 +342,7 @@ static void receive_thread(const void *args, long thread) {
   }
 }
 
-void KERNEL(adam_receive_shard)(const AdamTensors *tensors, const void *message, long message_bytes,
+void KERNEL(adam_receive_shard)(const StepTensors *tensors, const void *message, long message_bytes,
                                 long threads) {
   parallel_threads(receive_thread, &(Receive){tensors, message_in(message, message_bytes), threads},
                    threads);

@@ -1,6 +1,6 @@
 import torch
 
-from nano_accel.ops import adam
+from nano_accel.ops import adam, momentum
 
 
 def adam_step(dtype):
@@ -31,5 +31,32 @@ def masked_adam_step(dtype):
     yield state[1], optimizer.state[theirs]["exp_avg_sq"] * mask
 
 
-CASES = {"adam_step": adam_step, "masked_adam_step": masked_adam_step}
+def _steps(ours, kind, **options):
+    weights = [[torch.ones(size) for size in (70_003, 1, 33)] for _ in range(2)]
+    own, theirs = (kind(each, 0.1, **options) for each in weights)
+    for step in range(3):
+        for first, second in zip(*weights, strict=True):
+            first.grad = second.grad = torch.randn_like(first)
+        theirs.step()
+        if not step:
+            own.step()
+        else:
+            assert ours(own, own.param_groups[0], None)
+    for first, second in zip(*weights, strict=True):
+        yield first, second
+        yield from zip(own.state[first].values(), theirs.state[second].values(), strict=True)
+
+
+def sgd_step(dtype):
+    with_momentum = {"momentum": 0.9, "weight_decay": 0.1}
+    for options in {}, with_momentum | {"dampening": 0.3}, with_momentum | {"nesterov": True}:
+        yield from _steps(momentum.step_sgd, torch.optim.SGD, **options)
+
+
+def rmsprop_step(dtype):
+    for options in {}, {"momentum": 0.9, "weight_decay": 0.1, "alpha": 0.7, "eps": 0.01}:
+        yield from _steps(momentum.step_rmsprop, torch.optim.RMSprop, **options)
+
+
+CASES = {each.__name__: each for each in (adam_step, masked_adam_step, sgd_step, rmsprop_step)}
 FLOAT32_ONLY = [*CASES]

@@ -1,0 +1,105 @@
+// A step of SGD or of RMSprop on float32 tensors, with or without momentum.
+#include "api/optim.h"
+#include "arch/threads.h"
+#include "arch/vector_math.h"
+
+enum {
+  TASK_SIZE = 1 << 15,  // waking a thread takes as long as about so many values do
+};
+
+typedef struct {
+  const StepTensors *tensors;
+  long count;
+  long tasks;
+  SgdOptions sgd;
+  RmspropOptions rmsprop;
+} Step;
+
+// Every task has a part of each tensor, which begins at a whole vector.
+INLINE Range part_of(StepTensors t, long task, long tasks) {
+  return split_aligned(t.count, LANES, task, tasks);
+}
+
+INLINE vfloat decayed_gradient(StepTensors t, long i, long count, vfloat param, float decay) {
+  vfloat grad = load_partial(t.grad, i, count, false);
+  if (decay) {
+    grad += decay * param;
+  }
+  return grad;
+}
+
+// It rounds the product first, as PyTorch's two operators do.
+INLINE vfloat scaled_state(const float *state, long i, long count, float factor) {
+  vfloat scaled = load_partial(state, i, count, false) * factor;
+  KEEP_IN_REGISTER(scaled);
+  return scaled;
+}
+
+static void sgd_task(const void *args, long task, long thread) {
+  const Step *step = args;
+  SgdOptions o = step->sgd;
+  float lr = o.lr, momentum = o.momentum, share = 1 - o.dampening, decay = o.weight_decay;
+  for (long n = 0; n < step->count; n++) {
+    StepTensors t = step->tensors[n];
+    Range own = part_of(t, task, step->tasks);
+    for (long i = own.begin; i < own.end; i += LANES) {
+      long count = own.end - i;
+      vfloat param = load_partial(t.param, i, count, false);
+      vfloat direction = decayed_gradient(t, i, count, param, decay);
+      if (t.exp_avg) {
+        vfloat velocity = scaled_state(t.exp_avg, i, count, momentum) + share * direction;
+        store_partial(t.exp_avg, i, velocity, count, false);
+        if (o.nesterov) {
+          direction += momentum * velocity;
+        } else {
+          direction = velocity;
+        }
+      }
+      store_partial(t.param, i, param - lr * direction, count, false);
+    }
+  }
+}
+
+static void rmsprop_task(const void *args, long task, long thread) {
+  const Step *step = args;
+  RmspropOptions o = step->rmsprop;
+  float lr = o.lr, momentum = o.momentum, alpha = o.alpha, share = 1 - o.alpha, eps = o.eps;
+  for (long n = 0; n < step->count; n++) {
+    StepTensors t = step->tensors[n];
+    Range own = part_of(t, task, step->tasks);
+    for (long i = own.begin; i < own.end; i += LANES) {
+      long count = own.end - i;
+      vfloat param = load_partial(t.param, i, count, false);
+      vfloat grad = decayed_gradient(t, i, count, param, o.weight_decay);
+      vfloat square = scaled_state(t.exp_avg_sq, i, count, alpha) + share * grad * grad;
+      store_partial(t.exp_avg_sq, i, square, count, false);
+      vfloat direction = grad / (vsqrt(square) + eps);
+      if (t.exp_avg) {
+        direction += scaled_state(t.exp_avg, i, count, momentum);
+        store_partial(t.exp_avg, i, direction, count, false);
+      }
+      store_partial(t.param, i, param - lr * direction, count, false);
+    }
+  }
+}
+
+static void run(TaskBody *body, Step step, long threads) {
+  long values = 0;
+  for (long n = 0; n < step.count; n++) {
+    values += step.tensors[n].count;
+  }
+  step.tasks = tasks_for(values, TASK_SIZE, threads);
+  parallel_tasks(body, &step, step.tasks, step.tasks > 1 ? threads : 1);
+}
+
+void KERNEL(sgd_step)(const StepTensors *tensors, long count, SgdOptions options, long threads) {
+  run(sgd_task, (Step){tensors, count, .sgd = options}, threads);
+}
+
+void KERNEL(rmsprop_step)(const StepTensors *tensors, long count, RmspropOptions options,
+                          long threads) {
+  for (long n = 0; n < count; n++) {
+    *tensors[n].step += 1;
+  }
+  run(rmsprop_task, (Step){tensors, count, .rmsprop = options}, threads);
+}
