@@ -60,6 +60,27 @@ def _before_call(plain: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+class _BeforeUse:
+    """Stands for an attribute of `Tensor` that calls no operator, for where no mode is in force.
+
+    The class still gives the plain one, by which modes and subclasses know it.
+    """
+
+    def __init__(self, plain: Any) -> None:
+        self._plain = plain
+
+    def __get__(self, tensor: Any, kind: Any = None) -> Any:
+        if tensor is None:
+            return self._plain
+        return self._plain.__get__(deferred.resolved(tensor), kind)
+
+
+class _BeforeAssignment(_BeforeUse):
+    def __set__(self, tensor: Any, value: Any) -> None:
+        deferred.resolve((tensor, value))
+        self._plain.__set__(tensor, value)
+
+
 def _before_class_change(is_method: bool, plain: Callable[..., Any]) -> Any:
     def change(*args: Any, **kwargs: Any) -> Any:
         deferred.resolve((*args, *kwargs.values()) if kwargs else args)
@@ -128,6 +149,8 @@ _PATCHES = [
         patches.shared(name, functools.partial(_before_class_change, name.endswith("as_subclass")))
         for name in torch_private.CLASS_CHANGES
     ),
+    *(patches.shared(name, _BeforeUse) for name in patches.WITHOUT_OPERATORS),
+    patches.shared("Tensor.data", _BeforeAssignment),
     # A new thread's start settles too, in `hooks.seats`. This one may be running already.
     Shared(lambda: patched(ThreadPoolExecutor, "submit", _before_start(ThreadPoolExecutor.submit))),
 ]

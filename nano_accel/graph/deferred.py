@@ -2,15 +2,14 @@
 
 Its type is exactly `Tensor`, so that no branch can tell it apart. A torch function mode computes it
 before it is used, and the same object is then an ordinary tensor. Where no mode is in force, as in
-another thread, the entries in its `__dict__` do so.
+another thread, its own `__torch_dispatch__` does so, or one of the barriers.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import operator
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 import torch
@@ -34,9 +33,6 @@ METADATA = {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()} | {
     for owner in (Tensor, torch)
     if hasattr(owner, name)
 }
-# These methods call no operator, and so would not reach `__torch_dispatch__`.
-_UNDISPATCHED = "numpy", "tolist", "data_ptr", "untyped_storage", "register_hook", "retain_grad"
-_ENTRIES = *_UNDISPATCHED, "__torch_dispatch__"
 _KEY = "_nano_accel_pending"
 
 
@@ -55,27 +51,13 @@ class Pending:
     def __init__(self, tensor: Tensor, source: Source, number: int, meta: Meta) -> None:
         self.tensor, self.source, self.number, self.meta = weakref.ref(tensor), source, number, meta
         own = vars(tensor)
-        own.update(zip(_ENTRIES, _entries_of(self), strict=True))
-        own[_KEY] = self
-
-    def __torch_dispatch__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        """Native code has got hold of one, below autograd, as in `torch.Tensor(x)`."""
-        args, kwargs = pytree.map_tensors(_value_from_below, (args, kwargs or {}))
-        return function(*args, **kwargs)
+        own[_KEY], own["__torch_dispatch__"] = self, _dispatch
 
 
-def _resolving(name: str) -> Callable[..., Any]:
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return getattr(resolved(self.tensor()), name)(*args, **kwargs)
-
-    return method
-
-
-for _name in _UNDISPATCHED:
-    setattr(Pending, _name, _resolving(_name))
-_entries_of = operator.attrgetter(*_ENTRIES)
+def _dispatch(function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """Native code has got hold of one, below autograd, as in `torch.Tensor(x)`."""
+    args, kwargs = pytree.map_tensors(_value_from_below, (args, kwargs or {}))
+    return function(*args, **kwargs)
 
 
 def pending(value: Any) -> Pending | None:
@@ -105,8 +87,7 @@ def fill(placeholder: Tensor, value: Tensor) -> None:
     own, forwards = vars(placeholder), any(torch_private.tensor_hooks(placeholder))
     torch_private.swap(placeholder, value)
     meta = own.pop(_KEY).meta
-    for name in _ENTRIES:
-        del own[name]
+    del own["__torch_dispatch__"]
     # Native code may have kept the tensor without memory, as checkpointing does with its inputs.
     Pending(value, _Successor(weakref.ref(value), placeholder, forwards), -1, meta)
 

@@ -12,6 +12,10 @@ import torch
 from nano_accel.system import torch_private
 from nano_accel.system.patching import Shared, patched
 
+WITHOUT_OPERATORS = tuple(
+    f"Tensor.{name}"
+    for name in ("numpy", "tolist", "data_ptr", "untyped_storage", "retain_grad", "register_hook")
+)
 # By their paths under `torch`.
 PATCHES = (
     "nn.Module.__call__",
@@ -27,6 +31,7 @@ PATCHES = (
     torch_private.ON_APPLY,
     *torch_private.HIDDEN_CALLS,
     *torch_private.CLASS_CHANGES,
+    *WITHOUT_OPERATORS,
     *torch_private.TRANSFORM_STARTS,
     torch_private.COMPILED_START,
     torch_private.DISTRIBUTION_CHECKS,

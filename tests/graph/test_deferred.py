@@ -113,6 +113,8 @@ WAYS = {
     "exact type": lambda x: x * (type(x) is torch.Tensor) * (x.type() == "torch.FloatTensor"),
     "assigned to data": assigned_to_data,
     "closure of a function": lambda x: overridable(lambda: x.sin(), torch.ones(1)),
+    "a temporary's list": lambda x: x * (x * 2).sum(0).tolist()[0],
+    "assigned in a running thread": lambda x: in_a_running_thread(x, assigned_to_data),
     "running thread": in_a_running_thread,
     "array in a running thread": lambda x: x * in_a_running_thread(x, as_list),
     "custom function": BOUND_EARLY,
