@@ -3,7 +3,7 @@
 import contextlib
 import sys
 
-from nano_accel.autotune import Tuner
+from nano_accel.autotune import Tuner, trial
 from nano_accel.config.flags import parse
 from nano_accel.distributed.launch import warm
 from nano_accel.distributed.launch.split.pool import SplitPoolSpec
@@ -85,7 +85,11 @@ def _in_worker(worker, function, *args):
 
 def _force(turn, lowered):
     def choose(tuner, key, candidates, measure):
-        known = {name for names in TURNS.values() for name in names} | {"PyTorch", "NCHW"}
+        known = {name for names in TURNS.values() for name in names} | {
+            "PyTorch",
+            "NCHW",
+            *trial.CHOICES,
+        }
         assert known >= set(candidates), f"give each of {candidates} a turn"
         choice = next((name for name in TURNS[turn] if name in candidates), candidates[0])
         tuner.choices[key] = choice

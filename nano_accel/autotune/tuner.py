@@ -24,6 +24,12 @@ def with_mode(key: str, operands: Sequence[object]) -> str:
     return f"{key.replace('torch.', '')}, {mode}"
 
 
+def _names(key: str, candidates: Sequence[str]) -> tuple[str, str]:
+    """A choice's name in the report, and in the cache."""
+    label = f"{key}, {torch.get_num_threads()} threads"
+    return label, f"{label}, among {'|'.join(candidates)}"
+
+
 class Tuner:
     """Outside `measuring` it gives the first candidate."""
 
@@ -34,6 +40,7 @@ class Tuner:
         # The call's processes on this host, once they have met.
         self.workers: list[int] = []
         self._measures = 0
+        self._watches: dict[str, contention.Watch] = {}
         self.fixed: Mapping[str, str] | None = None
         self._prepares = False
         # Calls a function, and counts its time for a part of the step.
@@ -58,11 +65,21 @@ class Tuner:
             if not self._measures:
                 cache.listeners.pop(id(self), None)
 
+    def knows(self, key: str, candidates: Sequence[str]) -> bool:
+        """Whether `choose` would measure nothing."""
+        _, key = _names(key, candidates)
+        return key in self._chosen or cache.look_up(key) is not None
+
+    def watch(self, key: str, candidates: Sequence[str]) -> None:
+        """The times for that choice are taken from now on, and not when it is made."""
+        name = _names(key, candidates)[1]
+        if name not in self._watches and not self.knows(key, candidates):
+            self._watches[name] = contention.Watch(self.workers)
+
     def choose(self, key: str, candidates: Sequence[str], measure: Callable[[], str]) -> str:
         if not self._measures:
             return candidates[0]
-        label = f"{key}, {torch.get_num_threads()} threads"
-        key = f"{label}, among {'|'.join(candidates)}"
+        label, key = _names(key, candidates)
         choice = self._chosen.get(key)
         if choice is None:
             if self.fixed is None or self._prepares:
@@ -75,6 +92,6 @@ class Tuner:
         return choice
 
     def _measure(self, key: str, measure: Callable[[], str]) -> str:
-        watch = contention.Watch(self.workers)
+        watch = self._watches.pop(key, None) or contention.Watch(self.workers)
         choice = measure()
         return cache.publish(key, choice, provisional=watch.was_busy())

@@ -24,7 +24,7 @@ Proceed = Callable[[Any, Args, Kwargs], Any]
 Wrapper = Callable[[Proceed, Any, Args, Kwargs], Any]
 
 # These only make a call faster, so a call in which they find nothing to do may go past them.
-_OPTIONAL = {Order.TIMING, Order.GRAPH, Order.CHANNELS_LAST, Order.KERNELS}
+_OPTIONAL = {Order.TIMING, Order.BACK_OFF, Order.GRAPH, Order.CHANNELS_LAST, Order.KERNELS}
 _MOST_KINDS = 1000
 
 
@@ -153,6 +153,11 @@ class Calls:
         finally:
             self.inside = before
 
+    @property
+    def is_optional(self) -> bool:
+        """Whether a model's call may go past all the wrappers."""
+        return self.models.has_only(_OPTIONAL)
+
     def is_compiled(self, module: nn.Module) -> bool:
         """Whether it holds compiled or scripted code, whose functions can't be intercepted."""
         return self._about(module).holds_compiled
@@ -173,25 +178,26 @@ class Calls:
         if not known.has_parameters:
             return _own_call(module, args, kwargs)
         if self.is_in_backward and (may_run_again() or torch_private.in_custom_backward()):
-            return self._passed(module, args, kwargs)  # checkpointing runs its layers again
+            return self.passed(module, args, kwargs)  # checkpointing runs its layers again
         if known.is_compiled:
             self.on_plain(module, "it is compiled or scripted")
-            return self._passed(module, args, kwargs)
+            return self.passed(module, args, kwargs)
         given = pytree.operands(args, kwargs) or pytree.tensors((args, kwargs))
         for tensor in (*given, *itertools.islice(module.parameters(), 1)):
             if not tensor.is_cpu:
                 self.on_plain(module, f"it or its input is on {tensor.device}, not the CPU")
-                return self._passed(module, args, kwargs)
+                return self.passed(module, args, kwargs)
         if not known.was_used:
             known.was_used = True
             self._hooks.on_use(module)
         kind, self.worked = kind_of(module, args, kwargs), False
         output = self.models.around(self.run)(module, args, kwargs)
-        if not self.worked and self.models.has_only(_OPTIONAL) and len(known.idle) < _MOST_KINDS:
+        if not self.worked and self.is_optional and len(known.idle) < _MOST_KINDS:
             known.idle.add(kind)
         return output
 
-    def _passed(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    def passed(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        """Calls it as plain would, with no wrapper around it or its layers."""
         try:
             self.passing = True
             return _own_call(module, args, kwargs)

@@ -34,6 +34,7 @@ class Order(enum.IntEnum):
     # A share of its recording goes down the rest of the list, with hooks of its own.
     SPLIT = enum.auto()
     COMPILE = enum.auto()
+    BACK_OFF = enum.auto()
     GRAPH = enum.auto()
     CHANNELS_LAST = enum.auto()
     SYNC_BATCH_NORM = enum.auto()

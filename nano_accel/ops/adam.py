@@ -41,8 +41,7 @@ def step_group(optimizer: Optimizer, group: Group, gather: Callable[..., Any]) -
     if not step_table.are_usual(group, options := _options(group)):
         return False
     if (table := step_table.of_group(optimizer, group, _STATE)) is None:
-        weights = (each for each in group["params"] if each.grad is not None)
-        if all(map(optimizer.state.get, weights)):
+        if all(optimizer.state.get(each) for each in group["params"] if each.grad is not None):
             return False
         gather(optimizer, {**group}, *([] for _ in range(6)))
         if (table := step_table.of_group(optimizer, group, _STATE)) is None:
@@ -68,7 +67,8 @@ def _step(
     idle: Sequence[IdleRows | None],
     masks: Sequence[Tensor | None],
 ) -> None:
-    for word, tensors in (IDLE_FLAGS, [each and each.flags for each in idle]), (MASK, masks):
+    flags = [None if each is None else each.flags for each in idle]
+    for word, tensors in (IDLE_FLAGS, flags), (MASK, masks):
         for row, each in enumerate(tensors):
             table.words[row * WORDS + word] = 0 if each is None else each.data_ptr()
     native_library.call("adam_step", table.words, table.rows, options)

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from nano_accel.autotune import Tuner, cache
 from nano_accel.distributed.comm.group import Group
 from nano_accel.engine.job import Job
+from nano_accel.hooks.chain import Order
+from nano_accel.passes.back_off import BackOff
 from nano_accel.passes.interface import Automatic
 
 
@@ -20,6 +22,8 @@ class Tuning(Automatic):
     def apply(self, job: Job) -> Iterator[str]:
         if job.group is not None and not job.group.alone and not job.tuner.workers:
             _agree(job.tuner, job.group)
+        if _may_back_off(job):
+            job.hooks.calls.models.add(Order.BACK_OFF, BackOff(job).call)
         at_once = job.tuner.fixed is None
         with job.tuner.measuring():
             try:
@@ -28,6 +32,13 @@ class Tuning(Automatic):
                 )
             finally:
                 job.report.tuned.update(job.tuner.choices)
+
+
+def _may_back_off(job: Job) -> bool:
+    """Not where workers must take one path, nor from what a flag has asked for."""
+    config = job.config
+    is_asked = config.precision == "int16" or config.channels_last is True or config.sparsity
+    return job.group is None and not job.is_a_share and not is_asked
 
 
 def _agree(tuner: Tuner, group: Group) -> None:

@@ -554,7 +554,7 @@ CLIP_WITH_NORM = "nn.utils.clip_grad._clip_grads_with_norm_"
 def guard_for(tensors: list[Tensor]) -> Callable[..., bool]:
     """It tells whether as many others have their types, dtypes, devices, sizes and strides."""
     sizes = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
-    check = torch._C._dynamo.guards.TensorGuards(*tensors, **sizes).check  # type: ignore[arg-type]
+    check = torch._C._dynamo.guards.TensorGuards(*tensors, **sizes).check
     count = len(tensors)
     return lambda *others: len(others) == count and check(*others)
 

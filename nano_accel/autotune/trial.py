@@ -1,0 +1,70 @@
+"""Decides whether a model runs faster with us or without, on the user's own steps.
+
+The two ways round differently, so the steps that take each must not depend on the clock. They
+follow from the step's number and from tuning choices, and a repeated run has its trial again.
+"""
+
+from __future__ import annotations
+
+import functools
+import statistics
+
+from nano_accel.autotune.tuner import Tuner
+
+ACCELERATED, PLAIN, IN_TURN = CHOICES = "accelerated", "plain", "both in turn"
+# Before each of these steps it decides, if one way is faster by that factor. The first decides
+# whether to try plain at all, and the last in any case.
+_MARGINS = {3: None, 4: 1.5, 7: 1.25, 15: 1.0}
+# A model that spends this share of its time in our kernels is not tried without them.
+_LEAST_IN_KERNELS = 0.5
+
+
+class Trial:
+    """For one model, in one mode, on inputs of about one size."""
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+        self.restart(0)
+
+    def restart(self, steps: int) -> None:
+        """`steps` is how many it has had before, as in a run that is resumed."""
+        self.steps, self.choice, self._decided = steps, IN_TURN, 0
+        # Seconds for each call of the model. The first step, which tunes, is left out.
+        self._times: dict[bool, list[float]] = {False: [], True: []}
+        self._in_kernels = 0.0
+
+    def is_plain(self, tuner: Tuner) -> bool:
+        """In the coming step."""
+        for step, margin in _MARGINS.items():
+            if self.choice != IN_TURN or step <= self._decided:
+                continue
+            key = f"{self.key}, step {step}"
+            if step > self.steps:
+                if self._decided:
+                    tuner.watch(key, CHOICES)
+                break
+            if not (self._times[margin is not None] or tuner.knows(key, CHOICES)):
+                self.steps = self._decided  # its measurements were made in another process
+                break
+            measure = functools.partial(self._measured, margin)
+            self.choice, self._decided = tuner.choose(key, CHOICES, measure), step
+        if self.choice == IN_TURN:
+            return self._decided > 0 and self.steps % 2 == 1
+        return self.choice == PLAIN
+
+    def add(self, is_plain: bool, seconds: float, in_kernels: float) -> None:
+        if self.steps:
+            self._times[is_plain].append(seconds)
+            self._in_kernels += in_kernels
+        self.steps += 1
+
+    def _measured(self, margin: float | None) -> str:
+        ours, plain = self._times[False], self._times[True]
+        if margin is None:
+            return ACCELERATED if self._in_kernels >= _LEAST_IN_KERNELS * sum(ours) else IN_TURN
+        ratio = statistics.median(plain) / statistics.median(ours or plain)
+        if ratio >= margin:
+            return ACCELERATED
+        # One sample of plain is enough to keep our way, but ours may still be warming up.
+        is_clear = ratio * margin < 1 and len(plain) > 1
+        return PLAIN if is_clear or margin == 1 else IN_TURN
