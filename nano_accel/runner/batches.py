@@ -20,14 +20,13 @@ class Outcome(NamedTuple):
     metrics: dict[str, float]
 
 
-def outcome(result: Any, batch: Any) -> tuple[Any, Outcome]:
+def outcome(result: Any, samples: float) -> tuple[Any, Outcome]:
     """The loss as `step` gave it, and all its values as numbers."""
     named = result if isinstance(result, Mapping) else {"loss": result}
     metrics = {name: _number(name, value) for name, value in named.items() if value is not None}
     if not metrics:
         raise ConfigError('step gave nothing.\nReturn the mean loss, or {"loss": ..., ...}.')
-    samples = metrics.pop("num_samples") if "num_samples" in metrics else _samples(batch)
-    return named.get("loss"), Outcome(samples, metrics)
+    return named.get("loss"), Outcome(metrics.pop("num_samples", samples), metrics)
 
 
 def means(outcomes: Iterable[Outcome]) -> dict[str, float]:
@@ -49,6 +48,17 @@ def checksum(batch: Any) -> int:
     return zlib.crc32(repr(thinned).encode())
 
 
+def shapes(batch: Any) -> list[tuple[int, ...]]:
+    """Of its tensors, arrays and lists. A nested tensor has only a length."""
+
+    def shape(array: Any) -> tuple[int, ...]:
+        if getattr(array, "is_nested", False):
+            return (array.size(0),)
+        return tuple(array.shape) if hasattr(array, "shape") else (len(array),)
+
+    return [shape(array) for array in _arrays(batch)]
+
+
 def _number(name: str, value: Any) -> float:
     try:
         return float(value.item() if isinstance(value, Tensor) else value)
@@ -60,15 +70,8 @@ def _number(name: str, value: Any) -> float:
         ) from None
 
 
-def _samples(batch: Any) -> int:
-    first = next(_arrays(batch), None)
-    if first is None:
-        return 1
-    return first.size(0) if isinstance(first, Tensor) else len(first)
-
-
 def _arrays(node: Any, depth: int = 0) -> Iterator[Any]:
-    """The tensors, arrays and lists of strings or numbers, each of which has an item a sample."""
+    """The tensors, arrays and lists of strings or numbers."""
     if hasattr(node, "ndim"):
         yield from [node] if node.ndim else []
     elif depth < _MAX_DEPTH:

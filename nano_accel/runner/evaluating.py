@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import nano_accel
-from nano_accel.runner import batches, feed
+from nano_accel.runner import batches, counting, feed
 from nano_accel.runner.batches import Outcome
 from nano_accel.runner.callbacks import Hooks
 from nano_accel.runner.train_step import Step
@@ -32,11 +32,12 @@ def evaluate(
     try:
         hooks.fire("on_eval_start")
         hooks.fire("on_eval_epoch_start")
-        remaining = iter(loader)
-        for run.batch in remaining:
+        remaining = counting.start(loader)
+        for item in remaining:
+            run.batch, samples = counting.unpack(item)
             hooks.fire("on_eval_batch_start")
             with torch.no_grad():
-                _, own = batches.outcome(step(run.model, run.batch), run.batch)
+                _, own = batches.outcome(step(run.model, run.batch), samples)
             # In the loader's order, and without a worker that only fills an uneven end.
             round_ = nano_accel.all_gather(own) if round_robin else [own]
             outcomes += round_

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 import nano_accel
 from nano_accel import ConfigError, NanoAccelWarning
 from nano_accel.checkpoint import RandomState
-from nano_accel.runner import batches
+from nano_accel.runner import batches, counting
 from nano_accel.system import random_state
 
 END: Any = object()
@@ -78,7 +78,7 @@ def warm_up(loader: Any) -> None:
     """Persistent processes draw a seed only when they start, which the saved run had done."""
     if _is_persistent(loader):
         with random_state.kept(loader):
-            iter(loader)
+            counting.start(loader)
 
 
 def _is_persistent(loader: Any) -> bool:
@@ -98,6 +98,8 @@ class Feed:
         round_robin = own_batches and isinstance(loader, DataLoader)
         self._stride = nano_accel.world_size() if round_robin else 1
         self._read = 0
+        # Of the batch that was read last.
+        self.samples = 0
 
     def resume(self, is_where_it_was: bool) -> None:
         """Goes to the saved place by reading up to it, since no sampler's state can be saved."""
@@ -156,17 +158,20 @@ class Feed:
         for name in ("sampler", "batch_sampler", "dataset"):
             if set_epoch := getattr(getattr(self._loader, name, None), "set_epoch", None):
                 set_epoch(self._position.epoch)
-        rest = iter(self._loader)
+        rest = counting.start(self._loader)
         # Where the first round is uneven, a worker without a batch waits here for the all-gather.
         first = list(itertools.islice(rest, 1))
         self._batches = itertools.chain(first, rest)
         if rest is self._loader:
             self._loader = self._batches
-        return self._whole_length, nano_accel.all_gather(batches.checksum(first))[0]
+        checksum = batches.checksum([counting.unpack(item)[0] for item in first])
+        return self._whole_length, nano_accel.all_gather(checksum)[0]
 
     def next(self) -> Any:
-        batch = next(self._batches, END)
-        self._read += batch is not END
+        if (item := next(self._batches, END)) is END:
+            return END
+        self._read += 1
+        batch, self.samples = counting.unpack(item)
         return batch
 
     def is_over(self, was_uneven: bool) -> bool:

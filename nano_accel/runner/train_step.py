@@ -45,11 +45,11 @@ class TrainStep:
         self._run.batch = batch
         self._hooks.fire("on_train_batch_start")
         if isinstance(self._optimizer, torch.optim.LBFGS):
-            outcomes = self._search(batch)
+            outcomes = self._search(batch, feed.samples)
         else:
             self._optimizer.zero_grad()
             if self._settings.grad_accum_steps == 1:
-                loss, _, outcomes = self._forward(batch)
+                loss, _, outcomes = self._forward(batch, feed.samples)
                 self._backward(loss)
             else:
                 outcomes = self._accumulate(batch, feed)
@@ -63,9 +63,9 @@ class TrainStep:
         metrics = {"loss": 0.0} | batches.means(outcomes)
         return Outcome(sum(each.samples for each in outcomes), metrics)
 
-    def _forward(self, batch: Any) -> tuple[Tensor, Outcome, list[Outcome]]:
+    def _forward(self, batch: Any, samples: int) -> tuple[Tensor, Outcome, list[Outcome]]:
         """The loss, this worker's outcome, and those of all the batches in this round."""
-        loss, own = batches.outcome(self.step(self._run.model, batch), batch)
+        loss, own = batches.outcome(self.step(self._run.model, batch), samples)
         if not isinstance(loss, Tensor) or not loss.requires_grad:
             raise ConfigError(
                 "step gave no loss that has a gradient.\nReturn the loss as a tensor, alone or "
@@ -94,7 +94,7 @@ class TrainStep:
         group: list[Outcome] = []
         limit, guess = self._settings.grad_accum_steps, 0.0
         for number in range(1, limit + 1):
-            loss, own, outcomes = self._forward(batch)
+            loss, own, outcomes = self._forward(batch, feed.samples)
             group += outcomes
             guess = guess or limit * (sum(each.samples for each in outcomes) or 1)
             with nano_accel.no_sync():
@@ -116,13 +116,13 @@ class TrainStep:
                     gradient.mul_(guess / total)
         return group
 
-    def _search(self, batch: Any) -> list[Outcome]:
+    def _search(self, batch: Any, samples: int) -> list[Outcome]:
         """LBFGS computes the loss as often as it likes. The first is the step's."""
         seen: list[list[Outcome]] = []
 
         def closure() -> float:
             self._optimizer.zero_grad()
-            loss, _, outcomes = self._forward(batch)
+            loss, _, outcomes = self._forward(batch, samples)
             loss.backward()
             self._clip()
             seen.append(outcomes)
