@@ -2,11 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-IPEX := .venv-ipex
+LIBRARY_REQUIREMENTS := benchmarks/jobs/library/requirements.txt
 # Each takes a run of neighbouring tests, which share their warm workers.
 PYTEST := pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install native wheel demo test test-all lint benchmark install-ipex test-ipex
+.PHONY: install native wheel demo test test-all lint benchmark
+.PHONY: install-ipex install-peers install-library test-ipex
 
 install: $(INSTALLED) native
 
@@ -44,16 +45,27 @@ lint: install
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
-benchmark: install
-	$(BIN)/pip install --quiet --editable ".[peers]"
-	$(BIN)/python -m benchmarks --contenders all
+benchmark: install install-ipex install-peers install-library
+	$(BIN)/python -m benchmarks run
+	$(BIN)/python -m benchmarks publish
 
-install-ipex: $(IPEX)/.installed
+# Each of these pins a torch of its own, or is too large for the development environment.
+.venv-ipex/.installed: PACKAGES = --editable ".[ipex,test]"
+.venv-peers/.installed: PACKAGES = --editable ".[peers]"
+.venv-library/.installed: PACKAGES = --editable . --requirement $(LIBRARY_REQUIREMENTS)
+.venv-library/.installed: $(LIBRARY_REQUIREMENTS)
 
-$(IPEX)/.installed: setup.cfg | native
-	$(PYTHON) -m venv $(IPEX)
-	$(IPEX)/bin/pip install --quiet --editable ".[ipex,test]"
+.venv-%/.installed: setup.cfg | native
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(PACKAGES)
 	touch $@
 
+install-ipex: .venv-ipex/.installed
+
+install-peers: .venv-peers/.installed
+
+install-library: .venv-library/.installed
+	.venv-library/bin/python -m benchmarks.jobs.library.pretrained
+
 test-ipex: install-ipex
-	$(IPEX)/bin/python -m $(PYTEST)
+	.venv-ipex/bin/python -m $(PYTEST)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from operators import image
 
-from benchmarks import balance
+from benchmarks.studies import balance
 from nano_accel.ops import attention
 from nano_accel.ops.convolution import Convolution
 from nano_accel.ops.convolution_algorithms import ConvShape, Int16Winograd, Side

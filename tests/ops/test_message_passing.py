@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from benchmarks.operators import aggregate_in_pytorch as in_pytorch
+from benchmarks.studies.operators import aggregate_in_pytorch as in_pytorch
 from nano_accel.ops import message_passing
 from nano_accel.ops.message_passing import aggregate, fits
 from nano_accel.system.patching import patched

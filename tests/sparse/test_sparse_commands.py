@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import sparsity
+from benchmarks.studies import sparsity
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 pytestmark = pytest.mark.skipif(
@@ -28,5 +28,5 @@ def test_the_benchmark_gives_every_figure(monkeypatch, capsys):
     monkeypatch.setattr(sparsity, "_INFERENCE_BATCHES", (256,))
     sparsity.main(["--workloads", "mlp", "--rounds", "1", "--steps", "1", "--sparsities", "0.9"])
     rows = [line.split("|")[2:-1] for line in capsys.readouterr().out.splitlines() if "mlp" in line]
-    assert [*map(len, rows)] == [2, 2, 6, 3]
+    assert [*map(len, rows)] == [2, 2, 3]
     assert all(float(cell) > 0 for row in rows for cell in row)

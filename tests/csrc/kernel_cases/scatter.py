@@ -1,6 +1,6 @@
 import torch
 
-from benchmarks.operators import aggregate_in_pytorch
+from benchmarks.studies.operators import aggregate_in_pytorch
 from kernel_cases.comparison import with_gradients
 from nano_accel.ops import message_passing
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from benchmarks import soak
-from benchmarks.soak_caller import STEPS
+from benchmarks.studies import soak
+from benchmarks.studies.soak_caller import STEPS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 

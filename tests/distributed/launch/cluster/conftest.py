@@ -1,6 +1,5 @@
+import hosts_network
 import pytest
-
-from benchmarks import hosts_network
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""Who is timed: nano_accel, and its peers at their best."""

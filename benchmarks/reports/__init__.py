@@ -1,0 +1,1 @@
+"""The stored results, and the tables and the chart that are made from them."""
