@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 from nano_accel import report
-from nano_accel.distributed.ddp import round_robin
+from nano_accel.distributed.ddp import renormed_rows, round_robin
 from nano_accel.distributed.ddp.gradient_sync import GradientSync
 from nano_accel.distributed.split import replicas, sync_batch_norm
 from nano_accel.distributed.split.data_parallel import DataParallel
@@ -99,6 +99,8 @@ class WholeBatches(DataParallel):
 
     def _call(self, proceed: Proceed, module: Any, args: Args, kwargs: Kwargs, modules: Any) -> Any:
         calls = self.job.hooks.calls
+        if not self.group.alone and any(map(renormed_rows.is_rewritten, modules)):
+            proceed = functools.partial(self._renorming, proceed)
         normalises = any(hasattr(inner, "running_mean") for inner in modules)
         if self.group.alone or not (normalises and self.job.config.sync_batchnorm):
             return proceed(module, args, kwargs)
@@ -106,6 +108,11 @@ class WholeBatches(DataParallel):
             self._warn_of_own_statistics("compiled code")
         normalise = functools.partial(self._normalise, sync_batch_norm.layer_names(modules))
         with calls.functions.adding(Order.SYNC_BATCH_NORM, normalise):
+            return proceed(module, args, kwargs)
+
+    def _renorming(self, proceed: Proceed, module: Any, args: Args, kwargs: Kwargs) -> Any:
+        lookup = functools.partial(renormed_rows.over_workers, self.group, self.job.join)
+        with self.job.hooks.calls.functions.adding(Order.DATA_PARALLEL, lookup):
             return proceed(module, args, kwargs)
 
     def _normalise(
