@@ -113,3 +113,92 @@ def test_pytorchs_convolution_gives_nhwc_too(as_plain, monkeypatch, channels):
     model = nn.Sequential(nn.Conv2d(channels, 16, 3), nn.MaxPool2d(2))
     report = as_plain(learn, model, torch.randn(2, channels, 8, 8))
     assert "pooling" in report.operators  # ours takes only NHWC
+
+
+def kept_bias(x, table, keep):
+    return (x @ x.mT * 0.3 + keep(table + torch.ones(10, 10).triu(1))).softmax(-1) @ x
+
+
+def kept_filled_bias(x, table, keep):
+    bias = keep((table * 2).masked_fill(torch.ones(10, 10).triu(1).bool(), -1e4))
+    return F.scaled_dot_product_attention(x, x, x, keep(bias.clone()))
+
+
+def kept_scores(x, table, keep):
+    scores = keep(keep(keep(x @ keep(x.mT)) / 3) + table)
+    scores = keep(scores.masked_fill(torch.ones(10, 10).triu(1).bool(), -math.inf))
+    return keep(F.dropout(keep(scores.softmax(-1)), 0.2)) @ x
+
+
+def kept_heads(x, table, keep):
+    key = keep(keep(keep(x[:, :1].tanh()[:, :, None]).expand(-1, -1, 2, -1, -1)).reshape(x.shape))
+    return F.scaled_dot_product_attention(x, key, key, table)
+
+
+def kept_halves(x, table, keep):
+    return x * table[0, 0, :8] + keep(torch.cat([keep(-keep(x[..., 4:])), keep(x[..., :4])], -1))
+
+
+def kept_low_rank(x, table, keep):
+    hidden = keep(keep(F.dropout(x, 0.2)) @ table[0, :8, :2])
+    return keep(keep(hidden @ table[1, :2, :8]) * 0.3) + x
+
+
+def kept_messages(x, table, keep):
+    source, target = torch.arange(20).view(2, 10) % 3
+    messages = keep(keep(x[source]) * table[0, :, :1, None, None])
+    return torch.zeros(x.shape).index_add(0, target, messages)
+
+
+def kept_images(x, table, keep):
+    y = keep(F.conv2d(keep(F.pad(x, (0, 2, 1, 1))), table[:, :6, :3].reshape(2, 2, 3, 3)))
+    return keep(keep(F.batch_norm(y, None, None, training=True)) + x).relu()
+
+
+def kept_epilogue(x, table, keep):
+    return keep(keep(keep(x.flatten(0, 2) @ table[0, :8, :8]).view(x.shape)).tanh()) + x
+
+
+class Keeping(nn.Module):
+    """Returns one of the values in between too: the one that is offered in turn `turn`."""
+
+    def __init__(self, function, turn):
+        super().__init__()
+        self.function, self.turn = function, turn
+        self.table = nn.Parameter(torch.randn(2, 10, 10) / 3)
+
+    def forward(self, x):
+        offered = []
+        output = self.function(x * 1.5, self.table, lambda each: offered.append(each) or each)
+        return output * 2, offered[self.turn % len(offered)]
+
+
+@pytest.mark.parametrize("turn", range(7))
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(kept_bias, kept_filled_bias, kept_scores, kept_heads, kept_halves, kept_low_rank),
+        *(kept_messages, kept_images, kept_epilogue),
+    ],
+)
+def test_a_value_that_python_holds_gets_its_gradient(as_plain, function, turn):
+    def gradients(model, x):
+        output, kept = model(x)
+        return torch.autograd.grad(output.square().sum() / 100, [kept, x, model.table])
+
+    x = torch.randn(3, 2, 10, 8, requires_grad=True)
+    assert "graph" in as_plain(gradients, Keeping(function, turn), x).uses
+
+
+@pytest.mark.parametrize("queries", [1, 10])
+@pytest.mark.parametrize(
+    "then", [lambda y, x: y @ x.mT, lambda y, x: y @ x[0, 0, :2].T @ x[0, 0, :2]]
+)
+def test_attention_with_dropout_is_not_taken_for_dropout(as_plain, monkeypatch, queries, then):
+    monkeypatch.setattr("nano_accel.graph.rewrites.attention._FEWEST_QUERIES", 8)
+
+    def glimpse(x, weight):
+        x = x * weight
+        return then(F.scaled_dot_product_attention(x[:, :, :queries], x, x, dropout_p=0.2), x) / 30
+
+    assert "graph" in as_plain(learn, Written(glimpse, ()), torch.randn(3, 2, 10, 8)).uses

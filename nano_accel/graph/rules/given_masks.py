@@ -26,7 +26,7 @@ def attention(
     dropout_p: float,
     is_causal: bool,
     *,
-    kept: Tensor,
+    kept: Tensor | None,
     **options: Any,
 ) -> Tensor:
     """As PyTorch's math path."""
@@ -42,4 +42,4 @@ def attention(
     if attn_mask is not None and attn_mask.dtype is torch.bool:
         attn_mask = torch.where(attn_mask, 0, -math.inf).to(scores.dtype)
     weights = torch_private.safe_softmax(scores if attn_mask is None else scores + attn_mask)
-    return dropout(weights, kept, dropout_p) @ value
+    return (weights if kept is None else dropout(weights, kept, dropout_p)) @ value

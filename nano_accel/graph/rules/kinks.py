@@ -23,12 +23,12 @@ _KINKS = 0, -1, 1, -3, 3, 6
 _LANES = 64
 
 
-def agreeing(builds: Sequence[Build], function: Any, site: Site) -> Build | None:
-    """The first that has the values and gradients of `function`, with the site's options."""
+def agreeing(builds: Sequence[Build], site: Site) -> Build | None:
+    """The first that has the values and gradients of the site's function."""
     if len(site.tensors) > 1 or not site.args or site.args[0] is not site.tensors[0]:
         return None
-    named = tuple(each for each in site.kwargs.items() if each[0] != "inplace")
-    return next((each for each in builds if _agrees(each, function, site.args[1:], named)), None)
+    call = site.function, site.args[1:], tuple(site.kwargs.items())
+    return next((each for each in builds if _agrees(each, *call)), None)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -39,7 +39,8 @@ def _agrees(build: Build, function: Any, args: Any, named: Any) -> bool:
     x = torch.tensor(points * _LANES, dtype=torch.float32, device="cpu", requires_grad=True)
     ones = torch.ones_like(x)
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_same, _same):
-        expected = function(x, *args, **kwargs)
+        expected = function(x.clone(), *args, **kwargs)
+    kwargs.pop("inplace", None)
     with torch.no_grad():
         slopes = expected.grad_fn(ones)  # a backward pass would compute what has been recorded
         kernel = Pointwise(build(load(0), *args, **kwargs), x.shape, [0])

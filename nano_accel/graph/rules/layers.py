@@ -118,7 +118,7 @@ def _attention(
         "scale": scale,
         "enable_gqa": enable_gqa,
     }
-    plain = functools.partial(_with_dropout if dropout_p else _without_dropout, rest)
+    plain = functools.partial(_by_flash if is_flash else _by_math, rest)
     call = Call("attention", "attention", meta, plain, options)
     if is_flash and call.output.requires_grad:
         call.saves = [OUTPUT, *(n for n, each in enumerate(operands) if each.is_floating_point())]
@@ -152,14 +152,18 @@ def _stand_in(tensor: Tensor | None) -> Tensor | None:
     return own.requires_grad_(tensor.requires_grad)
 
 
-def _without_dropout(options: dict[str, Any], *operands: Any) -> Tensor:
+def _by_flash(options: dict[str, Any], *operands: Any) -> Tensor:
     return F.scaled_dot_product_attention(*operands, **options)
 
 
-def _with_dropout(options: dict[str, Any], *operands: Tensor) -> Tensor:
-    """The last operand is the mask that has been drawn."""
-    query, key, value, *mask, kept = operands
-    return given_masks.attention(query, key, value, (*mask, None)[0], kept=kept, **options)
+def _by_math(options: dict[str, Any], *operands: Tensor) -> Tensor:
+    """In another layout PyTorch might take its flash kernel, which treats infinities otherwise.
+
+    With dropout, the last operand is the mask that has been drawn.
+    """
+    query, key, value, *others = operands
+    kept = others.pop() if options["dropout_p"] else None
+    return given_masks.attention(query, key, value, (*others, None)[0], kept=kept, **options)
 
 
 def _cross_entropy(

@@ -26,19 +26,33 @@ def asked(
     The last `whole` dimensions keep their sizes. Without a shape, the result has those that the
     function makes of them, after the first tensor's others.
     """
-    small = [_miniature(each, whole) for each in tensors]
-    is_cast = torch.is_autocast_enabled("cpu")  # the answer is kept for calls without it
-    exact = torch.autocast("cpu", enabled=False) if is_cast else contextlib.nullcontext()
-    with exact, noting_saved() as saved:
-        output = function(*small)
+    with noting_saved() as saved:
+        small, output = _tried(function, tensors, whole)
     if type(output) is not Tensor or output.dtype is not torch.float32 or not output.numel():
         raise TypeError("it gives no float32 values")
     if shape is None:
         leading = output.dim() - whole
         shape = *tensors[0].shape[:leading], *output.shape[leading:]
-    strides = _enlarged(output, tuple(shape), zip(small, tensors, strict=True))
+    strides = _enlarged(output, tuple(shape), small, tensors)
     meta = Meta(torch.Size(shape), strides, output.dtype, output.requires_grad)
     return meta, places_of(saved, small, output)
+
+
+def strides_of(
+    function: Callable[..., Tensor], tensors: Sequence[Tensor], shape: Sequence[int], whole: int
+) -> tuple[int, ...]:
+    """As `asked`, for a result of any dtype."""
+    small, output = _tried(function, tensors, whole)
+    return _enlarged(output, tuple(shape), small, tensors)
+
+
+def _tried(
+    function: Callable[..., Tensor], tensors: Sequence[Tensor], whole: int
+) -> tuple[list[Tensor], Tensor]:
+    small = [_miniature(each, whole) for each in tensors]
+    is_cast = torch.is_autocast_enabled("cpu")  # the answer is kept for calls without it
+    with torch.autocast("cpu", enabled=False) if is_cast else contextlib.nullcontext():
+        return small, function(*small)
 
 
 def _inner_first(tensor: Tensor) -> list[int]:
@@ -67,12 +81,12 @@ def _miniature(tensor: Tensor, whole: int) -> Tensor:
 
 
 def _enlarged(
-    output: Tensor, shape: tuple[int, ...], operands: Iterator[tuple[Tensor, Tensor]]
+    output: Tensor, shape: tuple[int, ...], minis: Sequence[Tensor], tensors: Sequence[Tensor]
 ) -> tuple[int, ...]:
     order = _inner_first(output)[::-1]
     if output.stride() == dense_strides(output.shape, order):
         return dense_strides(shape, order)
-    for small, real in operands:
+    for small, real in zip(minis, tensors, strict=True):
         if (small.shape, small.stride(), real.shape) == (output.shape, output.stride(), shape):
             return real.stride()
     raise ValueError("it is neither dense nor like an operand")

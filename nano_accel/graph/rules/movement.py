@@ -30,8 +30,9 @@ def _reshape(site: Site, x: Tensor, *_: Any, **__: Any) -> Any:
     if output is x:
         return SAME
     shape, name, is_view = output.shape, site.function.__name__, _shares_memory(x, output)
-    call = Call("reshape", name, _meta_of(output), lambda x: x.reshape(shape), is_view=is_view)
-    return site.signature(call, [x])
+    # These work in any layout, and give a dimension of one value another stride than `reshape`.
+    plain = site.bound() if name.endswith("squeeze") else lambda x: x.reshape(shape)
+    return site.signature(Call("reshape", name, _meta_of(output), plain, is_view=is_view), [x])
 
 
 def copy(site: Site, x: Tensor, meta: Meta) -> Signature:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nano_accel.graph.nodes import Call, Meta
+from nano_accel.graph.nodes import OUTPUT, Call, Meta
 from nano_accel.graph.rules import given_masks, kinks, signature
 from nano_accel.graph.rules.miniatures import asked
 from nano_accel.graph.rules.signature import SAME, Rule, Signature, Site, are_floats, spelled
@@ -99,13 +99,20 @@ def _pointwise(build: Any, twin: Any, site: Site, *_: Any, **kwargs: Any) -> Sig
             return None
         meta = meta._replace(strides=tensors[0].stride())
     plain = site.bound(twin, ["inplace"])
+    if in_place and OUTPUT in saves and OUTPUT not in asked(plain, tensors, shape)[1]:
+        plain = functools.partial(_on_a_copy, site.bound())
     call = Call("other", site.function.__name__.strip("_"), meta, plain, saves=saves)
     if isinstance(build, list):
-        build = kinks.agreeing(build, twin or site.function, site)
+        build = kinks.agreeing(build, site)
     if build is not None and all(each.dtype in _LOADABLE for each in tensors):
         _give_expression(call, site.bound(build, ["inplace"]), len(tensors))
     starts = is_large(meta) and meta.requires_grad and call.kind == "pointwise" and not in_place
     return site.signature(call, tensors, starts=starts, in_place=in_place)
+
+
+def _on_a_copy(function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
+    """For one such as `elu_`, whose backward reads its result where its twin's reads `x`."""
+    return function(x.clone(), *others)
 
 
 def _give_expression(call: Call, build: Callable[..., Any], count: int) -> None:

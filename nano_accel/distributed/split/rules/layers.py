@@ -71,6 +71,7 @@ def _convolution(site: Site, input: Tensor, weight: Tensor, *_: Any, **__: Any) 
 
 def _by_image(site: Site, input: Tensor, *_: Any, **__: Any) -> list[Axis] | None:
     """Without a batch, the first dimension has the channels, which these don't mix either."""
+    site.ask_for_strides(input.dim() - 1)
     return [site.axis({input: 0}, 0)] if len(site.tensors) == 1 else None
 
 
@@ -79,6 +80,7 @@ def _of_images(site: Site, input: Tensor, *_: Any, **__: Any) -> list[Axis] | No
 
 
 def _by_sample(site: Site, input: Tensor, *_: Any, **__: Any) -> list[Axis] | None:
+    site.ask_for_strides(input.dim() - 1)
     return _leading(site, 1, input) if input.dim() > 1 else None
 
 

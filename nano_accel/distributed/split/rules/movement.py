@@ -91,6 +91,7 @@ def _roll(site: Site, input: Tensor, shifts: Any, dims: Any = None) -> list[Axis
 
 
 def _pad(site: Site, input: Tensor, pad: Sequence[int], *_: Any, **__: Any) -> list[Axis]:
+    site.ask_for_strides(len(pad) // 2)
     return site.aligned(input, but=range(-(len(pad) // 2), 0))
 
 

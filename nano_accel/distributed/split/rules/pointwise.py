@@ -36,6 +36,7 @@ def _pointwise(site: Site, *_: Any, **kwargs: Any) -> list[Axis] | None:
     weights = [each for each in site.tensors if site.is_weight(each)]
     site.starts = not site.in_place and 0 < len(weights) < len(site.tensors)
     site.starts &= all(each.dim() < site.result.dim() or len(each) == 1 for each in weights)
+    site.ask_for_strides()
     return site.aligned()
 
 

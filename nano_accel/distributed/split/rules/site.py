@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from nano_accel.distributed.split.operation import Axis, Mode, Operation, Slot
 from nano_accel.graph.nodes import Call, Meta
-from nano_accel.graph.rules import Signature, miniatures
+from nano_accel.graph.rules import Signature, miniatures, signature
 from nano_accel.system import pytree, torch_private
 
 # It takes the site, and then the function's own arguments, and gives the axes. None, or any
@@ -35,6 +35,7 @@ class Site:
         self.kind, self.starts, self.macs = "other", False, 0
         self.writes: Sequence[Tensor] = ()
         self._saved: list[Tensor] = []
+        self._strides: tuple[int, ...] | None = None
         self.prepare: Callable[..., list[Tensor] | None] | None = None
 
     def _faked(self, tensor: Tensor) -> Tensor:
@@ -68,6 +69,17 @@ class Site:
     def call_instead(self, function: Any, *args: Any, **kwargs: Any) -> None:
         self.runs = function, args, kwargs
 
+    def ask_for_strides(self, whole: int = 0) -> None:
+        """For a function whose CPU kernel may lay its result out otherwise than its fake one does.
+
+        It works on the last `whole` dimensions.
+        """
+        if isinstance(self.result, Tensor) and not self.in_place:
+            function = signature.Site(self.function, self.args, self.kwargs, ()).bound()
+            with torch_private.unobserved():
+                given = function, self.tensors, self.result.shape, whole
+                self._strides = miniatures.strides_of(*given)
+
     def axis(self, dims: Mapping[Tensor | None, int], *outputs: int) -> Axis:
         """An operand that is broadcast along it is needed whole."""
         length, places = self.outputs[0].shape[outputs[0]], {id(t): d for t, d in dims.items()}
@@ -91,13 +103,16 @@ class Site:
             raise TypeError("it is empty, or on another device")
         places = {id(each): place for place, each in enumerate(operands)}
         args, kwargs = pytree.map_tensors(lambda each: Slot(places[id(each)]), arguments)
+        outputs = [*map(Meta.of, self.outputs)]
+        if self._strides is not None:
+            outputs[0] = outputs[0]._replace(strides=self._strides)
         operation = Operation(
             function,
             args,
             kwargs,
             Mode.now(),
             tuple(map(Meta.of, operands)),
-            tuple(map(Meta.of, self.outputs)),
+            tuple(outputs),
             axes,
             self.kind,
             not self.in_place and torch_private.are_aliases(self.outputs[0], operands[0]),
