@@ -34,9 +34,12 @@ class Autocast:
         self._job, self._dtype = job, dtype
         self._fallback = Float32Fallback()
         self._loop = LoopMode(self._outside)
-        # What the running model call has made. None once a call has left a low-precision tensor
-        # behind, in an attribute or with a hook, where the loop may use it.
-        self._made: list[weakref.ref[Tensor]] | None = []
+        # What the running model call has made.
+        self._made: list[weakref.ref[Tensor]] = []
+        # The low-precision tensors that calls have left in an attribute or with a hook. Once
+        # there has been one, the loop may use it or what is computed from it.
+        self._left_behind: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._watches_loop = False
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
@@ -49,6 +52,7 @@ class Autocast:
         finally:
             self._loop.end()
             self._fallback.mirrors.end()
+            self._widen_kept_state()
 
     def _call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         if may_run_again():
@@ -58,7 +62,7 @@ class Autocast:
                 "instead."
             )
             return proceed(module, args, kwargs)
-        if self._made is None:
+        if self._watches_loop:
             torch_private.remove_function_mode(self._loop)
         try:
             # For each call: around the loop, autocast would keep its first copy of the weights.
@@ -75,10 +79,20 @@ class Autocast:
         return tensor.to(WIDER[tensor.dtype]) if is_ours else tensor
 
     def _watch_the_loop_if_needed(self) -> None:
-        if self._made is not None:
-            self._made = None if any(map(_is_left_behind, self._made)) else []
-        if self._made is None:
+        made, self._made = self._made, []
+        if left := [each() for each in filter(_is_left_behind, made)]:
+            self._left_behind.update({id(each): each for each in left})
+            self._watches_loop = True
+        if self._watches_loop:
             torch_private.add_outermost_function_mode(self._loop)
+
+    def _widen_kept_state(self) -> None:
+        """A later plain call would refuse it. What autograd still holds must keep its dtype."""
+        for tensor in [*self._left_behind.values()]:
+            if tensor.requires_grad or torch_private.native_owners(tensor) > 1:
+                continue
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = self._widened(tensor.data)
 
     def _intercepted(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         if may_run_again():
@@ -94,12 +108,11 @@ class Autocast:
     def _inside(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
         if function in _METADATA:
             return proceed(function, args, kwargs)
-        output, made = self._fallback.function(proceed, function, args, kwargs), self._made
-        if made is not None:
-            if isinstance(output, Tensor):
-                made.append(weakref.ref(output))
-            elif isinstance(output, (tuple, list)):
-                made += map(weakref.ref, pytree.operands((output,), {}))
+        output = self._fallback.function(proceed, function, args, kwargs)
+        if isinstance(output, Tensor):
+            self._made.append(weakref.ref(output))
+        elif isinstance(output, (tuple, list)):
+            self._made += map(weakref.ref, pytree.operands((output,), {}))
         return output
 
     def _outside(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -108,7 +121,7 @@ class Autocast:
         return self._fallback.function(proceed, function, args, kwargs)
 
     def _backward(self, proceed: backward.Proceed, request: backward.Request) -> Any:
-        if self._made is None or self._fallback.is_needed_in_backward:
+        if self._watches_loop or self._fallback.is_needed_in_backward:
             proceed = functools.partial(_within, LoopMode(self._outside), proceed)
         if self._job.hooks.calls.inside:  # autocast would mix the dtypes in PyTorch's formulas
             return _within(torch.autocast("cpu", enabled=False), proceed, request)

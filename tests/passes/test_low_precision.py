@@ -321,6 +321,19 @@ def test_the_loop_can_use_an_activation_that_the_model_keeps(both, precision, pr
     assert not torch.overrides.has_torch_function((torch.ones(1),))
 
 
+def test_a_recurrent_state_that_the_model_keeps_works_in_a_later_plain_call(precision):
+    def middle(model, h, x):
+        h = model.first(h + model.first(model.state)).tanh()
+        model.state = h.detach()
+        return h
+
+    model, x = Around(middle), torch.randn(8, 8)
+    model.state = torch.zeros(8, 8)
+    plain = copy.deepcopy(model)
+    accelerate(lambda: [model(x).sum().backward() for _ in range(2)], precision=precision)()
+    assert_near([[plain(x) for _ in range(3)][-1]], [model(x)])
+
+
 def test_the_loop_of_an_ordinary_model_is_not_intercepted(precision, every_pass_applies):
     @accelerate(precision=precision)
     def train(model, x):
