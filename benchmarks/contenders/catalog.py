@@ -17,6 +17,7 @@ class Contender:
     prepare: Callable[[Place, Loop], Epoch]
     # For a library job, whose loop can't be changed. None if the contender needs to change it.
     decorate: Callable[[Place, Any], Any] | None = None
+    load: Callable[[], object] | None = None  # slow set-up that serves every job
     bf16: bool = False
     several: bool = False  # it uses `--processes` processes
     launched: bool = False  # the benchmark starts each of them, as torchrun would
@@ -52,9 +53,11 @@ def _jax(place: Place, loop: Loop) -> Epoch:
 _FLOAT32_PEERS = {
     "plain": Contender(peers.plain, _unchanged),
     "tuned": Contender(peers.tuned, _unchanged, tuned=True),
-    "compile": Contender(peers.compiled, tuned=True),
-    "ipex": Contender(peers.ipex, environment="ipex", tuned=True),
-    "zentorch": Contender(peers.zentorch, environment="peers", tuned=True),
+    "compile": Contender(peers.compiled, load=peers.load_inductor, tuned=True),
+    "ipex": Contender(peers.ipex, load=peers.load_ipex, environment="ipex", tuned=True),
+    "zentorch": Contender(
+        peers.zentorch, load=peers.load_zentorch, environment="peers", tuned=True
+    ),
     "ddp": Contender(peers.tuned, several=True, launched=True, tuned=True),
 }
 # The best peer on a job is the fastest of these.
@@ -69,4 +72,7 @@ OURS = {
     "ours-n": _ours(several=True),
     "ours-n-forced": _ours(several=True, disable="tuning"),
 }
+# zentorch is made for inference, and some of its gradients are wrong. So its losses must follow
+# those of the peer that draws the same random numbers.
+MUST_FOLLOW = {"zentorch": "compile", "zentorch-bf16": "compile-bf16"}
 CONTENDERS = OURS | PEERS | {"jax": Contender(_jax, environment="peers")}

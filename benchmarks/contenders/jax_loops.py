@@ -82,6 +82,8 @@ def _array(tensor: Tensor) -> Array:
 def prepare(loop: Loop) -> Epoch:
     if type(loop.model) not in _LOOPS:
         raise ValueError("only the tiny loops are written in JAX")
+    # The loop reads each loss, so handing the step to another thread would only add to it.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     loss_of, optimizer = _LOOPS[type(loop.model)]
     learned: Weights = {}
     frozen: Weights = {}

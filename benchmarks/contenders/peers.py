@@ -70,18 +70,32 @@ def compiled(place: Place, loop: Loop, backend: str = "inductor") -> Epoch:
     return plain(place, loop._replace(model=torch.compile(loop.model, backend=backend)))
 
 
-def zentorch(place: Place, loop: Loop) -> Epoch:
-    """AMD's backend for `torch.compile`, which its import registers."""
+def load_inductor() -> None:
+    """Its imports, and its test of the compiler, would take seconds for each job."""
+    importlib.import_module("torch._inductor.compile_fx")
+    importlib.import_module("torch._inductor.cpu_vec_isa").pick_vec_isa()
+
+
+def load_zentorch() -> None:
     # It is made for inference, and would keep multiplying by the first step's weights.
     os.environ["ZENDNNL_MATMUL_WEIGHT_CACHE"] = "0"
     importlib.import_module("zentorch")
+    load_inductor()
+
+
+def zentorch(place: Place, loop: Loop) -> Epoch:
+    """AMD's backend for `torch.compile`, which its import registers."""
+    load_zentorch()
     return compiled(place, loop, "zentorch")
+
+
+def load_ipex() -> Any:
+    return importlib.import_module("intel_extension_for_pytorch")
 
 
 def ipex(place: Place, loop: Loop) -> Epoch:
     """It fuses the optimizer itself."""
-    import intel_extension_for_pytorch as extension
-
+    extension = load_ipex()
     Distribution.set_default_validate_args(False)
     if _gains_from_channels_last(place, loop):
         extension.enable_auto_channels_last()

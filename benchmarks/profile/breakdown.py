@@ -23,7 +23,7 @@ from torch._C._profiler import _RecordFunctionFast
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.profile import kinds
-from nano_accel.system import native_library
+from nano_accel.system import native_library, torch_private
 from nano_accel.system.patching import patched
 
 _CALL, _SAMPLE = "profile::call", "profile::sample "
@@ -59,6 +59,8 @@ def measure(call: Callable[[], object]) -> Breakdown:
 
     with (
         patched(native_library, "call", named_call),
+        # A user's profile gets PyTorch's operators in places. This one must see what is timed.
+        patched(torch_private, "is_profiled", lambda: False),
         profile(activities=[ProfilerActivity.CPU]) as profiler,
         _RecordFunctionFast(_CALL),
         _sampling() as samples,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from benchmarks.contenders.catalog import CONTENDERS, PEERS
+from benchmarks.contenders.catalog import CONTENDERS, MUST_FOLLOW, PEERS
 
 # Where memory holds only some at a time, the first of these take turns with each other.
 _FIRST = ("plain", "ours", "ours-auto", "ours-bf16", "tuned", "tuned-bf16", "compile")
@@ -18,6 +18,7 @@ def for_a_run(set_name: str, winners: Collection[str] | None, has_bf16: bool) ->
     peers = PEERS.keys() - {"plain-bf16"} if winners is None else winners
     last = "jax" if set_name == "tiny" else "ours-n"
     chosen = {"plain", "ours", "ours-auto", "ours-bf16", last, *peers}
+    chosen |= {leader for name, leader in MUST_FOLLOW.items() if name in chosen}
     ordered = (name for name in dict.fromkeys((*_FIRST, *CONTENDERS)) if name in chosen)
     return [name for name in ordered if has_bf16 or not CONTENDERS[name].bf16]
 

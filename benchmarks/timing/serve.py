@@ -102,12 +102,14 @@ def main(name: str, rank: int, processes: int, threads: int, jobs: Sequence[str]
     # Whatever a contender prints goes to stderr, and stays out of the answers.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    with contextlib.suppress(Exception):  # `build` meets it again, and reports it
+    with contextlib.suppress(Exception):  # a request meets it again, and reports it
         for job in jobs:
             if job in LIBRARY:
                 library.load(job)
             elif job in WORKLOADS:
                 importlib.import_module("benchmarks.jobs.workloads")
+        if load := CONTENDERS[name].load:
+            load()
     # Nothing is computed before this: OpenMP's threads don't survive a fork.
     while child := os.fork():
         if os.waitpid(child, 0)[1]:

@@ -7,13 +7,13 @@ import functools
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import psutil
 
-from benchmarks.contenders.catalog import CONTENDERS, OURS
+from benchmarks.contenders.catalog import CONTENDERS, MUST_FOLLOW, OURS
 from benchmarks.jobs.groups import GROUPS, LIBRARY
 from benchmarks.timing.result import COLD, Result, Row, difference
 from benchmarks.timing.team import Gap, Plan, Team
@@ -23,6 +23,8 @@ _PAUSE_SECONDS = 0.05
 # What one process may hold of a job.
 _BYTES = dict.fromkeys(GROUPS["text"], 3e9) | dict.fromkeys(GROUPS["vision"], 1.5e9)
 _BYTES_OF_A_SMALL_JOB = 0.3e9
+# A larger difference in the losses is more than rounding, even in bf16.
+_FURTHEST = 0.05
 
 
 def say(progress: str) -> None:
@@ -54,6 +56,8 @@ class Field:
 
     def row(self) -> Row:
         """Losses are compared with plain's, or with the tuned peer's where plain did not run."""
+        for name in astray(self._losses):
+            self._row[name] = Result(gap=f"its losses leave those of {MUST_FOLLOW[name]}")
         expected = self._losses.get("plain") or self._losses.get("tuned")
         for name, result in self._row.items():
             if expected and not result.gap:
@@ -112,6 +116,15 @@ class Field:
             self._row[team.name] = Result(gap=str(gap))
             self._row.pop(team.name + COLD, None)
             team.close()
+
+
+def astray(losses: Mapping[str, Sequence[float]]) -> list[str]:
+    """The contenders that did not train as the one that they must follow."""
+    return [
+        name
+        for name, leader in MUST_FOLLOW.items()
+        if losses.keys() >= {name, leader} and difference(losses[name], losses[leader]) > _FURTHEST
+    ]
 
 
 def heats(names: Sequence[str], room: float, processes: int) -> list[list[str]]:

@@ -33,7 +33,7 @@ def test_flops_are_counted_forward_and_backward(layer, shape, multiplications):
         (kinds.MATMULS, "native::fused_gemm mkldnn::_linear_pointwise native::gru_forward"),
         (kinds.MEMORY, "aten::copy_ aten::upsample_bilinear2d native::adam_step aten::tanh"),
         (kinds.MEMORY, "aten::index_select aten::select_backward native::run_program"),
-        (kinds.VIEWS, "aten::t aten::as_strided aten::empty_like aten::_unsafe_view"),
+        (kinds.VIEWS, "aten::t aten::as_strided aten::empty_like aten::resolve_conj"),
         (None, "Optimizer.step#Adam.step AddmmBackward0"),
     ],
 )

@@ -80,6 +80,12 @@ def test_a_difference_is_a_share_of_the_largest_value():
     assert difference([1], [1, 1]) == math.inf
 
 
+def test_zentorch_counts_only_where_it_trains_as_inductor_does():
+    losses = {"compile": [2, 1], "zentorch": [2, 1.5], "compile-bf16": [2, 1], "ddp": [9, 9]}
+    assert turns.astray(losses | {"zentorch-bf16": [2, 1.01]}) == ["zentorch"]
+    assert "compile" in lineup.for_a_run("tiny", {"zentorch"}, has_bf16=True)
+
+
 def test_a_heat_has_no_more_processes_than_there_is_room_for():
     names = ["plain", "ours", "ddp", "tuned", "ipex"]
     assert turns.heats(names, 3.5, 2) == [["plain", "ours"], ["ddp", "tuned"], ["ipex"]]
