@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from nano_accel.system.topological import postorder
 
-# These give one value for a row. `row_mean` adds up in float64, and divides by its number.
+# These give one value for a row. `row_mean` divides the sum by its number.
 REDUCTIONS = "row_sum", "row_mean", "row_max"
 
 

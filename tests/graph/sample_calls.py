@@ -14,8 +14,10 @@ from torch import Tensor, nn
 
 from nano_accel.system import pytree
 
-# Kinks, bounds, ties and exact quotients.
-_EDGES = -6, -3, -1, -0.5, 0, 0, 0.1, 1, 1, 3, 6, 41, 82, 41 * 7
+# Kinks, bounds and ties.
+_EDGES = -6, -3, -1, -0.5, 0, 0, 0.1, 1, 1, 3, 6
+# For exact quotients. Modules get none, since a deep one would only magnify its rounding.
+_MULTIPLES = 41, 82, 41 * 7
 
 
 def _in_order(x, source, destination):
@@ -75,12 +77,12 @@ class _Model(nn.Module):
 
 def outcome_of(sample, setting, report=None, dtype=torch.float32):
     """`report` is that of the accelerated block around this, if there is one."""
-    found, function = Outcome(), sample.function
+    found, function, edges = Outcome(), sample.function, _EDGES + _MULTIPLES
     if isinstance(function, nn.Module):
-        function = copy.deepcopy(function)
+        function, edges = copy.deepcopy(function), _EDGES
         function = function.double() if dtype is torch.float64 else function
     torch.default_generator.manual_seed(1)  # much faster than seeding every device
-    given = _map_numbered(functools.partial(_leaf, setting, dtype), sample[1:])
+    given = _map_numbered(functools.partial(_leaf, setting, edges, dtype), sample[1:])
     with warnings.catch_warnings(), torch.set_grad_enabled(setting.use != "inferred"):
         warnings.filterwarnings("ignore", "(?!A nano_accel)")
         returned = _Model(functools.partial(_forward, function, setting, report, found))(given)
@@ -103,13 +105,13 @@ def _map_numbered(change, tree):
     return pytree.map_tensors(lambda x: change(next(places), x), tree)
 
 
-def _leaf(setting, dtype, place, tensor):
+def _leaf(setting, edges, dtype, place, tensor):
     if tensor.dtype is not torch.float32 or tensor.layout is not torch.strided:
         return copy.deepcopy(tensor.detach())  # which keeps an expanded index as it is
     values = tensor.detach()
     if tensor.requires_grad and setting.values != "given":
         is_infinite = setting.values == "infinite" and place == 0
-        edges = _EDGES + (math.nan, math.inf, -math.inf) * is_infinite
+        edges += (math.nan, math.inf, -math.inf) * is_infinite
         values = torch.tensor(edges)[torch.randint(len(edges), tensor.shape)]
     return values.to(dtype, copy=True).requires_grad_(tensor.requires_grad)
 

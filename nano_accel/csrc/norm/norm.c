@@ -210,10 +210,12 @@ void KERNEL(norm_statistics)(const void *input, long group_size, float *statisti
   // The sums are taken around a group's first value, so that equal values have no variance at all.
   for (long image = 0; image < shape.images; image++) {
     float *origin = memset(coefficient(n, image, MEAN), 0, n.row * sizeof(float));
-    for (long c = 0; c < shape.channels; c++) {
-      long first = image * shape.pixels * shape.channels + c - c % group_size;
-      float value = load_partial(input, first, 1, shape.bf16)[0];
-      origin[c] = __builtin_isfinite(value) ? value : 0;
+    long start = image * shape.pixels * shape.channels;
+    for (long first = 0; first < shape.channels; first += group_size) {
+      float value = load_partial(input, start + first, 1, shape.bf16)[0];
+      for (long c = first; c < first + group_size; c++) {
+        origin[c] = __builtin_isfinite(value) ? value : 0;
+      }
     }
   }
   reduce(n, input, NULL);

@@ -294,24 +294,24 @@ INLINE vfloat sum_of_row(const Tile *t, Register r, long row) {
   return reduce_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
-// The sum over `count`, in float64. So the mean of equal values is that value, and a norm of them
-// is zero however small its epsilon.
+// Most rows differ within their first vector, so this costs little.
+INLINE bool is_constant_row(const Tile *t, Register r, long row) {
+  vfloat first = splat(value_at(r, row, 0));
+  for (long j = 0; j < t->columns; j += LANES) {
+    if (any_bit((vuint)((vector_at(r, row, j) != first) & first_lanes(t->columns - j)))) {
+      return false;
+    }
+  }
+  return true;
+}
+
+// The sum over `count`. The mean of equal values must be that value, which a rounded sum would
+// miss: their norm is then zero, however small its epsilon.
 INLINE vfloat mean_of_row(const Tile *t, Register r, long row, float count) {
-  double sums[2][LANES] = {0};
-  long j = 0;
-  for (; j + 2 * LANES <= t->columns; j += 2 * LANES) {
-    add_widened(sums[0], vector_at(r, row, j));
-    add_widened(sums[1], vector_at(r, row, j + LANES));
+  if (is_constant_row(t, r, row)) {
+    return splat((double)value_at(r, row, 0) * t->columns / count);
   }
-  for (; j < t->columns; j += LANES) {
-    add_widened(sums[0], (vfloat)((vint)vector_at(r, row, j) & first_lanes(t->columns - j)));
-  }
-  double total = 0;
-#pragma omp simd reduction(+ : total)
-  for (int lane = 0; lane < LANES; lane++) {
-    total += sums[0][lane] + sums[1][lane];
-  }
-  return splat(total / count);
+  return sum_of_row(t, r, row) / count;
 }
 
 // It passes over NaNs.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nano_accel.graph.nodes import Call
 from nano_accel.graph.rules import signature
-from nano_accel.graph.rules.miniatures import asked
+from nano_accel.graph.rules.miniatures import Known, asked
 from nano_accel.graph.rules.signature import Rule, Signature, Site, are_floats, spelled
 from nano_accel.ops import fused_norm, interpolation, pooling
 
@@ -58,7 +58,7 @@ def _convolution(
         weight = weight if groups == 1 else weight[:, :1]
         return site.function(x, weight, bias, groups=groups, padding=int("transpose" not in name))
 
-    meta, saves = asked(simplest, site.tensors, shape)
+    meta, saves = asked(Known((site.function, groups), simplest), site.tensors, shape)
     options = {"settings": settings, "transposed": "transpose" in name}
     call = Call("convolution", name, meta, site.bound(), options, saves)
     starts = meta.numel // outputs * weight.numel() >= _FEWEST_MACS

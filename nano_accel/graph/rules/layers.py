@@ -43,7 +43,7 @@ def _product(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None, transpo
         return (linear.with_matrix if transposed else F.linear)(x, weight, bias)
 
     options = {"transposed": transposed, "macs": x.numel() * out}
-    meta, _ = asked(site.bound(), site.tensors, (*x.shape[:-1], out))
+    meta, _ = asked(site.known(), site.tensors, (*x.shape[:-1], out))
     call = Call("linear", "linear", meta, plain, options)
     is_kept = x.dim() == 2 or x.is_contiguous()  # otherwise a copy of it may be
     call.saves = [0] * (is_kept and signature.learns(weight)) + [1] * signature.learns(x)
@@ -61,7 +61,7 @@ def _matmul(site: Site, input: Tensor, other: Tensor) -> Any:
         return None
     if input.shape[:-2] != other.shape[:-2] or input.shape[-1] != other.shape[-2]:
         return None
-    meta, _ = asked(site.function, [input, other], (*input.shape[:-1], other.shape[-1]))
+    meta, _ = asked(site.known(), site.tensors, (*input.shape[:-1], other.shape[-1]))
     call = Call("matmul", name, meta, torch.matmul)
     for place, (own, partner) in enumerate(((input, other), (other, input))):
         is_kept = own.dim() == 3 or own.is_contiguous() or own.mT.is_contiguous()
@@ -153,7 +153,9 @@ def _stand_in(tensor: Tensor | None) -> Tensor | None:
 
 
 def _by_flash(options: dict[str, Any], *operands: Any) -> Tensor:
-    return F.scaled_dot_product_attention(*operands, **options)
+    """With a row's values apart in memory, PyTorch would take its math path."""
+    dense: Any = (x if x.stride(-1) == 1 else x.contiguous() for x in operands[:3])
+    return F.scaled_dot_product_attention(*dense, *operands[3:], **options)
 
 
 def _by_math(options: dict[str, Any], *operands: Tensor) -> Tensor:
@@ -182,7 +184,7 @@ def _cross_entropy(
     if target.dtype is not torch.int64 or reduction not in ("mean", "sum", "none"):
         return None
     shape, classes = target.shape if reduction == "none" else (), input.shape[1]
-    meta, _ = asked(site.bound(), site.tensors, shape)
+    meta, _ = asked(site.known(), site.tensors, shape)
     options = {"settings": (ignore_index, float(label_smoothing), reduction)}
     is_large = input.numel() >= _FEWEST_LOGITS
     call = Call(

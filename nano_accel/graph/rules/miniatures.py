@@ -6,7 +6,9 @@ Only a CPU kernel knows its result's strides: the meta device often has others.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -15,58 +17,63 @@ from nano_accel.graph.nodes import OUTPUT, Meta
 from nano_accel.ops.program import dense_strides
 
 
+@dataclasses.dataclass(frozen=True)
+class Known:
+    """A function of tensors. Its answers are kept, and serve every other that has the same key."""
+
+    key: Hashable
+    function: Callable[..., Tensor] = dataclasses.field(compare=False)
+
+    def __call__(self, *tensors: Tensor) -> Tensor:
+        return self.function(*tensors)
+
+
 def asked(
     function: Callable[..., Tensor],
     tensors: Sequence[Tensor],
     shape: Sequence[int] | None = None,
     whole: int = 0,
+    dtype: torch.dtype = torch.float32,
 ) -> tuple[Meta, list[int]]:
-    """The float32 result of that shape, and `Call.saves`. It raises for wrong arguments.
+    """The result of that shape, and `Call.saves`. It raises for wrong arguments or another dtype.
 
     The last `whole` dimensions keep their sizes. Without a shape, the result has those that the
     function makes of them, after the first tensor's others.
     """
-    with noting_saved() as saved:
-        small, output = _tried(function, tensors, whole)
-    if type(output) is not Tensor or output.dtype is not torch.float32 or not output.numel():
-        raise TypeError("it gives no float32 values")
+    small = tuple(_miniature(each, whole) for each in tensors)
+    output, saves = (_remembered if isinstance(function, Known) else _tried)(function, small)
+    if output.dtype is not dtype or not output.numel:
+        raise TypeError("it gives no values of that dtype")
     if shape is None:
-        leading = output.dim() - whole
+        leading = len(output.shape) - whole
         shape = *tensors[0].shape[:leading], *output.shape[leading:]
     strides = _enlarged(output, tuple(shape), small, tensors)
-    meta = Meta(torch.Size(shape), strides, output.dtype, output.requires_grad)
-    return meta, places_of(saved, small, output)
+    return output._replace(shape=torch.Size(shape), strides=strides), [*saves]
 
 
-def strides_of(
-    function: Callable[..., Tensor], tensors: Sequence[Tensor], shape: Sequence[int], whole: int
-) -> tuple[int, ...]:
-    """As `asked`, for a result of any dtype."""
-    small, output = _tried(function, tensors, whole)
-    return _enlarged(output, tuple(shape), small, tensors)
-
-
-def _tried(
-    function: Callable[..., Tensor], tensors: Sequence[Tensor], whole: int
-) -> tuple[list[Tensor], Tensor]:
-    small = [_miniature(each, whole) for each in tensors]
+def _tried(function: Callable[..., Tensor], small: Sequence[Meta]) -> tuple[Meta, list[int]]:
+    operands = [*map(_zeros, small)]
     is_cast = torch.is_autocast_enabled("cpu")  # the answer is kept for calls without it
-    with torch.autocast("cpu", enabled=False) if is_cast else contextlib.nullcontext():
-        return small, function(*small)
+    exact = torch.autocast("cpu", enabled=False) if is_cast else contextlib.nullcontext()
+    with exact, noting_saved() as saved:
+        output = function(*operands)
+    return Meta.of(output), places_of(saved, operands, output)
 
 
-def _inner_first(tensor: Tensor) -> list[int]:
+_remembered = functools.lru_cache(maxsize=4096)(_tried)
+
+
+def _inner_first(sizes: Sequence[int], strides: Sequence[int]) -> list[int]:
     """A dimension of one value has the stride of the next outer one."""
-    sizes, strides = tensor.shape, tensor.stride()
     return sorted(range(len(sizes)), key=lambda dim: (strides[dim], sizes[dim] > 1, -dim))
 
 
-def _miniature(tensor: Tensor, whole: int) -> Tensor:
-    """At most two zeros along each dimension, in the same order and with the same gaps."""
+def _miniature(tensor: Tensor, whole: int) -> Meta:
+    """At most two values along each dimension, in the same order and with the same gaps."""
     sizes, real = tensor.shape, tensor.stride()
     shape = [size if dim >= len(sizes) - whole else min(size, 2) for dim, size in enumerate(sizes)]
     strides, end, own_end = [0] * len(shape), 1, 1
-    for dim in _inner_first(tensor):
+    for dim in _inner_first(sizes, real):
         if real[dim] >= end:
             strides[dim] = own_end + (real[dim] > end)
             end, own_end = real[dim] * max(sizes[dim], 1), strides[dim] * max(shape[dim], 1)
@@ -74,20 +81,25 @@ def _miniature(tensor: Tensor, whole: int) -> Tensor:
             raise ValueError("its dimensions overlap")
         elif real[dim]:  # nothing steps along it, but PyTorch still compares its stride
             strides[dim] = own_end - 1
-    values = torch.zeros(own_end, dtype=tensor.dtype, device="cpu")
-    if tensor.requires_grad:
+    return Meta(tuple(shape), tuple(strides), tensor.dtype, tensor.requires_grad)
+
+
+def _zeros(meta: Meta) -> Tensor:
+    count = max((1, *(size * step for size, step in zip(meta.shape, meta.strides, strict=True))))
+    values = torch.zeros(count, dtype=meta.dtype, device="cpu")
+    if meta.requires_grad:
         values = values.requires_grad_().clone()  # a leaf could not be changed in place
-    return values.as_strided(shape, strides)
+    return values.as_strided(meta.shape, meta.strides)
 
 
 def _enlarged(
-    output: Tensor, shape: tuple[int, ...], minis: Sequence[Tensor], tensors: Sequence[Tensor]
+    output: Meta, shape: tuple[int, ...], small: Sequence[Meta], tensors: Sequence[Tensor]
 ) -> tuple[int, ...]:
-    order = _inner_first(output)[::-1]
-    if output.stride() == dense_strides(output.shape, order):
+    order = _inner_first(output.shape, output.strides)[::-1]
+    if output.strides == dense_strides(output.shape, order):
         return dense_strides(shape, order)
-    for small, real in zip(minis, tensors, strict=True):
-        if (small.shape, small.stride(), real.shape) == (output.shape, output.stride(), shape):
+    for own, real in zip(small, tensors, strict=True):
+        if (own.shape, own.strides, real.shape) == (output.shape, output.strides, shape):
             return real.stride()
     raise ValueError("it is neither dense nor like an operand")
 

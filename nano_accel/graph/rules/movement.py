@@ -117,7 +117,7 @@ def _cat(site: Site, tensors: Sequence[Tensor], dim: int = 0) -> Signature | Non
         sum(each.shape[dim] for each in parts),
         *parts[0].shape[dim + 1 :],
     )
-    meta, _ = asked(site.bound(), site.tensors, shape)
+    meta, _ = asked(site.known(), site.tensors, shape)
     if len(parts) == 1:
         return copy(site, parts[0], meta)
     call = Call("cat", "cat", meta, lambda *parts: torch.cat(parts, dim), {"dim": dim})
@@ -139,7 +139,7 @@ _FEWEST_GATHERED = 1 << 15
 def _gather(site: Site, input: Tensor, dim: int, index: Tensor) -> Signature | None:
     if dim % input.dim() or dim >= input.dim() or not (are_floats(input) and _is_index(index)):
         return None
-    meta, _ = asked(site.bound(), site.tensors, (len(index), *input.shape[1:]))
+    meta, _ = asked(site.known(), site.tensors, (len(index), *input.shape[1:]))
     count = len(input)
     call = Call("gather", "index_select", meta, lambda x, index: x.index_select(0, index))
     call.saves = [1] * meta.requires_grad
@@ -159,7 +159,7 @@ def _scatter(site: Site, input: Tensor, dim: int, index: Tensor, source: Tensor)
         return None
     if not (are_floats(input, source) and input.is_contiguous() and index.dtype is torch.int64):
         return None
-    meta, count = asked(site.bound(), site.tensors, input.shape)[0], len(input)
+    meta, count = asked(site.known(), site.tensors, input.shape)[0], len(input)
 
     def column(index: Tensor) -> Tensor:
         return index.as_strided(index.shape[:1], index.stride()[:1])

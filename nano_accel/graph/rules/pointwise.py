@@ -93,13 +93,13 @@ def _pointwise(build: Any, twin: Any, site: Site, *_: Any, **kwargs: Any) -> Sig
     if "out" in kwargs or not all(each.numel() for each in tensors):
         return None
     shape = signature.broadcast(*(each.shape for each in tensors))
-    meta, saves = asked(site.bound(), tensors, shape)
+    meta, saves = asked(site.known(), tensors, shape)
     if in_place:
         if tensors[0].shape != shape:
             return None
         meta = meta._replace(strides=tensors[0].stride())
-    plain = site.bound(twin, ["inplace"])
-    if in_place and OUTPUT in saves and OUTPUT not in asked(plain, tensors, shape)[1]:
+    plain = site.bound(twin, ["inplace"])  # it is asked too, since it may check more
+    if in_place and OUTPUT not in asked(plain, tensors, shape)[1] and OUTPUT in saves:
         plain = functools.partial(_on_a_copy, site.bound())
     call = Call("other", site.function.__name__.strip("_"), meta, plain, saves=saves)
     if isinstance(build, list):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel.graph.nodes import Call
-from nano_accel.graph.rules.miniatures import asked
+from nano_accel.graph.rules.miniatures import Known, asked
 from nano_accel.system import pytree
 
 
@@ -45,6 +45,11 @@ class Site:
     def signature(self, call: Call, operands: Sequence[Tensor], **options: Any) -> Signature:
         places = {id(each): place for place, each in enumerate(self.tensors)}
         return Signature(call, [places[id(each)] for each in operands], **options)
+
+    def known(self) -> Known:
+        """As `bound`, for `asked`. Its key tells 1 from 1.0 and from True."""
+        options = pytree.map_tensors(lambda _: Tensor, (self.args, self.kwargs))
+        return Known((self.function, repr(options)), self.bound())
 
     def bound(self, function: Any = None, without: Collection[str] = ()) -> Callable[..., Any]:
         """The function of the tensors alone."""
@@ -96,8 +101,6 @@ def broadcast(*shapes: Sequence[int]) -> tuple[int, ...]:
 
 def other(site: Site, shape: Sequence[int] | None = None, whole: int = 0) -> Signature:
     """For a function that PyTorch runs, later and in whatever layout its operands then have."""
-    plain = site.bound()
-    meta, saves = asked(plain, site.tensors, shape, whole)
-    return site.signature(
-        Call("other", site.function.__name__, meta, plain, saves=saves), site.tensors
-    )
+    meta, saves = asked(site.known(), site.tensors, shape, whole)
+    call = Call("other", site.function.__name__, meta, site.bound(), saves=saves)
+    return site.signature(call, site.tensors)

@@ -77,8 +77,8 @@ class Site:
         if isinstance(self.result, Tensor) and not self.in_place:
             function = signature.Site(self.function, self.args, self.kwargs, ()).bound()
             with torch_private.unobserved():
-                given = function, self.tensors, self.result.shape, whole
-                self._strides = miniatures.strides_of(*given)
+                given = function, self.tensors, self.result.shape, whole, self.result.dtype
+                self._strides = miniatures.asked(*given)[0].strides
 
     def axis(self, dims: Mapping[Tensor | None, int], *outputs: int) -> Axis:
         """An operand that is broadcast along it is needed whole."""
