@@ -33,7 +33,7 @@ _SPARSE = {torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bs
 _COMPLEX = "view_as_complex complex polar"
 _FAIL_IN_A_DERIVATIVE = (
     "addr addr_ i0 i0_ i0e i1 i1e pdist grid_sample grid_sampler grid_sampler_2d grid_sampler_3d "
-    "lu lu_factor lu_factor_ex lu_solve pinv cholesky cholesky_ex"
+    "lu lu_factor lu_factor_ex lu_solve pinv cholesky cholesky_ex cdist"
 )
 _DRAWS = "rand randn rand_like randn_like normal normal_ uniform_"
 _PRODUCTS = "mm matmul __matmul__ __rmatmul__ addmm bmm mv linear spmm dsmm smm hspmm sampled_addmm"
