@@ -5,7 +5,7 @@ from __future__ import annotations
 from benchmarks.contenders.catalog import CONTENDERS
 from benchmarks.profile import kinds
 from benchmarks.profile.breakdown import Breakdown
-from benchmarks.reports.markdown import table
+from benchmarks.reports.markdown import number, table
 from benchmarks.timing.team import Plan, Team
 
 # Every call has the same batches.
@@ -27,8 +27,8 @@ def of(job: str, name: str, plan: Plan, top: int) -> str:
         counted = team.ask("count_arithmetic", seed=_SEED, low_precision=is_low)
     whole, unit = sum(breakdown.parts.values()), "step" if steps > 1 else "run"
     head = (
-        f"{job}, {name}: {bare / steps * 1e3:.4g} ms a {unit}, "
-        f"and {whole / steps * 1e3:.4g} under the profiler"
+        f"{job}, {name}: {number(bare / steps * 1e3)} ms a {unit}, "
+        f"and {number(whole / steps * 1e3)} under the profiler"
     )
     return f"{head}\n\n{text(breakdown, steps, top, **counted)}"
 
@@ -47,7 +47,8 @@ def text(breakdown: Breakdown, steps: int, top: int, flops: float, peak: float) 
     rate = flops / seconds if (seconds := breakdown.parts[kinds.MATMULS]) else 0
     reached = (
         f"The {kinds.MATMULS} reach {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of the measured "
-        f"peak of {peak / 1e9:.0f}. At that they would take {flops / peak / steps * 1e3:.4g} ms."
+        f"peak of {peak / 1e9:.0f}. "
+        f"At the peak they would take {number(flops / peak / steps * 1e3)} ms."
     )
     tables = (
         table(["part", "ms", "share"], parts),

@@ -26,3 +26,8 @@ def of_columns(title: str, columns: Columns, order: Iterable[str], padded: bool 
 
 def paragraphs(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
+
+
+def number(value: float) -> str:
+    """With at least three digits, and no exponent if it is large."""
+    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")

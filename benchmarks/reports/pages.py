@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.contenders.catalog import PEERS
 from benchmarks.jobs.groups import LIBRARY, TINY, WORKLOADS
 from benchmarks.reports import ratios, summary
-from benchmarks.reports.markdown import of_columns, paragraphs
+from benchmarks.reports.markdown import number, of_columns, paragraphs
 from benchmarks.reports.store import Record
 from benchmarks.timing.result import Row
 
@@ -48,15 +48,11 @@ def _headline(record: Record) -> str:
     return of_columns(f"speed-up on {record.machine}", columns, _TITLES.values(), padded=False)
 
 
-def _number(value: float) -> str:
-    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
-
-
 def _time(name: str, unit_ms: float = 1) -> Cell:
     def cell(row: Row) -> str | None:
         if name not in row:
             return None
-        return "failed" if row[name].gap else _number(row[name].ms / unit_ms)
+        return "failed" if row[name].gap else number(row[name].ms / unit_ms)
 
     return cell
 
@@ -64,7 +60,7 @@ def _time(name: str, unit_ms: float = 1) -> Cell:
 def _best(peers: Collection[str]) -> Cell:
     def cell(row: Row) -> str | None:
         name = ratios.fastest(row, peers)
-        return name and f"{_number(row[name].ms)} {name.removesuffix('-bf16')}"
+        return name and f"{number(row[name].ms)} {name.removesuffix('-bf16')}"
 
     return cell
 

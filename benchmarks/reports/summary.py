@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from benchmarks.jobs.groups import GROUPS, SETS
 from benchmarks.reports import ratios
-from benchmarks.reports.markdown import of_columns, paragraphs
+from benchmarks.reports.markdown import number, of_columns, paragraphs
 from benchmarks.timing.result import Result, Rows
 
 
@@ -37,7 +37,7 @@ def _by_contender(title: str, rows: Rows, cell: Callable[[Result], str | None]) 
 
 
 def _ms(result: Result) -> str:
-    return f"{result.ms:.4g}" + (f" ({result.spread:.0%})" if len(result.seconds) > 1 else "")
+    return number(result.ms) + (f" ({result.spread:.0%})" if len(result.seconds) > 1 else "")
 
 
 def _first_call(result: Result) -> str | None:
