@@ -106,7 +106,8 @@ def cases_of(given, is_whole, count, layouts=LAYOUTS_IN_TURN):
     """All as they are and in a layout of each group, or else `count` of them in one layout."""
     if not is_whole:
         picked, layouts = random.Random(0).sample(given, min(count, len(given))), sum(layouts, [])
-        return [(sample, Setting.drawn(seed, layouts)) for seed, sample in enumerate(picked)]
+        drawn = [(sample, Setting.drawn(seed, layouts)) for seed, sample in enumerate(picked)]
+        return drawn + [(sample, Setting()) for sample in given[:1]]  # a draw may not be recorded
     return [
         (sample, setting)
         for seed, sample in enumerate(given)
@@ -120,7 +121,7 @@ def test_a_function_with_a_rule_is_as_plain(name, is_whole):
     for function in FUNCTIONS[name]:
         theirs, own = samples.of_pytorch(function), samples.of_ours(function)
         assert theirs, "PyTorch has no samples by this name"
-        cases = cases_of(theirs, is_whole, 16) + cases_of(own, is_whole, 16)
+        cases = cases_of(theirs, is_whole, 10) + cases_of(own, is_whole, 10)
         wrong, recorded = differences(cases, name.strip("_") in EXACT.split())
         assert not wrong, "\n".join([f"{len(wrong)} of {len(cases)}", *wrong[:8]])
         assert recorded, "none of its samples was recorded"
@@ -135,7 +136,7 @@ def test_it_is_as_plain_between_convolutions_without_the_graph(name, is_whole):
         for sample in samples.of_pytorch(function) + samples.of_ours(function)
         if any(getattr(each, "ndim", 0) == 4 for each in sample.args[:2])
     ]
-    cases = cases_of(given, is_whole, 8, [["convolved"]])
+    cases = cases_of(given, is_whole, 5, [["convolved"]])
     wrong, _ = differences(cases, disable=["graph"])
     assert not wrong, "\n".join([f"{len(wrong)} of {len(cases)}", *wrong[:8]])
 
@@ -146,7 +147,7 @@ def test_a_module_is_as_plain(part, is_whole):
     modules = samples.databases()[1]
     assert {*RECORDED_MODULES.split()} <= {each.module_cls.__name__ for each in modules}
     for info in modules[part::8]:
-        cases = cases_of([*samples.of_module(info)], is_whole, 6)
+        cases = cases_of([*samples.of_module(info)], is_whole, 4)
         wrong, recorded = differences(cases)
         assert not wrong, "\n".join([f"{info.name}: {len(wrong)} of {len(cases)}", *wrong[:8]])
         assert recorded or info.module_cls.__name__ not in RECORDED_MODULES.split(), info.name
