@@ -137,7 +137,9 @@ class FusedNorm(pointwise.Pointwise):
             found = layouts.floats(channels), layouts.floats(channels)
             corrections = layouts.floats(2, images, channels)
             weight = None if norm.weight is None else operands[norm.weight]
-            given = variance, 2 * channels, weight, norm.eps, sums[_SCALE], sums[_SHIFT]
+            # With one pixel nothing is summed, and one may be the gradient itself, in any layout.
+            dense = sums[_SCALE].contiguous(), sums[_SHIFT].contiguous()
+            given = variance, 2 * channels, weight, norm.eps, *dense
             native_library.call(
                 "norm_corrections", *given, self._group_size, *found, corrections, self._sizes
             )

@@ -142,3 +142,14 @@ def test_the_slope_at_and_beside_a_kink_is_pytorchs(function):
 def test_a_clamp_passes_the_gradient_of_an_infinity_that_it_does_not_bound():
     x = torch.tensor([math.inf, -math.inf]).repeat(32)
     torch.testing.assert_close(*results(lambda x: (x * 1).clamp(min=0) - x.clamp(max=0), x))
+
+
+def test_a_group_norm_of_single_pixels_takes_a_transposed_gradient(as_plain):
+    def function(model):
+        model(torch.randn(10, 8)).backward(torch.randn(8, 10).t())
+        return [each.grad for each in model.parameters()]
+
+    assert (
+        "group_norm"
+        in as_plain(function, nn.Sequential(nn.Linear(8, 8), nn.GroupNorm(2, 8))).operators
+    )
