@@ -176,9 +176,7 @@ class _Pass:
             and self._begun.kept
             and all(map(_is_plain, given.values()))
         ):
-            for place, (counter, version) in self._counters.items():
-                if torch_private.version(counter) != version:  # it raises if plain has saved it
-                    torch.autograd.graph.increment_version(self._begun.kept.counters[place])
+            self._count_changes(self._begun.kept.counters)
             try:
                 found = self._host.team.backward(self._begun, given, not ends)
             except Abandoned as abandoned:
@@ -207,6 +205,12 @@ class _Pass:
                 if not copy_on_write.is_unchanged(x, before):
                     found[place] = before
         return found
+
+    def _count_changes(self, outputs: Sequence[Tensor]) -> None:
+        """Of the user's outputs, in place. Backward then raises if plain has saved one."""
+        for place, (counter, version) in self._counters.items():
+            if torch_private.version(counter) != version:
+                torch.autograd.graph.increment_version(outputs[place])
 
     def _overwritten_outputs(self) -> list[int]:
         with torch_private.unobserved():
@@ -241,6 +245,7 @@ class _Pass:
                 for place in places:  # it may have been frozen since
                     own[place].requires_grad_()
                 outputs = stage.run_whole(own, self._host.team.size)
+            self._count_changes(outputs)
             for place in earlier:
                 overwrite(own[place], self._inputs[place].tensor, self._inputs[place].address)
             for place in self._overwritten_outputs():
