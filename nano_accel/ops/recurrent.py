@@ -245,7 +245,9 @@ class Layer(torch.autograd.Function):
         ctx.call, ctx.dtype, ctx.first_rows = call._replace(tensors=()), dtype, first_rows
         ctx.set_materialize_grads(False)
         # oneDNN saves its output, so in plain a change to it is an error.
-        ctx.save_for_backward(*operands, *tapes, outputs[0] if _is_onednn(call) else None)
+        ctx.save_for_backward(
+            *operands, *tapes, outputs[0] if _is_onednn(call) and call.directions == 1 else None
+        )
         return outputs
 
     @staticmethod
