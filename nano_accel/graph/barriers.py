@@ -84,6 +84,8 @@ class _BeforeAssignment(_BeforeUse):
 def _before_class_change(is_method: bool, plain: Callable[..., Any]) -> Any:
     def change(*args: Any, **kwargs: Any) -> Any:
         deferred.resolve((*args, *kwargs.values()) if kwargs else args)
+        if (hooks := seats.local.seat.hooks) and hooks.plans and hooks.plans.step:
+            hooks.settle()  # the new tensor needs the old one's history
         return plain(*args, **kwargs)
 
     torch_private.hide_from_dynamo(change)

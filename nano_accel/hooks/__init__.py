@@ -32,6 +32,8 @@ class Hooks:
         self.arithmetics: tuple[str, ...] = ()
         # Computes every deferred tensor of this thread.
         self.settle: Callable[[], None] = lambda: None
+        # Is asked about each outermost module call, and may run the whole step: `capture.Steps`.
+        self.plans: Any = None
         # The running call that made these.
         self.owner: Any = None
 

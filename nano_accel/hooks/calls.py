@@ -269,9 +269,12 @@ def _wrap(plain: Callable[..., Any]) -> Callable[..., Any]:
             if dynamo() or (hooks := hooks or seats.hooks(module)) is None:
                 return plain(module, *args, **kwargs)
             calls = hooks.calls
-            known = None if calls.inside else calls.known.get(id(module))
-            if known is None or not known.idle or kind_of(module, args, kwargs) not in known.idle:
+            if calls.inside:
                 return calls.enter(module, args, kwargs)
+            if hooks.plans is None or not hooks.plans.takes(module, args, kwargs):
+                known = calls.known.get(id(module))
+                if not (known and known.idle and kind_of(module, args, kwargs) in known.idle):
+                    return calls.enter(module, args, kwargs)
         elif not is_pytorchs:
             return plain(module, *args, **kwargs)
         state = module.__dict__

@@ -35,6 +35,7 @@ PATCHES = (
     *torch_private.TRANSFORM_STARTS,
     torch_private.COMPILED_START,
     torch_private.DISTRIBUTION_CHECKS,
+    "Tensor.backward",
     "Tensor.grad",
     "Tensor.data",
     "tensor",

@@ -92,6 +92,8 @@ def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any])
     hooks = seats.hooks()
     if hooks is None:
         return None
+    if hooks.plans is not None and hooks.plans.step is not None:
+        hooks.plans.leave("an optimizer steps before its backward pass")
     hooks.on_use(optimizer)
     return hooks.steps.before(sys._getframe(1), optimizer, *args[1:], *kwargs.values())
 

@@ -14,6 +14,7 @@ from nano_accel.passes.kernels import Kernel
 from nano_accel.passes.loader import BatchedLoader
 from nano_accel.passes.loss_scale import LossScaling
 from nano_accel.passes.lr import AutoLR
+from nano_accel.passes.plans import Plans
 from nano_accel.passes.precision import Precision
 from nano_accel.passes.shared_step import SharedStep
 from nano_accel.passes.sparsity import Sparsity
@@ -32,6 +33,7 @@ BUILT_IN: tuple[Pass, ...] = (
     ChannelsLast(),
     *map(Kernel, catalog.operators()),
     Graph(),
+    Plans(),
     AutoLR(),
     SharedStep(),
     Fused(),

@@ -16,6 +16,8 @@ from nano_accel.ops import clip
 from nano_accel.passes.interface import Automatic
 from nano_accel.system import native_library, torch_private
 
+_AS_IT_IS = contextlib.nullcontext()
+
 
 class Gradients(Automatic):
     name = "gradients"
@@ -75,10 +77,12 @@ def _zero_grad(plain: Callable[..., None]) -> Callable[..., None]:
     def zero_grad(optimizer: Optimizer, set_to_none: bool = True) -> None:
         if not (set_to_none and _on_clip()):
             return plain(optimizer, set_to_none)
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    parameter.grad = None
+        plans = seats.local.seat.hooks.plans
+        with torch_private.without_modes() if plans and plans.step else _AS_IT_IS:
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        parameter.grad = None
         return None
 
     return zero_grad

@@ -85,6 +85,9 @@ class _Host:
         # The recorded kind itself stays here, since the kernels' pass saw no work in it.
         if similar != kind and not torch.is_grad_enabled():
             return None
+        if self.engine.model(module).statistics.has_second_derivative:
+            self.reason = "it has a second derivative"
+            return None
         if reason := self._obstacle(module):
             self.reason, self._calls.worked = reason, True  # the next call may be free to
             return None
@@ -131,8 +134,6 @@ class _Host:
             return "autocast is on, or oneDNN is off"
         if not can_replace() or self._calls.is_compiled(module):
             return "the model is observed, checkpointed or compiled"
-        if self.engine.model(module).statistics.has_second_derivative:
-            return "it has a second derivative"
         return barriers.obstacle()
 
     def settle(self) -> None:

@@ -252,6 +252,22 @@ def call(name: str, *arguments: Any) -> Any:
     return result
 
 
+def function(name: str) -> Callable[..., Any]:
+    """For a kernel that is called so often that converting its arguments would show."""
+    return _required()._typed(name)
+
+
+def address_of(table: array.array[Any]) -> int:
+    """For a table that another one points to."""
+    return _required()._address(table)
+
+
+def _required() -> Library:
+    if (library := loaded()) is None:
+        raise RuntimeError(why_missing())
+    return library
+
+
 def why_missing() -> str | None:
     library = _load()
     return f"the native library is missing ({library})" if isinstance(library, str) else None

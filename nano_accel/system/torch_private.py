@@ -11,6 +11,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -415,6 +416,10 @@ def run_last(root: Any, first: int) -> None:
             waiting += [edge[0] for edge in node.next_functions]
 
 
+def next_nodes(node: Any) -> list[Any]:
+    return [each for each, _ in node.next_functions if each is not None]
+
+
 def embedded_rows(node: Any) -> Tensor | None:
     """The rows that a dense embedding's backward node will write to. None for any other node."""
     if node.name() != "EmbeddingBackward0" or node._saved_sparse:
@@ -557,6 +562,59 @@ def guard_for(tensors: list[Tensor]) -> Callable[..., bool]:
     check = torch._C._dynamo.guards.TensorGuards(*tensors, **sizes).check
     count = len(tensors)
     return lambda *others: len(others) == count and check(*others)
+
+
+without_modes = torch._C.DisableTorchFunction
+below_autograd = torch._C._AutoDispatchBelowAutograd
+# As `native_owners`, `version` and `tensor_hooks`, but with no frame of Python for each tensor.
+NATIVE_OWNERS = Tensor._use_count  # type: ignore[attr-defined]
+VERSION = attrgetter("_version")
+HOOKS_OF = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+# From a storage to a number, and from that to how many tensors and objects have the storage.
+storage_handle = attrgetter("_cdata")
+storage_owners = torch._C._storage_Use_Count
+
+
+def is_undisturbed() -> bool:
+    """Whether autograd and the operators are as usual: no autocast, hook, mode or transform."""
+    native = torch._C
+    return not (
+        native._len_torch_dispatch_stack()
+        or native.is_anomaly_enabled()
+        or native._is_any_autocast_enabled()
+        or native._are_functorch_transforms_active()
+        or native._autograd._top_saved_tensors_default_hooks(False)
+        or native._is_tracing()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def operator_name(overload: Any) -> str:
+    """With its namespace, unless that is ATen's."""
+    return overload._schema.name.removeprefix("aten::")
+
+
+def is_zeros(tensor: Tensor) -> bool:
+    """Whether it stands for zeros, and has no memory."""
+    return tensor._is_zerotensor()
+
+
+def has_freed_tensors(node: Any) -> bool:
+    """Whether it had saved a tensor, and a backward pass has freed that."""
+    try:
+        for name in dir(node):
+            if name.startswith("_raw_saved_"):
+                getattr(node, name.removeprefix("_raw"))
+    except RuntimeError:
+        return True
+    return False
+
+
+def has_accumulation_hooks(leaf: Tensor) -> bool:
+    """Whether Python has a hook on the node that adds to its `grad`."""
+    node = torch.autograd.graph.get_gradient_edge(leaf).node
+    with node.register_hook(id) as after, node.register_prehook(id) as before:
+        return max(len(each.hooks_dict_ref() or ()) for each in (after, before)) > 1
 
 
 def is_profiled() -> bool:

@@ -9,8 +9,8 @@ from nano_accel.system import native_library
 
 # A kept workspace is larger than a kernel has asked for, and would hide an overrun.
 native_library.PATH, native_library._LARGEST_KEPT = Path(os.environ["SANITIZED_LIBRARY"]), -1
-_called, _bind = set(), native_library.Library._bind
-native_library.Library._bind = lambda library, name: _called.add(name) or _bind(library, name)
+_called, _typed = set(), native_library.Library._typed
+native_library.Library._typed = lambda library, name: _called.add(name) or _typed(library, name)
 
 
 @pytest.fixture(autouse=True)

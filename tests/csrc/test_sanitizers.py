@@ -22,6 +22,7 @@ FLAGS += ["-fno-sanitize-recover=all"]
 WITHOUT_BOUNDS = ["-m", "not slow", "-k", "not rounds_at_most"]
 # Some kernels are called only by the graph, or for a sharded table.
 ODD_SHAPES = ["tests/ops", "tests/graph/test_rewrites.py", "tests/graph/test_skipped_rows.py"]
+ODD_SHAPES += ["tests/capture/test_habits.py", "tests/capture/test_zoo_in_plans.py"]
 ODD_SHAPES += ["tests/distributed/ddp/embeddings/test_idle_rows.py::test_flags_change_no_bit"]
 # Bad calls of the kernel that sums a matrix's columns, and what a sanitizer must say of them.
 FAULTS = {

@@ -12,6 +12,7 @@ from random_loops import meanwhile
 from torch.testing import assert_close
 
 from nano_accel import accelerate
+from nano_accel.capture import learning, steps
 from nano_accel.graph import engine
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -82,7 +83,7 @@ def size(tensor):
     return tensor.nan_to_num(0, 0, 0).abs().max().item() if tensor.numel() else 0
 
 
-def compare(seed, fast):
+def compare(seed, fast, exercise=exercise):
     """Each tensor may differ by a small part of its own size, or by its own rounding noise.
 
     A sum that cancels, as the gradient of a bias before a norm does, is nothing but such noise. It
@@ -137,6 +138,40 @@ def test_a_random_graph_gives_plains_values_gradients_and_errors(part, monkeypat
             used |= {*fast.report.operators, *fast.report.uses}
     assert not failures, "\n".join(failures)
     assert used >= {"pointwise", "attention", "batch_norm", "convolution", "skipped_rows"}
+
+
+def only_the_loss(model):
+    """As most loops do, so that a plan can take the backward pass too."""
+    x = model.nudged(torch.randn(random.Random(model.seed).choice([(3, 9, 8), (10, 8)])))
+    pool = model(x)
+    loss = sum(each.tanh().sum() for each in (*pool.results, *pool.values, model.anchor))
+    parameters, pool = pool.parameters, None
+    try:
+        loss.backward()
+    except RuntimeError as error:
+        return {"error": "in place" if "inplace" in str(error) else str(error)}
+    gradients = {n: each.grad.clone() for n, each in enumerate(parameters) if each.grad is not None}
+    return gradients | {"loss": loss.detach(), "draw": torch.rand(1).item()}
+
+
+def three_times(model):
+    turn = only_the_loss if model.seed % 4 < 2 else exercise
+    return {f"{name} in turn {n}": each for n in range(3) for name, each in turn(model).items()}
+
+
+@pytest.mark.parametrize("part", range(2))
+def test_so_does_one_whose_steps_run_by_a_plan(part, monkeypatch):
+    monkeypatch.setattr(steps, "_FIRST_WAIT", 0)
+    monkeypatch.setattr(learning, "_NODES_FOR_AN_OPERATOR", 0)
+    fast, planned, failures = accelerate(three_times, disable="allocator"), 0, []
+    for seed in range(part, SEEDS, 2):
+        try:
+            compare(seed, fast, three_times)
+        except Exception as error:
+            failures.append(f"{seed}: {type(error).__name__}: {' '.join(str(error).split())[:400]}")
+        planned += fast.report.uses.get("plans", 0)
+    assert not failures, "\n".join(failures)
+    assert planned > SEEDS // 8
 
 
 @pytest.mark.parametrize("part", [pytest.param(0, marks=pytest.mark.slow), 1])

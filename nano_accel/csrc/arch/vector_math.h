@@ -43,6 +43,22 @@ INLINE vfloat vexp(vfloat x) {
   return select_float(is_extreme, (result * result) * (result * result), result);
 }
 
+// x is 2^n m, with m between sqrt(1/2) and sqrt(2), and log m is a series in (m - 1) / (m + 1).
+INLINE vfloat vlog(vfloat x) {
+  vint is_tiny = x < 0x1p-126f;
+  vuint bits = (vuint)select_float(is_tiny, x * 0x1p23f, x);
+  vint n = (vint)(bits - 0x3f3504f3) >> 23;
+  vfloat f = (vfloat)(bits - ((vuint)n << 23)) - 1;
+  vfloat s = f / (f + 2);
+  vfloat z = s * s;
+  vfloat rest = z * (((2.0f / 9 * z + 2.0f / 7) * z + 2.0f / 5) * z + 2.0f / 3);
+  vfloat exponent = CONVERT(n - (is_tiny & 23), vfloat);
+  vfloat result = exponent * 0.693359375f + (f - s * (f - rest) - exponent * 2.12194440e-4f);
+  result = select_float(is_not_finite(x), x, result);
+  result = select_float(x == 0, splat(-__builtin_inff()), result);
+  return select_float(x < 0, splat(__builtin_nanf("")), result);
+}
+
 INLINE vfloat vsigmoid(vfloat x) {
   vfloat small = vexp_nonpositive(-vabs(x));
   return select_float(x > 0, (vfloat){0} + 1, small) / (1 + small);

@@ -41,6 +41,9 @@ enum {
   X(above, 2, select_float(a <= low, (vfloat){0}, b))                                     \
   X(between, 2, (vfloat)((vint)b & ~(is_nan(a) | (a <= low) | (a >= high))))              \
   X(within, 2, (vfloat)((vint)b & ~(is_nan(a) | (a < low) | (a > high))))                 \
+  X(log, 1, vlog(a))                                                                      \
+  X(if_equal, 4, select_float(a == b, c, d))                                              \
+  X(if_at_least, 4, select_float(a >= b, c, d))                                           \
   X(if_greater, 4, select_float(a > b, c, d))
 // clang-format on
 
@@ -180,7 +183,25 @@ static Register load_operand(const Tile *t, Instruction in) {
   return r;
 }
 
+// Each is 1 unless its value is 0.
+static void store_bytes(const Tile *t, Register r, long operand) {
+  const Operand *o = t->program->operands + operand;
+  uint8_t *to = (uint8_t *)t->program->addresses[operand] + offset_in(t, o);
+  for (long i = 0; i < t->rows; i++, to += o->strides[DIMENSIONS - 1]) {
+    long j = 0;
+    for (; o->column_stride == 1 && j + LANES <= t->columns; j += LANES) {
+      *(vbyte *)(to + j) = CONVERT((vector_at(r, i, j) != 0) & 1, vbyte);
+    }
+    for (; j < t->columns; j++) {
+      to[j * o->column_stride] = value_at(r, i, j) != 0;
+    }
+  }
+}
+
 static void store_operand(const Tile *t, Register r, long operand) {
+  if (t->program->operands[operand].is_bytes) {
+    return store_bytes(t, r, operand);
+  }
   long stride = t->program->operands[operand].column_stride;
   Register to = in_memory(t, operand);
   for (long i = 0; i < t->rows; i++, to.data += to.row_stride) {

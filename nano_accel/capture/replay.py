@@ -1,0 +1,89 @@
+"""Gives the results of a step a true history, by having PyTorch compute its calls again.
+
+PyTorch's results go into the memory that ours have, so that the user's aliases stay aliases.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nano_accel.capture import arguments
+from nano_accel.capture.frame import Frame
+from nano_accel.capture.trace import Call
+from nano_accel.system import pytree, torch_private
+from nano_accel.system.topological import postorder
+
+
+def replay(calls: Sequence[Call], frame: Frame, states: Mapping[int, Tensor]) -> None:
+    """`states` has the generator's, before each call that draws."""
+    results = {slot: each for call in calls for slot, each in call.results.items()}
+    blocks = {each.view.buffer: frame.memory.blocks[each.view.buffer] for each in results.values()}
+    # The user may have read these values, or written to them.
+    before = [(block, block.clone()) for block in blocks.values()]
+    values, state, mode = [*frame.values], torch.get_rng_state(), _InOurMemory(blocks)
+    try:
+        for position, call in enumerate(calls):
+            if call.is_random:
+                torch.set_rng_state(states[position])
+            for slot, output in zip(call.outputs, _again(call, values, mode), strict=True):
+                if slot in call.results:
+                    values[slot] = output
+    finally:
+        torch.set_rng_state(state)
+        for block, copy in before:
+            block.data.copy_(copy)
+    for slot in results:
+        ours = frame.values[slot]
+        if ours.grad_fn is not None:  # an alias that no mode has seen made may lead to this node
+            ours.grad_fn.successor = ours
+        torch_private.swap(ours, values[slot])
+
+
+def passes_on(loss: Tensor) -> bool:
+    """Whether backward from it reaches such an alias, and so goes through some nodes twice."""
+    nodes = postorder([loss.grad_fn] * (not loss.is_leaf), torch_private.next_nodes)
+    return any(getattr(each, "successor", None) is not None for each in nodes)
+
+
+def _again(call: Call, values: list[Any], mode: _InOurMemory) -> Any:
+    """Running statistics have been updated already, so it gets copies of those."""
+    flat: list[Any] = [None] * len(call.types)
+    for place, constant in call.constants:
+        flat[place] = constant
+    for place, slot, *_ in (*call.known, *call.inputs):
+        flat[place] = values[slot].clone() if slot in call.updated else values[slot]
+    args, kwargs = arguments.rebuilt(flat, call.names)
+    mode.created = iter(call.created)
+    with torch_private.observed_anew(), mode:
+        found = call.function(*args, **kwargs)
+    return found if call.container else (found,)
+
+
+class _InOurMemory(torch_private.DispatchMode):
+    def __init__(self, blocks: Mapping[int, Tensor]) -> None:
+        super().__init__()
+        # They share the version counters too, which an alias that is made in here would not.
+        self._aliases = {number: block.detach() for number, block in blocks.items()}
+        # The buffers of the storages that the running call is to make, in their order.
+        self.created: Iterator[int] = iter(())
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        given = {each.untyped_storage() for each in pytree.operands(args, kwargs or {})}
+
+        def moved(output: Tensor) -> Tensor:
+            if (storage := output.untyped_storage()) in given:
+                return output
+            alias = self._aliases.pop(next(self.created, -1), None)
+            if alias is None or alias.untyped_storage().nbytes() != storage.nbytes():
+                return output
+            alias.untyped_storage().copy_(storage)
+            alias.data = alias.as_strided(output.shape, output.stride(), output.storage_offset())
+            return alias
+
+        return pytree.map_tensors(moved, operator(*args, **(kwargs or {})))

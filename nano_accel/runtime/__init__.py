@@ -1,0 +1,1 @@
+"""Gives the nodes of a plan their memory and their kernels, and runs them."""
