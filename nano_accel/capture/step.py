@@ -7,6 +7,8 @@ calls so far again, and the same objects get that history.
 
 from __future__ import annotations
 
+import functools
+import operator
 from typing import Any
 
 import torch
@@ -22,6 +24,7 @@ from nano_accel.system import torch_private
 # In place of a result, where the call is not the trace's next one.
 DIFFERS: Any = object()
 _address = Tensor.data_ptr
+_is_there = functools.partial(operator.is_not, None)
 
 
 class Step:
@@ -82,7 +85,7 @@ class Step:
         return call.container([None if slot is None else values[slot] for slot in call.outputs])
 
     def _has_hooks(self) -> bool:
-        leaves = [*filter(torch.is_tensor, map(self.frame.values.__getitem__, self.trace.leaves))]
+        leaves = filter(_is_there, map(self.frame.values.__getitem__, self.trace.leaves))
         return any(map(any, map(torch_private.HOOKS_OF, leaves)))
 
     def touches(self, tensors: list[Tensor]) -> bool:

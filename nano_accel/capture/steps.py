@@ -26,6 +26,7 @@ from nano_accel.graph.rules.signature import spelled
 from nano_accel.graph.thread_state import ThreadState
 from nano_accel.hooks.calls import Args, Calls, Kwargs, kind_of
 from nano_accel.system import interrupts, pytree, torch_private
+from nano_accel.system.backend_flags import BackendFlags
 
 # Learning a step takes as long as about so many do. A loop that has had them is likely to go on.
 _FIRST_WAIT = 32
@@ -67,7 +68,8 @@ class Host(Protocol):
 class _Plan:
     trace: Trace
     # What it was learned under.
-    settings: Any
+    state: ThreadState
+    threads: int
     # Two take turns, since a loop holds its last loss until it has the next.
     frames: collections.deque[Frame]
     steps: int = 0
@@ -171,14 +173,17 @@ class Steps(torch_private.FunctionMode):
         if torch_private.has_other_modes() or torch_private.is_profiled():
             return False
         self._host.settle()
-        self._loop, self._state = loop, ThreadState()
-        settings, plan = (self._state.flags, torch.get_num_threads()), loop.plans.get(loop.kind)
-        if plan is not None and plan.settings == settings:
+        self._loop, plan = loop, loop.plans.get(loop.kind)
+        if plan is not None and (plan.state.flags, plan.threads) == (
+            BackendFlags.now(),
+            torch.get_num_threads(),
+        ):
+            self._state = plan.state
             own = plan.frames.popleft() if len(plan.frames) > 1 else Frame(plan.trace)
             own.reclaim()
             self.step = Step(plan.trace, own, None)
         elif self._is_small(module):
-            learner = Learner()
+            learner, self._state = Learner(), ThreadState()
             self.step = Step(learner.trace, Frame(learner.trace), learner)
         else:
             self._host.left("its model is too large to gain")
@@ -286,8 +291,8 @@ class Steps(torch_private.FunctionMode):
                 plan.frames.append(step.frame)
                 plan.steps += 1
         elif step.trace.backward.pays:
-            settings = self._state.flags, torch.get_num_threads()
-            loop.plans[loop.kind] = _Plan(step.trace, settings, collections.deque())
+            threads = torch.get_num_threads()
+            loop.plans[loop.kind] = _Plan(step.trace, self._state, threads, collections.deque())
         else:
             self._host.left("too few of its operators have a kernel of ours")
             loop.rest(True)

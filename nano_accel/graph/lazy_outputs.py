@@ -59,9 +59,10 @@ class LazyOutputs(torch_private.FunctionMode):
             self.stop()
 
     def settle(self) -> None:
-        for each in self.waiting():
-            each.resolve()
-        self.stop()
+        if self._waiting:
+            for each in self.waiting():
+                each.resolve()
+            self.stop()
 
     def close(self) -> None:
         try:

@@ -39,9 +39,15 @@ class Steps(Chain[Wrapper]):
         super().__init__()
         # Whether a closure may run ahead of the wrappers, which then see an ordinary step.
         self.hoists_closures = False
+        # May step an optimizer with no hook and no wrapper: `passes.step_shortcut.Shortcut`.
+        self.shortcut: Any = None
         self._frame: types.FrameType | None = None
         # Not an ExitStack, whose cost a tiny model would notice.
         self._open: list[contextlib.AbstractContextManager[None]] = []
+
+    @property
+    def is_running(self) -> bool:
+        return self._frame is not None
 
     def before(self, frame: types.FrameType, optimizer: Optimizer, *given: Any) -> Any:
         """Gives other arguments for the step, or None."""

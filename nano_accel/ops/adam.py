@@ -36,12 +36,13 @@ _declared: dict[int, IdleRows] = {}
 _masks: dict[int, Tensor] = {}
 
 
-def step_group(optimizer: Optimizer, group: Group, gather: Callable[..., Any]) -> bool:
+def step_group(optimizer: Optimizer, group: Group, gather: Callable[..., Any] | None) -> bool:
     """False if it leaves the group to PyTorch. `gather` is what makes the optimizer's state."""
     if not step_table.are_usual(group, options := _options(group)):
         return False
     if (table := step_table.of_group(optimizer, group, _STATE)) is None:
-        if all(optimizer.state.get(each) for each in group["params"] if each.grad is not None):
+        states = (optimizer.state.get(each) for each in group["params"] if each.grad is not None)
+        if gather is None or all(states):
             return False
         gather(optimizer, {**group}, *([] for _ in range(6)))
         if (table := step_table.of_group(optimizer, group, _STATE)) is None:
@@ -67,10 +68,10 @@ def _step(
     idle: Sequence[IdleRows | None],
     masks: Sequence[Tensor | None],
 ) -> None:
-    flags = [None if each is None else each.flags for each in idle]
-    for word, tensors in (IDLE_FLAGS, flags), (MASK, masks):
-        for row, each in enumerate(tensors):
-            table.words[row * WORDS + word] = 0 if each is None else each.data_ptr()
+    for row, known in enumerate(idle):
+        table.words[row * WORDS + IDLE_FLAGS] = 0 if known is None else known.flags.data_ptr()
+    for row, mask in enumerate(masks):
+        table.words[row * WORDS + MASK] = 0 if mask is None else mask.data_ptr()
     native_library.call("adam_step", table.words, table.rows, options)
 
 

@@ -15,6 +15,7 @@ from nano_accel.system import aliases, native_library, torch_private
 
 # By their number, what passes the gradients that were last found to be dense.
 _guards: dict[int, Callable[..., bool]] = {}
+_address = Tensor.data_ptr
 
 
 def total_norm(grads: Sequence[Any]) -> Tensor | None:
@@ -48,7 +49,7 @@ def _spans(grads: Sequence[Any]) -> array.array[int] | None:
             return None
         _guards[len(grads)] = torch_private.guard_for([*grads])
     spans = array.array("q", [0, 0]) * len(grads)
-    spans[::2] = array.array("q", map(Tensor.data_ptr, grads))
+    spans[::2] = array.array("q", map(_address, grads))
     spans[1::2] = array.array("q", map(Tensor.numel, grads))
     return spans
 

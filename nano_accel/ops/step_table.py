@@ -22,6 +22,8 @@ Group = dict[str, Any]
 # The words of `StepTensors` in csrc/api/optim.h.
 PARAM, GRAD, EXP_AVG, EXP_AVG_SQ, STEP, COUNT, IDLE_FLAGS, MASK = range(WORDS := 8)
 _MOST_GROUPS = 4096
+_NUMBERS = {bool, int, float}
+_address = Tensor.data_ptr
 _FLAGS = "amsgrad", "centered", "maximize", "differentiable", "capturable"
 
 
@@ -37,7 +39,7 @@ class Table(NamedTuple):
     def count_writes(self, group: Group) -> None:
         """As the plain step does, so that a backward through stale weights raises."""
         if not group.get("fused"):  # PyTorch's fused step bumps no version
-            written = (own for word, own in self.columns.items() if word != GRAD)
+            written = [own for word, own in self.columns.items() if word != GRAD]
             torch.autograd.graph.increment_version(sum(written, []))
 
 
@@ -97,7 +99,7 @@ def _blank(weights: list[Tensor]) -> array.array[int]:
 
 def _filled(words: array.array[int], columns: dict[int, list[Tensor]]) -> Table:
     for word, tensors in columns.items():
-        words[word::WORDS] = array.array("q", map(Tensor.data_ptr, tensors))
+        words[word::WORDS] = array.array("q", map(_address, tensors))
     return Table(words, columns)
 
 
@@ -130,4 +132,5 @@ def is_like(tensor: Any, parameter: Tensor) -> bool:
 
 def are_usual(group: Group, options: Sequence[Any]) -> bool:
     """Whether none of its options is a tensor, and no flag asks for another kind of step."""
-    return not any(map(group.get, _FLAGS)) and not any(map(torch.is_tensor, options))
+    are_numbers = {*map(type, options)} <= _NUMBERS or not any(map(torch.is_tensor, options))
+    return are_numbers and not any(map(group.get, _FLAGS))

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,18 +16,14 @@ from torch import Tensor, optim
 from nano_accel.engine.job import Job
 from nano_accel.hooks import patches, seats
 from nano_accel.hooks.chain import Order
-from nano_accel.ops import adam, momentum, step_table
+from nano_accel.ops import adam, step_table
 from nano_accel.ops.step_table import Group
+from nano_accel.passes import step_shortcut
 from nano_accel.passes.interface import Automatic
+from nano_accel.passes.step_shortcut import OURS
 from nano_accel.system import native_library, torch_private
 
 _ADAMS = optim.Adam, optim.AdamW
-# Each steps a group, or gives False. The third argument is PyTorch's way to make missing state.
-_OURS: dict[type, Callable[..., bool]] = {
-    **dict.fromkeys(_ADAMS, adam.step_group),
-    optim.SGD: momentum.step_sgd,
-    optim.RMSprop: momentum.step_rmsprop,
-}
 _PYTORCHS = (*_ADAMS, optim.SGD, optim.Adagrad)
 # SGD's plain step is so short that on smaller tensors the checks here cost more than they gain.
 _SMALLEST_FOR_SGD = 1 << 12
@@ -46,6 +43,8 @@ class Fused(Automatic):
             own, name = fusing(optimizer, has_closure), type(optimizer).__name__
             if own.ours or own.flagged:
                 job.report.count(self.name)
+            if len(own.ours) == len(optimizer.param_groups):
+                shortcut.fitting[id(optimizer)] = weakref.ref(optimizer)
             (fused if own.ours or own.flagged else others)[name] = None
             return own
 
@@ -57,6 +56,7 @@ class Fused(Automatic):
             )
 
         job.hooks.steps.add(Order.FUSED_STEP, step)
+        job.hooks.steps.shortcut = shortcut = step_shortcut.Shortcut(job, self.name)
         with contextlib.ExitStack() as stack:
             for patch in _PATCHES:
                 stack.enter_context(patch.held())
@@ -90,8 +90,7 @@ def is_our_adam(optimizer: optim.Optimizer, group: Group) -> bool:
 
 
 def _suits_ours(optimizer: optim.Optimizer, group: Group) -> bool:
-    is_chosen = group.get("fused") is False or group.get("foreach") is not None
-    if type(optimizer) not in _OURS or is_chosen or not native_library.loaded():
+    if type(optimizer) not in OURS or step_shortcut.is_chosen(group) or not native_library.loaded():
         return False
     is_float32 = not group["params"] or group["params"][0].dtype is torch.float32
     return is_float32 and step_table.are_usual(group, [group["lr"]])
@@ -131,7 +130,7 @@ def _step_when_gathered(gather: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(gather)
     def step_or_gather(optimizer: optim.Optimizer, group: Group, *lists: Any) -> Any:
         is_ours = id(group) in _local.step.ours and getattr(optimizer, "found_inf", None) is None
-        if is_ours and _OURS[type(optimizer)](optimizer, group, gather):
+        if is_ours and OURS[type(optimizer)](optimizer, group, gather):
             return False
         return gather(optimizer, group, *lists)
 
@@ -151,6 +150,7 @@ def _bumping_versions(fused: Callable[..., None]) -> Callable[..., None]:
 
 
 _PATCHES = [
+    *step_shortcut.PATCHES,
     *(patches.shared(name, _step_when_gathered) for name in torch_private.STEP_GATHERS),
     *(patches.shared(name, _bumping_versions) for name in torch_private.FUSED_STEPS),
 ]

@@ -75,10 +75,11 @@ def _zero_grad(plain: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(plain)
     def zero_grad(optimizer: Optimizer, set_to_none: bool = True) -> None:
-        if not (set_to_none and _on_clip()):
+        hooks = None if torch.compiler.is_dynamo_compiling() else seats.local.seat.hooks
+        is_in_plan = hooks is not None and hooks.on_clip and hooks.plans and hooks.plans.step
+        if not (set_to_none and (is_in_plan or _on_clip())):
             return plain(optimizer, set_to_none)
-        plans = seats.local.seat.hooks.plans
-        with torch_private.without_modes() if plans and plans.step else _AS_IT_IS:
+        with torch_private.without_modes() if is_in_plan else _AS_IT_IS:
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
                     if parameter.grad is not None:

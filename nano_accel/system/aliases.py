@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
+_address = Tensor.data_ptr
+
 
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements lie from a tensor's first to its last, gaps included."""
@@ -16,7 +18,7 @@ def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 def overlap(tensors: Sequence[Tensor]) -> bool:
     """Whether any two share memory. They must have no gaps."""
-    spans = sorted([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors])
+    spans = sorted([(_address(tensor), tensor.nbytes) for tensor in tensors])
     return True in [start + size > later for (start, size), (later, _) in itertools.pairwise(spans)]
 
 

@@ -261,7 +261,7 @@ def is_observed() -> bool:
 
 
 def has_other_modes() -> bool:
-    if in_dispatch_mode() and not all(
+    if torch._C._len_torch_dispatch_stack() and not all(
         isinstance(mode, DispatchMode) for mode in _get_current_dispatch_mode_stack()
     ):
         return True
@@ -276,7 +276,10 @@ def function_modes() -> list[Any]:
 
 def remove_function_mode(mode: TorchFunctionMode) -> None:
     """From wherever it is in the stack, if it is there."""
-    above = []
+    native, above = torch._C, []
+    if native._len_torch_function_stack() == 1 and native._get_function_stack_at(0) is mode:
+        native._pop_torch_function_stack()
+        return
     while any(each is mode for each in function_modes()):
         above.append(torch._C._pop_torch_function_stack())
     for each in reversed(above):
@@ -287,7 +290,7 @@ def remove_function_mode(mode: TorchFunctionMode) -> None:
 def add_outermost_function_mode(mode: TorchFunctionMode) -> None:
     """Below those that `with` blocks will pop. That of `set_default_device` stays first."""
     above, first = [], getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
-    while (modes := function_modes()) and modes[-1] is not first:
+    while torch._C._len_torch_function_stack() and function_modes()[-1] is not first:
         above.append(torch._C._pop_torch_function_stack())
     for each in (mode, *reversed(above)):
         torch._C._push_on_torch_function_stack(each)
@@ -366,10 +369,12 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+_OPTIMIZERS = sys.modules[Optimizer.__module__]
+
+
 def global_step_hooks() -> list[Callable[..., Any]]:
     """Those before, and those after, every optimizer's step."""
-    module = sys.modules[Optimizer.__module__]
-    tables = module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks
+    tables = _OPTIMIZERS._global_optimizer_pre_hooks, _OPTIMIZERS._global_optimizer_post_hooks
     return [hook for table in tables for hook in table.values()]
 
 
@@ -377,6 +382,15 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
     """Whether any hook that is not ours sees its steps."""
     homes = (str(getattr(hook, "__module__", "")) for hook in global_step_hooks())
     return has_own_step_hooks(optimizer) or not all(h.startswith("nano_accel.") for h in homes)
+
+
+def has_one_global_step_hook() -> bool:
+    """One before every optimizer's step, and one after."""
+    return (
+        len(_OPTIMIZERS._global_optimizer_pre_hooks)
+        == len(_OPTIMIZERS._global_optimizer_post_hooks)
+        == 1
+    )
 
 
 def other_views(tensor: Tensor) -> int:

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn, optim
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
 from nano_accel import accelerate
@@ -159,6 +160,39 @@ def test_our_python_calls_in_a_step_do_not_grow_with_the_parameters(kind):
         return sum(each.f_code.co_filename.startswith(usercode.PACKAGE) for each in seen)
 
     assert 0 < calls(2) == calls(50)
+
+
+def test_a_group_that_stops_fitting_is_stepped_once_and_so_are_the_others(both):
+    def function(*weights):
+        optimizer = optim.Adam([{"params": [each]} for each in weights], 0.1)
+        for step in range(6):
+            optimizer.param_groups[1]["maximize"] = step == 3
+            for each in weights:
+                each.grad = torch.randn_like(each)
+            optimizer.step()
+        return weights, optimizer.state_dict()["state"], len(optimizer.param_groups)
+
+    assert_close(*both(function, *(nn.Parameter(torch.ones(3)) for _ in range(3))))
+
+
+def test_hooks_that_come_late_see_every_later_step_and_a_scheduler_keeps_nothing_of_ours():
+    @accelerate
+    def function(optimizer):
+        for step in range(9):
+            weight.grad = torch.ones(3)
+            optimizer.step()
+            if step == 2:
+                handle = register_optimizer_step_post_hook(lambda *_: seen.append(0))
+            if step == 4:
+                handle.remove()
+            if step == 6:
+                optimizer.register_step_pre_hook(lambda *_: seen.append(1))
+        optim.lr_scheduler.StepLR(optimizer, 1)
+
+    seen, weight = [], nn.Parameter(torch.ones(3))
+    function(optimizer := optim.SGD([weight], 0.1))
+    assert seen == [0, 0, 1, 1] and function.report.steps == function.report.uses["fused"] == 9
+    assert optimizer.step.__wrapped__ is optim.SGD.step
 
 
 def test_a_step_hook_that_replaces_a_gradient_gives_the_plain_step(both):

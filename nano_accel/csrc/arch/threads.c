@@ -5,7 +5,7 @@
 
 #include "api/arch.h"
 
-// benchmarks/balance.py builds with COUNT_WORK, and has the compiler report every basic block. The
+// benchmarks/studies/balance.py builds with COUNT_WORK, and has the compiler report every basic block. The
 // threads then run one after another, and none steals.
 #ifdef COUNT_WORK
 #define NEIGHBOURS 0
