@@ -676,3 +676,48 @@ def test_a_librarys_operator_is_told_from_pytorchs():
         assert torch_private.is_custom_operator(torch.ops.pinned.twice.default)
     own = torch.ops.aten.add, torch.ops.aten.add.Tensor, torch.add
     assert not any(map(torch_private.is_custom_operator, own))
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        lambda: torch.autocast("cpu"),
+        torch.autograd.forward_ad.dual_level,
+        lambda: torch.autograd.set_detect_anomaly(True),
+        lambda: torch.autograd.graph.saved_tensors_hooks(ignore, ignore),
+        lambda: torch.utils.flop_counter.FlopCounterMode(display=False),
+    ],
+)
+def test_what_changes_autograd_or_the_operators_is_noticed(context):
+    assert torch_private.is_undisturbed()
+    with context():
+        assert not torch_private.is_undisturbed()
+
+
+def test_a_node_says_whether_backward_has_freed_what_it_saved():
+    result = torch.ones((), requires_grad=True).exp()
+    assert not torch_private.has_freed_tensors(result.grad_fn)
+    result.backward()
+    assert torch_private.has_freed_tensors(result.grad_fn)
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_prehook"])
+def test_a_hook_on_the_node_that_accumulates_is_seen(register):
+    leaf = torch.ones(1, requires_grad=True)
+    node = torch.autograd.graph.get_gradient_edge(leaf).node
+    assert not torch_private.has_accumulation_hooks(leaf)
+    with getattr(node, register)(ignore):
+        assert torch_private.has_accumulation_hooks(leaf)
+
+
+def test_a_storage_counts_its_tensors():
+    tensor = torch.ones(2)
+    storage = tensor.untyped_storage()
+    handle = torch_private.storage_handle(storage)
+    before = torch_private.storage_owners(handle)
+    views = [tensor[:1], tensor[1:]]
+    assert torch_private.storage_owners(handle) == before + len(views)
+
+
+def test_an_operator_is_named_without_atens_namespace():
+    assert torch_private.operator_name(torch.ops.aten.add.Tensor) == "add"
