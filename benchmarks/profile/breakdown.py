@@ -16,6 +16,7 @@ import random
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from torch._C._profiler import _RecordFunctionFast
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.profile import kinds
+from nano_accel.capture import steps
 from nano_accel.system import native_library, torch_private
 from nano_accel.system.patching import patched
 
@@ -50,15 +52,25 @@ class Breakdown:
 
 
 def measure(call: Callable[[], object]) -> Breakdown:
-    native_call = native_library.call
+    native_call, function = native_library.call, native_library.function
+    with patched(native_library, "function", lambda name: partial(_named, name, function(name))):
+        if steps._plans:  # they hold their kernels, so they are learned anew with named ones
+            steps._plans.clear()
+            call()
+        with patched(
+            native_library, "call", lambda name, *args: _named(name, native_call, name, *args)
+        ):
+            return _profiled(call)
 
-    def named_call(name: str, *arguments: Any) -> Any:
-        # `record_function` is an operator itself, which we would intercept.
-        with _RecordFunctionFast(kinds.NATIVE + name):
-            return native_call(name, *arguments)
 
+def _named(name: str, kernel: Callable[..., Any], *arguments: Any) -> Any:
+    # `record_function` is an operator itself, which we would intercept.
+    with _RecordFunctionFast(kinds.NATIVE + name):
+        return kernel(*arguments)
+
+
+def _profiled(call: Callable[[], object]) -> Breakdown:
     with (
-        patched(native_library, "call", named_call),
         # A user's profile gets PyTorch's operators in places. This one must see what is timed.
         patched(torch_private, "is_profiled", lambda: False),
         profile(activities=[ProfilerActivity.CPU]) as profiler,

@@ -24,7 +24,8 @@ NATIVE = "native::"
 _OPERATORS = (NATIVE, "aten::", "mkldnn::", "mkl::")
 _PATTERNS = {
     MATMULS: r"mm_?$|mv$|matmul|gemm|(?<![a-z])linear|conv(?!ert)|attention|rnn_layer|lstm|gru"
-    r"|winograd|im2col|direct_|depthwise|low_rank",
+    r"|winograd|im2col|direct_|depthwise|low_rank"
+    r"|run_segment",  # a plan's products, with the pointwise programs between them
     FACTORIZATIONS: r"cholesky|(?<!re)solve|linalg_(lu|qr|svd|eig|inv)",
     VIEWS: r"^(_unsafe_)?(view|(as_strided|empty|expand|reshape|resize|resolve)\w*|view_as|t|alias"
     r"|transpose|permute|select|slice|narrow|split|chunk|unbind|(un)?squeeze|(un)?flatten|detach"
