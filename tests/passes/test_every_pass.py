@@ -76,7 +76,7 @@ def traces(model, optimizer, loader):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("fails_in", [None, "forward", "backward", "step"])
-def test_the_passes_undo_themselves(precision, fails_in, monkeypatch):
+def test_the_passes_undo_themselves(precision, fails_in):
     objects = model, optimizer, _ = build()
     before = traces(*objects)
 
@@ -90,7 +90,7 @@ def test_the_passes_undo_themselves(precision, fails_in, monkeypatch):
         elif fails_in == "backward":
             model.stem.weight.register_hook(fail)
         elif fails_in == "step":
-            monkeypatch.setitem(torch.optim.Adam.__init__.__globals__, "adam", fail)
+            optimizer.register_step_post_hook(fail)
         train(*objects)
 
     fast = accelerate(train_then_fail, precision=precision, channels_last=True)

@@ -277,7 +277,7 @@ MISTAKES = {
     "expanded": lambda m, h, x: h[:1].expand(8, 8).lerp_(x, 0.5),
     "leaf": lambda m, h, x: h.detach().requires_grad_().lerp_(x, 0.5),
     "numpy with a gradient": lambda m, h, x: h.numpy(),
-    "probabilities": lambda m, h, x: Categorical(h).entropy(),
+    "probabilities": lambda m, h, x: Categorical(h, validate_args=True).entropy(),
     "changed before backward": lambda m, h, x: h.exp().lerp_(x, 0.5),
 }
 

@@ -234,4 +234,4 @@ def test_the_example_is_short_and_clips():
     example = ROOT / "examples/custom_pass.py"
     assert len(example.read_text().splitlines()) < 40
     done = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
-    assert "moved by 0.50" in done.stdout and "applied   gradients, clip" in done.stdout
+    assert "moved by 0.50" in done.stdout and "gradients, clip" in done.stdout

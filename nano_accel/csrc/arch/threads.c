@@ -5,8 +5,8 @@
 
 #include "api/arch.h"
 
-// benchmarks/studies/balance.py builds with COUNT_WORK, and has the compiler report every basic block. The
-// threads then run one after another, and none steals.
+// benchmarks/studies/balance.py builds with COUNT_WORK, and has the compiler report every basic
+// block. The threads then run one after another, and none steals.
 #ifdef COUNT_WORK
 #define NEIGHBOURS 0
 #endif
