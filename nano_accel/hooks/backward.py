@@ -62,7 +62,10 @@ def _wrap(engine: Callable[..., Any]) -> Callable[..., Any]:
         hooks = seats.hooks()
         if hooks is None:
             return engine(*args, **kwargs)
-        return hooks.backward.around(plain)(Request.of(*args, **kwargs))
+        request = Request.of(*args, **kwargs)
+        if request.accumulates and hooks.plans is not None:
+            hooks.plans.leave()  # on torch 2.8, no mode sees `torch.autograd.backward`
+        return hooks.backward.around(plain)(request)
 
     return entry
 
