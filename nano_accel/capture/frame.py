@@ -24,7 +24,7 @@ _SECOND_BACKWARD = (
 _MARKS: list[Callable[[Any], Any]] = [
     sys.getrefcount,
     weakref.getweakrefcount,
-    torch_private.NATIVE_OWNERS,
+    torch_private.native_owners,
     torch_private.VERSION,
     operator.attrgetter("requires_grad"),
     Tensor.data_ptr,

@@ -203,9 +203,8 @@ def has_own_step_hooks(optimizer: Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
-def native_owners(tensor: Tensor) -> int:
-    """How many owners the tensor has in C++: its Python object, and any graph that saved it."""
-    return tensor._use_count()  # type: ignore[attr-defined]
+# How many owners a tensor has in C++: its Python object, and any graph that saved it.
+native_owners: Callable[[Tensor], int] = Tensor._use_count  # type: ignore[attr-defined]
 
 
 def written_arguments(operator: Any) -> list[tuple[int, str]]:
@@ -396,7 +395,7 @@ def has_one_global_step_hook() -> bool:
 def other_views(tensor: Tensor) -> int:
     """How many other tensors and arrays share the memory of `tensor`."""
     storage = tensor.untyped_storage()  # held, or only some versions would count this object
-    return torch._C._storage_Use_Count(storage._cdata) - 2
+    return storage_owners(storage_handle(storage)) - 2
 
 
 @contextlib.contextmanager
@@ -427,7 +426,7 @@ def run_last(root: Any, first: int) -> None:
     for node in waiting:
         if node is not None and node.next_functions and node._sequence_nr() >= max(first, 1):
             node._set_sequence_nr(0)
-            waiting += [edge[0] for edge in node.next_functions]
+            waiting += next_nodes(node)
 
 
 def next_nodes(node: Any) -> list[Any]:
@@ -580,8 +579,7 @@ def guard_for(tensors: list[Tensor]) -> Callable[..., bool]:
 
 without_modes = torch._C.DisableTorchFunction
 below_autograd = torch._C._AutoDispatchBelowAutograd
-# As `native_owners`, `version` and `tensor_hooks`, but with no frame of Python for each tensor.
-NATIVE_OWNERS = Tensor._use_count  # type: ignore[attr-defined]
+# As `version` and `tensor_hooks`, but with no frame of Python for each tensor.
 VERSION = attrgetter("_version")
 HOOKS_OF = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 # From a storage to a number, and from that to how many tensors and objects have the storage.
