@@ -116,9 +116,10 @@ def _linear(
         if node.inputs[0].base.is_held:
             layouts.following(found, flat, x)
         output = torch_private.unsafe_view(found, node.meta.shape)
+    saves_matrix = node.options["saves_matrix"]
     if output is None:
-        output = linear.with_matrix(x, matrix, bias) if is_transposed else F.linear(x, weight, bias)
-    elif node.inputs[1].is_held:
+        output = linear.with_matrix(x, matrix, bias) if saves_matrix else F.linear(x, weight, bias)
+    elif node.inputs[1].is_held and saves_matrix:
         layouts.follow_view(output, matrix, weight, Tensor.t)
     context.track(x)
     if epilogue is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,12 +34,25 @@ def recomputed(
     return [next(found) if is_wanted else None for is_wanted in wanted]
 
 
-def overwrite(own: Tensor, theirs: Tensor, address: int | None) -> None:
-    """Changes `own` past autograd, as the user has changed `theirs`, which was at `address`.
+class FirstMemory(NamedTuple):
+    """Where a leaf's values lay in forward. An alias would count as a view of the user's."""
 
-    Views that were saved follow a write, but not a new `.data`.
+    storage: torch.UntypedStorage
+    place: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, x: Tensor) -> FirstMemory | None:
+        place = x.storage_offset(), x.shape, x.stride()
+        return cls(x.untyped_storage(), place) if x.is_leaf else None
+
+
+def overwrite(own: Tensor, theirs: Tensor, first: FirstMemory | None) -> None:
+    """Changes `own` past autograd, as the user has changed `theirs`.
+
+    Views that were saved follow a write to its first memory, but not a new `.data`.
     """
-    if theirs.is_leaf and address not in (None, torch_private.storage_address(theirs)):
-        own.data = theirs.detach()
-    else:
+    if first is None or first.storage is theirs.untyped_storage():
         own.data.copy_(theirs.detach())
+    else:
+        own.data.copy_(own.data.new_empty(0).set_(first.storage, *first.place))
+        own.data = theirs.detach()

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from nano_accel.ops import layouts
-from nano_accel.ops.fallback import overwrite, recomputed
+from nano_accel.ops.fallback import FirstMemory, overwrite, recomputed
 from nano_accel.ops.rows import LiveRows, current
-from nano_accel.system import copy_on_write, torch_private
+from nano_accel.system import copy_on_write
 from nano_accel.system.backend_flags import BackendFlags
 
 Gradients = Sequence[Tensor | None]
@@ -114,7 +114,7 @@ class _Fused(torch.autograd.Function):
         # Skipped rows may be filled in later, which needs memory of their own.
         copy = copy_on_write.copy_of if rows is None else Tensor.clone
         forward.snapshots = [*map(copy, fusion.watched_among(operands, forward.output))]
-        ctx.addresses = [torch_private.storage_address(operands[n]) for n in fusion.watched]
+        ctx.firsts = [FirstMemory.of(operands[place]) for place in fusion.watched]
         saved = (each if place in fusion.saves else None for place, each in enumerate(operands))
         output = forward.output if fusion.saves_output else None
         ctx.save_for_backward(*saved, output, *forward.snapshots, *forward.kept)
@@ -151,7 +151,7 @@ class _Fused(torch.autograd.Function):
                 # Contiguous, so that no operator saves a copy of it instead.
                 before = snapshot.detach().clone(memory_format=torch.contiguous_format)
                 whole[place] = layouts.with_values(whole[place], before)
-            plain = functools.partial(_then_overwritten, fusion, watched, ctx.addresses)
+            plain = functools.partial(_then_overwritten, fusion, watched, ctx.firsts)
         if rows is not None:
             whole = [_without_gaps(each, rows, grad.shape[:-1]) for each in whole]
         with ctx.flags.entered(), fusion.kernel.replaying(state):
@@ -159,13 +159,13 @@ class _Fused(torch.autograd.Function):
 
 
 def _then_overwritten(
-    fusion: Fusion, watched: list[Tensor], addresses: list[int], *operands: Tensor
+    fusion: Fusion, watched: list[Tensor], firsts: list[FirstMemory | None], *operands: Tensor
 ) -> Tensor:
     """Runs plain's operators on the earlier values, and then does what the user has done."""
     output = fusion.plain(*operands)
     own = fusion.watched_among(operands, output)
-    for target, source, address in itertools.zip_longest(own, watched, addresses):
-        overwrite(target, source, address)
+    for target, source, first in itertools.zip_longest(own, watched, firsts):
+        overwrite(target, source, first)
     return output
 
 

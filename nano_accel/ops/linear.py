@@ -166,7 +166,9 @@ def _differentiable(left: Tensor, right: Tensor, bias: None, dtype: torch.dtype)
 
 def with_matrix(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     """PyTorch's own, for a weight of (inputs, outputs). It saves that tensor and not a view."""
-    return x @ matrix if bias is None else torch.addmm(bias, x, matrix)
+    if bias is not None:
+        return torch.addmm(bias, x, matrix)
+    return (x if matrix.requires_grad or x.dim() == 2 else x.contiguous()) @ matrix
 
 
 def _plain(epilogue: Epilogue | None, x: Tensor, weight: Tensor, bias: Any) -> Tensor:

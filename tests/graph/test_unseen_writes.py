@@ -101,6 +101,13 @@ class Matmul(nn.Linear):
         return x @ self.weight
 
 
+class FrozenMatmul(Matmul):
+    """PyTorch can't fold this input's rows, and saves a view of the weight."""
+
+    def forward(self, x):
+        return x.transpose(0, 1) @ self.weight.requires_grad_(False)
+
+
 class Addmm(nn.Linear):
     def forward(self, x):
         return torch.addmm(self.bias, x, self.weight)
@@ -127,6 +134,7 @@ ROWS, TOKENS, IMAGES = (12, 16), (4, 16, 16), (4, 16, 6, 6)
 LAYERS = {
     "linear": (ROWS, lambda: [nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16)]),
     "matmul": (TOKENS, lambda: [nn.Linear(16, 16), nn.GELU(), Matmul(16, 16, False)]),
+    "frozen matmul": (TOKENS, lambda: [nn.Linear(16, 16), nn.GELU(), FrozenMatmul(16, 16, False)]),
     "addmm": (ROWS, lambda: [nn.Linear(16, 16), nn.Sigmoid(), Addmm(16, 16)]),
     "low rank": (ROWS, lambda: [nn.Linear(16, 16), nn.ReLU(), low_rank()]),
     "layer norm": (TOKENS, lambda: [nn.Linear(16, 16), nn.LayerNorm(16), nn.SiLU()]),
@@ -148,6 +156,12 @@ def replace_weights(model, kept):
         each.data = each.data * -0.5
 
 
+def write_and_replace_twice(model, kept):
+    """The second new memory may have the address that the first had."""
+    for change in write_weights, replace_weights, write_weights, replace_weights:
+        change(model, kept)
+
+
 def write_activations(model, kept):
     for each in kept:
         each.detach().numpy()[:, ::2] *= -0.5
@@ -162,7 +176,9 @@ MODES = {
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("turn", ["first", "second"])
-@pytest.mark.parametrize("write", [write_weights, replace_weights, write_activations])
+@pytest.mark.parametrize(
+    "write", [write_weights, replace_weights, write_and_replace_twice, write_activations]
+)
 @pytest.mark.parametrize("name", LAYERS)
 def test_backward_reads_what_was_written_after_forward(as_plain, name, write, turn, mode):
     def function(model, x):

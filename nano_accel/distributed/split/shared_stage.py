@@ -19,7 +19,7 @@ from nano_accel.distributed.split.stage import Stage
 from nano_accel.distributed.split.team import Abandoned, Begun, Team
 from nano_accel.graph import steps
 from nano_accel.graph.nodes import Node
-from nano_accel.ops.fallback import overwrite
+from nano_accel.ops.fallback import FirstMemory, overwrite
 from nano_accel.ops.layouts import Relaid, with_values
 from nano_accel.system import copy_on_write, exposure, torch_private
 
@@ -78,14 +78,13 @@ class _Input(NamedTuple):
     tensor: Tensor
     version: int
     copy: Tensor | None
-    # Of a weight's storage.
-    address: int | None = None
+    first: FirstMemory | None = None
 
     @classmethod
     def of(cls, x: Tensor, keeps_weights: bool) -> _Input:
         if isinstance(x, nn.Parameter):
             own = x.detach().clone() if keeps_weights else None
-            return cls(x, torch_private.version(x), own, torch_private.storage_address(x))
+            return cls(x, torch_private.version(x), own, FirstMemory.of(x))
         copy = None if exposure.has_outside_writers(x) else copy_on_write.copy_of(x).detach()
         # Not the object itself, which may be handed to the user, and moved in the graph.
         return cls(
@@ -247,7 +246,7 @@ class _Pass:
                 outputs = stage.run_whole(own, self._host.team.size)
             self._count_changes(outputs)
             for place in earlier:
-                overwrite(own[place], self._inputs[place].tensor, self._inputs[place].address)
+                overwrite(own[place], self._inputs[place].tensor, self._inputs[place].first)
             for place in self._overwritten_outputs():
                 overwrite(outputs[place], self._saved[place][0], None)
             roots, leaves = tuple(outputs[n] for n in given), tuple(own[n] for n in places)

@@ -39,16 +39,28 @@ def _product(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None, transpo
     if bias is not None and bias.shape != (out,):
         return None
 
-    def plain(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return (linear.with_matrix if transposed else F.linear)(x, weight, bias)
+    saves_matrix = transposed and (bias is not None or _saves_right_factor(x, weight))
 
-    options = {"transposed": transposed, "macs": x.numel() * out}
+    def plain(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if saves_matrix:
+            return linear.with_matrix(x, weight, bias)
+        return F.linear(x, weight.t() if transposed else weight, bias)
+
+    options = {"transposed": transposed, "saves_matrix": saves_matrix, "macs": x.numel() * out}
     meta, _ = asked(site.known(), site.tensors, (*x.shape[:-1], out))
     call = Call("linear", "linear", meta, plain, options)
     is_kept = x.dim() == 2 or x.is_contiguous()  # otherwise a copy of it may be
     call.saves = [0] * (is_kept and signature.learns(weight)) + [1] * signature.learns(x)
     operands = [x, weight] if bias is None else [x, weight, bias]
     return site.signature(call, operands, starts=x.numel() * out >= _FEWEST_MACS)
+
+
+def _saves_right_factor(x: Tensor, matrix: Tensor) -> bool:
+    """Itself, and not a view, which would not follow a new `.data`."""
+    saved: list[Tensor] = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: matrix):
+        x @ matrix
+    return not signature.learns(x) or any(each is matrix for each in saved)
 
 
 def _matmul(site: Site, input: Tensor, other: Tensor) -> Any:
