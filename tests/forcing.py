@@ -4,6 +4,7 @@ import contextlib
 import sys
 
 from nano_accel.autotune import Tuner, trial
+from nano_accel.capture import loop
 from nano_accel.config.flags import parse
 from nano_accel.distributed.launch import warm
 from nano_accel.distributed.launch.split.pool import SplitPoolSpec
@@ -89,6 +90,7 @@ def _force(turn, lowered):
             "PyTorch",
             "NCHW",
             *trial.CHOICES,
+            *loop.CHOICES,
         }
         assert known >= set(candidates), f"give each of {candidates} a turn"
         choice = next((name for name in TURNS[turn] if name in candidates), candidates[0])

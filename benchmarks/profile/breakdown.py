@@ -24,7 +24,7 @@ from torch._C._profiler import _RecordFunctionFast
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.profile import kinds
-from nano_accel.capture import steps
+from nano_accel.capture import loop
 from nano_accel.system import native_library, torch_private
 from nano_accel.system.patching import patched
 
@@ -52,10 +52,11 @@ class Breakdown:
 
 
 def measure(call: Callable[[], object]) -> Breakdown:
-    native_call, function = native_library.call, native_library.function
-    with patched(native_library, "function", lambda name: partial(_named, name, function(name))):
-        if steps._plans:  # they hold their kernels, so they are learned anew with named ones
-            steps._plans.clear()
+    native_call, bound = native_library.call, native_library.bound
+    with patched(
+        native_library, "bound", lambda name, *args: partial(_named, name, bound(name, *args))
+    ):
+        if loop.forget():  # plans hold their kernels, so they are learned anew with named ones
             call()
         with patched(
             native_library, "call", lambda name, *args: _named(name, native_call, name, *args)

@@ -13,9 +13,15 @@ _CONSTANTS = (
     *(numbers.Number, str, type(None), type(...)),
     *(torch.dtype, torch.device, torch.memory_format, torch.layout),
 )
+# They hand a number to their operators as it is, forward and backward.
+_ARITHMETIC = {
+    *(side + name for side in ("", "r", "i") for name in ("add", "sub", "mul", "div", "truediv")),
+    *("clamp", "clamp_min", "clamp_max", "clip"),
+}
+NUMBERS, LARGEST = (float, int), 1e38
 
 
-class _Branch(NamedTuple):
+class Branch(NamedTuple):
     """Comes before the items of a sequence, or the bounds of a slice."""
 
     kind: type
@@ -27,9 +33,9 @@ def flattened(values: Iterable[Any]) -> list[Any]:
     for value in values:
         kind = type(value)
         if kind is slice:
-            flat += _Branch(kind, 3), value.start, value.stop, value.step
+            flat += Branch(kind, 3), value.start, value.stop, value.step
         elif kind in _SEQUENCES:
-            flat.append(_Branch(kind, len(value)))
+            flat.append(Branch(kind, len(value)))
             flat += flattened(value)
         else:
             flat.append(value)
@@ -38,11 +44,22 @@ def flattened(values: Iterable[Any]) -> list[Any]:
 
 def is_constant(value: Any) -> bool:
     """Whether it can't change, and equals only what would give the same result."""
-    return isinstance(value, (_Branch, *_CONSTANTS))
+    return isinstance(value, (Branch, *_CONSTANTS))
 
 
-def is_nested(flat: Iterable[Any]) -> bool:
-    return _Branch in map(type, flat)
+def changing_numbers(function: Any, flat: list[Any], names: tuple[str, ...]) -> list[int]:
+    """The places of the numbers that a plan may take anew in each step, from the smallest up."""
+    tensors = [each for each in flat if isinstance(each, torch.Tensor)]
+    if getattr(function, "__name__", "").strip("_") not in _ARITHMETIC or {*names} - {"min", "max"}:
+        return []
+    if len(tensors) != 1 or tensors[0].dtype is not torch.float32:
+        return []
+    places = [n for n, x in enumerate(flat) if type(x) in NUMBERS and -LARGEST < x < LARGEST]
+    return (
+        sorted(places, key=flat.__getitem__)
+        if len({flat[n] for n in places}) == len(places)
+        else []
+    )
 
 
 def rebuilt(flat: Iterable[Any], names: tuple[str, ...]) -> tuple[list[Any], dict[str, Any]]:
@@ -54,7 +71,7 @@ def rebuilt(flat: Iterable[Any], names: tuple[str, ...]) -> tuple[list[Any], dic
 
 
 def _next(first: Any, items: Iterator[Any]) -> Any:
-    if type(first) is not _Branch:
+    if type(first) is not Branch:
         return first
     parts = [_next(next(items), items) for _ in range(first.length)]
     return slice(*parts) if first.kind is slice else first.kind(parts)

@@ -2,77 +2,87 @@
 
 from __future__ import annotations
 
-import operator
-import sys
-import weakref
-from collections.abc import Callable
+import ctypes
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nano_accel.capture.trace import Backward, Call, Result, Trace
-from nano_accel.runtime.memory import Memory
-from nano_accel.system import torch_private
+from nano_accel.capture import following
+from nano_accel.capture.holders import Watch
+from nano_accel.capture.trace import START, Backward, Result, Trace
+from nano_accel.runtime.memory import Launch, Memory
 
 # It begins as PyTorch's does.
 _SECOND_BACKWARD = (
     "Trying to backward through the graph a second time.\nGive the first one retain_graph=True."
 )
-# Between them, these show whether anyone else holds a tensor, or has changed it. The last
-# is its address, which `share_memory_` moves.
-_MARKS: list[Callable[[Any], Any]] = [
-    sys.getrefcount,
-    weakref.getweakrefcount,
-    torch_private.native_owners,
-    torch_private.VERSION,
-    operator.attrgetter("requires_grad"),
-    Tensor.data_ptr,
-]
 
-# In `values`, in `_tensors`, and in the list and the call that count them.
-_OUR_REFERENCES = 4
+
+_Turn = tuple[Tensor, Watch]
 
 
 class Frame:
     """The user gets the same tensors in every step, but for those that they still hold."""
 
     def __init__(self, trace: Trace) -> None:
-        # The tensor of each slot. Those of inputs are there only while a step runs.
+        self.trace, self.memory = trace, Memory(trace.buffers, trace.arena_bytes)
+        # The tensor or the number of each slot. Inputs are there only while a step runs.
         self.values: list[Any] = []
-        self.memory = Memory(trace.buffers, self.values)
-        # For each call, and then for the backward pass.
-        self.launches: list[list[Callable[[], None]]] = []
+        # It holds the place of the running step's last call. By that place, what may come next.
+        self.cursor = [START]
+        self.followers: dict[int, list[following.Follower]] = {START: []}
+        self.backwards: dict[Backward, list[Launch]] = {}
+        # By the place of each call that draws random numbers, the generator's state before it.
+        self.states: dict[int, Tensor] = {}
         self.results: dict[int, Result] = {}
+        # The slots whose tensors are not in our memory.
+        self.borrowed: list[int] = []
+        # They count as many references as a watch would.
+        self._added: list[Tensor] = []
         self._anchor = torch.empty((), device="cpu", requires_grad=True)
-        # In the order of `results`: the tensors, and their storages with their handles.
-        self._tensors: list[Tensor] = []
-        self._storages: list[Any] = []
-        self._handles: list[int] = []
-        self._unheld = self._marks()
-        self._borrowed: list[int] = []
-        for call in trace.calls:
-            self.add(call)
-        if trace.backward is not None:
-            self.finish(trace, trace.backward)
-            self._seal()
+        # A loop holds its last loss until it has the next. So two blocks take turns for a buffer
+        # that has been found held: the next one, the last one, and the slots of the results in it.
+        self._turns: dict[int, tuple[_Turn | None, _Turn | None, list[int]]] = {}
+        for place in range(len(trace.calls)):
+            self.add(place)
+        for endings in trace.endings.values():
+            for each in endings:
+                self.finish(each)
+        # A frame that is added to later is not used again.
+        self._added.clear()
+        self._steady = Watch(self.values, [*self.results])
 
-    def add(self, call: Call) -> None:
-        self.values += [None] * (call.slots - len(self.values))
-        self.memory.extend(call.buffers, {})
-        self.launches.append(self.memory.launches(call.parts))
-        self._borrowed += [slot for _, slot, _ in call.inputs]
-        self._borrowed += [call.outputs[place] or 0 for place in call.borrowed]
+    def add(self, place: int) -> following.Follower:
+        """Takes in the trace's call in that place."""
+        call, memory = self.trace.calls[place], self.memory
+        self.values += [None] * (call.slots.stop - len(self.values))
+        launches = memory.bind(call.routine)
+        cells = (memory.addresses[buffer] for _, _, buffer in call.signature.numbers)
+        follow = following.follower(
+            call,
+            values=self.values,
+            addresses=memory.addresses,
+            states=self.states,
+            cursor=self.cursor,
+            place=place,
+            cells=[*map(ctypes.c_float.from_address, cells)],
+            launches=launches,
+        )
+        self.followers[call.previous].append(follow)
+        self.followers[place] = []
+        self.borrowed += [slot for _, slot, _ in call.signature.inputs]
+        self.borrowed += [call.outputs[each] or 0 for each in call.borrowed]
         self.results |= call.results
         for slot, result in call.results.items():
             self.values[slot] = self._new(result)
-            self._tensors.append(self.values[slot])
+            self._added.append(self.values[slot])
+        return follow
 
-    def finish(self, trace: Trace, backward: Backward) -> None:
-        self.values += [None] * (trace.slots - len(self.values))
-        self.memory.extend(len(trace.buffers), backward.hosts)
-        self.launches.append(self.memory.launches(backward.parts))
-        self._borrowed += [each.slot for each in backward.gradients]
+    def finish(self, backward: Backward) -> None:
+        self.values += [None] * (self.trace.slots - len(self.values))
+        self.backwards[backward] = self.memory.bind(backward.routine)
+        self.borrowed += [each.slot for each in backward.gradients]
 
     def _new(self, result: Result) -> Tensor:
         """Those in one buffer share its version counter."""
@@ -81,52 +91,37 @@ class Frame:
         tensor.data = tensor.as_strided(shape, strides, offset)
         return _History.apply(self._anchor, [tensor]) if result.requires_grad else tensor
 
-    def _seal(self) -> None:
-        """Notes what its tensors are like while nobody else has them. One that was made as its
-        trace was learned has no such moment, and is not used again."""
-        self._storages = [each.untyped_storage() for each in self._tensors]
-        self._handles = [*map(torch_private.storage_handle, self._storages)]
-        self._unheld = self._marks()
-
-    def _marks(self) -> list[list[Any]]:
-        return [
-            *[[*map(mark, self._tensors)] for mark in _MARKS],
-            [*map(len, map(vars, self._tensors))],
-            [*map(sys.getrefcount, self._storages)],
-            [*map(torch_private.storage_owners, self._handles)],
-        ]
-
     def reclaim(self) -> None:
         """Before a step. A buffer that the user has kept a tensor in stays theirs."""
-        marks = self._marks()
-        if marks == self._unheld:
-            return
-        views = [result.view for result in self.results.values()]
-        kept = {
-            view.buffer
-            for now, before in zip(marks, self._unheld, strict=True)
-            if now != before
-            for view, count, usual in zip(views, now, before, strict=True)
-            if count != usual
-        }
-        for number in kept:
-            self.memory.renew(number)
-        for place, (slot, result) in enumerate(self.results.items()):
-            if result.view.buffer in kept:
-                self.values[slot] = self._tensors[place] = self._new(result)
-                self._storages[place] = self._tensors[place].untyped_storage()
-                self._handles[place] = torch_private.storage_handle(self._storages[place])
-                self._unheld[len(_MARKS) - 1][place] = self._tensors[place].data_ptr()
+        self.cursor[0], values, memory = START, self.values, self.memory
+        if taken := self._steady.taken():
+            self._let_go({self.results[slot].view.buffer for slot in taken})
+        for number, (turn, last, slots) in self._turns.items():
+            if turn is not None:
+                memory.place(number, turn[0])
+                for place, slot in enumerate(slots):
+                    values[slot] = turn[1].tensors[place]
+            if turn is None or turn[1].taken():
+                memory.renew(number)
+                for slot in slots:
+                    values[slot] = self._new(self.results[slot])
+                turn = memory.blocks[number], Watch(values, slots)
+            self._turns[number] = last, turn, slots
 
-    def holds_any(self, slots: list[int]) -> bool:
-        """Whether the user has one of those results."""
-        tensors = [self.values[slot] for slot in slots]
-        return max(map(sys.getrefcount, tensors)) > _OUR_REFERENCES
+    def _let_go(self, buffers: set[int]) -> None:
+        steady: list[int] = []
+        for slot in self._steady.slots:
+            if (number := self.results[slot].view.buffer) in buffers:
+                self._turns.setdefault(number, (None, None, []))[2].append(slot)
+            else:
+                steady.append(slot)
+        del self._steady  # its references would be counted
+        self._steady = Watch(self.values, steady)
 
     def release(self) -> None:
         """After a step, so that it keeps none of the user's tensors alive."""
         values = self.values
-        for slot in self._borrowed:
+        for slot in self.borrowed:
             values[slot] = None
 
 

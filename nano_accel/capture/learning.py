@@ -14,62 +14,97 @@ from torch import Tensor
 
 from nano_accel.capture import arguments
 from nano_accel.capture.operators import MOST_VALUES, Operators, require_ordinary
-from nano_accel.capture.trace import Backward, Call, Gradient, Result, Trace, Untraceable
+from nano_accel.capture.trace import Backward, Call, Gradient, Result, Signature, Trace, Untraceable
 from nano_accel.graph import effects
 from nano_accel.graph.nodes import Meta
-from nano_accel.ir import lowerings
-from nano_accel.ir.nodes import Aten, Buffer, Node, View
-from nano_accel.runtime import memory, segments
+from nano_accel.ir.nodes import Aten, Buffer, Node, Number, View, is_random
+from nano_accel.runtime.routine import Routine
 from nano_accel.system import aliases, torch_private
 from nano_accel.system.topological import postorder
+from nano_accel.transforms import fusion
 
+_COPY = torch.ops.aten.copy_.default
+# Under a mode, these leave out the checks of their values.
+_UNCHECKED = "quantile", "nanquantile", "cov", "corrcoef"
 _MOST_CALLS = 4096
-# Running one of PyTorch's operators in a plan costs about what so many of our nodes save.
-_NODES_FOR_AN_OPERATOR = 2
+# In the results and the saved tensors of one step.
+_MOST_BYTES = 64 << 20
 
 
 class Learner:
-    def __init__(self) -> None:
-        self.trace = Trace()
-        self._operators = Operators(self.trace.buffers)
+    """It goes on from the trace's call in the place `last`. `values` has each slot's value."""
+
+    def __init__(self, trace: Trace, last: int, values: list[Any], takes_heavy: bool) -> None:
+        self._trace, self._last, self._values = trace, last, values
+        self._operators = Operators(trace.buffers, takes_heavy)
         # For each slot its copy, which has a graph of its own in autograd.
-        self._copies: list[Any] = []
-        self._nodes: list[Node] = []
+        self._copies: dict[int, Any] = {}
         # The slots by the ids of the copies, and by those of the user's tensors.
         self._of_copies: dict[int, int] = {}
         self._of_values: dict[int, int] = {}
+        # The slots of the inputs, each with its buffer, and those of them that require a gradient.
+        self._inputs: dict[int, int] = {}
+        self._leaves: list[int] = []
+        self._calls: list[Call] = []
+        self._slots = self._bytes = 0
+        for known in trace.path(last):
+            self._operators.count, self._slots = known.buffers.start, known.slots.start
+            given = known.signature.arguments(values.__getitem__)
+            call, _ = self._watched(known.signature.function, *given)
+            if (call.signature[3:], call.buffers) != (known.signature[3:], known.buffers):
+                raise RuntimeError("two of its inputs are now one tensor")
+        self._operators.count, self._slots = len(trace.buffers), trace.slots
 
-    def add(self, function: Any, args: Any, kwargs: Any, values: list[Any]) -> Call:
-        """`values` has the user's tensor of each slot so far."""
-        flat, trace = arguments.flattened((*args, *kwargs.values())), self.trace
+    def add(self, function: Any, args: Any, kwargs: Any) -> int:
+        """Gives the call's place in the trace."""
+        call, nodes = self._watched(function, args, kwargs)
+        call.routine, call.is_random = (
+            self._routine(nodes, call.buffers),
+            any(map(is_random, nodes)),
+        )
+        self._trace.calls.append(call)
+        self._last, self._trace.slots = len(self._trace.calls) - 1, self._slots
+        return self._last
+
+    def _routine(self, nodes: list[Node], made: range) -> Routine:
+        buffers = self._trace.buffers
+        return Routine(fusion.fused(nodes, buffers) if len(nodes) > 1 else nodes, buffers, made)
+
+    def _watched(self, function: Any, args: Any, kwargs: Any) -> tuple[Call, list[Node]]:
+        flat, operators = arguments.flattened((*args, *kwargs.values())), self._operators
         name = getattr(function, "__name__", "a function")
         tensors = [each for each in flat if isinstance(each, Tensor)]
         differentiates = function is torch.autograd.grad
         if effects.runs_other_code(torch.add if differentiates else function, tensors):
             raise Untraceable(f"{name} may run other code")
-        if len(trace.calls) == _MOST_CALLS:
+        if name in _UNCHECKED:
+            raise Untraceable(f"a plan can't hold {name}")
+        if len(self._calls) == _MOST_CALLS:
             raise Untraceable("it has too many calls")
-        call = self._matching(function, flat, (*kwargs,), values)
-        slots = [slot for _, slot, *_ in (*call.known, *call.inputs)]
-        for place, slot, *_ in (*call.known, *call.inputs):
-            flat[place] = self._copies[slot]
-        before = [Meta.of(self._copies[slot]) for slot in slots]
-        own_args, own_kwargs = arguments.rebuilt(flat, call.names)
+        first_buffer, first_slot = operators.count, self._slots
+        signature = self._signature(function, flat, (*kwargs,))
+        new = [flat[place] for place, _, _ in signature.inputs]
+        are_alike = torch_private.guard_for(new) if new else None
+        call = Call(signature, are_alike, self._last, range(first_buffer, first_buffer), range(0))
+        copies = [self._copies[slot] for _, slot, *_ in (*signature.known, *signature.inputs)]
+        before = [*map(Meta.of, copies)]
+        own_args, own_kwargs = signature.arguments(self._copies.__getitem__)
         with self._watching():
             found = function(*own_args, **own_kwargs)
-        if before != [Meta.of(self._copies[slot]) for slot in slots]:
+        if before != [*map(Meta.of, copies)]:
             raise Untraceable(f"{name} changes a tensor's shape or its `requires_grad` in place")
         self._note_outputs(call, name, found)
-        self._note_effects(call, name, slots)
-        nodes = self._operators.take()
+        self._note_effects(call, name, copies)
+        nodes = operators.take()
         if call.borrowed and nodes:
             raise Untraceable(f"{name} gives a view of an input beside other results")
-        self._nodes += nodes
-        call.parts, call.differentiates = segments.of(nodes), differentiates
-        call.is_random = any(map(_is_random, nodes))
-        call.buffers, call.slots = len(trace.buffers), trace.slots
-        trace.calls.append(call)
-        return call
+        call.leaves = [*self._leaves] if differentiates else []
+        call.buffers, call.slots = (
+            range(first_buffer, operators.count),
+            range(first_slot, self._slots),
+        )
+        self._calls.append(call)
+        return call, nodes
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
@@ -80,31 +115,38 @@ class Learner:
         finally:
             torch.set_rng_state(state)
 
-    def _slot(self, copy: Tensor | None) -> int:
-        self._copies.append(copy)
-        self._of_copies[id(copy)] = self.trace.slots
-        self.trace.slots += 1
-        return self.trace.slots - 1
+    def _slot(self, copy: Any) -> int:
+        slot, self._slots = self._slots, self._slots + 1
+        self._copies[slot], self._of_copies[id(copy)] = copy, slot
+        return slot
 
-    def _matching(self, function: Any, flat: list[Any], names: Any, values: list[Any]) -> Call:
-        slots = self._of_values
-        for slot in self.trace.calls[-1].outputs if self.trace.calls else ():
+    def _signature(self, function: Any, flat: list[Any], names: tuple[str, ...]) -> Signature:
+        slots, changing = self._of_values, arguments.changing_numbers(function, flat, names)
+        for slot in self._calls[-1].outputs if self._calls else ():
             if slot is not None:
-                slots[id(values[slot])] = slot
-        constants, known, inputs = [], [], []
+                slots[id(self._values[slot])] = slot
+        own = Signature(
+            function, names, [], [], [], [(n, *self._number(flat[n])) for n in changing]
+        )
         for place, value in enumerate(flat):
             if not isinstance(value, Tensor):
                 if not arguments.is_constant(value):
                     raise Untraceable(f"a function is given a {type(value).__name__}")
-                constants.append((place, value))
+                if place not in changing:
+                    own.constants.append((place, value))
             elif id(value) in slots:
-                known.append((place, slots[id(value)]))
+                own.known.append((place, slots[id(value)]))
             else:
                 slots[id(value)] = slot = self._input(value)
-                inputs.append((place, slot, self.trace.inputs[slot]))
-        are_alike = torch_private.guard_for([flat[n] for n, *_ in inputs]) if inputs else None
-        types, is_nested = (*map(type, flat),), arguments.is_nested(flat)
-        return Call(function, names, types, is_nested, constants, known, inputs, are_alike)
+                own.inputs.append((place, slot, self._inputs[slot]))
+        return own
+
+    def _number(self, value: float) -> tuple[int, int]:
+        """Its slot and its buffer. Operators get it with other last bits, which tell it apart."""
+        marked = value + max(abs(value), 2.0**-160) * 2.0**-45 * (self._slots + 1)
+        buffer = self._operators.new(Buffer(1, torch.float32, is_kept=True))
+        self._operators.numbers[marked] = Number(buffer, 0, (), (), torch.float32)
+        return self._slot(marked), buffer
 
     def _input(self, x: Tensor) -> int:
         require_ordinary(x)
@@ -116,10 +158,9 @@ class Learner:
         if extent > MOST_VALUES:
             raise Untraceable("it is too large to gain")
         copy = x.detach().as_strided((extent,), (1,)).clone().as_strided(x.shape, x.stride())
-        copy = copy.detach().requires_grad_(x.requires_grad)
-        slot = self._slot(copy)
-        self.trace.inputs[slot] = self._operators.add(copy, slot=slot)
-        self.trace.leaves += [slot] * x.requires_grad
+        slot = self._slot(copy := copy.detach().requires_grad_(x.requires_grad))
+        self._inputs[slot] = self._operators.add(copy, slot=slot)
+        self._leaves += [slot] * x.requires_grad
         return slot
 
     def _note_outputs(self, call: Call, name: str, found: Any) -> None:
@@ -136,79 +177,70 @@ class Learner:
                     raise Untraceable(f"{name} gives something other than a result")
                 view = self._operators.view(output)
                 slot = self._slot(output)
-                if (buffer := self.trace.buffers[view.buffer]).slot is not None:
+                if self._trace.buffers[view.buffer].slot is not None:
                     call.borrowed.append(place)
-                elif buffer.is_visible or view.buffer >= self._first_buffer:
-                    buffer.is_visible = True
-                    call.results[slot] = Result(view, output.requires_grad)
                 else:
-                    raise Untraceable(f"{name} gives a tensor that an earlier function had saved")
+                    call.results[slot] = Result(view, output.requires_grad)
             call.outputs.append(None if output is None else slots[id(output)])
 
-    @property
-    def _first_buffer(self) -> int:
-        """Of those that the running call or backward pass has made."""
-        return self.trace.calls[-1].buffers if self.trace.calls else 0
-
-    def _note_effects(self, call: Call, name: str, slots: list[int]) -> None:
-        operators, buffers = self._operators, self.trace.buffers
+    def _note_effects(self, call: Call, name: str, copies: list[Tensor]) -> None:
+        operators, buffers = self._operators, self._trace.buffers
         owners = (buffers[number].slot for number in operators.updated)
         call.created = operators.created
         call.updated = [slot for slot in owners if slot is not None]
         if call.updated and name != "batch_norm":
             raise Untraceable(f"{name} writes to an input")
-        for copy in (self._copies[slot] for slot in slots):
+        for copy in copies:
             # Some functions read sizes or places from a tensor's memory, past every operator.
             if not copy.is_floating_point() and operators.view(copy).buffer not in operators.read:
                 raise Untraceable(f"{name} takes a tensor as a number")
+        for number in filter(operators.is_alive, call.created):
+            buffers[number].is_kept = True
+            self._bytes += buffers[number].nbytes
+        if any(buffers[each.view.buffer].constant is not None for each in call.results.values()):
+            raise Untraceable(f"{name} gives a tensor of Python's numbers")
+        if self._bytes > _MOST_BYTES:
+            raise Untraceable("it is too large to gain")
 
     def finish(self, loss: int) -> Backward:
         """The step ends with `backward` from that slot."""
-        trace, root, first = self.trace, self._copies[loss], self._first_buffer
-        leaves = tuple(self._copies[slot] for slot in trace.leaves)
+        operators, root, first = self._operators, self._copies[loss], self._operators.count
+        leaves = tuple(self._copies[slot] for slot in self._leaves)
         with self._watching():
             found = torch_private.gradients((root,), (torch.ones_like(root),), leaves)
         gradients = [
-            self._gradient(slot, self._operators.view(grad), first)
-            for slot, grad in zip(trace.leaves, found, strict=True)
+            self._gradient(slot, operators.view(grad), first)
+            for slot, grad in zip(self._leaves, found, strict=True)
             if grad is not None
         ]
-        nodes = self._operators.take()
-        if any(map(_is_random, nodes)):
+        if any(map(is_random, nodes := operators.take())):
             raise Untraceable("its backward pass draws random numbers")
-        own = enumerate(trace.buffers[first:], first)
-        temporary = {n for n, each in own if each.slot is None and each.constant is None}
-        operators = sum(isinstance(node, Aten) for node in self._nodes + nodes)
-        pays = operators * (1 + _NODES_FOR_AN_OPERATOR) <= len(self._nodes + nodes)
-        hosts = memory.hosts(nodes, temporary, trace.buffers)
-        trace.backward = Backward(loss, gradients, segments.of(nodes), hosts, self._unspent(), pays)
-        return trace.backward
+        routine = self._routine(nodes, range(first, operators.count))
+        own = Backward(loss, gradients, routine, self._inputs, self._leaves, self._unspent())
+        self._trace.endings.setdefault(self._last, []).append(own)
+        self._trace.slots = self._slots
+        return own
 
     def _gradient(self, leaf: int, view: View, first: int) -> Gradient:
         """It gets memory of its own, and lies as its leaf does."""
         meta, slot = Meta.of(torch.empty_like(self._copies[leaf])), self._slot(None)
-        buffer = self.trace.buffers[number := view.buffer]
+        buffer = self._trace.buffers[number := view.buffer]
         is_whole = buffer.numel == meta.numel and view.lies_as(meta.strides)
-        if number >= first and is_whole and buffer.slot is None and buffer.constant is None:
+        if number >= first and is_whole and buffer.is_temporary:
             buffer.slot = slot
         else:
             number = self._operators.new(Buffer(meta.numel, meta.dtype, slot))
             own = View(number, 0, (*meta.shape,), meta.strides, meta.dtype)
-            self._operators.nodes.append(lowerings.copy(own, view))
-        return Gradient(leaf, slot, number, meta)
+            self._operators.emit("copy", Aten(_COPY, [own, view], {}, [None], [own]))
+        return Gradient(leaf, slot, number, meta._replace(shape=(*meta.shape,)))
 
     def _unspent(self) -> list[int]:
         """A result is spent if backward from it would reach a saved tensor that has been freed."""
-        results = (pair for call in self.trace.calls for pair in call.results.items())
+        results = (pair for call in self._calls for pair in call.results.items())
         nodes = {slot: self._copies[slot].grad_fn for slot, each in results if each.requires_grad}
         spent: set[Any] = set()
         for node in postorder(nodes.values(), torch_private.next_nodes):
-            if not spent.isdisjoint(
-                torch_private.next_nodes(node)
-            ) or torch_private.has_freed_tensors(node):
+            reaches_one = not spent.isdisjoint(torch_private.next_nodes(node))
+            if reaches_one or torch_private.has_freed_tensors(node):
                 spent.add(node)
         return [slot for slot, node in nodes.items() if node not in spent]
-
-
-def _is_random(node: Node) -> bool:
-    return isinstance(node, Aten) and torch.Tag.nondeterministic_seeded in node.operator.tags

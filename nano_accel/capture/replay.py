@@ -5,30 +5,34 @@ PyTorch's results go into the memory that ours have, so that the user's aliases 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nano_accel.capture import arguments
 from nano_accel.capture.frame import Frame
 from nano_accel.capture.trace import Call
 from nano_accel.system import pytree, torch_private
 from nano_accel.system.topological import postorder
 
 
-def replay(calls: Sequence[Call], frame: Frame, states: Mapping[int, Tensor]) -> None:
-    """`states` has the generator's, before each call that draws."""
+def replay(frame: Frame) -> None:
+    """Of the calls that it has run. Saved tensors end as they were, though an input has changed."""
+    calls, places = (
+        frame.trace.path(frame.cursor[0]),
+        {c: n for n, c in enumerate(frame.trace.calls)},
+    )
     results = {slot: each for call in calls for slot, each in call.results.items()}
-    blocks = {each.view.buffer: frame.memory.blocks[each.view.buffer] for each in results.values()}
+    own = frame.memory.blocks
+    blocks = {number: own[number] for call in calls for number in call.created if number in own}
     # The user may have read these values, or written to them.
     before = [(block, block.clone()) for block in blocks.values()]
     values, state, mode = [*frame.values], torch.get_rng_state(), _InOurMemory(blocks)
     try:
-        for position, call in enumerate(calls):
+        for call in calls:
             if call.is_random:
-                torch.set_rng_state(states[position])
+                torch.set_rng_state(frame.states[places[call]])
             for slot, output in zip(call.outputs, _again(call, values, mode), strict=True):
                 if slot in call.results:
                     values[slot] = output
@@ -51,15 +55,12 @@ def passes_on(loss: Tensor) -> bool:
 
 def _again(call: Call, values: list[Any], mode: _InOurMemory) -> Any:
     """Running statistics have been updated already, so it gets copies of those."""
-    flat: list[Any] = [None] * len(call.types)
-    for place, constant in call.constants:
-        flat[place] = constant
-    for place, slot, *_ in (*call.known, *call.inputs):
-        flat[place] = values[slot].clone() if slot in call.updated else values[slot]
-    args, kwargs = arguments.rebuilt(flat, call.names)
+    args, kwargs = call.signature.arguments(
+        lambda slot: values[slot].clone() if slot in call.updated else values[slot]
+    )
     mode.created = iter(call.created)
     with torch_private.observed_anew(), mode:
-        found = call.function(*args, **kwargs)
+        found = call.signature.function(*args, **kwargs)
     return found if call.container else (found,)
 
 

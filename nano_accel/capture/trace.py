@@ -1,6 +1,7 @@
-"""A step that has been learned: its calls of torch functions, and its backward pass.
+"""The steps of a loop that have been learned: their calls of torch functions, and backward.
 
-Each tensor of a step has a slot. It is an input, such as a weight or a batch, or a call's result.
+Steps that begin alike share their first calls, so a trace is a tree. Each tensor, and each number
+that may change, has a slot. It is an input, such as a weight or a batch, or a call's result.
 """
 
 from __future__ import annotations
@@ -9,9 +10,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from nano_accel.capture import arguments
 from nano_accel.graph.nodes import Meta
-from nano_accel.ir.nodes import Aten, Buffer, View
-from nano_accel.runtime.segments import Segment
+from nano_accel.ir.nodes import Buffer, View
+from nano_accel.runtime.routine import Routine
 
 
 class Untraceable(Exception):
@@ -25,36 +27,49 @@ class Result(NamedTuple):
     requires_grad: bool
 
 
-@dataclasses.dataclass(slots=True)
-class Call:
-    """Places count the flattened arguments."""
+class Signature(NamedTuple):
+    """What a later call must be like. Places count the flattened arguments."""
 
     function: Any
-    # The names of the keyword arguments, and the type of each place.
+    # Of the keyword arguments.
     names: tuple[str, ...]
-    types: tuple[type, ...]
-    is_nested: bool
     constants: list[tuple[int, Any]]
     # The places of the tensors that the step has seen before, each with its slot.
     known: list[tuple[int, int]]
-    # Those of the others, each with its slot and its buffer, and what tells if they are alike.
+    # Those of the others, each with its slot and its buffer.
     inputs: list[tuple[int, int, int]]
+    # Likewise for the numbers that may change, from the smallest up.
+    numbers: list[tuple[int, int, int]]
+
+    def arguments(self, value_of: Callable[[int], Any]) -> tuple[list[Any], dict[str, Any]]:
+        """`value_of` takes a slot."""
+        flat = dict(self.constants)
+        flat |= {n: value_of(slot) for n, slot, *_ in (*self.known, *self.inputs, *self.numbers)}
+        return arguments.rebuilt(map(flat.get, range(len(flat))), self.names)
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Call:
+    signature: Signature
+    # It tells whether other tensors are like the inputs.
     are_alike: Callable[..., bool] | None
+    # The place in the trace of the call before it, or `START`.
+    previous: int
+    # The numbers of the buffers and of the slots that it adds.
+    buffers: range
+    slots: range
+    routine: Routine = dataclasses.field(init=False)
     # The slots of the tensors that it returns. `container` makes a tuple or a list of them.
     outputs: list[int | None] = dataclasses.field(default_factory=list)
     container: Callable[..., Any] | None = None
     results: dict[int, Result] = dataclasses.field(default_factory=dict)
     # The outputs that are views of inputs, as places among the outputs. PyTorch makes those.
     borrowed: list[int] = dataclasses.field(default_factory=list)
-    parts: list[Segment | Aten] = dataclasses.field(default_factory=list)
     # The buffers of the storages that its operators make, in their order.
     created: list[int] = dataclasses.field(default_factory=list)
-    # How many buffers and slots the step has up to here.
-    buffers: int = 0
-    slots: int = 0
     is_random: bool = False
-    # Whether it runs a backward pass, as `autograd.grad` does.
-    differentiates: bool = False
+    # If it runs a backward pass, as `autograd.grad` does, the slots of the leaves so far.
+    leaves: list[int] = dataclasses.field(default_factory=list)
     # The slots of the running statistics that it updates.
     updated: list[int] = dataclasses.field(default_factory=list)
 
@@ -66,26 +81,38 @@ class Gradient(NamedTuple):
     meta: Meta
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Backward:
     loss: int
     gradients: list[Gradient]
-    parts: list[Segment | Aten]
-    # As `memory.hosts` gives them.
-    hosts: dict[int, int]
+    routine: Routine
+    # The slots of the step's inputs, each with its buffer, and those that require a gradient.
+    inputs: dict[int, int]
+    leaves: list[int]
     # The results through which plain could go back again afterwards.
     unspent: list[int]
-    # Whether a plan is faster than PyTorch, by the kinds of its nodes.
-    pays: bool
+
+
+START = -1
 
 
 @dataclasses.dataclass
 class Trace:
     calls: list[Call] = dataclasses.field(default_factory=list)
+    # By the place of a step's last call.
+    endings: dict[int, list[Backward]] = dataclasses.field(default_factory=dict)
     buffers: list[Buffer] = dataclasses.field(default_factory=list)
     slots: int = 0
-    # The slots of the inputs, each with its buffer, and those of them that require a gradient.
-    inputs: dict[int, int] = dataclasses.field(default_factory=dict)
-    leaves: list[int] = dataclasses.field(default_factory=list)
-    # None while it is being learned.
-    backward: Backward | None = None
+
+    def path(self, last: int) -> list[Call]:
+        """The calls of a step, up to the one in that place."""
+        calls = []
+        while last != START:
+            calls.append(self.calls[last])
+            last = calls[-1].previous
+        return calls[::-1]
+
+    @property
+    def arena_bytes(self) -> int:
+        users: list[Any] = [*self.calls, *(each for own in self.endings.values() for each in own)]
+        return max((each.routine.arena_bytes for each in users), default=0)

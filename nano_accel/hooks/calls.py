@@ -129,6 +129,8 @@ class Calls:
         self.inside = self.is_in_backward = False
         # An optional wrapper sets this if it has done anything, or may do in a call of that kind.
         self.worked = False
+        # How many calls there have been in which one has.
+        self.busy = 0
         # Set while nothing needs to see the layers of a call.
         self.passing = False
         # The time in calls that went past the wrappers.
@@ -160,7 +162,7 @@ class Calls:
 
     def is_compiled(self, module: nn.Module) -> bool:
         """Whether it holds compiled or scripted code, whose functions can't be intercepted."""
-        return self._about(module).holds_compiled
+        return self.about(module).holds_compiled
 
     def in_backward(self, proceed: Callable[[Any], Any], request: Any) -> Any:
         before, self.is_in_backward = self.is_in_backward, True
@@ -174,7 +176,7 @@ class Calls:
             return self._inner(module, args, kwargs)
         if torch_private.is_bare(module) or torch_private.in_functional_transform():
             return _own_call(module, args, kwargs)
-        known = self._about(module)
+        known = self.about(module)
         if not known.has_parameters:
             return _own_call(module, args, kwargs)
         if self.is_in_backward and (may_run_again() or torch_private.in_custom_backward()):
@@ -192,6 +194,7 @@ class Calls:
             self._hooks.on_use(module)
         kind, self.worked = kind_of(module, args, kwargs), False
         output = self.models.around(self.run)(module, args, kwargs)
+        self.busy += self.worked
         if not self.worked and self.is_optional and len(known.idle) < _MOST_KINDS:
             known.idle.add(kind)
         return output
@@ -204,7 +207,7 @@ class Calls:
         finally:
             self.passing = False
 
-    def _about(self, module: nn.Module) -> _Known:
+    def about(self, module: nn.Module) -> _Known:
         known = self.known.get(id(module))
         if known is None:
             forget = functools.partial(self.known.pop, id(module))
@@ -224,7 +227,7 @@ class Calls:
             return handle_torch_function(whole_layer, (), module, *args, **kwargs)
         if self.layer is _own_call or torch_private.in_functional_transform():
             return getattr(module, torch_private.OWN_CALL)(*args, **kwargs)
-        known = self._about(module)
+        known = self.about(module)
         is_ours = known.has_parameters and not known.is_compiled
         return (self.layer if is_ours else _own_call)(module, args, kwargs)
 

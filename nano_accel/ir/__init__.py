@@ -1,1 +1,1 @@
-"""What a plan computes, as plain data, and how ATen's operators are lowered to it."""
+"""What a plan computes, as plain data."""

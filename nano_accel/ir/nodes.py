@@ -9,23 +9,27 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nano_accel.ops.expression import Expression
-from nano_accel.ops.program import Sizes, dense_strides
+from nano_accel.ir.expression import Expression
+from nano_accel.ir.strides import Sizes, contiguous_strides, dense_strides, order_of
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Buffer:
     numel: int
     dtype: torch.dtype
     # The slot of the tensor whose memory it is in each step: an input, or a gradient.
     slot: int | None = None
-    # Whether the user gets a tensor in it.
-    is_visible: bool = False
+    # Whether it outlasts the call that makes it: the user gets a tensor in it, or autograd does.
+    is_kept: bool = False
     constant: Tensor | None = None
 
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
+
+    @property
+    def is_temporary(self) -> bool:
+        return self.slot is None and self.constant is None and not self.is_kept
 
 
 class View(NamedTuple):
@@ -43,25 +47,53 @@ class View(NamedTuple):
 
     @property
     def is_contiguous(self) -> bool:
-        return self.lies_as(dense_strides(self.shape, range(len(self.shape))))
+        return self.lies_as(contiguous_strides(self.shape))
+
+    @property
+    def is_dense(self) -> bool:
+        return self.lies_as(dense_strides(self.shape, order_of(self.strides)))
+
+    def fills(self, buffer: Buffer) -> bool:
+        return self.numel == buffer.numel and self.is_dense
 
     def lies_as(self, strides: Sizes) -> bool:
+        if strides == self.strides:
+            return True
         sides = zip(self.shape, self.strides, strides, strict=True)
         return all(size == 1 or own == other for size, own, other in sides)
+
+    def strided(self, shape: Sizes, strides: Sizes) -> View:
+        return View(self.buffer, self.offset, shape, strides, self.dtype)
 
     def narrowed(self, dim: int, start: int, length: int, step: int = 1) -> View:
         shape, strides = [*self.shape], [*self.strides]
         shape[dim], strides[dim] = length, strides[dim] * step
         offset = self.offset + start * self.strides[dim]
-        return self._replace(offset=offset, shape=(*shape,), strides=(*strides,))
+        return View(self.buffer, offset, (*shape,), (*strides,), self.dtype)
 
     def selected(self, dim: int, index: int) -> View:
         own, dim = self.narrowed(dim, index, 1), dim % len(self.shape)
-        shape, strides = (each[:dim] + each[dim + 1 :] for each in (own.shape, own.strides))
-        return own._replace(shape=shape, strides=strides)
+        return own.strided(*(each[:dim] + each[dim + 1 :] for each in (own.shape, own.strides)))
+
+    def unsqueezed(self, dim: int, count: int = 1) -> View:
+        shape, strides = self.shape, self.strides
+        return self.strided(
+            (*shape[:dim], *[1] * count, *shape[dim:]),
+            (*strides[:dim], *[0] * count, *strides[dim:]),
+        )
+
+    def expanded(self, shape: Sizes) -> View:
+        own = (step * (size > 1) for size, step in zip(self.shape, self.strides, strict=True))
+        return self.strided(shape, (*[0] * (len(shape) - len(self.shape)), *own))
 
 
-@dataclasses.dataclass
+class Number(View):
+    """A Python number that may change from step to step. Its buffer has it as a float32."""
+
+    __slots__ = ()
+
+
+@dataclasses.dataclass(slots=True)
 class Pointwise:
     """The expression loads the operands, broadcast to `shape`. A smaller result gets its sums."""
 
@@ -71,25 +103,71 @@ class Pointwise:
     shape: Sizes
 
     @property
-    def views(self) -> list[View]:
-        return [*self.operands, self.result]
+    def reads(self) -> list[View]:
+        return self.operands
+
+    @property
+    def writes(self) -> list[View]:
+        return [self.result]
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Matmul:
-    """The result is contiguous, and each factor has a stride of 1."""
+    """Each view is a batch of matrices. Rows are contiguous, or in a factor its columns may be."""
 
     result: View
     left: View
     right: View
-    bias: View | None
+    addend: View | None
 
     @property
-    def views(self) -> list[View]:
-        return [self.left, self.right, self.result, *([self.bias] if self.bias else [])]
+    def reads(self) -> list[View]:
+        return [self.left, self.right, *([self.addend] if self.addend else [])]
+
+    @property
+    def writes(self) -> list[View]:
+        return [self.result]
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
+class Index:
+    """As `IndexNode` in csrc/api/plan.h. `index` has the shape of `walked`, and `picked` has too,
+    but in the dimension that is indexed."""
+
+    is_scatter: bool
+    index: View
+    walked: View
+    picked: View
+    dim: int
+    wraps: bool = False
+    ignored: int | None = None
+
+    @property
+    def reads(self) -> list[View]:
+        return [self.index, self.picked, *[self.walked] * self.is_scatter]
+
+    @property
+    def writes(self) -> list[View]:
+        return [self.picked if self.is_scatter else self.walked]
+
+
+@dataclasses.dataclass(slots=True)
+class Bernoulli:
+    """It fills a flat buffer of bools from PyTorch's generator."""
+
+    result: View
+    probability: float
+
+    @property
+    def reads(self) -> list[View]:
+        return []
+
+    @property
+    def writes(self) -> list[View]:
+        return [self.result]
+
+
+@dataclasses.dataclass(slots=True)
 class Aten:
     """An operator with no lowering, which PyTorch runs. Its arguments have views for tensors."""
 
@@ -97,13 +175,24 @@ class Aten:
     args: list[Any]
     kwargs: dict[str, Any]
     # Where each of its results is copied to. None for one that it has written in place.
-    results: list[View | None]
+    results: list[View | None] = dataclasses.field(default_factory=list)
+    updated: list[View] = dataclasses.field(default_factory=list)
 
     @property
-    def views(self) -> list[View]:
-        given = [*self.args, *self.kwargs.values(), self.results]
+    def reads(self) -> list[View]:
+        given = (*self.args, *self.kwargs.values())
         parts = (each if type(each) is list else [each] for each in given)
-        return [each for part in parts for each in part if type(each) is View]
+        return [each for part in parts for each in part if isinstance(each, View)]
+
+    @property
+    def writes(self) -> list[View]:
+        return [*filter(None, self.results), *self.updated]
 
 
-Node = Pointwise | Matmul | Aten
+Node = Pointwise | Matmul | Index | Bernoulli | Aten
+
+
+def is_random(node: Node) -> bool:
+    if isinstance(node, Aten):
+        return torch.Tag.nondeterministic_seeded in node.operator.tags
+    return isinstance(node, Bernoulli)

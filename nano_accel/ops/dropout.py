@@ -72,11 +72,16 @@ def _fits(x: Tensor, p: float) -> bool:
 
 def _mask(shape: Sequence[int], p: float, generator: torch.Generator) -> Tensor:
     mask = torch.empty(shape, dtype=torch.uint8, device="cpu")
+    draw(mask.data_ptr(), mask.numel(), p, generator)
+    return mask
+
+
+def draw(address: int, count: int, p: float, generator: torch.Generator) -> None:
+    """So many bytes, each of which is 1 with that probability."""
     with _drawing:  # or two threads would draw the same
         state = generator.get_state()
-        native_library.call("bernoulli", state, mask, mask.numel(), math.ceil(p * 2**53))
+        native_library.call("bernoulli", state, address, count, math.ceil(p * 2**53))
         generator.set_state(state)
-    return mask
 
 
 @functools.cache

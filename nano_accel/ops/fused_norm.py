@@ -15,10 +15,12 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from nano_accel.ops import expression, layouts, pointwise, program
-from nano_accel.ops.expression import Expression, load, make
+from nano_accel.ir import expression
+from nano_accel.ir.expression import Expression, load, make
+from nano_accel.ir.strides import Sizes, dense_strides
+from nano_accel.ops import layouts, pointwise, program
 from nano_accel.ops.fusion import Forward, Gradients
-from nano_accel.ops.program import Form, Operand, Sizes
+from nano_accel.ops.program import Form, Operand
 from nano_accel.ops.rows import LiveRows
 from nano_accel.system import native_library
 from nano_accel.system.patching import patched
@@ -94,7 +96,7 @@ class FusedNorm(pointwise.Pointwise):
         self._sizes = images, math.prod(shape) // images // channels, channels, False
         self._group_size = channels // (norm.groups or channels)
         by_channel = images, channels, *[1] * (len(shape) - 2)
-        self._form = Form(by_channel, program.dense_strides(by_channel, range(len(shape))))
+        self._form = Form(by_channel, dense_strides(by_channel, range(len(shape))))
         self._order = 0, *range(2, len(shape)), 1
         self._of_coefficients = expression.gradients(root, load(pointwise.GRAD), [_SCALE, _SHIFT])
         self._correction = make("fma", load(norm.x) - load(_MEAN), load(_SLOPE), load(_OFFSET))

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nano_accel.ops import expression, program
-from nano_accel.ops.expression import Expression, load
+from nano_accel.ir import expression
+from nano_accel.ir.expression import Expression, load
+from nano_accel.ir.strides import Sizes, dense_strides, order_of
+from nano_accel.ops import program
 from nano_accel.ops.fusion import Forward, Gradients, Kernel
-from nano_accel.ops.program import Form, Operand, Program, Sizes
+from nano_accel.ops.program import Form, Operand, Program
 from nano_accel.ops.rows import LiveRows
 
 # A larger operand that is broadcast gets a whole gradient, which PyTorch sums.
@@ -128,13 +130,13 @@ def _new(slots: dict[int, Operand], slot: int, form: Form) -> Tensor:
 
 @functools.lru_cache(maxsize=4096)
 def _dense(shape: Sizes, order: Sizes) -> Form:
-    return Form(shape, program.dense_strides(shape, order))
+    return Form(shape, dense_strides(shape, order))
 
 
 @functools.lru_cache(maxsize=4096)
 def _like(form: Form, order: Sizes) -> Form:
     """A gradient lies as its tensor does, so that the operator before this one finds its layout."""
-    return _dense(form.shape, program.order_of(form.strides) if all(form.strides) else order)
+    return _dense(form.shape, order_of(form.strides) if all(form.strides) else order)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -142,6 +144,6 @@ def _order(shape: Sizes, forms: tuple[Form, ...], ends_in_last: bool) -> Sizes:
     """That of an operand of the whole shape: a channels-last one, if there is any."""
     whole = [form.strides for form in forms if form.shape == shape and all(form.strides)]
     whole.sort(key=lambda strides: len(shape) < 3 or shape[1] == 1 or strides[1] != 1)
-    order = program.order_of(whole[0]) if whole else tuple(range(len(shape)))
+    order = order_of(whole[0]) if whole else tuple(range(len(shape)))
     last = len(shape) - 1
     return (*(dim for dim in order if dim != last), last) if ends_in_last else order

@@ -14,18 +14,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nano_accel.ops import expression
-from nano_accel.ops.expression import Expression
+from nano_accel.ir import expression
+from nano_accel.ir.expression import Expression
+from nano_accel.ir.strides import Sizes, dense_strides
 from nano_accel.ops.fusion import Unfit
 from nano_accel.ops.rows import LiveRows
 from nano_accel.system import native_library, torch_private
 
-Sizes = tuple[int, ...]
 # As `Instruction` in csrc/api/pointwise.h.
 _INSTRUCTION = struct.Struct("=7i2f")
 _ROW_DIMENSIONS = 4
-_BY_ROWS = *expression.REDUCTIONS, "rotate_half"
-_UNSTORED = "load", "constant", *_BY_ROWS
+_UNSTORED = "load", "constant", *expression.BY_ROWS
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 
@@ -45,18 +44,6 @@ def read(tensor: Tensor) -> Operand:
     return torch_private.address_to_read(tensor), form
 
 
-def dense_strides(shape: Sequence[int], order: Sequence[int]) -> Sizes:
-    """`order` has the dimensions from the outermost in memory to the innermost."""
-    strides, step = [0] * len(shape), 1
-    for dim in reversed(order):
-        strides[dim], step = step, step * max(shape[dim], 1)
-    return tuple(strides)
-
-
-def order_of(strides: Sequence[int]) -> Sizes:
-    return tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
-
-
 class Program:
     """It stores each of `stores` in its slot, and sums each of `sums` into its smaller one."""
 
@@ -64,7 +51,7 @@ class Program:
         roots = [*stores.values(), *sums.values()]
         parts = expression.in_order(roots)
         self.slots = [*sorted(expression.slots_in(roots)), *stores, *sums]
-        self.needs_whole_rows = any(part.operation in _BY_ROWS for part in parts)
+        self.needs_whole_rows = any(root.needs_whole_rows for root in roots)
         self._sums = len(sums)
         self._code, self._registers = _assembled(self._steps(parts, stores, sums))
         self._tables = functools.lru_cache(maxsize=256)(self._make_tables)

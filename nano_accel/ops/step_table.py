@@ -69,7 +69,11 @@ def of_group(optimizer: Optimizer, group: Group, names: dict[int, str]) -> Table
     except (KeyError, TypeError):
         return None
     tensors, known = sum(columns.values(), []), _checked.get(id(group))
-    if known is None or known.words != (*columns,) or not known.are_alike(*tensors):
+    is_known = known is not None and (known.words, len(known.blank)) == (
+        (*columns,),
+        WORDS * len(weights),
+    )
+    if known is None or not is_known or not known.are_alike(*tensors):
         if not weights or not _fit(columns):
             return None
         if len(_checked) > _MOST_GROUPS:

@@ -2,6 +2,7 @@
 
 from nano_accel.ops import catalog
 from nano_accel.passes.allocator import Allocator
+from nano_accel.passes.blas import Blas
 from nano_accel.passes.channels_last import ChannelsLast
 from nano_accel.passes.compile import Compile
 from nano_accel.passes.embedding import ShardEmbeddings
@@ -32,6 +33,7 @@ BUILT_IN: tuple[Pass, ...] = (
     Compile(),
     ChannelsLast(),
     *map(Kernel, catalog.operators()),
+    Blas(),
     Graph(),
     Plans(),
     AutoLR(),

@@ -49,6 +49,7 @@ class Plans(Automatic):
 class _Host:
     def __init__(self, job: Job) -> None:
         self.calls, self.settle, self._job = job.hooks.calls, job.hooks.settle, job
+        self.tuner = job.tuner
         self.reason = "no small model has had enough steps of one kind"
 
     def notes_on(self, module: nn.Module) -> dict[Any, Any]:

@@ -76,12 +76,9 @@ class Library:
         return ctypes.CFUNCTYPE(ctypes.c_char_p)(("nano_manifest", self._handle))()
 
     def _use_openmp(self) -> None:
-        """As PyTorch finds its runtime: a preloaded one comes before its own."""
-        for scope in (None, str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")):
-            runtime = ctypes.CDLL(scope)
-            if all(hasattr(runtime, name) for name in _OPENMP):
-                return self.call("use_openmp", *(getattr(runtime, name) for name in _OPENMP))
-        raise OSError("this build of PyTorch has no OpenMP")
+        if not all(functions := [*map(pytorchs_function, _OPENMP)]):
+            raise OSError("this build of PyTorch has no OpenMP")
+        self.call("use_openmp", *functions)
 
     def _bind(self, name: str) -> Callable[..., Any]:
         """Writes a function for this one kernel. Walking its types on each call takes longer than
@@ -182,6 +179,15 @@ class Library:
 
 
 @functools.cache
+def pytorchs_function(name: str) -> int | None:
+    """Its address, as PyTorch finds it: a preloaded library comes before its own."""
+    for scope in (None, str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")):
+        if found := getattr(ctypes.CDLL(scope), name, None):
+            return ctypes.cast(found, ctypes.c_void_p).value
+    return None
+
+
+@functools.cache
 def _structure(name: str, fields: tuple[tuple[str, Any], ...]) -> type[ctypes.Structure]:
     return type(name, (ctypes.Structure,), {"_fields_": fields})
 
@@ -252,9 +258,19 @@ def call(name: str, *arguments: Any) -> Any:
     return result
 
 
-def function(name: str) -> Callable[..., Any]:
-    """For a kernel that is called so often that converting its arguments would show."""
-    return _required()._typed(name)
+def bound(name: str, table: array.array[int], is_brief: bool) -> Callable[[], int]:
+    """A kernel of one table, which is called so often that converting that would show.
+
+    A brief one keeps the GIL, since handing it over would take longer than the kernel does.
+    """
+    kernel = _untyped(_required(), name, is_brief)
+    return functools.partial(kernel, ctypes.byref(ctypes.c_long.from_buffer(table)))
+
+
+@functools.lru_cache(maxsize=16)
+def _untyped(library: Library, name: str, keeps_gil: bool) -> Callable[..., int]:
+    prototype = (ctypes.PYFUNCTYPE if keeps_gil else ctypes.CFUNCTYPE)(ctypes.c_long)
+    return ctypes.cast(library._typed(name), prototype)  # type: ignore[arg-type]
 
 
 def address_of(table: array.array[Any]) -> int:

@@ -288,6 +288,8 @@ def remove_function_mode(mode: TorchFunctionMode) -> None:
 
 def add_outermost_function_mode(mode: TorchFunctionMode) -> None:
     """Below those that `with` blocks will pop. That of `set_default_device` stays first."""
+    if not torch._C._len_torch_function_stack():
+        return torch._C._push_on_torch_function_stack(mode)
     above, first = [], getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
     while torch._C._len_torch_function_stack() and function_modes()[-1] is not first:
         above.append(torch._C._pop_torch_function_stack())
@@ -570,15 +572,19 @@ CLIP_WITH_NORM = "nn.utils.clip_grad._clip_grads_with_norm_"
 
 
 def guard_for(tensors: list[Tensor]) -> Callable[..., bool]:
-    """It tells whether as many others have their types, dtypes, devices, sizes and strides."""
+    """It tells whether others have their types, dtypes, devices, sizes and strides.
+
+    It must be given just as many.
+    """
     sizes = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
-    check = torch._C._dynamo.guards.TensorGuards(*tensors, **sizes).check
-    count = len(tensors)
-    return lambda *others: len(others) == count and check(*others)
+    return torch._C._dynamo.guards.TensorGuards(*tensors, **sizes).check
 
 
 without_modes = torch._C.DisableTorchFunction
-below_autograd = torch._C._AutoDispatchBelowAutograd
+# Properties of a tensor that tell nothing of its history.
+FACTS = ("_cdata",)
+# As `torch.empty_strided(shape, strides, dtype=dtype)`, past the dispatcher.
+empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 # As `version` and `tensor_hooks`, but with no frame of Python for each tensor.
 VERSION = attrgetter("_version")
 HOOKS_OF = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -587,18 +593,29 @@ storage_handle = attrgetter("_cdata")
 storage_owners = torch._C._storage_Use_Count
 
 
+_dispatch_modes, _is_anomalous = torch._C._len_torch_dispatch_stack, torch._C.is_anomaly_enabled
+_is_autocast, _is_tracing = torch._C._is_any_autocast_enabled, torch._C._is_tracing
+_is_transformed = torch._C._are_functorch_transforms_active
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_forward_ad = torch.autograd.forward_ad
+
+
 def is_undisturbed() -> bool:
     """Whether autograd and the operators are as usual: no autocast, hook, mode or transform."""
-    native = torch._C
     return not (
-        native._len_torch_dispatch_stack()
-        or native.is_anomaly_enabled()
-        or native._is_any_autocast_enabled()
-        or native._are_functorch_transforms_active()
-        or native._autograd._top_saved_tensors_default_hooks(False)
-        or native._is_tracing()
-        or torch.autograd.forward_ad._current_level >= 0
+        _dispatch_modes()
+        or _is_anomalous()
+        or _is_autocast()
+        or _is_transformed()
+        or _saved_tensor_hooks(False)
+        or _is_tracing()
+        or _forward_ad._current_level >= 0
     )
+
+
+def bare(overload: Any) -> Callable[..., Any]:
+    """The operator without its frame of Python."""
+    return overload._op
 
 
 def operator_name(overload: Any) -> str:

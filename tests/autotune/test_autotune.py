@@ -97,7 +97,7 @@ def test_tuning_and_training_free_tensors_and_datasets_without_the_collector():
 
 def test_the_parts_of_multi_head_attention_are_tuned():
     layer, x = nn.MultiheadAttention(128, 2), torch.randn(64, 16, 128)
-    fast = accelerate(lambda: layer(x, x, x, need_weights=False)[0], disable="graph")
+    fast = accelerate(lambda: layer(x, x, x, need_weights=False)[0], disable=["graph", "blas"])
     torch.testing.assert_close(fast(), fast.__wrapped__(), atol=1e-5, rtol=0)
     kinds = {key.split()[0] for key in fast.report.tuned}
     assert kinds == {"linear", "zeros", "attention"}

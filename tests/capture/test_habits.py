@@ -250,6 +250,26 @@ def writes_through_numpy(model, x, output, kept):
     yield
 
 
+def writes_through_numpy_and_then_differs(model, x, output, kept):
+    """What `softmax` has saved inside the loss is no result, and must not be computed anew."""
+    weight = model[2].weight
+    term = F.cross_entropy(weight, torch.arange(3))
+    yield output + term
+    weight.detach().numpy()[:] *= -1
+    output.register_hook(lambda grad: grad)
+    yield
+
+
+def fails_a_check_inside_an_operator(model, x, output, kept):
+    sign = torch.tensor(-1.0 if len(kept) > 2 else 1.0)
+    try:
+        output = output @ torch.linalg.cholesky((output.T @ output + torch.eye(3)) * sign)
+    except torch.linalg.LinAlgError:
+        kept.append(-1)
+    yield output
+    yield
+
+
 def replaces_data(model, x, output, kept):
     yield
     model[2].weight.data = model[2].weight.data * 0.5
@@ -365,6 +385,7 @@ PLANNED = """
 nothing keeps_its_tensors reads_values looks_at_the_history changes_its_tensors_afterwards
 keeps_a_weak_reference adds_operations works_in_place draws accumulates penalises_a_gradient
 hooks_a_weight_for_good writes_through_numpy calls_without_gradients distribution categorical
+anneals float64
 """
 
 

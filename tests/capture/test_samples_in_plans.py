@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from nano_accel import accelerate
-from nano_accel.ir import lowerings
+from nano_accel.ops import lowerings
 from nano_accel.system import pytree
 
 sys.path.append(str(Path(__file__).parents[1] / "graph"))
@@ -21,6 +21,8 @@ KINKS = torch.tensor([0.0, 0.0, 1, -1, 0.5, -0.5, 2, 3, -3, 6, 1e-40, 1e20, math
 # Their results hold whatever was in the memory, or PyTorch itself hangs or crashes on NaNs.
 LEFT_OUT = "empty", "linalg.", "svd", "pca_lowrank", "matrix_exp", "pinverse", "ctc_loss", "fft."
 LEFT_OUT += ("grid_sample",)
+# Where their NaNs are, at an infinity or an overflow, differs between PyTorch's own kernels.
+OVERFLOWING = "gelu", "layer_norm", "matmul"
 PARTS = 8
 
 
@@ -112,6 +114,8 @@ def differences(op, most):
         pair
         for pair in given
         if all(x.layout is torch.strided for x in pytree.tensors((pair[1].input, pair[1].args)))
+        # PyTorch's gradient of the norm of one value is its rounding error, and ours is zero.
+        if not ("layer_norm" in op.name and pair[1].input.shape[-1:] == (1,))
     ]
     expected = [outcomes(op, sample, index) for index, sample in given]
     with accelerate() as report:
@@ -120,8 +124,7 @@ def differences(op, most):
         f"{op.name}, sample {index}, turn {turn}"
         for (index, _), all_ours, all_plain in zip(given, found, expected, strict=True)
         for turn, pair in enumerate(zip(all_ours, all_plain, strict=True))
-        # PyTorch's own kernels differ on the GELU of an infinity.
-        if differs(*pair, turn == 3) and not (turn == 3 and "gelu" in op.name)
+        if differs(*pair, turn == 3) and not (turn == 3 and op.name.endswith(OVERFLOWING))
     ]
 
 
@@ -139,7 +142,7 @@ def check(chosen, most):
 
 @pytest.mark.filterwarnings("ignore")
 def test_some_samples_of_each_operator_that_we_lower():
-    names = {*lowerings.EXPRESSIONS, *lowerings.OTHERS, "softmax", "log_softmax", "linear"}
+    names = {*lowerings.LOWERINGS, "softmax", "log_softmax", "linear"}
     chosen = [
         op for op in operators() if op.name.rpartition(".")[2] in names and op.name.count(".") != 1
     ]

@@ -5,13 +5,14 @@ import torch
 from torch import nn
 
 from nano_accel import accelerate, checkpoint
-from nano_accel.capture import learning, steps
+from nano_accel.capture import learning, loop
 
 
 @pytest.fixture(autouse=True)
-def plans_at_once(kernels):
-    """The product's own settings hold here."""
-    assert steps._FIRST_WAIT == 32 and learning._NODES_FOR_AN_OPERATOR
+def plans_at_once(kernels, monkeypatch):
+    """The product's own settings hold here, but a plan always measures faster."""
+    assert loop._FIRST_WAIT == 16
+    monkeypatch.setattr(loop.Loop, "_faster", lambda _: loop.PLAN)
 
 
 def make(*middle):
@@ -20,10 +21,10 @@ def make(*middle):
     return model, torch.optim.Adam(model.parameters())
 
 
-def train(model, optimizer, count, scale=lambda step: 1):
+def train(model, optimizer, count, change=lambda step, loss: loss):
     for step in range(count):
         optimizer.zero_grad()
-        (model(torch.randn(16, 8)).square().mean() * scale(step)).backward()
+        change(step, model(torch.randn(16, 8)).square().mean()).backward()
         optimizer.step()
     return [*model.parameters()]
 
@@ -31,7 +32,7 @@ def train(model, optimizer, count, scale=lambda step: 1):
 def test_a_run_has_the_same_bits_again_in_single_steps_and_when_resumed(tmp_path):
     fast = accelerate(train)
     first = fast(*make(), 50)
-    assert fast.report.uses["plans"] == 50 - 32
+    assert fast.report.uses["plans"] == 50 - 16
     objects = make()
     others = [[fast(*objects, 1) for _ in range(50)][-1]]
     model, optimizer = make()
@@ -45,10 +46,51 @@ def test_a_run_has_the_same_bits_again_in_single_steps_and_when_resumed(tmp_path
 
 
 def test_steps_that_never_repeat_are_tried_ever_less_often(monkeypatch):
+    made = count_learners(monkeypatch)
+    accelerate(train)(*make(), 800, lambda step, loss: loss ** (1 + step / 1000))
+    assert 3 < len(made) <= 9
+
+
+def count_learners(monkeypatch):
     made, make_one = [], learning.Learner.__init__
-    monkeypatch.setattr(learning.Learner, "__init__", lambda own: made.append(1) or make_one(own))
-    accelerate(train)(*make(), 800, lambda step: 1 + step / 1000)
-    assert 1 < len(made) <= 3
+    monkeypatch.setattr(learning.Learner, "__init__", lambda *a: made.append(1) or make_one(*a))
+    return made
+
+
+def anneal(step, loss):
+    share = step / 100
+    return (share - loss * (1 - share)).clamp(min=-5 - share, max=share) / (step + 1) + step
+
+
+def alternate(step, loss):
+    return loss.sqrt() if step % 3 else loss
+
+
+@pytest.mark.parametrize(("change", "learners"), [(anneal, 1), (alternate, 2)])
+def test_new_numbers_and_other_branches_keep_the_plan(change, learners, monkeypatch):
+    made, fast = count_learners(monkeypatch), accelerate(train)
+    torch.testing.assert_close(fast(*make(), 60, change), train(*make(), 60, change))
+    assert (fast.report.uses["plans"], len(made)) == (60 - 16, learners)
+
+
+def test_a_rare_step_that_no_plan_can_hold_does_not_end_the_plan():
+    def change(step, loss):
+        return loss[loss > 0].sum() if step % 40 == 39 else loss
+
+    fast = accelerate(train)
+    torch.testing.assert_close(fast(*make(), 200, change), train(*make(), 200, change))
+    assert fast.report.uses["plans"] == 200 - 16 - 5
+
+
+def test_a_plan_that_measures_slower_is_dropped_at_the_same_step_in_every_run(monkeypatch):
+    monkeypatch.setattr(loop.Loop, "_faster", lambda _: loop.NO_PLAN)
+    fast, runs = accelerate(train), []
+    for _ in range(2):
+        runs.append(fast(*make(nn.Tanh(), nn.Sigmoid(), nn.Tanh()), 40))
+        assert fast.report.uses["plans"] == loop._TRIAL
+        assert loop.NO_PLAN in fast.report.tuned.values()
+        monkeypatch.setattr(loop.Loop, "_faster", None)  # the choice is in the cache now
+    torch.testing.assert_close(*runs, atol=0, rtol=0)
 
 
 class Through(nn.Module):
@@ -60,9 +102,9 @@ class Through(nn.Module):
 @pytest.mark.parametrize(
     ("middle", "reason"),
     [
-        (lambda x: x.sort().values, "can't hold sort"),
-        (lambda x: x.repeat(1000, 1)[:16], "too large"),
-        (lambda x: x.double().float(), "float32"),
+        (lambda x: x + x.masked_select(x > 0).sum(), "can't hold masked_select"),
+        (lambda x: x.repeat(3000, 1)[:16], "too large"),
+        (lambda x: torch.fft.fft(x).real, "unusual kind"),
     ],
 )
 def test_the_report_says_why_a_step_has_no_plan(middle, reason):

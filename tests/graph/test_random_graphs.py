@@ -12,7 +12,7 @@ from random_loops import meanwhile
 from torch.testing import assert_close
 
 from nano_accel import accelerate
-from nano_accel.capture import learning, steps
+from nano_accel.capture import loop
 from nano_accel.graph import engine
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -161,8 +161,7 @@ def three_times(model):
 
 @pytest.mark.parametrize("part", range(2))
 def test_so_does_one_whose_steps_run_by_a_plan(part, monkeypatch):
-    monkeypatch.setattr(steps, "_FIRST_WAIT", 0)
-    monkeypatch.setattr(learning, "_NODES_FOR_AN_OPERATOR", 0)
+    monkeypatch.setattr(loop, "_FIRST_WAIT", 0)
     fast, planned, failures = accelerate(three_times, disable="allocator"), 0, []
     for seed in range(part, SEEDS, 2):
         try:

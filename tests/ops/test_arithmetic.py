@@ -195,7 +195,7 @@ def test_the_default_offers_no_coarse_arithmetic(monkeypatch, make):
     [("auto", 0.9, True), ("auto", 0.98, False), ("int16", 1.02, True), ("int16", 1.1, False)],
 )
 def test_a_close_race_goes_to_what_was_asked_for(monkeypatch, precision, seconds, expected):
-    def times(steps, around):
+    def times(steps, *_):
         return {name: seconds if name == "int16" else 1.0 for name in steps}
 
     monkeypatch.setattr(timer, "times", times)

@@ -17,6 +17,29 @@ void nano_use_openmp(void *gomp_parallel, void *get_thread_num, void *get_num_th
 bool nano_allocator_install(void);
 void nano_allocator_uninstall(void);
 
+// The functions of PyTorch's BLAS, and two of its OpenMP runtime. `sgemm_batch` may be null.
+typedef struct {
+  const void *sgemm;
+  const void *sgemm_batch;
+  const void *get_max_threads;
+  const void *in_parallel;
+} Blas;
+
+// False if PyTorch's calls of `sgemm` can't be redirected, or are already.
+bool nano_blas_install(Blas blas);
+void nano_blas_uninstall(void);
+
+// `kernel` is what `products_kernel` gives, or null for PyTorch's BLAS. `calls` counts its uses.
+typedef struct {
+  const void *kernel;
+  void *scratch;
+  long most_threads;
+  long *calls;
+} BlasUse;
+
+// For this thread.
+void nano_blas_use(BlasUse use);
+
 // The file of a loaded extension that takes tensors from Python itself, or null. It passes over
 // the files whose path begins with `trusted`, which may be null.
 const char *nano_tensor_extension(const char *trusted);

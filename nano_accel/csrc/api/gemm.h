@@ -36,6 +36,12 @@ void KERNEL(fused_gemm)(Matrix a, Matrix b, const float *bias, float *out, long 
                         GemmShape shape, ProgramCall epilogue, void *workspace, long threads);
 long KERNEL(fused_gemm_workspace)(GemmShape shape, ProgramCall epilogue, long threads);
 
+// In bytes, for products of any shape in a plan, or in place of PyTorch's BLAS.
+long KERNEL(products_workspace)(long threads);
+
+// The function that computes those, for `nano_blas_use`.
+const void *KERNEL(products_kernel)(void);
+
 // out = x weight' + bias, of contiguous matrices.
 void KERNEL(few_rows_gemm)(const float *x, const float *weight, const float *bias, float *out,
                            GemmShape shape, long threads);

@@ -115,11 +115,30 @@ INLINE void store(void *data, long index, vfloat value, bool bf16) {
   }
 }
 
+// A mask of the first `count` lanes.
+INLINE vint first_lanes(long count) {
+  vint lanes;
+  UNROLL
+  for (int i = 0; i < LANES; i++) {
+    lanes[i] = i;
+  }
+  return lanes < (int32_t)min(max(count, 0), LANES);
+}
+
 // For the end of a row: only `count` values are read, and the other lanes are 0.
 INLINE vfloat load_partial(const void *data, long index, long count, bool bf16) {
   if (__builtin_expect(count >= LANES, 1)) {
     return load(data, index, bf16);
   }
+#ifdef __AVX512F__
+  if (!bf16) {
+    return _mm512_maskz_loadu_ps((1u << max(count, 0)) - 1, element(data, index, false));
+  }
+#elif defined(__AVX2__) && LANES == 8
+  if (!bf16) {
+    return _mm256_maskload_ps(element(data, index, false), (__m256i)first_lanes(count));
+  }
+#endif
   vfloat part = {0};
   if (count > 0) {
     memcpy(&part, element(data, index, bf16), count * element_size(bf16));
@@ -130,6 +149,10 @@ INLINE vfloat load_partial(const void *data, long index, long count, bool bf16) 
 INLINE void store_partial(void *data, long index, vfloat value, long count, bool bf16) {
   if (__builtin_expect(count >= LANES, 1)) {
     store(data, index, value, bf16);
+#ifdef __AVX512F__
+  } else if (!bf16) {
+    _mm512_mask_storeu_ps(element(data, index, false), (1u << max(count, 0)) - 1, value);
+#endif
   } else if (count > 0) {
     vfloat part;
     store(&part, 0, value, bf16);
@@ -166,16 +189,6 @@ INLINE void add_widened(double *sums, vfloat values) {
 
 INLINE vfloat splat(float value) {
   return value - (vfloat){0};  // a sum would turn -0 into 0
-}
-
-// A mask of the first `count` lanes.
-INLINE vint first_lanes(long count) {
-  vint lanes;
-  UNROLL
-  for (int i = 0; i < LANES; i++) {
-    lanes[i] = i;
-  }
-  return lanes < (int32_t)min(max(count, 0), LANES);
 }
 
 // Interleaves the halves of `a` and `b` that begin at lane `n`.

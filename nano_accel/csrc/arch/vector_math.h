@@ -59,6 +59,43 @@ INLINE vfloat vlog(vfloat x) {
   return select_float(x < 0, splat(__builtin_nanf("")), result);
 }
 
+// The last factor corrects for the rounding of 1 + x.
+INLINE vfloat vlog1p(vfloat x) {
+  vfloat sum = 1 + x;
+  vfloat correction = select_float(is_not_finite(x), splat(1), x / (sum - 1));
+  return select_float(sum == 1, x, vlog(sum) * correction);
+}
+
+// Near 0 by its series, since the difference would lose digits there.
+INLINE vfloat vexpm1(vfloat x) {
+  static const float terms[] = {1.0f / 5040, 1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1};
+  vfloat series = splat(1.0f / 40320);
+  UNROLL
+  for (int i = 0; i < 7; i++) {
+    series = series * x + terms[i];
+  }
+  return select_float(vabs(x) < 0.5f, x * series, vexp(x) - 1);
+}
+
+// sin(x + quarters pi / 2). x is n pi / 2 + r, which float64 finds well enough up to 2^20.
+INLINE vfloat vsine(vfloat x, int quarters) {
+  if (any_bit((vuint)(vabs(x) > 0x1p20f))) {
+    for (int i = 0; i < LANES; i++) {
+      x[i] = quarters ? __builtin_cosf(x[i]) : __builtin_sinf(x[i]);
+    }
+    return x;
+  }
+  vfloat shifted = x * 0.636619772f + 12582912.0f;
+  vdouble n = CONVERT(shifted - 12582912.0f, vdouble);
+  vfloat r = CONVERT(CONVERT(x, vdouble) - n * 1.57079632679489662, vfloat);
+  vfloat s = r * r;
+  vfloat sine = r + r * s * (((s * (1.0f / 362880) - 1.0f / 5040) * s + 1.0f / 120) * s - 1.0f / 6);
+  vfloat rest = ((s * (-1.0f / 3628800) + 1.0f / 40320) * s - 1.0f / 720) * s + 1.0f / 24;
+  vuint quadrant = (vuint)shifted + quarters;
+  vfloat size = select_float((quadrant & 1) != 0, (rest * s - 0.5f) * s + 1, sine);
+  return (vfloat)((vuint)size ^ (quadrant & 2) << 30);
+}
+
 INLINE vfloat vsigmoid(vfloat x) {
   vfloat small = vexp_nonpositive(-vabs(x));
   return select_float(x > 0, (vfloat){0} + 1, small) / (1 + small);

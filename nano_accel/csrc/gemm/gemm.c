@@ -330,13 +330,13 @@ GemmGrid KERNEL(gemm_grid)(GemmShape s, long threads) {
   return best;
 }
 
-// One part of the grid. The addend is a bias.
+// One part of the grid.
 static Gemm part_of(Gemm g, GemmGrid grid, long part) {
   Range rows = split_aligned(g.shape.rows, MR, part / grid.columns, grid.rows);
   Range columns = split_aligned(g.shape.columns, NR, part % grid.columns, grid.columns);
   g.a = submatrix(g.a, rows.begin, 0);
   g.b = submatrix(g.b, 0, columns.begin);
-  g.addend = submatrix(g.addend, 0, columns.begin);
+  g.addend = submatrix(g.addend, rows.begin, columns.begin);
   g.partial_sums = submatrix(g.partial_sums, rows.begin, columns.begin);
   g.out = submatrix(g.out, rows.begin, columns.begin);
   g.shape.rows = length(rows);
@@ -484,9 +484,9 @@ static Gemm whole_gemm(Matrix a, Matrix b, const float *bias, void *out, bool ou
   return whole;
 }
 
-static void parallel_gemm(Gemm g, long out_rows, float *workspace, long threads) {
+void KERNEL(parallel_gemm)(Gemm g, long out_rows, float *workspace, long threads) {
   bool is_bare = !(g.bf16_pairs || g.a.row_index || g.on_complete.body);
-  if (is_bare && split_depth_floats(g.shape, threads)) {
+  if (is_bare && g.out.row_stride == g.shape.columns && split_depth_floats(g.shape, threads)) {
     split_depth(g, workspace, threads);
   } else {
     split_output(g, out_rows, workspace, threads);
@@ -496,7 +496,7 @@ static void parallel_gemm(Gemm g, long out_rows, float *workspace, long threads)
 void KERNEL(gemm)(Matrix a, Matrix b, const float *bias, void *out, bool out_bf16, long out_rows,
                   GemmShape shape, void *workspace, long threads) {
   Gemm g = whole_gemm(a, b, bias, out, out_bf16, shape, a.bf16 || out_bf16, workspace, threads);
-  parallel_gemm(g, out_rows, workspace, threads);
+  KERNEL(parallel_gemm)(g, out_rows, workspace, threads);
 }
 
 long KERNEL(bf16_gemm_workspace)(GemmShape shape, long threads) {
@@ -506,7 +506,7 @@ long KERNEL(bf16_gemm_workspace)(GemmShape shape, long threads) {
 void KERNEL(bf16_gemm)(Matrix a, Matrix b, const float *bias, float *out, long out_rows,
                        GemmShape shape, void *workspace, long threads) {
   Gemm g = whole_gemm(a, b, bias, out, false, shape, true, workspace, threads);
-  parallel_gemm(g, out_rows, workspace, threads);
+  KERNEL(parallel_gemm)(g, out_rows, workspace, threads);
 }
 
 typedef struct {
@@ -551,5 +551,5 @@ void KERNEL(fused_gemm)(Matrix a, Matrix b, const float *bias, float *out, long 
   ProgramEpilogue e = {epilogue, a.row_index, shape.rows, out_rows, scratch};
   Gemm g = whole_gemm(a, b, bias, out, false, shape, false, workspace, threads);
   g.on_complete = with_epilogue(&e, out, shape.columns);
-  parallel_gemm(g, out_rows, workspace, threads);
+  KERNEL(parallel_gemm)(g, out_rows, workspace, threads);
 }

@@ -50,6 +50,9 @@ GemmGrid KERNEL(gemm_grid)(GemmShape shape, long threads);
 // `next` is what the caller will read next.
 void KERNEL(serial_gemm)(const Gemm *gemm, float *workspace, Prefetch next);
 
+// `out` has `out_rows` rows, of which its index may list only some.
+void KERNEL(parallel_gemm)(Gemm gemm, long out_rows, float *workspace, long threads);
+
 // Of the `rows` rows of `out`, its index lists `count`. This zeroes one part of the others.
 INLINE void zero_unlisted_rows(Matrix out, long count, long rows, long part, long parts) {
   long bytes = out.row_stride * element_size(out.bf16);

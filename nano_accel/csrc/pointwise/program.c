@@ -42,6 +42,10 @@ enum {
   X(between, 2, (vfloat)((vint)b & ~(is_nan(a) | (a <= low) | (a >= high))))              \
   X(within, 2, (vfloat)((vint)b & ~(is_nan(a) | (a < low) | (a > high))))                 \
   X(log, 1, vlog(a))                                                                      \
+  X(log1p, 1, vlog1p(a))                                                                  \
+  X(expm1, 1, vexpm1(a))                                                                  \
+  X(sin, 1, vsine(a, 0))                                                                  \
+  X(cos, 1, vsine(a, 1))                                                                  \
   X(if_equal, 4, select_float(a == b, c, d))                                              \
   X(if_at_least, 4, select_float(a >= b, c, d))                                           \
   X(if_greater, 4, select_float(a > b, c, d))
@@ -210,7 +214,7 @@ static void store_operand(const Tile *t, Register r, long operand) {
         store_partial(to.data, j, vector_at(r, i, j), t->columns - j, false);
       }
     } else {
-      for (long j = 0; j < t->columns; j++) {
+      for (long j = 0; j < (stride ? t->columns : 1); j++) {
         to.data[j * stride] = value_at(r, i, j);
       }
     }
@@ -412,6 +416,13 @@ static void accumulate(const Tile *t, Instruction in) {
     for (; o->column_stride == 1 && j + LANES <= t->columns; j += LANES) {
       add_columns(row + (from.step ? j : 0), from, together, 1, sums + j);
     }
+    if (o->column_stride == 1 && j < t->columns) {
+      double last[LANES] = {0};
+      add_columns(row + (from.step ? j : 0), from, together, 1, last);
+      for (long lane = 0; j < t->columns; j++) {
+        sums[j] += last[lane++];
+      }
+    }
     for (; j < t->columns; j++) {
       for (long i = 0; i < together; i++) {
         sums[j * o->column_stride] += value_at(from, first + i, j);
@@ -494,6 +505,9 @@ INLINE long tile_width(const Program *p) {
     return TILE;
   }
   long widest = p->space.sums ? SUMMED_TILE_WIDTH : TILE_WIDTH;
+  if (p->space.columns <= widest) {
+    return widest;
+  }
   return round_up(ceil_div(p->space.columns, ceil_div(p->space.columns, widest)), LINE_FLOATS);
 }
 
@@ -519,7 +533,7 @@ static void run_block(const Program *p, Range rows, Range columns, float *storag
     return;
   }
   long tallest = max(1, TILE / round_up(widest, LANES));
-  for (long d = DIMENSIONS - 1, rest = rows.begin; d >= 0; rest /= s.sizes[d--]) {
+  for (long d = DIMENSIONS - 1, rest = rows.begin; rest; rest /= s.sizes[d--]) {
     t.position[d] = rest % s.sizes[d];
   }
   for (long row = rows.begin; row < rows.end; row += t.rows) {
@@ -550,6 +564,15 @@ static void run_task(const void *args, long task, long thread) {
   run_block(p, rows, columns, p->registers + thread * s.registers * p->register_floats, sums);
 }
 
+INLINE void store_sums(const Program *p, long operand, Range own) {
+  const double *sums = p->sums + p->operands[operand].sums_start;
+  float *to = p->addresses[operand];
+#pragma omp simd
+  for (long j = own.begin; j < own.end; j++) {
+    to[j] = sums[j];
+  }
+}
+
 typedef struct {
   const Program *program;
   long parts;
@@ -566,9 +589,7 @@ static void total_task(const void *args, long part, long thread) {
         sums[j] += sums[task * sums_stride(p->space) + j];
       }
     }
-    for (long j = own.begin; j < own.end; j++) {
-      ((float *)p->addresses[n])[j] = sums[j];
-    }
+    store_sums(p, n, own);
   }
 }
 
@@ -581,10 +602,14 @@ static Program plan(ProgramCall call, long threads) {
   Space s = *call.space;
   long rows = s.sizes[0] * s.sizes[1] * s.sizes[2] * s.sizes[3];
   long tasks = tasks_for(rows * s.columns, max(TASK_SIZE, 2 * s.sums), threads);
-  // The sums take no more memory than an operand.
-  tasks = max(1, min(tasks, rows * s.columns / max(1, 2 * s.sums)));
-  long row_parts = min(rows, tasks);
-  long column_parts = s.whole_rows ? 1 : tasks / row_parts;
+  long row_parts = 1;
+  long column_parts = 1;
+  if (tasks > 1) {
+    // The sums take no more memory than an operand.
+    tasks = max(1, min(tasks, rows * s.columns / max(1, 2 * s.sums)));
+    row_parts = min(rows, tasks);
+    column_parts = s.whole_rows ? 1 : tasks / row_parts;
+  }
   return (Program){.code = call.code,
                    .length = call.length,
                    .space = s,
@@ -615,6 +640,14 @@ void KERNEL(run_program)(ProgramCall call, void *workspace, long threads) {
   Program p = plan(call, threads);
   p.registers = workspace;
   p.sums = (double *)(p.registers + threads * KERNEL(program_block_floats)(space));
+  if (p.tasks == 1) {  // a tiny program would notice the queues and the divisions
+    memset(p.sums, 0, space->sums * sizeof(double));
+    run_block(&p, (Range){0, p.rows}, (Range){0, space->columns}, p.registers, p.sums);
+    for (long n = 0; space->sums && n < space->operands; n++) {
+      store_sums(&p, n, (Range){0, p.operands[n].sums});
+    }
+    return;
+  }
   long cuts[p.tasks + 1];
   if (space->live >= 0 && threads > NEIGHBOURS + 1) {  // among fewer, stealing evens it out
     for (long n = 0; n < p.length; n++) {
@@ -623,7 +656,7 @@ void KERNEL(run_program)(ProgramCall call, void *workspace, long threads) {
     split_by_cost(row_cost, &p, p.rows, p.tasks / p.column_parts, cuts);
     p.cuts = cuts;
   }
-  parallel_tasks(run_task, &p, p.tasks, p.tasks > 1 ? threads : 1);
+  parallel_tasks(run_task, &p, p.tasks, threads);
   if (space->sums) {
     long parts = min(threads, tasks_for(space->sums * p.tasks, TASK_SIZE, threads));
     parallel_tasks(total_task, &(Totals){&p, parts}, parts, parts > 1 ? threads : 1);

@@ -13,7 +13,7 @@ from nano_accel.distributed.split import partition
 from nano_accel.distributed.split.share import Kept, Share
 from nano_accel.distributed.split.stage import Stage
 from nano_accel.graph.nodes import Meta
-from nano_accel.ops.program import dense_strides
+from nano_accel.ir.strides import dense_strides
 
 
 class Abandoned(Exception):

@@ -11,9 +11,9 @@ from torch import Tensor
 from nano_accel.graph.nodes import Call, Graph, Node, merged
 from nano_accel.graph.rewrites.pointwise import dropout_scale
 from nano_accel.graph.rules import movement
-from nano_accel.ops.expression import load
+from nano_accel.ir.expression import load
+from nano_accel.ir.strides import dense_strides
 from nano_accel.ops.fused_attention import Attention, Scores
-from nano_accel.ops.program import dense_strides
 
 # With fewer queries, as in decoding, packing the keys costs more than the products.
 _FEWEST_QUERIES = 8

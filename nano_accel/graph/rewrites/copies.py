@@ -5,8 +5,8 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from nano_accel.graph.nodes import Call, Graph, Node
+from nano_accel.ir.strides import dense_strides
 from nano_accel.ops import layouts
-from nano_accel.ops.program import dense_strides
 from nano_accel.system import copy_on_write
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from nano_accel.graph.nodes import Graph, Node, merged
 from nano_accel.graph.rewrites.pointwise import dropout_scale
 from nano_accel.graph.rules import pointwise as rules
+from nano_accel.ir.expression import load
 from nano_accel.ops import low_rank
-from nano_accel.ops.expression import load
 
 
 def fuse(graph: Graph) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from nano_accel.graph.nodes import Graph, Node, merged
+from nano_accel.ir.expression import load
 from nano_accel.ops import layouts, message_passing
-from nano_accel.ops.expression import load
 from nano_accel.ops.fusion import Unfit
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from nano_accel.graph.nodes import OUTPUT, Graph, Node, merged
 from nano_accel.graph.rewrites.epilogue import path_from_product
 from nano_accel.graph.rules import pointwise as rules
+from nano_accel.ir.expression import Expression, load
 from nano_accel.ops import fused_norm
-from nano_accel.ops.expression import Expression, load
 from nano_accel.ops.fusion import Kernel
 from nano_accel.ops.pointwise import Pointwise
 

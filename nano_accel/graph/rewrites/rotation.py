@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from nano_accel.graph.nodes import Graph, Node, merged
-from nano_accel.ops.expression import Expression, load, make
-from nano_accel.ops.program import dense_strides
+from nano_accel.ir.expression import Expression, load, make
+from nano_accel.ir.strides import dense_strides
 
 
 def recognise(graph: Graph) -> bool:

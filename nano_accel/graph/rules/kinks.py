@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from nano_accel.graph.rules.signature import Site
-from nano_accel.ops.expression import Expression, load
+from nano_accel.ir.expression import Expression, load
 from nano_accel.ops.pointwise import Pointwise
 
 Build = Callable[..., Expression]

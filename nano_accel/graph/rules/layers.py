@@ -13,7 +13,8 @@ from nano_accel.graph.nodes import OUTPUT, Call, Meta
 from nano_accel.graph.rules import given_masks, signature
 from nano_accel.graph.rules.miniatures import asked
 from nano_accel.graph.rules.signature import Rule, Signature, Site, are_floats, spelled
-from nano_accel.ops import dropout, linear, program
+from nano_accel.ir.strides import dense_strides
+from nano_accel.ops import dropout, linear
 from nano_accel.system import torch_private
 
 # A smaller product starts no graph, and so a small model runs as it is.
@@ -120,7 +121,7 @@ def _attention(
     real = [_stand_in(each) for each in (query, key, value, attn_mask)]
     is_flash = torch_private.takes_flash_kernel(*real, dropout_p, is_causal, enable_gqa=enable_gqa)
     flash = functools.partial(F.scaled_dot_product_attention, enable_gqa=enable_gqa)
-    strides = program.dense_strides(query.shape, range(4))  # the math path ends in a product
+    strides = dense_strides(query.shape, range(4))  # the math path ends in a product
     meta = Meta(query.shape, strides, query.dtype, signature.learns(*operands))
     if is_flash:
         meta = meta._replace(strides=asked(flash, operands[:3], query.shape)[0].strides)
@@ -139,7 +140,7 @@ def _attention(
     def prepare(*_: Tensor) -> list[Tensor] | None:
         if _backends() != backends:
             return None
-        strides = program.dense_strides(of_scores, range(4))
+        strides = dense_strides(of_scores, range(4))
         return [dropout.kept(of_scores, strides, dropout_p)] if draws else []
 
     operands += [] if kept is None else [kept]

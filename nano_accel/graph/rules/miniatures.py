@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from nano_accel.graph.nodes import OUTPUT, Meta
-from nano_accel.ops.program import dense_strides
+from nano_accel.ir.strides import dense_strides
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,8 +15,8 @@ from nano_accel.graph.nodes import OUTPUT, Call, Meta
 from nano_accel.graph.rules import given_masks, kinks, signature
 from nano_accel.graph.rules.miniatures import asked
 from nano_accel.graph.rules.signature import SAME, Rule, Signature, Site, are_floats, spelled
+from nano_accel.ir.expression import Expression, load, make, where
 from nano_accel.ops import dropout
-from nano_accel.ops.expression import Expression, load, make, where
 
 # Below this many values, a fused kernel's call costs more than it saves.
 _FEWEST_VALUES = 1 << 14

@@ -1,8 +1,8 @@
 import torch
 
+from nano_accel.ir.expression import load, make
 from nano_accel.ops import gemm
 from nano_accel.ops.epilogue import Epilogue
-from nano_accel.ops.expression import load, make
 from nano_accel.ops.low_rank import LowRank
 from nano_accel.ops.pointwise import Pointwise
 from nano_accel.ops.rows import LiveRows

@@ -1,7 +1,7 @@
 import torch
 
 from nano_accel import accelerate
-from nano_accel.capture import steps
+from nano_accel.capture import loop
 from nano_accel.system.patching import patched
 
 
@@ -15,7 +15,7 @@ def segment(dtype):
         return loss, layer.weight.grad, layer.bias.grad
 
     fast, x, found = accelerate(losses, disable="allocator"), torch.randn(7, 19), []
-    with patched(steps, "_FIRST_WAIT", 0):
+    with patched(loop, "_FIRST_WAIT", 0):
         for function in (fast, losses):
             torch.manual_seed(0)
             found.append(function(torch.nn.Linear(19, 37), x))

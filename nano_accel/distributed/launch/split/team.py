@@ -26,7 +26,7 @@ from nano_accel.distributed.split.stage import Port, Stage
 from nano_accel.distributed.split.team import Abandoned
 from nano_accel.engine import execute
 from nano_accel.engine.job import Job
-from nano_accel.ops.program import dense_strides
+from nano_accel.ir.strides import dense_strides
 from nano_accel.system import cpus
 
 _MOST_STAGES = 256

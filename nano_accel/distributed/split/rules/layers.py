@@ -15,8 +15,8 @@ from nano_accel.distributed.split.rules.site import Rule, Site, fake
 from nano_accel.graph.nodes import Meta
 from nano_accel.graph.rules import given_masks
 from nano_accel.graph.rules.signature import spelled
+from nano_accel.ir.strides import dense_strides
 from nano_accel.ops import dropout
-from nano_accel.ops.program import dense_strides
 
 RECURRENCES = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
 

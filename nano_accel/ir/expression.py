@@ -5,24 +5,36 @@ from __future__ import annotations
 import math
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from nano_accel.system.topological import postorder
 
 # These give one value for a row. `row_mean` divides the sum by its number.
 REDUCTIONS = "row_sum", "row_mean", "row_max"
+BY_ROWS = *REDUCTIONS, "rotate_half"
 
 
 class Expression:
     """Equal ones are one object. Make them with `make`, or with Python's operators."""
 
-    __slots__ = "__weakref__", "arguments", "high", "is_by_row", "low", "operation"
+    __slots__ = (
+        "__weakref__",
+        "arguments",
+        "high",
+        "is_by_row",
+        "low",
+        "needs_whole_rows",
+        "operation",
+    )
 
     def __init__(self, operation: str, arguments: Arguments, low: float, high: float) -> None:
         self.operation, self.arguments, self.low, self.high = operation, arguments, low, high
         # Whether it has one value for a whole row.
         self.is_by_row: bool = operation in REDUCTIONS or (
             operation != "load" and all(each.is_by_row for each in arguments)
+        )
+        self.needs_whole_rows: bool = operation in BY_ROWS or any(
+            each.needs_whole_rows for each in arguments
         )
 
     def __add__(self, other: Term) -> Expression:
@@ -87,6 +99,19 @@ def slots_in(expressions: Iterable[Expression]) -> set[int]:
 def in_order(roots: Iterable[Expression]) -> list[Expression]:
     """Each part once, after its arguments."""
     return postorder(roots, lambda part: part.arguments)
+
+
+def substituted(root: Expression, operands: Sequence[Expression]) -> Expression:
+    """With those in place of its loads."""
+    new: dict[Expression, Expression] = {}
+    for part in in_order([root]):
+        if part.operation == "load":
+            new[part] = operands[int(part.low)]
+        elif (arguments := (*map(new.__getitem__, part.arguments),)) == part.arguments:
+            new[part] = part
+        else:
+            new[part] = make(part.operation, *arguments, low=part.low, high=part.high)
+    return new[root]
 
 
 def where(condition: Expression, yes: Term, no: Term) -> Expression:

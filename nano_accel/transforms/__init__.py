@@ -1,0 +1,1 @@
+"""Transforms of a plan's nodes: a list in, and a list that computes the same out."""
