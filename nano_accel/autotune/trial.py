@@ -7,14 +7,15 @@ follow from the step's number and from tuning choices, and a repeated run has it
 from __future__ import annotations
 
 import functools
-import statistics
 
 from nano_accel.autotune.tuner import Tuner
 
 ACCELERATED, PLAIN, IN_TURN = CHOICES = "accelerated", "plain", "both in turn"
 # Before each of these steps it decides, if one way is faster by that factor. The first decides
 # whether to try plain at all, and the last in any case.
-_MARGINS = {3: None, 4: 1.5, 7: 1.25, 15: 1.0}
+_MARGINS = {3: None, 5: 1.3, 9: 1.15, 15: 1.0}
+# Plain's first step makes oneDNN's primitives and takes new memory, so a second one follows it.
+_PLAIN_STEPS = 3, 4, 6, 8, 10, 12, 14
 # A model that spends this share of its time in our kernels is not tried without them.
 _LEAST_IN_KERNELS = 0.5
 
@@ -49,7 +50,7 @@ class Trial:
             measure = functools.partial(self._measured, margin)
             self.choice, self._decided = tuner.choose(key, CHOICES, measure), step
         if self.choice == IN_TURN:
-            return self._decided > 0 and self.steps % 2 == 1
+            return self._decided > 0 and self.steps in _PLAIN_STEPS
         return self.choice == PLAIN
 
     def add(self, is_plain: bool, seconds: float, in_kernels: float) -> None:
@@ -62,9 +63,7 @@ class Trial:
         ours, plain = self._times[False], self._times[True]
         if margin is None:
             return ACCELERATED if self._in_kernels >= _LEAST_IN_KERNELS * sum(ours) else IN_TURN
-        ratio = statistics.median(plain) / statistics.median(ours or plain)
+        ratio = min(plain) / min(ours or plain)
         if ratio >= margin:
             return ACCELERATED
-        # One sample of plain is enough to keep our way, but ours may still be warming up.
-        is_clear = ratio * margin < 1 and len(plain) > 1
-        return PLAIN if is_clear or margin == 1 else IN_TURN
+        return PLAIN if ratio * margin < 1 else IN_TURN

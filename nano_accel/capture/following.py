@@ -7,6 +7,7 @@ arithmetic. So each form of call gets a function of its own, which is written he
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 import textwrap
@@ -16,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nano_accel.capture import arguments
+from nano_accel.capture import arguments, outsiders
 from nano_accel.capture.arguments import Branch
 from nano_accel.capture.trace import Call, Signature
 from nano_accel.system import torch_private
@@ -24,16 +25,20 @@ from nano_accel.system import torch_private
 # It takes a function with its arguments, and gives the result or `DIFFERS`.
 Follower = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 DIFFERS: Any = object()
-_is_there = functools.partial(operator.is_not, None)
+is_there = functools.partial(operator.is_not, None)
 
 
 def have_hooks(values: list[Any], leaves: list[int]) -> bool:
-    own = filter(_is_there, map(values.__getitem__, leaves))
+    own = filter(is_there, map(values.__getitem__, leaves))
     return any(map(any, map(torch_private.HOOKS_OF, own)))
 
 
 _SCOPE = {
     "DIFFERS": DIFFERS,
+    "Hook": outsiders.Hook,
+    "can_adopt": outsiders.can_adopt,
+    "joined": outsiders.joined,
+    "swap": torch_private.swap,
     "NUMBERS": arguments.NUMBERS,
     "address": Tensor.data_ptr,
     "copysign": math.copysign,
@@ -79,8 +84,7 @@ class _Writer:
 
     def _unpack(self, signature: Signature) -> None:
         constants = dict(signature.constants)
-        count = len(constants) + len([*signature.known, *signature.inputs, *signature.numbers])
-        places, inner = iter(range(count)), list[str]()
+        places, inner = iter(range(signature.size)), list[str]()
         tops = [self._item(first, places, constants, inner) for first in places]
         by_place = len(tops) - len(signature.names)
         names = f"(*kwargs,) == {self._name(signature.names)}" if signature.names else "not kwargs"
@@ -89,6 +93,11 @@ class _Writer:
         for own, source in ((tops[:by_place], "args"), (tops[by_place:], "kwargs.values()")):
             self.lines += [f"{', '.join(own)}, = {source}"] * bool(own)
         self.lines += inner
+        leaves = (f"x{place}" for place in itertools.count(signature.size))
+        for place, how in signature.joins:
+            self.lines.append(f"how, leaves = joined(x{place})")
+            self._require(f"how == {self._name(how)}")
+            self.lines.append(f"{', '.join(itertools.islice(leaves, how[-1]))}, = leaves")
 
     def _item(self, place: int, rest: Iterator[int], constants: Any, lines: list[str]) -> str:
         """Gives its name, and adds the lines that take it apart."""
@@ -119,7 +128,9 @@ class _Writer:
             )
         if inputs := [f"x{place}" for place, _, _ in signature.inputs]:
             conditions.append(f"{name(call.are_alike)}({', '.join(inputs)})")
-            conditions += [f"{x}.is_leaf" for x in inputs]
+            joins = {f"x{place}" for place, _ in signature.joins}
+            conditions += [f"{x}.is_leaf" for x in inputs if x not in joins]
+        conditions += ["can_adopt(x0)"] * (call.adopted is not None)
         self._require(*conditions)
         for place, slot, buffer in signature.inputs:
             self.lines.append(f"values[{name(slot)}] = x{place}")
@@ -138,10 +149,20 @@ class _Writer:
         if call.borrowed:
             lines.append(f"found = function(*args, **kwargs){'' if call.container else ','}")
             lines += [f"values[{name(call.outputs[n])}] = found[{n}]" for n in call.borrowed]
-        if launches:  # an error, as for an index out of range, is PyTorch's to report
-            lines.append(f"try: failed = {' or '.join(f'{name(each)}()' for each in launches)}")
+        actions = [f"{name(each)}()" for each in launches]
+        if call.adopted is not None:
+            own, old = name(call.adopted), name(call.signature.inputs[0][1])
+            actions.append(f"swap(x0, values[{own}])")
+        if actions:  # an error, as for an index out of range, is PyTorch's to report
+            lines.append(f"try: failed = {' or '.join(actions)}")
             lines += "except Exception: failed = True", "if failed:"
             lines += [" generator.set_state(states[place])"] * call.is_random + [" return DIFFERS"]
         outputs = ["None" if n is None else f"values[{name(n)}]" for n in call.outputs]
         found = f"{name(call.container)}([{', '.join(outputs)}])" if call.container else outputs[0]
+        if call.adopted is not None:
+            lines.append(f"values[{own}], values[{old}] = x0, values[{own}]")
+            found = "None" if call.signature.function is Tensor.__setitem__ else found
+        for place, slot in call.signature.hooks:
+            lines.append(f"values[{name(slot)}] = hook = Hook(x{place})")
+            found = "hook.handle"
         lines += "cursor[0] = place", f"return {found}"

@@ -40,6 +40,7 @@ class Frame:
         self.borrowed: list[int] = []
         # They count as many references as a watch would.
         self._added: list[Tensor] = []
+        self._hooks: list[int] = []
         self._anchor = torch.empty((), device="cpu", requires_grad=True)
         # A loop holds its last loss until it has the next. So two blocks take turns for a buffer
         # that has been found held: the next one, the last one, and the slots of the results in it.
@@ -73,6 +74,7 @@ class Frame:
         self.followers[place] = []
         self.borrowed += [slot for _, slot, _ in call.signature.inputs]
         self.borrowed += [call.outputs[each] or 0 for each in call.borrowed]
+        self._hooks += [slot for _, slot in call.signature.hooks]
         self.results |= call.results
         for slot, result in call.results.items():
             self.values[slot] = self._new(result)
@@ -121,7 +123,7 @@ class Frame:
     def release(self) -> None:
         """After a step, so that it keeps none of the user's tensors alive."""
         values = self.values
-        for slot in self.borrowed:
+        for slot in self.borrowed + self._hooks:
             values[slot] = None
 
 

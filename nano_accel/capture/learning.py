@@ -6,18 +6,20 @@ So shapes, strides, aliasing, errors and gradients are all the installed PyTorch
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nano_accel.capture import arguments
+from nano_accel.capture import arguments, outsiders
 from nano_accel.capture.operators import MOST_VALUES, Operators, require_ordinary
 from nano_accel.capture.trace import Backward, Call, Gradient, Result, Signature, Trace, Untraceable
 from nano_accel.graph import effects
 from nano_accel.graph.nodes import Meta
-from nano_accel.ir.nodes import Aten, Buffer, Node, Number, View, is_random
+from nano_accel.ir.nodes import Aten, Buffer, Callback, Node, Number, View, is_random
 from nano_accel.runtime.routine import Routine
 from nano_accel.system import aliases, torch_private
 from nano_accel.system.topological import postorder
@@ -28,7 +30,7 @@ _COPY = torch.ops.aten.copy_.default
 _UNCHECKED = "quantile", "nanquantile", "cov", "corrcoef"
 _MOST_CALLS = 4096
 # In the results and the saved tensors of one step.
-_MOST_BYTES = 64 << 20
+_MOST_BYTES = 96 << 20
 
 
 class Learner:
@@ -46,6 +48,8 @@ class Learner:
         self._inputs: dict[int, int] = {}
         self._leaves: list[int] = []
         self._calls: list[Call] = []
+        # In the order in which the backward pass has finished them.
+        self._gradients: list[Gradient] = []
         self._slots = self._bytes = 0
         for known in trace.path(last):
             self._operators.count, self._slots = known.buffers.start, known.slots.start
@@ -85,16 +89,19 @@ class Learner:
         signature = self._signature(function, flat, (*kwargs,))
         new = [flat[place] for place, _, _ in signature.inputs]
         are_alike = torch_private.guard_for(new) if new else None
-        call = Call(signature, are_alike, self._last, range(first_buffer, first_buffer), range(0))
+        call = Call(signature, are_alike, self._last, range(0), range(0))
+        adopts = _is_in_place(name) and bool(new) and new[0] is flat[0] and not new[0].requires_grad
+        if adopts and (sum(x is flat[0] for x in flat) > 1 or not outsiders.can_adopt(flat[0])):
+            raise Untraceable(f"{name} writes to an input")
         copies = [self._copies[slot] for _, slot, *_ in (*signature.known, *signature.inputs)]
         before = [*map(Meta.of, copies)]
-        own_args, own_kwargs = signature.arguments(self._copies.__getitem__)
         with self._watching():
-            found = function(*own_args, **own_kwargs)
+            found = call.run(self._copies.__getitem__, adopts)
         if before != [*map(Meta.of, copies)]:
             raise Untraceable(f"{name} changes a tensor's shape or its `requires_grad` in place")
         self._note_outputs(call, name, found)
         self._note_effects(call, name, copies)
+        call.adopted = call.outputs[0] if adopts else None
         nodes = operators.take()
         if call.borrowed and nodes:
             raise Untraceable(f"{name} gives a view of an input beside other results")
@@ -125,11 +132,12 @@ class Learner:
         for slot in self._calls[-1].outputs if self._calls else ():
             if slot is not None:
                 slots[id(self._values[slot])] = slot
-        own = Signature(
-            function, names, [], [], [], [(n, *self._number(flat[n])) for n in changing]
-        )
-        for place, value in enumerate(flat):
-            if not isinstance(value, Tensor):
+        numbers = [(place, *self._number(flat[place])) for place in changing]
+        own = Signature(function, names, [], [], [], numbers, [], [], len(flat))
+        for place, value in enumerate(flat):  # the leaves of a join are added to it
+            if function is Tensor.register_hook and place:
+                own.hooks.append((place, self._hook(flat[0])))
+            elif not isinstance(value, Tensor):
                 if not arguments.is_constant(value):
                     raise Untraceable(f"a function is given a {type(value).__name__}")
                 if place not in changing:
@@ -139,7 +147,41 @@ class Learner:
             else:
                 slots[id(value)] = slot = self._input(value)
                 own.inputs.append((place, slot, self._inputs[slot]))
+                if not value.is_leaf:
+                    how, leaves = outsiders.joined(value)
+                    if how is None:
+                        raise Untraceable(
+                            "it goes on from a result from before its first model call"
+                        )
+                    own.joins.append((place, how))
+                    flat += leaves
+        for place, how in own.joins:
+            self._join(flat[place], *how[:2])
         return own
+
+    def _join(self, x: Tensor, function: Any, dim: int) -> None:
+        """Gives its copy the history that it has."""
+        leaves = [self._copies[self._of_values[id(each)]] for each in outsiders.joined(x)[1]]
+        slot, copy = self._of_values[id(x)], function(leaves, dim)
+        copy.data = self._copies[slot].data
+        del self._of_copies[id(self._copies[slot])]
+        self._copies[slot], self._of_copies[id(copy)] = copy, slot
+
+    def _hook(self, x: Tensor) -> int:
+        """Its slot has what stands for it in the backward pass that is learned."""
+        if not any(self._of_values.get(id(x)) in call.results for call in self._calls):
+            raise Untraceable("it registers a hook on an input")
+        gradients, operators, slot = self._gradients, self._operators, self._slots
+
+        def note(grad: Tensor | None) -> Tensor:
+            if grad is None or not operators.is_ending:
+                raise Untraceable("a hook is called before its backward pass, or for no gradient")
+            operators.nodes.append(
+                Callback(slot, operators.view(own := grad.clone()), len(gradients))
+            )
+            return own
+
+        return self._slot(note)
 
     def _number(self, value: float) -> tuple[int, int]:
         """Its slot and its buffer. Operators get it with other last bits, which tell it apart."""
@@ -150,9 +192,8 @@ class Learner:
 
     def _input(self, x: Tensor) -> int:
         require_ordinary(x)
-        if not x.is_leaf:
-            raise Untraceable("it goes on from a result that was made before its first model call")
-        if x.requires_grad and torch_private.has_accumulation_hooks(x):
+        learns = x.requires_grad and x.is_leaf
+        if learns and torch_private.has_accumulation_hooks(x):
             raise Untraceable("a weight's node has a hook")
         extent = aliases.extent(x.shape, x.stride()) * bool(x.numel())
         if extent > MOST_VALUES:
@@ -160,13 +201,13 @@ class Learner:
         copy = x.detach().as_strided((extent,), (1,)).clone().as_strided(x.shape, x.stride())
         slot = self._slot(copy := copy.detach().requires_grad_(x.requires_grad))
         self._inputs[slot] = self._operators.add(copy, slot=slot)
-        self._leaves += [slot] * x.requires_grad
+        self._leaves += [slot] * learns
         return slot
 
     def _note_outputs(self, call: Call, name: str, found: Any) -> None:
         if isinstance(found, (tuple, list)):
             call.container, outputs = type(found), found
-        elif found is None and name != "__setitem__":
+        elif found is None and name != "__setitem__" and not call.signature.hooks:
             raise Untraceable(f"{name} changes autograd's graph")
         else:
             outputs = (found,)
@@ -206,33 +247,39 @@ class Learner:
         """The step ends with `backward` from that slot."""
         operators, root, first = self._operators, self._copies[loss], self._operators.count
         leaves = tuple(self._copies[slot] for slot in self._leaves)
-        with self._watching():
-            found = torch_private.gradients((root,), (torch.ones_like(root),), leaves)
-        gradients = [
-            self._gradient(slot, operators.view(grad), first)
-            for slot, grad in zip(self._leaves, found, strict=True)
-            if grad is not None
-        ]
+        # A hook may write to a leaf's gradient, so then no node may go on to read that memory.
+        shares_from = math.inf if any(call.signature.hooks for call in self._calls) else first
+        with contextlib.ExitStack() as stack:
+            for slot, leaf in zip(self._leaves, leaves, strict=True):
+                note = functools.partial(self._note_gradient, slot, shares_from)
+                stack.enter_context(leaf.register_hook(note))
+            stack.enter_context(self._watching())
+            operators.is_ending = True
+            torch_private.gradients((root,), (torch.ones_like(root),), leaves)
         if any(map(is_random, nodes := operators.take())):
             raise Untraceable("its backward pass draws random numbers")
         routine = self._routine(nodes, range(first, operators.count))
-        own = Backward(loss, gradients, routine, self._inputs, self._leaves, self._unspent())
+        own = Backward(loss, self._gradients, routine, self._inputs, self._leaves, self._unspent())
         self._trace.endings.setdefault(self._last, []).append(own)
         self._trace.slots = self._slots
         return own
 
-    def _gradient(self, leaf: int, view: View, first: int) -> Gradient:
+    def _note_gradient(self, leaf: int, shares_from: float, grad: Tensor | None) -> None:
         """It gets memory of its own, and lies as its leaf does."""
-        meta, slot = Meta.of(torch.empty_like(self._copies[leaf])), self._slot(None)
+        if grad is None:
+            return
+        with torch_private.unobserved():
+            meta = Meta.of(torch.empty_like(self._copies[leaf]))
+        view, slot = self._operators.view(grad), self._slot(None)
         buffer = self._trace.buffers[number := view.buffer]
         is_whole = buffer.numel == meta.numel and view.lies_as(meta.strides)
-        if number >= first and is_whole and buffer.is_temporary:
+        if number >= shares_from and is_whole and buffer.is_temporary:
             buffer.slot = slot
         else:
             number = self._operators.new(Buffer(meta.numel, meta.dtype, slot))
             own = View(number, 0, (*meta.shape,), meta.strides, meta.dtype)
             self._operators.emit("copy", Aten(_COPY, [own, view], {}, [None], [own]))
-        return Gradient(leaf, slot, number, meta._replace(shape=(*meta.shape,)))
+        self._gradients.append(Gradient(leaf, slot, number, meta._replace(shape=(*meta.shape,))))
 
     def _unspent(self) -> list[int]:
         """A result is spent if backward from it would reach a saved tensor that has been freed."""
@@ -244,3 +291,8 @@ class Learner:
             if reaches_one or torch_private.has_freed_tensors(node):
                 spent.add(node)
         return [slot for slot, node in nodes.items() if node not in spent]
+
+
+def _is_in_place(name: str) -> bool:
+    is_method = name.endswith("_") and not name.endswith("__")
+    return is_method or name in ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")

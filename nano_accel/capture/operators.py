@@ -30,6 +30,7 @@ class Operators(torch_private.DispatchMode):
         self.buffers, self._takes_heavy = buffers, takes_heavy
         # The next buffer's number. It is an old one while a known call is run again.
         self.count = len(buffers)
+        self.is_ending = False
         # Since `take`: the nodes, and the buffers that operators have made, taken, and written to.
         self.nodes: list[Node] = []
         self.created: list[int] = []
@@ -52,7 +53,8 @@ class Operators(torch_private.DispatchMode):
         return number
 
     def new(self, buffer: Buffer) -> int:
-        if buffer.numel > MOST_VALUES or self.count == memory.MOST_BUFFERS:
+        is_large = buffer.numel > MOST_VALUES and buffer.dtype is not torch.uint8  # a workspace
+        if is_large or self.count == memory.MOST_BUFFERS:
             raise Untraceable("it is too large to gain")
         if self.count == len(self.buffers):
             self.buffers.append(buffer)
@@ -85,8 +87,6 @@ class Operators(torch_private.DispatchMode):
         given = [*map(self._argument, args)], {n: self._argument(v) for n, v in kwargs.items()}
         node = Aten(operator, *given)
         self.read.update(each.buffer for each in node.reads)
-        if "index" in name and any(x.dtype in (torch.bool, torch.uint8) for x in node.reads):
-            raise Untraceable("it indexes by a mask")
         found = operator(*args, **kwargs)
         outputs = found if isinstance(found, (tuple, list)) else (found,)
         if not all(each is None or isinstance(each, Tensor) for each in outputs):
@@ -111,7 +111,9 @@ class Operators(torch_private.DispatchMode):
         self.nodes += builder.nodes if is_lowered else [node]
 
     def _name(self, operator: Any) -> str:
-        name, is_heavy = _checked(operator)
+        name, is_heavy, is_dynamic = _checked(operator)
+        if is_dynamic and self.is_ending:  # in forward, a result of another shape can still differ
+            raise Untraceable(f"its backward pass has {name}, whose shape depends on values")
         if is_heavy and not self._takes_heavy:
             raise Untraceable(f"our other kernels gain more on its {name}")
         return name
@@ -127,13 +129,13 @@ class Operators(torch_private.DispatchMode):
 
 
 @functools.cache
-def _checked(operator: Any) -> tuple[str, bool]:
-    """Its name, and whether it is heavy. The shapes of its results must not depend on values."""
+def _checked(operator: Any) -> tuple[str, bool, bool]:
+    """Its name, whether it is heavy, and whether the shape of a result depends on values."""
     name = torch_private.operator_name(operator)
     is_dynamic = torch.Tag.dynamic_output_shape in operator.tags and name != "index"
-    if is_dynamic or "::" in name or name.startswith(_REFUSED):
+    if "::" in name or name.startswith(_REFUSED):
         raise Untraceable(f"a plan can't hold {name}")
-    return name, any(each in name for each in _HEAVY)
+    return name, any(each in name for each in _HEAVY), is_dynamic
 
 
 _declared = functools.cache(torch_private.written_arguments)

@@ -55,12 +55,10 @@ def passes_on(loss: Tensor) -> bool:
 
 def _again(call: Call, values: list[Any], mode: _InOurMemory) -> Any:
     """Running statistics have been updated already, so it gets copies of those."""
-    args, kwargs = call.signature.arguments(
-        lambda slot: values[slot].clone() if slot in call.updated else values[slot]
-    )
+    own = {slot: values[slot].clone() for slot in call.updated}
     mode.created = iter(call.created)
     with torch_private.observed_anew(), mode:
-        found = call.signature.function(*args, **kwargs)
+        found = call.run(lambda slot: own.get(slot, values[slot]), call.adopted is not None)
     return found if call.container else (found,)
 
 

@@ -15,8 +15,9 @@ from torch import Tensor
 from nano_accel.capture import following, holders
 from nano_accel.capture.frame import Frame
 from nano_accel.capture.learning import Learner
-from nano_accel.capture.trace import Backward
+from nano_accel.capture.trace import Backward, Gradient
 from nano_accel.graph import effects
+from nano_accel.ir.nodes import Callback
 from nano_accel.system import torch_private
 
 _address = Tensor.data_ptr
@@ -42,11 +43,11 @@ class Step:
 
     def touches(self, tensors: list[Tensor]) -> bool:
         """Whether one of them has memory that the step has used."""
-        frame = self.frame
-        given = (frame.values[slot] for slot in frame.borrowed)
-        used = {effects.address(each) for each in given if each is not None}
-        used.update(map(frame.memory.addresses.__getitem__, frame.memory.blocks))
-        return any(each is None or each in used for each in map(effects.address, tensors))
+        frame, addresses = self.frame, {*map(effects.address, tensors)}
+        if None in addresses or not addresses.isdisjoint(frame.memory.owned):
+            return True
+        given = filter(following.is_there, map(frame.values.__getitem__, frame.borrowed))
+        return not addresses.isdisjoint(map(torch_private.storage_address, given))
 
     def ending(self, loss: Tensor) -> Backward | None:
         for each in self.frame.trace.endings.get(self.cursor[0], ()):
@@ -74,14 +75,22 @@ class Step:
         for _, slot, buffer, (shape, strides, dtype, _) in own.gradients:
             values[slot] = grad = torch_private.empty_strided(shape, strides, dtype)
             addresses[buffer] = _address(grad)
+        done = 0
         for launch in self.frame.backwards[own]:
-            if launch():
-                raise IndexError("an index has been changed since forward, and is out of range")
-        if following.have_hooks(values, own.leaves):
-            leaves = [values[each.leaf] for each in own.gradients]
-            grads = [values[each.slot] for each in own.gradients]
+            if due := launch():
+                if type(due) is not Callback:
+                    raise IndexError("an index has been changed since forward, and is out of range")
+                self._accumulate(own, own.gradients[done : (done := due.ready)])
+                values[due.slot].apply_to(self.frame.memory.tensor(due.gradient))
+        self._accumulate(own, own.gradients[done:])
+
+    def _accumulate(self, own: Backward, gradients: list[Gradient]) -> None:
+        values = self.frame.values
+        if gradients and following.have_hooks(values, own.leaves):
+            leaves = [values[each.leaf] for each in gradients]
+            grads = [values[each.slot] for each in gradients]
             return torch_private.accumulate(leaves, grads, (), False)
-        for place, slot, _, _ in own.gradients:
+        for place, slot, _, _ in gradients:
             leaf, grad = values[place], values[slot]
             if (old := leaf.grad) is None:
                 leaf.grad = grad

@@ -68,9 +68,10 @@ class Steps(torch_private.FunctionMode):
         self.step: Step | None = None
         self._host, self._calls = host, host.calls
         self._may_begin, self._is_on, self._has_left = True, False, False
-        # By the id of a model and the kind of its call, and by the id of each model that is small.
+        # By the id of a model and the kind of its call, and by the id of each model that is small,
+        # with its encoders.
         self._loops: dict[tuple[int, Any], tuple[weakref.ref[nn.Module], Loop]] = {}
-        self._small: dict[int, weakref.ref[nn.Module]] = {}
+        self._small: dict[int, tuple[weakref.ref[nn.Module], list[Any]]] = {}
         # The running step's loop while it has no plan, and the count of busy calls before it.
         self._waiting: tuple[Loop, int] | None = None
         self._started = 0.0
@@ -80,10 +81,9 @@ class Steps(torch_private.FunctionMode):
     def takes(self, module: nn.Module, args: Args, kwargs: Kwargs) -> bool:
         """Is asked of each outermost call of a module. If so, no wrapper is to see that call."""
         if self.step is not None:
-            known = self._small.get(id(module))
-            if (known is not None and known() is module) or self._is_small(module):
+            if (obstacle := self._obstacle(module)) is None:
                 return True
-            self.leave("it calls a model that is too large to gain", True)
+            self.leave(obstacle, True)
         if self._is_on:
             self.stop()
         if not (self._may_begin and torch.is_grad_enabled()) or torch_private.is_bare(module):
@@ -110,18 +110,24 @@ class Steps(torch_private.FunctionMode):
         self._loops[key] = weakref.ref(module, functools.partial(self._loops.pop, key)), loop
         return loop
 
-    def _is_small(self, module: nn.Module) -> bool:
-        """An encoder's inference path is off while a mode is in force, and has other values."""
-        layers = torch_private.submodules(module)
-        weights = [each for layer in layers for each in torch_private.own_parameters(layer)]
-        if any(map(nn.parameter.is_lazy, weights)) or any(map(torch_private.is_compiled, layers)):
-            return False
-        if any(isinstance(each, nn.TransformerEncoder) for each in layers):
-            return False
-        if sum(map(Tensor.numel, weights)) > _MOST_WEIGHTS:
-            return False
-        self._small[id(module)] = weakref.ref(module)
-        return True
+    def _obstacle(self, module: nn.Module) -> str | None:
+        known = self._small.get(id(module))
+        if known is None or known[0]() is not module:
+            layers = torch_private.submodules(module)
+            weights = [each for layer in layers for each in torch_private.own_parameters(layer)]
+            if any(map(nn.parameter.is_lazy, weights)) or any(
+                map(torch_private.is_compiled, layers)
+            ):
+                return "it calls a model that is lazy or compiled"
+            if sum(map(Tensor.numel, weights)) > _MOST_WEIGHTS:
+                return "it calls a model that is too large to gain"
+            encoders = [weakref.ref(x) for x in layers if isinstance(x, nn.TransformerEncoder)]
+            known = self._small[id(module)] = weakref.ref(module), encoders
+        # Its inference path is off while a mode is in force, and has other values.
+        for each in known[1]:
+            if not getattr(each(), "training", True):
+                return "it calls an encoder in eval()"
+        return None
 
     def _begin(self, module: nn.Module, loop: Loop) -> bool:
         calls = self._calls
@@ -130,11 +136,11 @@ class Steps(torch_private.FunctionMode):
         if torch_private.has_other_modes() or torch_private.is_profiled():
             return False
         self._host.settle()
-        if (plan := loop.plan()) is None and not self._is_small(module):
-            self._host.left("its model is too large to gain")
+        if obstacle := self._obstacle(module):
+            self._host.left(obstacle)
             loop.rest(True)
             return False
-        self._loop, self._plan = loop, plan or loop.new_plan()
+        self._loop, self._plan = loop, loop.plan() or loop.new_plan()
         self.step, self._is_on = Step(self._plan.frame(), not loop.kernels_gain), True
         torch_private.add_outermost_function_mode(self)
         return True

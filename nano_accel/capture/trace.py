@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nano_accel.capture import arguments
+from nano_accel.capture import arguments, outsiders
 from nano_accel.graph.nodes import Meta
 from nano_accel.ir.nodes import Buffer, View
 from nano_accel.runtime.routine import Routine
@@ -40,12 +40,19 @@ class Signature(NamedTuple):
     inputs: list[tuple[int, int, int]]
     # Likewise for the numbers that may change, from the smallest up.
     numbers: list[tuple[int, int, int]]
+    # The place and the slot of a hook.
+    hooks: list[tuple[int, int]]
+    # The places of the inputs that are joined leaves, with what `outsiders.joined` has said. Their
+    # leaves have the places from `size` on.
+    joins: list[tuple[int, Any]]
+    size: int
 
     def arguments(self, value_of: Callable[[int], Any]) -> tuple[list[Any], dict[str, Any]]:
         """`value_of` takes a slot."""
         flat = dict(self.constants)
-        flat |= {n: value_of(slot) for n, slot, *_ in (*self.known, *self.inputs, *self.numbers)}
-        return arguments.rebuilt(map(flat.get, range(len(flat))), self.names)
+        others = *self.known, *self.inputs, *self.numbers, *self.hooks
+        flat |= {place: value_of(slot) for place, slot, *_ in others}
+        return arguments.rebuilt(map(flat.get, range(self.size)), self.names)
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -68,10 +75,20 @@ class Call:
     # The buffers of the storages that its operators make, in their order.
     created: list[int] = dataclasses.field(default_factory=list)
     is_random: bool = False
+    # If it writes to an input that has no history, the slot of the result that this becomes.
+    adopted: int | None = None
     # If it runs a backward pass, as `autograd.grad` does, the slots of the leaves so far.
     leaves: list[int] = dataclasses.field(default_factory=list)
     # The slots of the running statistics that it updates.
     updated: list[int] = dataclasses.field(default_factory=list)
+
+    def run(self, value_of: Callable[[int], Any], adopts: bool) -> Any:
+        """In PyTorch, on the values of those slots."""
+        args, kwargs = self.signature.arguments(value_of)
+        if adopts:
+            return outsiders.on_a_copy(self.signature.function, *args, **kwargs)
+        found = self.signature.function(*args, **kwargs)
+        return None if self.signature.hooks else found
 
 
 class Gradient(NamedTuple):

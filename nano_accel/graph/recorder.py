@@ -21,6 +21,8 @@ from nano_accel.system import pytree, torch_private
 from nano_accel.system.backend_flags import BackendFlags
 
 _MOST_SIGNATURES = 20_000
+# In the mean over a model's call. A product's arithmetic counts as further values.
+_FEWEST_VALUES, _MACS_FOR_A_VALUE = 1 << 15, 64
 _CONSTANTS = {
     int,
     float,
@@ -153,6 +155,7 @@ class Recorder:
         """In a replay no code of the user's runs, and the size of a call decides nothing."""
         self.recording: Recording | None = None
         self.has_deferred = False
+        self._count = self._values = 0
         self._owner, self._signatures, self._is_replay = owner, signatures, is_replay
 
     def function(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -165,6 +168,11 @@ class Recorder:
         elif function is F.multi_head_attention_forward:
             return by_parts(functools.partial(self.function, proceed), function, args, kwargs)
         return proceed(function, self._ready(function, args, kwargs), kwargs)
+
+    @property
+    def is_slight(self) -> bool:
+        """Whether its operations were so small that recording them took longer than it saved."""
+        return not self._is_replay and self._values < self._count * _FEWEST_VALUES
 
     def settle(self) -> None:
         if self.recording is not None and self.recording.is_open:
@@ -197,6 +205,10 @@ class Recorder:
         if recording is None:
             recording = Recording(self._owner, not self._is_replay, self.is_on_every_rank)
         self.recording, self.has_deferred = recording, True
+        if not first.call.is_view:
+            macs = first.call.options.get("macs", 0)
+            self._count += 1
+            self._values += first.call.output.numel + macs // _MACS_FOR_A_VALUE
         output = _record(recording, found, [tensors[place] for place in first.places])
         if recording.is_full:
             recording.resolve()

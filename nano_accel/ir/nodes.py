@@ -82,6 +82,11 @@ class View(NamedTuple):
             (*strides[:dim], *[0] * count, *strides[dim:]),
         )
 
+    def ending_in(self, dim: int) -> View:
+        """With that dimension moved to the end."""
+        rest = self.selected(dim, 0)
+        return self.strided((*rest.shape, self.shape[dim]), (*rest.strides, self.strides[dim]))
+
     def expanded(self, shape: Sizes) -> View:
         own = (step * (size > 1) for size, step in zip(self.shape, self.strides, strict=True))
         return self.strided(shape, (*[0] * (len(shape) - len(self.shape)), *own))
@@ -189,7 +194,23 @@ class Aten:
         return [*filter(None, self.results), *self.updated]
 
 
-Node = Pointwise | Matmul | Index | Bernoulli | Aten
+@dataclasses.dataclass(slots=True)
+class Callback:
+    """The user's hook, which is in that slot, may replace a gradient."""
+
+    slot: int
+    gradient: View
+    # How many of the leaves' gradients are whole by then. The hook may read those.
+    ready: int
+
+    @property
+    def reads(self) -> list[View]:
+        return [self.gradient]
+
+    writes = reads
+
+
+Node = Pointwise | Matmul | Index | Bernoulli | Aten | Callback
 
 
 def is_random(node: Node) -> bool:

@@ -149,14 +149,11 @@ def _unmixed(
     dtype: torch.dtype, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs
 ) -> Any:
     """The loop's own tensors, such as targets, keep their dtype. Casts them where torch won't."""
-    dtypes = {t.dtype for t in pytree.operands(args, kwargs) if t.is_floating_point()}
-    if len(dtypes) < 2 or dtype not in dtypes:
-        return proceed(function, args, kwargs)
-    if not retry.is_loss(function):
+    if not (retry.is_loss(function) and _is_mixed(dtype, args, kwargs)):
         try:
             return proceed(function, args, kwargs)
         except Exception as error:
-            if not retry.may_be_about_dtypes(error):
+            if not (retry.may_be_about_dtypes(error) and _is_mixed(dtype, args, kwargs)):
                 raise
     # What is written to keeps its dtype, or a copy would round the values that are left alone.
     written = [t for t in pytree.tensors(_written(function, args, kwargs)) if t.is_floating_point()]
@@ -164,6 +161,11 @@ def _unmixed(
     return retry.on_copies(
         lambda own: common if own.is_floating_point else own, proceed, function, args, kwargs
     )
+
+
+def _is_mixed(dtype: torch.dtype, args: Args, kwargs: Kwargs) -> bool:
+    dtypes = {t.dtype for t in pytree.operands(args, kwargs) if t.is_floating_point()}
+    return len(dtypes) > 1 and dtype in dtypes
 
 
 def _written(function: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -81,6 +81,9 @@ class _Host:
     def _kind_to_record(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         if (kind := self._no_ops.kind(module, args, kwargs)) is None:
             return None
+        if _slight(kind) in self._job.notes.get(module, ()):
+            self.reason = "its operations are too small to gain"
+            return None
         similar = self._meagre.get(module, {}).get(_roughly(kind), kind)
         # The recorded kind itself stays here, since the kernels' pass saw no work in it.
         if similar != kind and not torch.is_grad_enabled():
@@ -113,6 +116,8 @@ class _Host:
                 recorder.recording.resolve(is_last)
         self._no_ops.worked = recorder.has_deferred
         self._no_ops.ended(module, kind)
+        if recorder.is_slight:  # in the notes, so that a run that is resumed has the same bits
+            self._job.notes_on(module)[_slight(kind)] = True
         if not (is_training or self._has_fused or self._products > 1):
             self._meagre.setdefault(module, {})[_roughly(kind)] = kind
         if recorder.has_deferred:
@@ -161,6 +166,10 @@ class _Host:
 
 def _in_turn(first: Wrapper, second: Wrapper, proceed: Proceed, *call: Any) -> Any:
     return first(functools.partial(second, proceed), *call)
+
+
+def _slight(kind: tuple[int, ...]) -> str:
+    return f"small operations on {_roughly(kind)}"
 
 
 def _roughly(kind: tuple[int, ...]) -> tuple[int, ...]:

@@ -24,7 +24,8 @@ OURS: dict[type, Callable[..., bool]] = {
     optim.SGD: momentum.step_sgd,
     optim.RMSprop: momentum.step_rmsprop,
 }
-_SKIPPABLE = {Order.TIMING, Order.FUSED_STEP}
+# The last has work only in an optimizer's first step.
+_SKIPPABLE = {Order.TIMING, Order.FUSED_STEP, Order.CAST}
 
 
 def is_chosen(group: Group) -> bool:
@@ -70,9 +71,10 @@ def _is_watched(optimizer: optim.Optimizer) -> bool:
 
 def _step_groups(optimizer: optim.Optimizer) -> int:
     """Gives how many of them it has stepped."""
-    for done, group in enumerate(optimizer.param_groups):
-        if is_chosen(group) or not OURS[type(optimizer)](optimizer, group, None):
-            return done
+    with torch_private.without_modes():  # there are only ours
+        for done, group in enumerate(optimizer.param_groups):
+            if is_chosen(group) or not OURS[type(optimizer)](optimizer, group, None):
+                return done
     return len(optimizer.param_groups)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nano_accel.ir.nodes import Aten, Bernoulli, Buffer, Number, View
+from nano_accel.ir.nodes import Aten, Bernoulli, Buffer, Callback, Number, View
 from nano_accel.ops import dropout
 from nano_accel.runtime.routine import Routine
 from nano_accel.runtime.segments import Segment
@@ -18,7 +18,7 @@ from nano_accel.system import native_library, torch_private
 
 # A plan with more is refused. The table never moves, since segments point to it.
 MOST_BUFFERS = 1 << 15
-# It gives something true if an index is out of range.
+# It gives something false, or 1 if an index is out of range, or the callback that is due.
 Launch = Callable[[], Any]
 _address = Tensor.data_ptr
 
@@ -30,8 +30,9 @@ def _bytes(count: int) -> Tensor:
 class Memory:
     def __init__(self, buffers: list[Buffer], arena_bytes: int) -> None:
         self.addresses = array.array("q", [0]) * MOST_BUFFERS
-        # Those that it owns, as flat tensors.
+        # Those that it owns, as flat tensors, and their addresses.
         self.blocks: dict[int, Tensor] = {}
+        self.owned: set[int] = set()
         # While a step is learned, a routine may need a larger arena than those before it have.
         self._buffers, self._arenas, self._scratch = buffers, [_bytes(arena_bytes)], _bytes(0)
         # Each is a `Segment` of csrc/api/plan.h.
@@ -53,9 +54,16 @@ class Memory:
         self.place(number, block if buffer.constant is None else block.copy_(buffer.constant))
 
     def place(self, number: int, block: Tensor) -> None:
+        self.owned.discard(self.addresses[number])
         self.blocks[number], self.addresses[number] = block, _address(block)
+        self.owned.add(self.addresses[number])
 
-    def _launch(self, part: Segment | Bernoulli | Aten) -> Launch:
+    def tensor(self, view: View) -> Tensor:
+        return _tensor_at(self.addresses[view.buffer], self._buffers[view.buffer], view)
+
+    def _launch(self, part: Segment | Bernoulli | Aten | Callback) -> Launch:
+        if isinstance(part, Callback):
+            return lambda: part
         if isinstance(part, Aten):
             return _AtenCall(part, self.addresses, self._buffers)
         if isinstance(part, Bernoulli):
@@ -72,8 +80,6 @@ class Memory:
 
 
 class _AtenCall:
-    """Its tensors have storages of their own, since other holders of a block's are the user's."""
-
     def __init__(self, node: Aten, addresses: array.array[int], buffers: list[Buffer]) -> None:
         self._node, self._addresses, self._buffers = node, addresses, buffers
         self._operator, views = torch_private.bare(node.operator), [*node.reads, *node.writes]
@@ -109,8 +115,12 @@ class _AtenCall:
             return ctypes.c_float.from_address(address).value
         known = self._tensors.get(given)
         if known is None or known[0] != address:
-            memory = (ctypes.c_char * max(buffer.nbytes, 16)).from_address(address)
-            flat = torch.frombuffer(memory, dtype=given.dtype, count=max(buffer.numel, 1))
-            tensor = flat.as_strided(given.shape, given.strides, given.offset)
-            known = self._tensors[given] = address, tensor
+            known = self._tensors[given] = address, _tensor_at(address, buffer, given)
         return known[1]
+
+
+def _tensor_at(address: int, buffer: Buffer, view: View) -> Tensor:
+    """With a storage of its own, since other holders of a block's storage are the user's."""
+    memory = (ctypes.c_char * max(buffer.nbytes, 16)).from_address(address)
+    flat = torch.frombuffer(memory, dtype=view.dtype, count=max(buffer.numel, 1))
+    return flat.as_strided(view.shape, view.strides, view.offset)

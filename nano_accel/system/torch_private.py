@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import ctypes
 import functools
 import inspect
 import logging
@@ -611,6 +612,11 @@ def is_undisturbed() -> bool:
         or _is_tracing()
         or _forward_ad._current_level >= 0
     )
+
+
+def joined_dimension(node: Any) -> int:
+    """Of `cat` or `stack`. A negative one is kept as an unsigned number."""
+    return ctypes.c_int64(node._saved_dim).value
 
 
 def bare(overload: Any) -> Callable[..., Any]:

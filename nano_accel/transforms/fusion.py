@@ -13,7 +13,7 @@ import torch
 
 from nano_accel.ir import expression
 from nano_accel.ir.expression import Expression, load, make
-from nano_accel.ir.nodes import Buffer, Matmul, Node, Pointwise, View
+from nano_accel.ir.nodes import Buffer, Callback, Matmul, Node, Pointwise, View
 
 _MOST_OPERANDS = 10
 _SUM = load(0) + load(1)
@@ -59,7 +59,9 @@ class _Fuser:
     def run(self) -> list[Node]:
         for place, node in enumerate(self._nodes):
             assert node is not None
-            if isinstance(node, Pointwise):
+            if isinstance(node, Callback):  # it may write to anything
+                self._writers = dict.fromkeys(range(len(self._buffers)), place)
+            elif isinstance(node, Pointwise):
                 self._nodes[place] = self._as_product(place, node) or self._inlining(place, node)
             for view in node.writes:
                 self._writers[view.buffer] = place

@@ -123,6 +123,67 @@ def fills_a_buffer(model, x, output, kept):
     yield
 
 
+def fills_a_buffer_that_has_a_view(model, x, output, kept):
+    buffer = torch.zeros(6, 3)
+    view = buffer[1]
+    buffer[1:] = output[1:]
+    yield buffer
+    kept.append(view.detach())
+    yield
+
+
+def scatters_into_zeros(model, x, output, kept):
+    sums = torch.ones_like(output)
+    found = sums.index_add_(0, torch.randint(6, (6,)), output)
+    kept += found is sums, sums.requires_grad, sums
+    yield sums.tanh()
+    yield
+
+
+def scatters_and_then_differs(model, x, output, kept):
+    sums = torch.ones_like(output)
+    sums += output
+    loss = yield sums.tanh()
+    loss.backward(retain_graph=len(kept) > 3)
+    yield True
+
+
+def selects_by_a_mask(model, x, output, kept):
+    yield output + output[torch.arange(6).roll(len(kept)) > 2].mean()
+    yield
+
+
+def hooks_results(model, x, output, kept):
+    def look(grad):
+        kept.extend((grad, model[2].bias.grad is None, torch.is_grad_enabled()))
+
+    hidden = model[0](x)
+    hidden.register_hook(look)
+    hidden.register_hook(lambda grad: grad * 0).remove()
+    output.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
+    output.register_hook(look)
+    yield output + model[2](hidden)
+    yield
+
+
+def hooks_what_a_penalty_goes_through(model, x, output, kept):
+    output.register_hook(lambda grad: grad * 2)
+    (slope,) = torch.autograd.grad(output.sum(), model[0].bias, create_graph=True)
+    yield output + slope.square().mean() / 100
+    yield
+
+
+def joins_leaves(model, x, output, kept):
+    """The step that begins here is the second of two."""
+    yield
+    yield
+    parts = [each.clone().requires_grad_() for each in x.split([2, 3], 1)]
+    points = torch.cat(parts[:: 1 if len(kept) % 4 else -1], -1)
+    (slope,) = torch.autograd.grad(model(points).sum(), parts[0], create_graph=True)
+    (slope.square().mean() / 10).backward()
+    kept += parts[0].grad, parts[1].grad
+
+
 def draws(model, x, output, kept):
     yield F.dropout(output, 0.3) + torch.randn(3) * F.dropout(output.tanh(), 0.5)
     yield
@@ -351,6 +412,11 @@ def in_autocast(x):
         return F.linear(x, torch.eye(3)).float()
 
 
+ENCODER = nn.TransformerEncoder(
+    nn.TransformerEncoderLayer(3, 1, 4, batch_first=True), 1, enable_nested_tensor=False
+)
+
+
 def through(function):
     def habit(model, x, output, kept):
         yield function(output)
@@ -373,7 +439,8 @@ HABITS = {
     "autocast": through(in_autocast),
     "checkpoint": through(lambda x: checkpoint(torch.sin, x, use_reentrant=False)),
     "vmap": through(torch.func.vmap(torch.sin)),
-    "mask": through(lambda x: x + x[x > 0].sum()),
+    "encoder": through(lambda x: ENCODER(x[None])[0]),
+    "mask": through(lambda x: x + x[x > x.mean()].mean()),
     "float64": through(lambda x: x.double().sin().float()),
     "a size in a tensor": through(lambda x: x + x.narrow(0, torch.randint(6, ()), 1)),
     "distribution": through(lambda x: torch.distributions.Normal(x, x.exp()).rsample()),
@@ -385,7 +452,7 @@ PLANNED = """
 nothing keeps_its_tensors reads_values looks_at_the_history changes_its_tensors_afterwards
 keeps_a_weak_reference adds_operations works_in_place draws accumulates penalises_a_gradient
 hooks_a_weight_for_good writes_through_numpy calls_without_gradients distribution categorical
-anneals float64
+anneals encoder float64 scatters_into_zeros hooks_results joins_leaves selects_by_a_mask
 """
 
 

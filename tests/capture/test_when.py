@@ -75,7 +75,7 @@ def test_new_numbers_and_other_branches_keep_the_plan(change, learners, monkeypa
 
 def test_a_rare_step_that_no_plan_can_hold_does_not_end_the_plan():
     def change(step, loss):
-        return loss[loss > 0].sum() if step % 40 == 39 else loss
+        return loss.cumprod(0) if step % 40 == 39 else loss
 
     fast = accelerate(train)
     torch.testing.assert_close(fast(*make(), 200, change), train(*make(), 200, change))
@@ -102,7 +102,7 @@ class Through(nn.Module):
 @pytest.mark.parametrize(
     ("middle", "reason"),
     [
-        (lambda x: x + x.masked_select(x > 0).sum(), "can't hold masked_select"),
+        (lambda x: x.cumprod(1), "can't hold cumprod"),
         (lambda x: x.repeat(3000, 1)[:16], "too large"),
         (lambda x: torch.fft.fft(x).real, "unusual kind"),
     ],

@@ -33,11 +33,11 @@ def ways(ours, plain, in_kernels=0.0, steps=18, trial=None):
     ("times", "expected"),
     [
         ((1, 0.1, 0.6), "aaaaaaaaaaaaaaaaaa"),
-        ((1, 2), "aaapaaaaaaaaaaaaaa"),
-        ((1, 1.3), "aaapapaaaaaaaaaaaa"),
-        ((1, 1.05), "aaapapapapapapaaaa"),
-        ((1, 0.95), "aaapapapapapapappp"),
-        ((1, 0.3), "aaapapappppppppppp"),
+        ((1, 2), "aaappaaaaaaaaaaaaa"),
+        ((1, 1.2), "aaappapapaaaaaaaaa"),
+        ((1, 1.05), "aaappapapapapapaaa"),
+        ((1, 0.95), "aaappapapapapapppp"),
+        ((1, 0.3), "aaappppppppppppppp"),
     ],
 )
 def test_a_trial_is_as_short_as_the_difference_allows_and_repeats(times, expected):
@@ -50,7 +50,24 @@ def test_a_trial_is_as_short_as_the_difference_allows_and_repeats(times, expecte
 
 def test_a_resumed_trial_whose_choices_are_gone_measures_again():
     (resumed := Trial("model")).restart(15)
-    assert ways(1, 0.3, trial=resumed) == "aaapapappppppppppp"
+    assert ways(1, 0.3, trial=resumed) == "aaappppppppppppppp"
+
+
+def test_a_slow_first_step_of_plain_does_not_decide():
+    trial, tuner = Trial("model"), Tuner()
+    with tuner.measuring():
+        for seconds in (9, 2, 2, 30, 1):
+            trial.add(trial.is_plain(tuner), seconds, 0)
+        assert trial.is_plain(tuner) and trial.choice == PLAIN
+
+
+def test_a_model_of_many_small_operations_is_recorded_only_once():
+    model = nn.Sequential(nn.Linear(256, 64), *(nn.LayerNorm(64) for _ in range(20)))
+    fast = accelerate(lambda: [model(torch.ones(128, 256)).sum().backward() for _ in range(3)])
+    fast()
+    assert fast.report.uses["graph"] == 1
+    fast()
+    assert "too small" in fast.report.skipped["graph"]
 
 
 @pytest.fixture
@@ -58,7 +75,7 @@ def choice(request, monkeypatch):
     """What the clock is taken to say, once it has seen both ways twice."""
 
     def measured(trial, margin):
-        return request.param if trial.steps >= 7 else IN_TURN
+        return request.param if trial.steps >= 5 else IN_TURN
 
     monkeypatch.setattr(Trial, "_measured", measured)
     return request.param
@@ -82,7 +99,7 @@ def train(model, optimizer, steps):
 def test_the_slower_way_ends_and_the_report_says_so(choice):
     fast = accelerate(train)
     torch.testing.assert_close(fast(*make(), 12), train(*make(), 12), atol=1e-4, rtol=1e-4)
-    assert fast.report.uses["graph"] == (5 if choice == PLAIN else 10)
+    assert fast.report.uses["graph"] == (3 if choice == PLAIN else 10)
     assert choice in fast.report.tuned.values()
     assert ("measured faster" in str(fast.report)) == (choice == PLAIN)
 
@@ -115,7 +132,7 @@ def test_inference_has_a_trial_of_its_own(choice):
         train(model, optimizer, 3)
 
     function(*make())
-    assert function.report.uses["graph"] == 5 + 3
+    assert function.report.uses["graph"] == 3 + 3
 
 
 @pytest.mark.parametrize("choice", [PLAIN], indirect=True)

@@ -35,52 +35,57 @@ INLINE vfloat scaled_state(const float *state, long i, long count, float factor)
   return scaled;
 }
 
-static void sgd_task(const void *args, long task, long thread) {
-  const Step *step = args;
-  SgdOptions o = step->sgd;
-  float lr = o.lr, momentum = o.momentum, share = 1 - o.dampening, decay = o.weight_decay;
-  for (long n = 0; n < step->count; n++) {
-    StepTensors t = step->tensors[n];
-    Range own = part_of(t, task, step->tasks);
+// It gives the weights' new values. `count` is how many there are from `i` on.
+typedef vfloat Update(const Step *step, StepTensors t, long i, long count, vfloat param);
+
+// `update` is a constant.
+INLINE void walk(Update *update, Step step, long task) {
+  for (long n = 0; n < step.count; n++) {
+    StepTensors t = step.tensors[n];
+    Range own = part_of(t, task, step.tasks);
     for (long i = own.begin; i < own.end; i += LANES) {
-      long count = own.end - i;
-      vfloat param = load_partial(t.param, i, count, false);
-      vfloat direction = decayed_gradient(t, i, count, param, decay);
-      if (t.exp_avg) {
-        vfloat velocity = scaled_state(t.exp_avg, i, count, momentum) + share * direction;
-        store_partial(t.exp_avg, i, velocity, count, false);
-        if (o.nesterov) {
-          direction += momentum * velocity;
-        } else {
-          direction = velocity;
-        }
-      }
-      store_partial(t.param, i, param - lr * direction, count, false);
+      vfloat param = load_partial(t.param, i, own.end - i, false);
+      store_partial(t.param, i, update(&step, t, i, own.end - i, param), own.end - i, false);
     }
   }
 }
 
-static void rmsprop_task(const void *args, long task, long thread) {
-  const Step *step = args;
-  RmspropOptions o = step->rmsprop;
-  float lr = o.lr, momentum = o.momentum, alpha = o.alpha, share = 1 - o.alpha, eps = o.eps;
-  for (long n = 0; n < step->count; n++) {
-    StepTensors t = step->tensors[n];
-    Range own = part_of(t, task, step->tasks);
-    for (long i = own.begin; i < own.end; i += LANES) {
-      long count = own.end - i;
-      vfloat param = load_partial(t.param, i, count, false);
-      vfloat grad = decayed_gradient(t, i, count, param, o.weight_decay);
-      vfloat square = scaled_state(t.exp_avg_sq, i, count, alpha) + share * grad * grad;
-      store_partial(t.exp_avg_sq, i, square, count, false);
-      vfloat direction = grad / (vsqrt(square) + eps);
-      if (t.exp_avg) {
-        direction += scaled_state(t.exp_avg, i, count, momentum);
-        store_partial(t.exp_avg, i, direction, count, false);
-      }
-      store_partial(t.param, i, param - lr * direction, count, false);
+INLINE vfloat sgd(const Step *step, StepTensors t, long i, long count, vfloat param) {
+  SgdOptions o = step->sgd;
+  float lr = o.lr, momentum = o.momentum, share = 1 - o.dampening;
+  vfloat direction = decayed_gradient(t, i, count, param, o.weight_decay);
+  if (t.exp_avg) {
+    vfloat velocity = scaled_state(t.exp_avg, i, count, momentum) + share * direction;
+    store_partial(t.exp_avg, i, velocity, count, false);
+    if (o.nesterov) {
+      direction += momentum * velocity;
+    } else {
+      direction = velocity;
     }
   }
+  return param - lr * direction;
+}
+
+INLINE vfloat rmsprop(const Step *step, StepTensors t, long i, long count, vfloat param) {
+  RmspropOptions o = step->rmsprop;
+  float lr = o.lr, momentum = o.momentum, alpha = o.alpha, share = 1 - o.alpha, eps = o.eps;
+  vfloat grad = decayed_gradient(t, i, count, param, o.weight_decay);
+  vfloat square = scaled_state(t.exp_avg_sq, i, count, alpha) + share * grad * grad;
+  store_partial(t.exp_avg_sq, i, square, count, false);
+  vfloat direction = grad / (vsqrt(square) + eps);
+  if (t.exp_avg) {
+    direction += scaled_state(t.exp_avg, i, count, momentum);
+    store_partial(t.exp_avg, i, direction, count, false);
+  }
+  return param - lr * direction;
+}
+
+static void sgd_task(const void *args, long task, long thread) {
+  walk(sgd, *(const Step *)args, task);
+}
+
+static void rmsprop_task(const void *args, long task, long thread) {
+  walk(rmsprop, *(const Step *)args, task);
 }
 
 static void run(TaskBody *body, Step step, long threads) {

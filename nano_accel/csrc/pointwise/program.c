@@ -46,6 +46,8 @@ enum {
   X(expm1, 1, vexpm1(a))                                                                  \
   X(sin, 1, vsine(a, 0))                                                                  \
   X(cos, 1, vsine(a, 1))                                                                  \
+  X(minimum, 2, select_float((a < b) | is_nan(a), a, b))                                  \
+  X(maximum, 2, select_float((a > b) | is_nan(a), a, b))                                  \
   X(if_equal, 4, select_float(a == b, c, d))                                              \
   X(if_at_least, 4, select_float(a >= b, c, d))                                           \
   X(if_greater, 4, select_float(a > b, c, d))

@@ -59,10 +59,10 @@ def _convolution(
         return site.function(x, weight, bias, groups=groups, padding=int("transpose" not in name))
 
     meta, saves = asked(Known((site.function, groups), simplest), site.tensors, shape)
-    options = {"settings": settings, "transposed": "transpose" in name}
+    macs = meta.numel // outputs * weight.numel()
+    options = {"settings": settings, "transposed": "transpose" in name, "macs": macs}
     call = Call("convolution", name, meta, site.bound(), options, saves)
-    starts = meta.numel // outputs * weight.numel() >= _FEWEST_MACS
-    return site.signature(call, site.tensors, starts=starts)
+    return site.signature(call, site.tensors, starts=macs >= _FEWEST_MACS)
 
 
 def _image_function(site: Site, input: Tensor, rank: int) -> Signature | None:

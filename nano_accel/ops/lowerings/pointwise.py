@@ -46,20 +46,11 @@ def _power(x: Any, exponent: Any) -> Term:
 
 def clamp(x: Expression, min: Any = None, max: Any = None) -> Expression:
     if isinstance(min, Expression) or isinstance(max, Expression):
-        x = x if min is None else _maximum(min, x)
-        return x if max is None else _minimum(max, x)
+        x = x if min is None else make("maximum", x, min)
+        return x if max is None else make("minimum", x, max)
     low, high = -math.inf if min is None else min, math.inf if max is None else max
     require(low <= high)
     return make("clamp", x, low=low, high=high)
-
-
-def _minimum(a: Term, b: Term) -> Expression:
-    """A NaN in either is the result."""
-    return if_equal(a, a, if_greater(b, a, a, b), a)
-
-
-def _maximum(a: Term, b: Term) -> Expression:
-    return if_equal(a, a, if_greater(a, b, a, b), a)
 
 
 def _softplus(x: Expression, beta: float = 1, threshold: float = 20) -> Expression:
@@ -97,7 +88,7 @@ def _silu_backward(grad: Expression, x: Expression) -> Expression:
     return grad * gate * (1.0 + x * (1.0 - gate))
 
 
-_AS_IN_C = "abs cos erf exp expm1 log log1p sigmoid sin sqrt tanh"
+_AS_IN_C = "abs cos erf exp expm1 log log1p maximum minimum sigmoid sin sqrt tanh"
 # With expressions for tensors.
 EXPRESSIONS: dict[str, Callable[..., Any]] = {
     "add": lambda x, other, alpha=1: x + other * alpha,
@@ -115,8 +106,6 @@ EXPRESSIONS: dict[str, Callable[..., Any]] = {
     "clamp": clamp,
     "clamp_min": clamp,
     "clamp_max": lambda x, high: clamp(x, None, high),
-    "minimum": _minimum,
-    "maximum": _maximum,
     "hardtanh": lambda x, low=-1.0, high=1.0: clamp(x, low, high),
     "softplus": _softplus,
     "softplus_backward": _softplus_backward,
@@ -191,7 +180,7 @@ def _glu_backward(b: Builder, grad: View, x: View, dim: int) -> None:
 
 
 @lowers("bernoulli")
-def _bernoulli(b: Builder, x: View, p: Any = None, generator: None = None) -> None:
+def _bernoulli(b: Builder, x: View, p: Any = 0.5, generator: None = None) -> None:
     """In place, PyTorch draws in the order of the memory."""
     require(b.result == x and x.is_dense and dropout.can_draw(p))
     mask = b.new((x.numel,), torch.bool)

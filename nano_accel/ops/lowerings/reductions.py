@@ -1,4 +1,4 @@
-"""Sums over any dimensions, and softmax and its relatives over the last."""
+"""Sums, and softmax with its relatives."""
 
 from __future__ import annotations
 
@@ -41,15 +41,27 @@ def _norm(b: Builder, x: View, order: float = 2, dims: Any = None, *_: Any, **__
 
 
 def _along_rows(b: Builder, build: Build, dim: int, *operands: View) -> None:
-    require(dim in (-1, len(b.result.shape) - 1))
-    b.by_rows(b.result, build, *operands)
+    require(b.result.shape)
+    b.by_rows(b.result.ending_in(dim), build, *(each.ending_in(dim) for each in operands))
+
+
+def _shares(x: Expression) -> Expression:
+    weights = make("exp", x - make("row_max", x))
+    return weights / make("row_sum", weights)
 
 
 @lowers("_softmax")
 def _softmax(b: Builder, x: View, dim: int, _: bool) -> None:
+    _along_rows(b, _shares, dim, x)
+
+
+@lowers("_safe_softmax")
+def _safe_softmax(b: Builder, x: View, dim: int, dtype: Any = None) -> None:
+    """A row that is all minus infinity gives zeros."""
+
     def build(x: Expression) -> Expression:
-        weights = make("exp", x - make("row_max", x))
-        return weights / make("row_sum", weights)
+        others = make("row_sum", if_equal(x, -math.inf, 0.0, 1.0))
+        return if_equal(others, 0.0, 0.0, _shares(x))
 
     _along_rows(b, build, dim, x)
 
@@ -80,8 +92,9 @@ def _logsumexp(b: Builder, x: View, dims: list[int], keepdim: bool = False) -> N
         shift = if_equal(make("abs", largest), math.inf, 0.0, largest)
         return _log_of_sum(x - shift) + shift
 
-    require(x.shape and _dims(x, dims) == [len(x.shape) - 1])
-    b.by_rows(b.result if keepdim else b.result.unsqueezed(len(x.shape) - 1), build, x)
+    require(x.shape and len(dims) == 1)
+    result = b.result.ending_in(dims[0]) if keepdim else b.result.unsqueezed(len(x.shape) - 1)
+    b.by_rows(result, build, x.ending_in(dims[0]))
 
 
 def _log_of_sum(x: Expression) -> Expression:
