@@ -38,6 +38,7 @@ _SCOPE = {
     "Hook": outsiders.Hook,
     "can_adopt": outsiders.can_adopt,
     "joined": outsiders.joined,
+    "reaches_a_plan": outsiders.reaches_a_plan,
     "swap": torch_private.swap,
     "NUMBERS": arguments.NUMBERS,
     "address": Tensor.data_ptr,
@@ -129,7 +130,11 @@ class _Writer:
         if inputs := [f"x{place}" for place, _, _ in signature.inputs]:
             conditions.append(f"{name(call.are_alike)}({', '.join(inputs)})")
             joins = {f"x{place}" for place, _ in signature.joins}
-            conditions += [f"{x}.is_leaf" for x in inputs if x not in joins]
+            continued = [f"x{place}" for place in signature.continued]
+            conditions += [f"{x}.is_leaf" for x in inputs if x not in {*joins, *continued}]
+            if continued:
+                conditions += [f"not {x}.is_leaf" for x in continued]
+                conditions.append(f"not reaches_a_plan([{', '.join(continued)}])")
         conditions += ["can_adopt(x0)"] * (call.adopted is not None)
         self._require(*conditions)
         for place, slot, buffer in signature.inputs:

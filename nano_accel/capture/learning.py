@@ -8,8 +8,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,13 +19,13 @@ from nano_accel.capture.operators import MOST_VALUES, Operators, require_ordinar
 from nano_accel.capture.trace import Backward, Call, Gradient, Result, Signature, Trace, Untraceable
 from nano_accel.graph import effects
 from nano_accel.graph.nodes import Meta
-from nano_accel.ir.nodes import Aten, Buffer, Callback, Node, Number, View, is_random
+from nano_accel.ir.nodes import Buffer, Callback, Node, Number, Opaque, View, is_random
+from nano_accel.ops import recurrent
 from nano_accel.runtime.routine import Routine
-from nano_accel.system import aliases, torch_private
+from nano_accel.system import aliases, native_library, torch_private
 from nano_accel.system.topological import postorder
 from nano_accel.transforms import fusion
 
-_COPY = torch.ops.aten.copy_.default
 # Under a mode, these leave out the checks of their values.
 _UNCHECKED = "quantile", "nanquantile", "cov", "corrcoef"
 _MOST_CALLS = 4096
@@ -33,12 +33,20 @@ _MOST_CALLS = 4096
 _MOST_BYTES = 96 << 20
 
 
+class Options(NamedTuple):
+    # Whether PyTorch may run a convolution or an attention inside the plan.
+    takes_heavy: bool
+    # The torch functions whose operators' passes are on.
+    kernels: Collection[Any]
+
+
 class Learner:
     """It goes on from the trace's call in the place `last`. `values` has each slot's value."""
 
-    def __init__(self, trace: Trace, last: int, values: list[Any], takes_heavy: bool) -> None:
+    def __init__(self, trace: Trace, last: int, values: list[Any], options: Options) -> None:
+        self._ours = {torch.lstm, torch.gru} & {*options.kernels}
         self._trace, self._last, self._values = trace, last, values
-        self._operators = Operators(trace.buffers, takes_heavy)
+        self._operators = Operators(trace.buffers, options.takes_heavy)
         # For each slot its copy, which has a graph of its own in autograd.
         self._copies: dict[int, Any] = {}
         # The slots by the ids of the copies, and by those of the user's tensors.
@@ -47,6 +55,7 @@ class Learner:
         # The slots of the inputs, each with its buffer, and those of them that require a gradient.
         self._inputs: dict[int, int] = {}
         self._leaves: list[int] = []
+        self._continued: list[int] = []
         self._calls: list[Call] = []
         # In the order in which the backward pass has finished them.
         self._gradients: list[Gradient] = []
@@ -89,14 +98,19 @@ class Learner:
         signature = self._signature(function, flat, (*kwargs,))
         new = [flat[place] for place, _, _ in signature.inputs]
         are_alike = torch_private.guard_for(new) if new else None
-        call = Call(signature, are_alike, self._last, range(0), range(0))
         adopts = _is_in_place(name) and bool(new) and new[0] is flat[0] and not new[0].requires_grad
         if adopts and (sum(x is flat[0] for x in flat) > 1 or not outsiders.can_adopt(flat[0])):
             raise Untraceable(f"{name} writes to an input")
+        if differentiates and self._continued:
+            raise Untraceable("it differentiates a result from before its first model call")
+        implementation = functools.partial(outsiders.on_a_copy, function) if adopts else function
+        if function in self._ours:
+            implementation = functools.partial(recurrent.in_our_kernels, function)
+        call = Call(signature, implementation, are_alike, self._last, range(0), range(0))
         copies = [self._copies[slot] for _, slot, *_ in (*signature.known, *signature.inputs)]
         before = [*map(Meta.of, copies)]
         with self._watching():
-            found = call.run(self._copies.__getitem__, adopts)
+            found = call.run(self._copies.__getitem__)
         if before != [*map(Meta.of, copies)]:
             raise Untraceable(f"{name} changes a tensor's shape or its `requires_grad` in place")
         self._note_outputs(call, name, found)
@@ -117,7 +131,7 @@ class Learner:
     def _watching(self) -> Iterator[None]:
         state = torch.get_rng_state()
         try:
-            with self._operators:
+            with self._operators, native_library.telling(self._operators.note_kernel):
                 yield
         finally:
             torch.set_rng_state(state)
@@ -133,7 +147,7 @@ class Learner:
             if slot is not None:
                 slots[id(self._values[slot])] = slot
         numbers = [(place, *self._number(flat[place])) for place in changing]
-        own = Signature(function, names, [], [], [], numbers, [], [], len(flat))
+        own = Signature(function, names, [], [], [], numbers, [], [], [], len(flat))
         for place, value in enumerate(flat):  # the leaves of a join are added to it
             if function is Tensor.register_hook and place:
                 own.hooks.append((place, self._hook(flat[0])))
@@ -147,14 +161,15 @@ class Learner:
             else:
                 slots[id(value)] = slot = self._input(value)
                 own.inputs.append((place, slot, self._inputs[slot]))
-                if not value.is_leaf:
-                    how, leaves = outsiders.joined(value)
-                    if how is None:
-                        raise Untraceable(
-                            "it goes on from a result from before its first model call"
-                        )
+                how, leaves = outsiders.joined(value)
+                flat += leaves
+                if how is not None:
                     own.joins.append((place, how))
-                    flat += leaves
+                elif value.requires_grad:
+                    self._leaves.append(slot)
+                    if not value.is_leaf:
+                        own.continued.append(place)
+                        self._continued.append(slot)
         for place, how in own.joins:
             self._join(flat[place], *how[:2])
         return own
@@ -192,8 +207,7 @@ class Learner:
 
     def _input(self, x: Tensor) -> int:
         require_ordinary(x)
-        learns = x.requires_grad and x.is_leaf
-        if learns and torch_private.has_accumulation_hooks(x):
+        if x.requires_grad and x.is_leaf and torch_private.has_accumulation_hooks(x):
             raise Untraceable("a weight's node has a hook")
         extent = aliases.extent(x.shape, x.stride()) * bool(x.numel())
         if extent > MOST_VALUES:
@@ -201,7 +215,6 @@ class Learner:
         copy = x.detach().as_strided((extent,), (1,)).clone().as_strided(x.shape, x.stride())
         slot = self._slot(copy := copy.detach().requires_grad_(x.requires_grad))
         self._inputs[slot] = self._operators.add(copy, slot=slot)
-        self._leaves += [slot] * learns
         return slot
 
     def _note_outputs(self, call: Call, name: str, found: Any) -> None:
@@ -249,6 +262,8 @@ class Learner:
         leaves = tuple(self._copies[slot] for slot in self._leaves)
         # A hook may write to a leaf's gradient, so then no node may go on to read that memory.
         shares_from = math.inf if any(call.signature.hooks for call in self._calls) else first
+        if shares_from != first and self._continued:
+            raise Untraceable("it has a hook, and a result from before its first model call")
         with contextlib.ExitStack() as stack:
             for slot, leaf in zip(self._leaves, leaves, strict=True):
                 note = functools.partial(self._note_gradient, slot, shares_from)
@@ -259,7 +274,15 @@ class Learner:
         if any(map(is_random, nodes := operators.take())):
             raise Untraceable("its backward pass draws random numbers")
         routine = self._routine(nodes, range(first, operators.count))
-        own = Backward(loss, self._gradients, routine, self._inputs, self._leaves, self._unspent())
+        own = Backward(
+            loss,
+            self._gradients,
+            routine,
+            self._inputs,
+            self._leaves,
+            self._unspent(),
+            self._continued,
+        )
         self._trace.endings.setdefault(self._last, []).append(own)
         self._trace.slots = self._slots
         return own
@@ -278,7 +301,9 @@ class Learner:
         else:
             number = self._operators.new(Buffer(meta.numel, meta.dtype, slot))
             own = View(number, 0, (*meta.shape,), meta.strides, meta.dtype)
-            self._operators.emit("copy", Aten(_COPY, [own, view], {}, [None], [own]))
+            self._operators.emit(
+                Opaque("copy", Tensor.copy_, [own, view], {}, False, [None], [own])
+            )
         self._gradients.append(Gradient(leaf, slot, number, meta._replace(shape=(*meta.shape,))))
 
     def _unspent(self) -> list[int]:

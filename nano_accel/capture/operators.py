@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from nano_accel.capture.trace import Untraceable
-from nano_accel.ir.nodes import Aten, Buffer, Node, Number, View
+from nano_accel.ir.nodes import Buffer, Node, Number, Opaque, View
 from nano_accel.ops import lowerings
 from nano_accel.runtime import memory
-from nano_accel.system import torch_private
+from nano_accel.system import native_library, torch_private
 
 # On larger tensors, PyTorch's overhead is a small part of a step, and a plan's memory is not.
 MOST_VALUES = 1 << 20
 _UNINITIALISED = "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"
 # The first two take lists or lengths. The others have another gradient at a NaN under a mode.
 _REFUSED = "_foreach", "_pack_padded", "prod", "cumprod"
+_KERNELS = "lstm_forward", "lstm_backward", "gru_forward", "gru_backward"
 # Parts of the names of the operators on which our other kernels can gain more than a plan does.
 _HEAVY = "conv", "rnn", "attention"
 
@@ -78,14 +79,21 @@ class Operators(torch_private.DispatchMode):
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, name = kwargs or {}, self._name(operator)
+        kwargs, facts = kwargs or {}, _facts(operator)
+        name = facts.name
+        if facts.is_heavy and not self._takes_heavy:
+            raise Untraceable(f"our other kernels gain more on its {name}")
+        if (
+            facts.is_dynamic and self.is_ending
+        ):  # in forward, another shape is only a call that differs
+            raise Untraceable(f"its backward pass has {name}, whose shape depends on values")
         if name == "lift_fresh":  # a tensor of Python's numbers
             self.add(args[0], constant=args[0].flatten().clone())
         elif operator.is_view:
             self.read.add(self.view(args[0]).buffer)
             return operator(*args, **kwargs)
         given = [*map(self._argument, args)], {n: self._argument(v) for n, v in kwargs.items()}
-        node = Aten(operator, *given)
+        node = Opaque(name, torch_private.bare(operator), *given, facts.is_random)
         self.read.update(each.buffer for each in node.reads)
         found = operator(*args, **kwargs)
         outputs = found if isinstance(found, (tuple, list)) else (found,)
@@ -101,22 +109,23 @@ class Operators(torch_private.DispatchMode):
         if found is None:  # it checks values, as after a factorisation
             self.nodes.append(node)
         elif node.writes and name not in _UNINITIALISED:
-            self.emit(name.removesuffix("_"), node)
+            self.emit(node)
         return found
 
-    def emit(self, name: str, node: Aten) -> None:
+    def emit(self, node: Opaque) -> None:
         """The operator's lowering, or else the operator."""
         builder = lowerings.Builder(node.results if any(node.results) else node.updated, self.new)
-        is_lowered = lowerings.lowered(name, builder, node.args, node.kwargs)
+        is_lowered = lowerings.lowered(node.name.removesuffix("_"), builder, node.args, node.kwargs)
         self.nodes += builder.nodes if is_lowered else [node]
 
-    def _name(self, operator: Any) -> str:
-        name, is_heavy, is_dynamic = _checked(operator)
-        if is_dynamic and self.is_ending:  # in forward, a result of another shape can still differ
-            raise Untraceable(f"its backward pass has {name}, whose shape depends on values")
-        if is_heavy and not self._takes_heavy:
-            raise Untraceable(f"our other kernels gain more on its {name}")
-        return name
+    def note_kernel(self, name: str, arguments: tuple[Any, ...]) -> None:
+        """One of ours, which no dispatcher sees. It may write to any of its tensors."""
+        if name in _KERNELS:
+            node = Opaque(
+                name, functools.partial(native_library.call, name), self._argument(arguments), {}
+            )
+            node.results, node.updated = [None], node.reads
+            self.nodes.append(node)
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -128,14 +137,22 @@ class Operators(torch_private.DispatchMode):
         return self.numbers.get(value, value) if type(value) is float else value
 
 
+class _Facts(NamedTuple):
+    name: str
+    is_heavy: bool
+    # Whether the shape of a result depends on values.
+    is_dynamic: bool
+    is_random: bool
+
+
 @functools.cache
-def _checked(operator: Any) -> tuple[str, bool, bool]:
-    """Its name, whether it is heavy, and whether the shape of a result depends on values."""
-    name = torch_private.operator_name(operator)
-    is_dynamic = torch.Tag.dynamic_output_shape in operator.tags and name != "index"
+def _facts(operator: Any) -> _Facts:
+    name, tags = torch_private.operator_name(operator), operator.tags
     if "::" in name or name.startswith(_REFUSED):
         raise Untraceable(f"a plan can't hold {name}")
-    return name, any(each in name for each in _HEAVY), is_dynamic
+    is_dynamic = torch.Tag.dynamic_output_shape in tags and name != "index"
+    is_heavy = any(each in name for each in _HEAVY)
+    return _Facts(name, is_heavy, is_dynamic, torch.Tag.nondeterministic_seeded in tags)
 
 
 _declared = functools.cache(torch_private.written_arguments)

@@ -1,4 +1,4 @@
-"""What reaches a step from outside its plan: hooks, joined leaves, and tensors to write to."""
+"""What reaches a plan from outside: hooks, inputs with a history, and tensors to write to."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from nano_accel.system import exposure, torch_private
+from nano_accel.system.topological import postorder
 
 _JOINS = {"CatBackward0": torch.cat, "StackBackward0": torch.stack}
 
@@ -49,6 +50,12 @@ def joined(x: Any) -> tuple[Any, list[Tensor]]:
         if not is_seen and all(each is not None and each.dtype is x.dtype for each in leaves):
             return (function, torch_private.joined_dimension(node), len(leaves)), leaves  # type: ignore[return-value]
     return None, []
+
+
+def reaches_a_plan(tensors: list[Tensor]) -> bool:
+    """Whether backward from one of them would come to a plan's result."""
+    nodes = postorder([each.grad_fn for each in tensors], torch_private.next_nodes)
+    return any(hasattr(each, "successor") for each in nodes)
 
 
 def can_adopt(x: Tensor) -> bool:

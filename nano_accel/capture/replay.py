@@ -58,7 +58,7 @@ def _again(call: Call, values: list[Any], mode: _InOurMemory) -> Any:
     own = {slot: values[slot].clone() for slot in call.updated}
     mode.created = iter(call.created)
     with torch_private.observed_anew(), mode:
-        found = call.run(lambda slot: own.get(slot, values[slot]), call.adopted is not None)
+        found = call.run(lambda slot: own.get(slot, values[slot]))
     return found if call.container else (found,)
 
 

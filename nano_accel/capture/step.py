@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nano_accel.capture import following, holders
 from nano_accel.capture.frame import Frame
-from nano_accel.capture.learning import Learner
+from nano_accel.capture.learning import Learner, Options
 from nano_accel.capture.trace import Backward, Gradient
 from nano_accel.graph import effects
 from nano_accel.ir.nodes import Callback
@@ -24,9 +24,9 @@ _address = Tensor.data_ptr
 
 
 class Step:
-    def __init__(self, frame: Frame, takes_heavy: bool) -> None:
+    def __init__(self, frame: Frame, options: Options) -> None:
         self.frame, self.cursor, self.followers = frame, frame.cursor, frame.followers
-        self._takes_heavy = takes_heavy
+        self._options = options
         self.has_setback = False
         # There is one from the first call that the trace does not have.
         self.learner: Learner | None = None
@@ -34,7 +34,7 @@ class Step:
     def _learner(self) -> Learner:
         if self.learner is None:
             frame = self.frame
-            self.learner = Learner(frame.trace, self.cursor[0], frame.values, self._takes_heavy)
+            self.learner = Learner(frame.trace, self.cursor[0], frame.values, self._options)
         return self.learner
 
     def learn(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -86,10 +86,10 @@ class Step:
 
     def _accumulate(self, own: Backward, gradients: list[Gradient]) -> None:
         values = self.frame.values
-        if gradients and following.have_hooks(values, own.leaves):
+        if gradients and (own.continued or following.have_hooks(values, own.leaves)):
             leaves = [values[each.leaf] for each in gradients]
             grads = [values[each.slot] for each in gradients]
-            return torch_private.accumulate(leaves, grads, (), False)
+            return torch.autograd.backward(leaves, grads)
         for place, slot, _, _ in gradients:
             leaf, grad = values[place], values[slot]
             if (old := leaf.grad) is None:

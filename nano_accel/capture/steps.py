@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from nano_accel.autotune import Tuner
 from nano_accel.capture import replay
 from nano_accel.capture.following import DIFFERS
+from nano_accel.capture.learning import Options
 from nano_accel.capture.loop import Loop, Plan
 from nano_accel.capture.step import Step
 from nano_accel.capture.trace import Untraceable
@@ -27,6 +28,8 @@ from nano_accel.system.backend_flags import BackendFlags
 
 _MOST_KINDS = 64
 _MOST_WEIGHTS = 1 << 21
+# Others run in a plan too, but in PyTorch's operators, and so no faster.
+_DTYPES = {torch.float32}
 _NO_KEYWORDS: Kwargs = {}
 _requires_grad = operator.attrgetter("requires_grad")
 # They write nothing, and their results have no history. So PyTorch may run them on any tensor.
@@ -121,6 +124,8 @@ class Steps(torch_private.FunctionMode):
                 return "it calls a model that is lazy or compiled"
             if sum(map(Tensor.numel, weights)) > _MOST_WEIGHTS:
                 return "it calls a model that is too large to gain"
+            if not {each.dtype for each in weights} <= _DTYPES:
+                return "it calls a model that is not in float32"
             encoders = [weakref.ref(x) for x in layers if isinstance(x, nn.TransformerEncoder)]
             known = self._small[id(module)] = weakref.ref(module), encoders
         # Its inference path is off while a mode is in force, and has other values.
@@ -141,7 +146,8 @@ class Steps(torch_private.FunctionMode):
             loop.rest(True)
             return False
         self._loop, self._plan = loop, loop.plan() or loop.new_plan()
-        self.step, self._is_on = Step(self._plan.frame(), not loop.kernels_gain), True
+        options = Options(not loop.kernels_gain, calls.kernels)
+        self.step, self._is_on = Step(self._plan.frame(), options), True
         torch_private.add_outermost_function_mode(self)
         return True
 

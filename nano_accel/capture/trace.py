@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nano_accel.capture import arguments, outsiders
+from nano_accel.capture import arguments
 from nano_accel.graph.nodes import Meta
 from nano_accel.ir.nodes import Buffer, View
 from nano_accel.runtime.routine import Routine
@@ -42,6 +42,8 @@ class Signature(NamedTuple):
     numbers: list[tuple[int, int, int]]
     # The place and the slot of a hook.
     hooks: list[tuple[int, int]]
+    # The places of the inputs that have a history, which autograd goes on through.
+    continued: list[int]
     # The places of the inputs that are joined leaves, with what `outsiders.joined` has said. Their
     # leaves have the places from `size` on.
     joins: list[tuple[int, Any]]
@@ -58,6 +60,8 @@ class Signature(NamedTuple):
 @dataclasses.dataclass(slots=True, eq=False)
 class Call:
     signature: Signature
+    # What computes it in autograd: the function itself, or our form of it.
+    implementation: Callable[..., Any]
     # It tells whether other tensors are like the inputs.
     are_alike: Callable[..., bool] | None
     # The place in the trace of the call before it, or `START`.
@@ -82,12 +86,10 @@ class Call:
     # The slots of the running statistics that it updates.
     updated: list[int] = dataclasses.field(default_factory=list)
 
-    def run(self, value_of: Callable[[int], Any], adopts: bool) -> Any:
+    def run(self, value_of: Callable[[int], Any]) -> Any:
         """In PyTorch, on the values of those slots."""
         args, kwargs = self.signature.arguments(value_of)
-        if adopts:
-            return outsiders.on_a_copy(self.signature.function, *args, **kwargs)
-        found = self.signature.function(*args, **kwargs)
+        found = self.implementation(*args, **kwargs)
         return None if self.signature.hooks else found
 
 
@@ -108,6 +110,8 @@ class Backward:
     leaves: list[int]
     # The results through which plain could go back again afterwards.
     unspent: list[int]
+    # The slots of the inputs that have a history. They count among the leaves.
+    continued: list[int]
 
 
 START = -1

@@ -26,10 +26,10 @@ _EXPORT = torch.utils.dlpack.to_dlpack
 
 def _before_apply(_: Any) -> property:
     """`apply` itself may have been bound long ago, but it always looks this attribute up."""
-    name, metaclass = torch_private.FIRST_OF_APPLY, type(torch.autograd.Function)
+    name, function = torch_private.FIRST_OF_APPLY, torch.autograd.Function
 
     def get(kind: type) -> Any:
-        if _is_foreign(kind):
+        if not kind.__module__.startswith("nano_accel.") and issubclass(kind, function):
             _settle()
         for base in kind.__mro__:
             if (found := base.__dict__.get(name, own)) is not own:
@@ -37,18 +37,12 @@ def _before_apply(_: Any) -> property:
         raise AttributeError(name)
 
     def change(kind: type, *value: Any) -> None:
-        with patched(metaclass, name, None):
+        with patched(type(function), name, None):
             (setattr if value else delattr)(kind, name, *value)
 
-    for each in (get, _is_foreign):
-        torch_private.hide_from_dynamo(each)
+    torch_private.hide_from_dynamo(get)
     own = property(get, change, change)
     return own
-
-
-def _is_foreign(kind: type) -> bool:
-    is_ours = kind.__module__.startswith("nano_accel.")
-    return not is_ours and issubclass(kind, torch.autograd.Function)
 
 
 def _before_call(plain: Callable[..., Any]) -> Callable[..., Any]:
@@ -137,8 +131,10 @@ def _before_compiled(plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def _settle() -> None:
     if not torch.compiler.is_dynamo_compiling():
         hooks = seats.local.seat.hooks
+        if hooks is not None:
+            return hooks.settle()
         # A thread that has no call of its own may have been handed any call's tensors.
-        for settle in [*_settlers] if hooks is None else [hooks.settle]:
+        for settle in [*_settlers]:
             settle()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -26,6 +27,7 @@ Wrapper = Callable[[Proceed, Any, Args, Kwargs], Any]
 # These only make a call faster, so a call in which they find nothing to do may go past them.
 _OPTIONAL = {Order.TIMING, Order.BACK_OFF, Order.GRAPH, Order.CHANNELS_LAST, Order.KERNELS}
 _MOST_KINDS = 1000
+_numel = operator.methodcaller("numel")
 
 
 def may_run_again() -> bool:
@@ -105,6 +107,9 @@ class _Known:
         self.was_used = False
         # The kinds of call in which there was nothing to do.
         self.idle: set[Any] = set()
+        # By their classes, those of the modules that only wrap this one. Solvers make one anew for
+        # each step.
+        self.idle_in_wrappers: dict[type, set[Any]] = {}
 
 
 class Calls:
@@ -160,6 +165,12 @@ class Calls:
         """Whether a model's call may go past all the wrappers."""
         return self.models.has_only(_OPTIONAL)
 
+    def forget_idle(self) -> None:
+        """Every call goes to the wrappers again."""
+        for known in self.known.values():
+            for kinds in (known.idle, *known.idle_in_wrappers.values()):
+                kinds.clear()
+
     def is_compiled(self, module: nn.Module) -> bool:
         """Whether it holds compiled or scripted code, whose functions can't be intercepted."""
         return self.about(module).holds_compiled
@@ -193,6 +204,8 @@ class Calls:
             known.was_used = True
             self._hooks.on_use(module)
         kind, self.worked = kind_of(module, args, kwargs), False
+        if kind in known.idle and self.is_optional:
+            return self.passed(module, args, kwargs)
         output = self.models.around(self.run)(module, args, kwargs)
         self.busy += self.worked
         if not self.worked and self.is_optional and len(known.idle) < _MOST_KINDS:
@@ -212,6 +225,8 @@ class Calls:
         if known is None:
             forget = functools.partial(self.known.pop, id(module))
             known = self.known[id(module)] = _Known(module, forget)
+            if (inner := torch_private.wrapped(module)) is not None:
+                known.idle = self.about(inner).idle_in_wrappers.setdefault(type(module), known.idle)
         return known
 
     def _inner(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
@@ -237,7 +252,7 @@ def kind_of(module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
     if len(args) == 1 and not kwargs and type(args[0]) is Tensor:
         return module.training, torch.is_grad_enabled(), args[0].numel()
     tensors = pytree.operands(args, kwargs) or pytree.tensors((args, kwargs), objects=True)
-    return module.training, torch.is_grad_enabled(), *(tensor.numel() for tensor in tensors)
+    return module.training, torch.is_grad_enabled(), *map(_numel, tensors)
 
 
 def _own_call(module: nn.Module, args: Args, kwargs: Kwargs) -> Any:

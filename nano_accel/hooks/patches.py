@@ -24,7 +24,7 @@ PATCHES = (
     "utils.data.DataLoader.__len__",
     torch_private.NEXT_BATCH,
     *torch_private.STEP_GATHERS,
-    *(f"optim.{name}.step" for name in ("AdamW", "Adam", "SGD", "RMSprop")),
+    *(f"optim.{name}.step" for name in torch_private.STEPPED),
     *torch_private.FUSED_STEPS,
     torch_private.TOTAL_NORM,
     torch_private.CLIP_WITH_NORM,

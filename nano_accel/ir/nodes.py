@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -173,21 +174,21 @@ class Bernoulli:
 
 
 @dataclasses.dataclass(slots=True)
-class Aten:
-    """An operator with no lowering, which PyTorch runs. Its arguments have views for tensors."""
+class Opaque:
+    """An operator with no lowering, or a recurrent layer's kernel. Views stand for its tensors."""
 
-    operator: Any
+    name: str
+    function: Callable[..., Any]
     args: list[Any]
     kwargs: dict[str, Any]
+    is_random: bool = False
     # Where each of its results is copied to. None for one that it has written in place.
     results: list[View | None] = dataclasses.field(default_factory=list)
     updated: list[View] = dataclasses.field(default_factory=list)
 
     @property
     def reads(self) -> list[View]:
-        given = (*self.args, *self.kwargs.values())
-        parts = (each if type(each) is list else [each] for each in given)
-        return [each for part in parts for each in part if isinstance(each, View)]
+        return _views_in([*self.args, *self.kwargs.values()])
 
     @property
     def writes(self) -> list[View]:
@@ -210,10 +211,18 @@ class Callback:
     writes = reads
 
 
-Node = Pointwise | Matmul | Index | Bernoulli | Aten | Callback
+Node = Pointwise | Matmul | Index | Bernoulli | Opaque | Callback
 
 
 def is_random(node: Node) -> bool:
-    if isinstance(node, Aten):
-        return torch.Tag.nondeterministic_seeded in node.operator.tags
-    return isinstance(node, Bernoulli)
+    return isinstance(node, Bernoulli) or (isinstance(node, Opaque) and node.is_random)
+
+
+def _views_in(values: list[Any]) -> list[View]:
+    found = []
+    for each in values:
+        if isinstance(each, View):
+            found.append(each)
+        elif type(each) is list:
+            found += _views_in(each)
+    return found

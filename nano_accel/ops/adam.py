@@ -47,11 +47,15 @@ def step_group(optimizer: Optimizer, group: Group, gather: Callable[..., Any] | 
         gather(optimizer, {**group}, *([] for _ in range(6)))
         if (table := step_table.of_group(optimizer, group, _STATE)) is None:
             return False
-    weights, grads, *moments, _ = table.columns.values()
-    idle = [*map(_take, grads, *moments)] if _declared else []
-    _step(table, options, idle, [*map(_take_mask, weights)] if _masks else [])
+    if not (_declared or _masks):
+        native_library.call("adam_step", table.words, table.rows, options)
+        table.count_writes(group)
+        return True
+    grads, weights, *moments = map(table.column, range(4))
+    idle = [*map(_take, grads, *moments)]
+    _step(table, options, idle, [*map(_take_mask, weights)])
     table.count_writes(group)
-    for known, *stepped in zip(idle, *moments, strict=False):
+    for known, *stepped in zip(idle, *moments, strict=True):
         if known:
             known.stepped(*stepped)
     return True
@@ -68,11 +72,12 @@ def _step(
     idle: Sequence[IdleRows | None],
     masks: Sequence[Tensor | None],
 ) -> None:
+    words = table.words[:]  # the table serves the next step too
     for row, known in enumerate(idle):
-        table.words[row * WORDS + IDLE_FLAGS] = 0 if known is None else known.flags.data_ptr()
+        words[row * WORDS + IDLE_FLAGS] = 0 if known is None else known.flags.data_ptr()
     for row, mask in enumerate(masks):
-        table.words[row * WORDS + MASK] = 0 if mask is None else mask.data_ptr()
-    native_library.call("adam_step", table.words, table.rows, options)
+        words[row * WORDS + MASK] = 0 if mask is None else mask.data_ptr()
+    native_library.call("adam_step", words, table.rows, options)
 
 
 def offer_mask(parameter: Tensor, mask: Tensor) -> None:

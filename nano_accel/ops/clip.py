@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import array
+import ctypes
+import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,44 +16,58 @@ from torch import Tensor
 from nano_accel.ops import step_table
 from nano_accel.system import aliases, native_library, torch_private
 
-# By their number, what passes the gradients that were last found to be dense.
-_guards: dict[int, Callable[..., bool]] = {}
 _address = Tensor.data_ptr
+
+
+@dataclasses.dataclass(slots=True)
+class _Checked:
+    """It holds no tensor, and is true of any gradients that pass `are_alike`."""
+
+    are_alike: Callable[..., bool]
+    sizes: list[int]
+    # The last ones' addresses, with their `Span`s of csrc/api/optim.h. None if they overlap.
+    last: tuple[list[int], array.array[int] | None] = ([], None)
+
+
+# By the number of gradients.
+_checked: dict[int, _Checked] = {}
 
 
 def total_norm(grads: Sequence[Any]) -> Tensor | None:
     """None if it leaves them to PyTorch, as it does when the norm is not finite."""
-    spans = _spans(grads)
-    norm = (
-        math.sqrt(native_library.call("sum_of_squares", spans, len(grads))) if spans else math.inf
-    )
-    return torch.scalar_tensor(norm, dtype=torch.float32, device="cpu") if norm < 1e19 else None
+    if (spans := _spans(grads)) is None:
+        return None
+    if not (norm := math.sqrt(native_library.call("sum_of_squares", spans, len(grads)))) < 1e19:
+        return None
+    found = torch_private.empty_strided((), (), torch.float32)
+    ctypes.c_float.from_address(_address(found)).value = norm
+    return found
 
 
-def scale(grads: Sequence[Any], limit: float, norm: Tensor) -> bool:
+def scale(grads: list[Any], limit: float, norm: Tensor) -> bool:
     """False if it leaves them to PyTorch."""
     spans = _spans(grads)
-    if not spans or type(norm) is not Tensor or norm.dim() or not norm.is_cpu:
+    if spans is None or type(norm) is not Tensor or norm.dim() or not norm.is_cpu:
         return False
     factor = limit / (norm.item() + 1e-6)
     if not factor >= 1:
-        if aliases.overlap(grads):
-            return False
         native_library.call("scale_spans", spans, len(grads), factor)
-    torch.autograd.graph.increment_version(grads)
+    torch_private.increment_versions(grads)
     return True
 
 
 def _spans(grads: Sequence[Any]) -> array.array[int] | None:
-    """As `Span` in csrc/api/optim.h."""
-    are_alike = _guards.get(len(grads))
-    if are_alike is None or not are_alike(*grads):
+    known = _checked.get(len(grads))
+    if known is None or not known.are_alike(*grads):
         if not (grads and all(map(_is_dense, grads))):
             return None
-        _guards[len(grads)] = torch_private.guard_for([*grads])
-    spans = array.array("q", [0, 0]) * len(grads)
-    spans[::2] = array.array("q", map(_address, grads))
-    spans[1::2] = array.array("q", map(Tensor.numel, grads))
+        known = _Checked(torch_private.guard_for([*grads]), [*map(Tensor.numel, grads)])
+        _checked[len(grads)] = known
+    addresses, (before, spans) = [*map(_address, grads)], known.last
+    if addresses != before:
+        words = itertools.chain(*zip(addresses, known.sizes, strict=True))
+        spans = None if aliases.overlap(grads) else array.array("q", words)
+        known.last = addresses, spans
     return spans
 
 

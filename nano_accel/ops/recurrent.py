@@ -107,6 +107,15 @@ def candidates_for(call: Call, dtype: torch.dtype, lowers: bool) -> Candidates:
     )
 
 
+def in_our_kernels(function: Any, *arguments: Any, **keywords: Any) -> Any:
+    """For a plan, in which they gain at any size. `function` is `torch.lstm` or `torch.gru`."""
+    call = None if keywords else parsed(LSTM if function is torch.lstm else GRU, arguments)
+    is_usual = call is not None and call.batch_sizes is None
+    if call is None or not (is_usual and all(x.dtype is torch.float32 for x in call.tensors)):
+        return function(*arguments, **keywords)
+    return _layers(call, torch.float32, call.dropout, *call.tensors)
+
+
 def _in_pytorch(call: Call, p: float, x: Tensor, *others: Tensor) -> Any:
     states, weights = others[: call.cell.states], others[call.cell.states :]
     hx = states if call.cell is LSTM else states[0]

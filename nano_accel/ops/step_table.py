@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import array
 import dataclasses
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,36 +24,35 @@ Group = dict[str, Any]
 PARAM, GRAD, EXP_AVG, EXP_AVG_SQ, STEP, COUNT, IDLE_FLAGS, MASK = range(WORDS := 8)
 _MOST_GROUPS = 4096
 _NUMBERS = {bool, int, float}
-_address = Tensor.data_ptr
+_address, _grad = Tensor.data_ptr, operator.attrgetter("grad")
 _FLAGS = "amsgrad", "centered", "maximize", "differentiable", "capturable"
 
 
 class Table(NamedTuple):
     words: array.array[int]
-    # For each word that points to a tensor, that tensor of every row.
-    columns: dict[int, list[Tensor]]
+    rows: int
+    # Column by column: the gradients, the weights, and each kind of state.
+    tensors: list[Tensor]
 
-    @property
-    def rows(self) -> int:
-        return len(self.words) // WORDS
+    def column(self, number: int) -> list[Tensor]:
+        return self.tensors[number * self.rows : (number + 1) * self.rows]
 
     def count_writes(self, group: Group) -> None:
         """As the plain step does, so that a backward through stale weights raises."""
         if not group.get("fused"):  # PyTorch's fused step bumps no version
-            written = [own for word, own in self.columns.items() if word != GRAD]
-            torch.autograd.graph.increment_version(sum(written, []))
+            torch_private.increment_versions(self.tensors[self.rows :])
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class _Checked:
     """It holds no tensor, and is true of any group that passes `are_alike`."""
 
-    words: tuple[int, ...]
+    names: dict[int, str]
+    count: int
     are_alike: Callable[..., bool]
-    # A table with only the counts filled in.
-    blank: array.array[int]
-    # Those of the weights, which are known not to overlap.
-    addresses: array.array[int] | None = None
+    # The last step's table, and the addresses in it.
+    words: array.array[int]
+    addresses: list[int]
 
 
 _checked: dict[int, _Checked] = {}
@@ -61,38 +61,43 @@ _checked: dict[int, _Checked] = {}
 def of_group(optimizer: Optimizer, group: Group, names: dict[int, str]) -> Table | None:
     """`names` has each word's key in the state. None if one is missing, or a tensor is unusual."""
     weights = [each for each in group["params"] if each.grad is not None]
-    columns = {PARAM: weights, GRAD: [each.grad for each in weights]}
+    tensors, rows = [*map(_grad, weights), *weights], len(weights)
     try:
         states = [*map(optimizer.state.get, weights)] if names else []
-        for word, name in names.items():
-            columns[word] = [state[name] for state in states]  # type: ignore[index]
+        tensors += [state[name] for name in names.values() for state in states]  # type: ignore[index]
     except (KeyError, TypeError):
         return None
-    tensors, known = sum(columns.values(), []), _checked.get(id(group))
-    is_known = known is not None and (known.words, len(known.blank)) == (
-        (*columns,),
-        WORDS * len(weights),
-    )
-    if known is None or not is_known or not known.are_alike(*tensors):
-        if not weights or not _fit(columns):
+    known = _checked.get(id(group))
+    is_known = known is not None and known.count == len(tensors) and known.names == names
+    if known is None or not (is_known and known.are_alike(*tensors)):
+        table = Table(_blank(weights), rows, tensors)
+        if not weights or not _fit(
+            {n: table.column(k) for k, n in enumerate((GRAD, PARAM, *names))}
+        ):
             return None
         if len(_checked) > _MOST_GROUPS:
             _checked.clear()
-        known = _Checked((*columns,), torch_private.guard_for(tensors), _blank(weights))
+        known = _Checked(names, len(tensors), torch_private.guard_for(tensors), table.words, [])
         _checked[id(group)] = known
-    table = _filled(known.blank[:], columns)
-    if (addresses := table.words[PARAM::WORDS]) != known.addresses:
+    if (addresses := [*map(_address, tensors)]) != known.addresses:
         # Threads would step shared memory at once, as for a parameter that is listed twice.
-        if aliases.overlap(weights):
+        if addresses[rows : 2 * rows] != known.addresses[rows : 2 * rows] and aliases.overlap(
+            weights
+        ):
             return None
+        # The gradients are usually all that has moved.
+        words = (GRAD,) if addresses[rows:] == known.addresses[rows:] else (GRAD, PARAM, *names)
+        _fill(known.words, words, addresses)
         known.addresses = addresses
-    return table
+    return Table(known.words, rows, tensors)
 
 
 def of_rows(rows: Sequence[Sequence[Tensor]]) -> Table:
     """Each row has the first words' tensors, which are known to fit."""
-    columns = dict(enumerate(map(list, zip(*rows, strict=True))))
-    return _filled(_blank(columns.get(PARAM, [])), columns)
+    words, order = _blank([row[PARAM] for row in rows]), (GRAD, PARAM, EXP_AVG, EXP_AVG_SQ, STEP)
+    tensors = [row[word] for word in order for row in rows]
+    _fill(words, order, [*map(_address, tensors)])
+    return Table(words, len(rows), tensors)
 
 
 def _blank(weights: list[Tensor]) -> array.array[int]:
@@ -101,10 +106,10 @@ def _blank(weights: list[Tensor]) -> array.array[int]:
     return words
 
 
-def _filled(words: array.array[int], columns: dict[int, list[Tensor]]) -> Table:
-    for word, tensors in columns.items():
-        words[word::WORDS] = array.array("q", map(_address, tensors))
-    return Table(words, columns)
+def _fill(words: array.array[int], order: Sequence[int], addresses: list[int]) -> None:
+    rows = len(words) // WORDS
+    for column, word in enumerate(order):
+        words[word::WORDS] = array.array("q", addresses[column * rows : (column + 1) * rows])
 
 
 def _fit(columns: dict[int, list[Any]]) -> bool:

@@ -126,8 +126,7 @@ class _Host:
 
     def _watch(self) -> None:
         """Until the lazy outputs are read or dropped, every model call and step must come here."""
-        for known in self._calls.known.values():
-            known.idle.clear()
+        self._calls.forget_idle()
         if Order.GRAPH not in self._job.hooks.steps:
             self._job.hooks.steps.add(Order.GRAPH, self._lazy.step)
         self._lazy.start()

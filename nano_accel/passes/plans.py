@@ -34,7 +34,8 @@ class Plans(Automatic):
         hooks.plans = steps = Steps(host)
 
         def settle() -> None:
-            steps.leave("it runs code that no mode sees, such as a custom function")
+            if steps.step is not None:
+                steps.leave("it runs code that no mode sees, such as a custom function")
             host.settle()
 
         hooks.settle = settle

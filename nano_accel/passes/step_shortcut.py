@@ -63,7 +63,7 @@ class Shortcut:
 
 
 def _is_watched(optimizer: optim.Optimizer) -> bool:
-    is_hooked = torch_private.has_own_step_hooks(optimizer) or hasattr(optimizer, "found_inf")
+    is_hooked = torch_private.has_own_step_hooks(optimizer) or "found_inf" in vars(optimizer)
     if is_hooked or not torch_private.has_one_global_step_hook() or torch_private.is_profiled():
         return True
     return bool(torch_private.is_observed() or torch_private.dynamo_callback())

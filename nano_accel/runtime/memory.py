@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nano_accel.ir.nodes import Aten, Bernoulli, Buffer, Callback, Number, View
+from nano_accel.ir.nodes import Bernoulli, Buffer, Callback, Number, Opaque, View
 from nano_accel.ops import dropout
 from nano_accel.runtime.routine import Routine
 from nano_accel.runtime.segments import Segment
-from nano_accel.system import native_library, torch_private
+from nano_accel.system import native_library
 
 # A plan with more is refused. The table never moves, since segments point to it.
 MOST_BUFFERS = 1 << 15
@@ -61,11 +61,11 @@ class Memory:
     def tensor(self, view: View) -> Tensor:
         return _tensor_at(self.addresses[view.buffer], self._buffers[view.buffer], view)
 
-    def _launch(self, part: Segment | Bernoulli | Aten | Callback) -> Launch:
+    def _launch(self, part: Segment | Bernoulli | Opaque | Callback) -> Launch:
         if isinstance(part, Callback):
             return lambda: part
-        if isinstance(part, Aten):
-            return _AtenCall(part, self.addresses, self._buffers)
+        if isinstance(part, Opaque):
+            return _OpaqueCall(part, self.addresses, self._buffers)
         if isinstance(part, Bernoulli):
             given = self.addresses[part.result.buffer], part.result.numel, part.probability
             return lambda: dropout.draw(*given, torch.default_generator)
@@ -79,10 +79,10 @@ class Memory:
         return native_library.bound("run_segment", segment, part.is_brief)
 
 
-class _AtenCall:
-    def __init__(self, node: Aten, addresses: array.array[int], buffers: list[Buffer]) -> None:
+class _OpaqueCall:
+    def __init__(self, node: Opaque, addresses: array.array[int], buffers: list[Buffer]) -> None:
         self._node, self._addresses, self._buffers = node, addresses, buffers
-        self._operator, views = torch_private.bare(node.operator), [*node.reads, *node.writes]
+        views = [*node.reads, *node.writes]
         self._numbers = [each.buffer for each in views]
         self._has_numbers = Number in map(type, views)
         # Each view's tensor with its address, and the addresses for which `_given` was made.
@@ -97,12 +97,12 @@ class _AtenCall:
             self._given = self._value(node.args), kwargs, self._value(node.results)
             self._bound_to = addresses
         args, kwargs, results = self._given
-        found = self._operator(*args, **kwargs)
+        found = self._node.function(*args, **kwargs)
         outputs = found if isinstance(found, (tuple, list)) else (found,)
         for own, output in zip(results, outputs, strict=True):
             if own is not None:
                 if own.shape != output.shape:
-                    raise RuntimeError(f"{self._node.operator} has changed its result's shape")
+                    raise RuntimeError(f"{self._node.name} has changed its result's shape")
                 own.copy_(output)
 
     def _value(self, given: Any) -> Any:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from nano_accel.ir.nodes import Aten, Bernoulli, Buffer, Callback, Node
+from nano_accel.ir.nodes import Bernoulli, Buffer, Callback, Node, Opaque
 from nano_accel.runtime.segments import Native, Segment
 
 _ALIGNMENT = 64
@@ -16,7 +16,7 @@ class Routine:
     """`made` has the numbers of the buffers that it brings into being."""
 
     def __init__(self, nodes: Sequence[Node], buffers: Sequence[Buffer], made: range) -> None:
-        self.parts: list[Segment | Bernoulli | Aten | Callback] = []
+        self.parts: list[Segment | Bernoulli | Opaque | Callback] = []
         for is_native, run in itertools.groupby(nodes, lambda node: isinstance(node, Native)):
             own: list[Any] = [*run]
             self.parts += [Segment(own)] if is_native else own

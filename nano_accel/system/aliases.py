@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import operator
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-_address = Tensor.data_ptr
+_address, _size = Tensor.data_ptr, operator.attrgetter("nbytes")
 
 
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -18,8 +18,9 @@ def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 def overlap(tensors: Sequence[Tensor]) -> bool:
     """Whether any two share memory. They must have no gaps."""
-    spans = sorted([(_address(tensor), tensor.nbytes) for tensor in tensors])
-    return True in [start + size > later for (start, size), (later, _) in itertools.pairwise(spans)]
+    starts = [*map(_address, tensors)]
+    ends = sorted(map(operator.add, starts, map(_size, tensors)))
+    return any(map(operator.gt, ends, sorted(starts)[1:]))
 
 
 @contextlib.contextmanager

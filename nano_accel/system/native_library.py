@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import contextlib
 import ctypes
 import functools
 import importlib.resources
@@ -20,6 +21,7 @@ from torch import Tensor
 
 from nano_accel.errors import ConfigError
 from nano_accel.system import torch_private
+from nano_accel.system.patching import patched
 
 PATH = Path(str(importlib.resources.files("nano_accel") / "csrc" / "libnano_accel.so"))
 VARIANT_VARIABLE = "NANO_ACCEL_VARIANT"
@@ -38,6 +40,7 @@ _ELF_HEADER = struct.Struct("=4s36xQ10xHH")
 
 T = TypeVar("T")
 Convert = Callable[[Any], Any]
+Listener = Callable[[str, tuple[Any, ...]], None]
 
 _has_warned = False
 
@@ -227,6 +230,7 @@ class _Local(threading.local):
     def __init__(self) -> None:
         self.meter = Meter()
         self.workspace: Tensor | None = None
+        self.listener: Listener | None = None
 
 
 _local = _Local()
@@ -248,10 +252,17 @@ def meter() -> Meter:
     return _local.meter
 
 
+def telling(listener: Listener) -> contextlib.AbstractContextManager[None]:
+    """Inside, it is told of each of this thread's calls, with the name and the arguments."""
+    return patched(_local, "listener", listener)
+
+
 def call(name: str, *arguments: Any) -> Any:
     library = _load()
     if type(library) is str:
         raise RuntimeError(why_missing())
+    if _local.listener is not None:
+        _local.listener(name, arguments)
     started = time.perf_counter()
     result = library.call(name, *arguments)  # type: ignore[union-attr]
     _local.meter.seconds += time.perf_counter() - started

@@ -41,7 +41,8 @@ ENGINE_ENTRY = "autograd._engine_run_backward"
 FUSED_STEPS = "_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"
 # A step calls it for each group, with lists to fill, and steps what is in them. Adam's takes six,
 # and makes missing state. `torch.compile` gives AdamW a copy of its own.
-STEP_GATHERS = tuple(f"optim.{name}._init_group" for name in ("AdamW", "Adam", "SGD", "RMSprop"))
+STEPPED = "AdamW", "Adam", "SGD", "RMSprop"
+STEP_GATHERS = tuple(f"optim.{name}._init_group" for name in STEPPED)
 
 
 def own_call(module: nn.Module) -> Callable[..., Any]:
@@ -62,6 +63,12 @@ def is_module_call(function: Any) -> bool:
 def is_bare(module: nn.Module) -> bool:
     """Whether it has neither parameters nor layers, as a loss or an activation."""
     return not (module._parameters or module._modules)
+
+
+def wrapped(module: nn.Module) -> nn.Module | None:
+    """Its only layer, if it has no parameters of its own."""
+    layers = module._modules
+    return None if module._parameters or len(layers) != 1 else next(iter(layers.values()))
 
 
 _eval_frame: Any = torch._C._dynamo.eval_frame
@@ -582,6 +589,8 @@ def guard_for(tensors: list[Tensor]) -> Callable[..., bool]:
 
 
 without_modes = torch._C.DisableTorchFunction
+# As `torch.autograd.graph.increment_version`, for a list.
+increment_versions = torch._C._increment_version
 # Properties of a tensor that tell nothing of its history.
 FACTS = ("_cdata",)
 # As `torch.empty_strided(shape, strides, dtype=dtype)`, past the dispatcher.
@@ -634,12 +643,18 @@ def is_zeros(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    if issubclass(kind, torch.autograd.function.BackwardCFunction):
+        return ["saved_tensors"]
+    return [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
 def has_freed_tensors(node: Any) -> bool:
     """Whether it had saved a tensor, and a backward pass has freed that."""
     try:
-        for name in dir(node):
-            if name.startswith("_raw_saved_"):
-                getattr(node, name.removeprefix("_raw"))
+        for name in _saved_names(node.__class__):
+            getattr(node, name)
     except RuntimeError:
         return True
     return False

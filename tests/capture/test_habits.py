@@ -184,6 +184,25 @@ def joins_leaves(model, x, output, kept):
     kept += parts[0].grad, parts[1].grad
 
 
+def goes_on_from_an_earlier_result(model, x, output, kept):
+    """The step that begins here is the second of two."""
+    yield
+    yield
+    (scale := model[0].weight.sum(0).tanh()).register_hook(kept.append)
+    (model(x * scale) + model[2].bias.exp()).square().mean().backward()
+
+
+def recurs(model, x, output, kept):
+    with torch.random.fork_rng():
+        layers = vars(model).setdefault("own", [nn.LSTM(3, 3, 2, dropout=0.2), nn.GRU(3, 3)])
+    for layer in layers:
+        output, _ = layer(output.view(3, 2, 3))
+    loss = yield output.view(6, 3)
+    loss.backward(retain_graph=len(kept) > 20)
+    kept += [each.grad.clone() for each in layers[0].parameters()][:2]
+    yield True
+
+
 def draws(model, x, output, kept):
     yield F.dropout(output, 0.3) + torch.randn(3) * F.dropout(output.tanh(), 0.5)
     yield
@@ -452,7 +471,8 @@ PLANNED = """
 nothing keeps_its_tensors reads_values looks_at_the_history changes_its_tensors_afterwards
 keeps_a_weak_reference adds_operations works_in_place draws accumulates penalises_a_gradient
 hooks_a_weight_for_good writes_through_numpy calls_without_gradients distribution categorical
-anneals encoder float64 scatters_into_zeros hooks_results joins_leaves selects_by_a_mask
+anneals goes_on_from_an_earlier_result
+encoder float64 scatters_into_zeros hooks_results joins_leaves selects_by_a_mask
 """
 
 

@@ -16,7 +16,7 @@ typedef void SgemmBatch(int, const int *, const int *, const int *, const int *,
 enum {
   COLUMN_MAJOR = 102,  // these two are as CBLAS numbers them
   NOT_TRANSPOSED = 111,
-  NARROWEST = 4,  // a product with a vector has better kernels in any BLAS
+  NARROWEST = 2,  // a product with a vector has better kernels in any BLAS
 };
 
 static Blas theirs;
