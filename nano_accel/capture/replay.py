@@ -67,6 +67,8 @@ class _InOurMemory(torch_private.DispatchMode):
         super().__init__()
         # They share the version counters too, which an alias that is made in here would not.
         self._aliases = {number: block.detach() for number, block in blocks.items()}
+        # For a result that PyTorch would give a counter of its own, as `reshape` does a copy.
+        self._spares = {block.untyped_storage(): block.detach() for block in blocks.values()}
         # The buffers of the storages that the running call is to make, in their order.
         self.created: Iterator[int] = iter(())
 
@@ -77,11 +79,14 @@ class _InOurMemory(torch_private.DispatchMode):
 
         def moved(output: Tensor) -> Tensor:
             if (storage := output.untyped_storage()) in given:
+                is_apart = torch_private.operator_name(operator) == "_unsafe_view"
+                alias = self._spares.pop(storage, None) if is_apart else None
+            elif (alias := self._aliases.pop(next(self.created, -1), None)) is not None:
+                if alias.untyped_storage().nbytes() != storage.nbytes():
+                    return output
+                alias.untyped_storage().copy_(storage)
+            if alias is None:
                 return output
-            alias = self._aliases.pop(next(self.created, -1), None)
-            if alias is None or alias.untyped_storage().nbytes() != storage.nbytes():
-                return output
-            alias.untyped_storage().copy_(storage)
             alias.data = alias.as_strided(output.shape, output.stride(), output.storage_offset())
             return alias
 

@@ -323,6 +323,16 @@ def changes_a_saved_result(model, x, output, kept):
     yield True
 
 
+def changes_a_saved_copy(model, x, output, kept):
+    alias = (copied := output.t().reshape(6, 3)).detach()
+    loss = yield copied
+    alias.mul_(2)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+    model.zero_grad()
+    yield True
+
+
 def writes_through_numpy(model, x, output, kept):
     yield
     for each in (model[2].weight, x, output):

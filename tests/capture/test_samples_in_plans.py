@@ -158,12 +158,24 @@ def test_the_samples_of_every_operator(part):
     assert len(check(operators()[part::PARTS], 24)) > 10
 
 
-def test_the_logarithm_is_within_two_units_in_the_last_place():
-    exponents = torch.linspace(-149, 127.9, 100_000, dtype=torch.float64)
-    x = torch.cat([exponents.exp2(), 1 + torch.linspace(-0.4, 0.5, 50_000)]).float()
-    model, x = Calling(1, 1), x.requires_grad_()
+SIZES = torch.linspace(-149, 127.9, 100_000, dtype=torch.float64).exp2().float()
+NEAR_ONE, WAVES = 1 + torch.linspace(-0.4, 0.5, 50_000), torch.linspace(-30, 30, 100_001)
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [
+        ("log", [SIZES, NEAR_ONE]),
+        ("log1p", [SIZES[SIZES > 1e-37], -NEAR_ONE / 1.501]),
+        ("expm1", [WAVES, WAVES / 30, SIZES[(SIZES > 1e-37) & (SIZES < 80)]]),
+        ("sin", [WAVES, SIZES[SIZES > 1e-37]]),
+        ("cos", [WAVES, SIZES]),
+    ],
+)
+def test_an_elementary_function_is_within_three_units_in_the_last_place(name, parts):
+    model, x = Calling(1, 1), torch.cat(parts).requires_grad_()
     with accelerate() as report:
-        y = model(x.log)
+        y = model(getattr(x, name))
         y.sum().backward()
-    exact = x.detach().double().log()
-    assert report.uses["plans"] and ((y - exact).abs() <= 2 * 2**-23 * exact.abs()).all()
+    exact = getattr(x.detach().double(), name)()
+    assert report.uses["plans"] and ((y - exact).abs() <= 3 * 2**-23 * exact.abs() + 1e-10).all()

@@ -77,6 +77,8 @@ def library(built, monkeypatch):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_kernel_gives_pytorchs_result(library, case):
+    if isinstance(library, emulated.Emulated) and case.startswith("plan"):
+        pytest.skip("a plan's tables point to this process's memory")
     for dtype, threads in [(torch.float32, 3), (torch.bfloat16, 2)][
         : 1 + (case not in FLOAT32_ONLY)
     ]:

@@ -104,7 +104,7 @@ INLINE vfloat vsigmoid(vfloat x) {
 // Near 0 by its series, since the quotient would lose digits there.
 INLINE vfloat vtanh(vfloat x) {
   vfloat small = vexp_nonpositive(-2 * vabs(x));
-  vfloat quotient = (1 - small) / (1 + small);
+  vfloat quotient = 1 - 2 * small / (1 + small);  // near 1 it rounds once, as 1 - y^2 needs
   vfloat s = x * x;
   vfloat series = x + x * s * (((62.0f / 2835 * s - 17.0f / 315) * s + 2.0f / 15) * s - 1.0f / 3);
   return select_float(s < 0.0625f, series, (vfloat)((vuint)quotient | ((vuint)x & 0x80000000)));
