@@ -54,7 +54,8 @@ def changing_numbers(function: Any, flat: list[Any], names: tuple[str, ...]) -> 
         return []
     if len(tensors) != 1 or tensors[0].dtype is not torch.float32:
         return []
-    places = [n for n, x in enumerate(flat) if type(x) in NUMBERS and -LARGEST < x < LARGEST]
+    reals = ((n, x) for n, x in enumerate(flat) if isinstance(x, NUMBERS) and type(x) is not bool)
+    places = [place for place, x in reals if -LARGEST < x < LARGEST]
     return (
         sorted(places, key=flat.__getitem__)
         if len({flat[n] for n in places}) == len(places)

@@ -123,7 +123,7 @@ class _Writer:
                     is_equal += f" and copysign(1, {x}) == copysign(1, {own})"
                 conditions.append(f"({x} is {own} or {is_equal})")
         if numbers := [f"x{place}" for place, _, _ in signature.numbers]:
-            conditions += [f"type({x}) in NUMBERS" for x in numbers]
+            conditions += [f"isinstance({x}, NUMBERS) and type({x}) is not bool" for x in numbers]
             conditions.append(
                 " < ".join([f"-{arguments.LARGEST}", *numbers, f"{arguments.LARGEST}"])
             )

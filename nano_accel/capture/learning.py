@@ -146,7 +146,7 @@ class Learner:
         for slot in self._calls[-1].outputs if self._calls else ():
             if slot is not None:
                 slots[id(self._values[slot])] = slot
-        numbers = [(place, *self._number(flat[place])) for place in changing]
+        numbers = [(place, *self._number(float(flat[place]))) for place in changing]
         own = Signature(function, names, [], [], [], numbers, [], [], [], len(flat))
         for place, value in enumerate(flat):  # the leaves of a join are added to it
             if function is Tensor.register_hook and place:

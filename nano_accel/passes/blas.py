@@ -42,12 +42,12 @@ class Blas(Automatic):
             job.reporting_use(self.name, "PyTorch's is as fast, or had no use"),
         ):
             choice = job.tuner.choose("sgemm", ("PyTorch", "ours"), _fastest)
-            try:
-                with _using(calls if choice == "ours" else None):
+            with _using(calls if choice == "ours" else None):
+                try:
                     yield "PyTorch's own float32 products run in our GEMM"
-            finally:
-                if calls[0]:
-                    job.report.uses[self.name] = calls[0]
+                finally:
+                    if calls[0]:
+                        job.report.uses[self.name] = calls[0]
 
 
 @contextlib.contextmanager
@@ -74,7 +74,7 @@ _local = _Local()
 @contextlib.contextmanager
 def _using(calls: array.array[int] | None) -> Iterator[None]:
     """Inside, this thread's products are ours and are counted in `calls`, or else are theirs."""
-    before, threads = _local.use, torch.get_num_threads()
+    before, threads, owner = _local.use, torch.get_num_threads(), threading.get_ident()
     try:
         _local.use = _THEIRS
         if calls is not None:
@@ -85,8 +85,11 @@ def _using(calls: array.array[int] | None) -> Iterator[None]:
         native_library.call("blas_use", _local.use)
         yield
     finally:
-        _local.use = before
-        native_library.call("blas_use", before)
+        if threading.get_ident() == owner:
+            _local.use = before
+            native_library.call("blas_use", before)
+        elif calls is not None:  # the call that the owner has followed is ending
+            calls[0] = -(1 << 62)
 
 
 def _fastest() -> str:

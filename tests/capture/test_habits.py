@@ -441,9 +441,10 @@ def in_autocast(x):
         return F.linear(x, torch.eye(3)).float()
 
 
-ENCODER = nn.TransformerEncoder(
-    nn.TransformerEncoderLayer(3, 1, 4, batch_first=True), 1, enable_nested_tensor=False
-)
+with torch.random.fork_rng():
+    torch.manual_seed(0)
+    LAYER = nn.TransformerEncoderLayer(3, 1, 4, layer_norm_eps=0.1, batch_first=True)
+ENCODER = nn.TransformerEncoder(LAYER, 1, enable_nested_tensor=False)
 
 
 def through(function):

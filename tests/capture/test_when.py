@@ -1,5 +1,6 @@
 """Which steps get a plan, and that this does not depend on what the process has seen."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -58,7 +59,7 @@ def count_learners(monkeypatch):
 
 
 def anneal(step, loss):
-    share = step / 100
+    share = np.cos(step / 100) / 2
     return (share - loss * (1 - share)).clamp(min=-5 - share, max=share) / (step + 1) + step
 
 

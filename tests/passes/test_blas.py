@@ -2,6 +2,7 @@
 
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -81,6 +82,15 @@ def test_another_thread_and_later_code_keep_pytorchs():
     function()
     assert "blas" in function.report.skipped
     assert torch.equal(found[0], expected) and torch.equal(x @ x.T, expected)
+
+
+def test_a_thread_that_has_followed_one_call_has_pytorchs_in_the_next():
+    x, model = torch.randn(64, 300), nn.Linear(300, 64)
+    expected = x @ x.T
+    with ThreadPoolExecutor(1) as pool:
+        accelerate(lambda model: pool.submit(model, x).result())(model)
+        found = accelerate(lambda: pool.submit(torch.mm, x, x.T).result())()
+    assert torch.equal(found, expected)
 
 
 @pytest.mark.parametrize("name", ["blas", "matmul"])

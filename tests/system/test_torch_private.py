@@ -514,6 +514,7 @@ def test_a_mode_can_be_added_below_those_that_are_in_force():
             torch_private.add_outermost_function_mode(own)
     finally:
         torch.set_default_device(None)
+        vars(torch._GLOBAL_DEVICE_CONTEXT).clear()  # torch 2.8 can't read the None that it leaves
     assert torch_private.function_modes() == [own]
     torch_private.remove_function_mode(own)
 

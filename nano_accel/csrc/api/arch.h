@@ -29,7 +29,8 @@ typedef struct {
 bool nano_blas_install(Blas blas);
 void nano_blas_uninstall(void);
 
-// `kernel` is what `products_kernel` gives, or null for PyTorch's BLAS. `calls` counts its uses.
+// `kernel` is what `products_kernel` gives, or null for PyTorch's BLAS. `calls` counts its uses,
+// until another thread ends them by making it negative.
 typedef struct {
   const void *kernel;
   void *scratch;

@@ -27,7 +27,7 @@ static bool multiply(bool a_transposed, bool b_transposed, GemmShape shape, floa
                      const float *a, long a_stride, const float *b, long b_stride, float beta,
                      float *c, long c_stride, long count, const long steps[3]) {
   const BlasUse use = own;
-  if (!use.kernel || alpha != 1 || (beta != 0 && beta != 1) || shape.depth < 1 ||
+  if (!use.kernel || *use.calls < 0 || alpha != 1 || (beta != 0 && beta != 1) || shape.depth < 1 ||
       min(shape.rows, shape.columns) < NARROWEST || ((int (*)(void))theirs.in_parallel)()) {
     return false;
   }
