@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +15,9 @@ from nano_accel.capture.trace import Untraceable
 from nano_accel.ir.nodes import Buffer, Node, Number, Opaque, View
 from nano_accel.ops import lowerings
 from nano_accel.runtime import memory
+from nano_accel.runtime.routine import Routine
 from nano_accel.system import native_library, torch_private
+from nano_accel.transforms import fusion
 
 # On larger tensors, PyTorch's overhead is a small part of a step, and a plan's memory is not.
 MOST_VALUES = 1 << 20
@@ -41,6 +45,19 @@ class Operators(torch_private.DispatchMode):
         self.numbers: dict[float, Number] = {}
         self._of_storages: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._storages: dict[int, weakref.ref[Any]] = {}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        state = torch.get_rng_state()
+        try:
+            with self, native_library.telling(self._note_kernel):
+                yield
+        finally:
+            torch.set_rng_state(state)
+
+    def routine(self, nodes: list[Node], made: range) -> Routine:
+        own = fusion.fused(nodes, self.buffers) if len(nodes) > 1 else nodes
+        return Routine(own, self.buffers, made)
 
     def take(self) -> list[Node]:
         nodes, self.nodes, self.created, self.read, self.updated = self.nodes, [], [], set(), set()
@@ -118,7 +135,7 @@ class Operators(torch_private.DispatchMode):
         is_lowered = lowerings.lowered(node.name.removesuffix("_"), builder, node.args, node.kwargs)
         self.nodes += builder.nodes if is_lowered else [node]
 
-    def note_kernel(self, name: str, arguments: tuple[Any, ...]) -> None:
+    def _note_kernel(self, name: str, arguments: tuple[Any, ...]) -> None:
         """One of ours, which no dispatcher sees. It may write to any of its tensors."""
         if name in _KERNELS:
             node = Opaque(

@@ -67,8 +67,8 @@ class Call:
     # The place in the trace of the call before it, or `START`.
     previous: int
     # The numbers of the buffers and of the slots that it adds.
-    buffers: range
-    slots: range
+    buffers: range = range(0)
+    slots: range = range(0)
     routine: Routine = dataclasses.field(init=False)
     # The slots of the tensors that it returns. `container` makes a tuple or a list of them.
     outputs: list[int | None] = dataclasses.field(default_factory=list)
@@ -103,6 +103,7 @@ class Gradient(NamedTuple):
 @dataclasses.dataclass(eq=False)
 class Backward:
     loss: int
+    # In the order in which the backward pass finishes them.
     gradients: list[Gradient]
     routine: Routine
     # The slots of the step's inputs, each with its buffer, and those that require a gradient.

@@ -4,10 +4,26 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
+
+from torch import Tensor, nn
 
 from nano_accel.hooks import backward, calls, loaders, seats, steps
 from nano_accel.hooks.chain import Chain, Order
+
+
+class Plans(Protocol):
+    """Is asked about each outermost module call, and may run the whole step."""
+
+    @property
+    def step(self) -> object:
+        """The one that is running by a plan, or None."""
+
+    def takes(self, module: nn.Module, args: calls.Args, kwargs: calls.Kwargs) -> bool: ...
+
+    def leave(self, reason: str = ...) -> None: ...
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None: ...
 
 
 class Hooks:
@@ -32,8 +48,7 @@ class Hooks:
         self.arithmetics: tuple[str, ...] = ()
         # Computes every deferred tensor of this thread.
         self.settle: Callable[[], None] = lambda: None
-        # Is asked about each outermost module call, and may run the whole step: `capture.Steps`.
-        self.plans: Any = None
+        self.plans: Plans | None = None
         # The running call that made these.
         self.owner: Any = None
 

@@ -39,8 +39,8 @@ class Steps(Chain[Wrapper]):
         super().__init__()
         # Whether a closure may run ahead of the wrappers, which then see an ordinary step.
         self.hoists_closures = False
-        # May step an optimizer with no hook and no wrapper: `passes.step_shortcut.Shortcut`.
-        self.shortcut: Any = None
+        # Given an optimizer and its plain `step`, it may step with no hook and no wrapper.
+        self.shortcut: Callable[[Optimizer, Callable[..., Any]], Any] | None = None
         self._frame: types.FrameType | None = None
         # Not an ExitStack, whose cost a tiny model would notice.
         self._open: list[contextlib.AbstractContextManager[None]] = []

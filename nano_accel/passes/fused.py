@@ -56,7 +56,8 @@ class Fused(Automatic):
             )
 
         job.hooks.steps.add(Order.FUSED_STEP, step)
-        job.hooks.steps.shortcut = shortcut = step_shortcut.Shortcut(job, self.name)
+        shortcut = step_shortcut.Shortcut(job, self.name)
+        job.hooks.steps.shortcut = shortcut.step
         with contextlib.ExitStack() as stack:
             for patch in _PATCHES:
                 stack.enter_context(patch.held())

@@ -150,4 +150,6 @@ class _Dispatcher:
                 {name: timer.step_of(candidates.implementations[name], given) for name in names}
             )
 
+        if "blas" in self._job.config.disable:  # PyTorch's products then have another speed
+            key += ", without blas"
         return self._tuner.choose(with_mode(key, candidates.operands), names, measure)

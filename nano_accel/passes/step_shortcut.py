@@ -101,7 +101,7 @@ class _BoundStep:
         hooks = seats.local.seat.hooks
         if args or kwargs or hooks is None or hooks.steps.shortcut is None:
             return self.__func__(self.__self__, *args, **kwargs)
-        return hooks.steps.shortcut.step(self.__self__, self.__func__)
+        return hooks.steps.shortcut(self.__self__, self.__func__)
 
 
 def _patch(kind: type[optim.Optimizer]) -> contextlib.AbstractContextManager[None]:

@@ -40,6 +40,7 @@ def products(seed):
     r = random.Random(seed)
     torch.manual_seed(seed)
     rows, depth, columns = (r.choice([r.randint(1, 20), r.randint(1, 400)]) for _ in range(3))
+    depth *= r.choice([1, 1, 1, 5])
     batch = r.choice([(), (), (r.randint(1, 5),)])
     a, b = matrix(r, *batch, rows, depth), matrix(r, *batch, depth, columns)
     out, scales = matrix(r, *batch, rows, columns), {"beta": r.choice([0, 1, 1, 0.5])}
@@ -52,7 +53,7 @@ def products(seed):
 def test_any_shape_layout_and_scale_gives_plains_product():
     fast = accelerate(lambda: [*map(products, range(300))])
     with using(3):
-        assert_close(fast(), fast.__wrapped__(), atol=2e-4, rtol=1e-5)
+        assert_close(fast(), fast.__wrapped__(), atol=5e-4, rtol=1e-5)
     assert fast.report.uses["blas"] > 300
 
 

@@ -9,7 +9,8 @@ enum {
   TILE_ROWS = 6,
   TILE_VECTORS = LANES == 8 ? 2 : 4,
   PANEL = TILE_VECTORS * LANES,
-  DEPTH = 128,               // of a panel of B, which then fits the first cache
+  DEPTH = 128,  // of a panel of B, which then fits the first cache
+  MOST_DEPTH_PARTS = 8,
   MOST_DIRECT = 1 << 16,     // values in B
   MACS_FOR_THREAD = 1 << 18  // with fewer, waking it takes longer than it saves
 };
@@ -193,11 +194,61 @@ static void product_task(const void *args, long task, long thread) {
   is_direct(s) ? direct_gemm(&g, workspace) : KERNEL(serial_gemm)(&g, workspace, (Prefetch){0});
 }
 
+// A small output with a deep sum, as a weight's gradient is, goes in parts of the depth. So each
+// thread reads the rows that it has written. Their number does not depend on the threads.
+INLINE long depth_parts(const Products *p) {
+  GemmShape s = p->shape;
+  long most = min(MOST_DEPTH_PARTS, KC * NC / (s.rows * s.columns));
+  long parts = min(most, s.depth / (2 * DEPTH));
+  return p->count == 1 && most == MOST_DEPTH_PARTS ? parts & -2 : 0;
+}
+
+typedef struct {
+  Gemm whole;
+  float *workspace;
+  float *outputs;
+  long parts;
+} DeepTasks;
+
+static void depth_task(const void *args, long part, long thread) {
+  const DeepTasks *t = args;
+  Gemm g = t->whole;
+  Range k = split(g.shape.depth, part, t->parts);
+  g.a = submatrix(g.a, 0, k.begin);
+  g.b = submatrix(g.b, k.begin, 0);
+  g.shape.depth = length(k);
+  if (part) {
+    g.addend.data = NULL;
+    g.out = row_major(t->outputs + part * g.shape.rows * g.shape.columns, g.shape.columns, false);
+  }
+  direct_gemm(&g, t->workspace + thread * GEMM_WORKSPACE_FLOATS);
+}
+
+static void deep_gemm(Gemm g, long parts, float *workspace, long threads) {
+  DeepTasks tasks = {g, workspace, workspace + threads * GEMM_WORKSPACE_FLOATS, parts};
+  parallel_tasks(depth_task, &tasks, parts, min(threads, parts));
+  GemmShape s = g.shape;
+  for (long i = 0; i < s.rows; i++) {
+    float *out = (float *)g.out.data + i * g.out.row_stride;
+    for (long j = 0; j < s.columns; j += LANES) {
+      vfloat sum = load_partial(out, j, s.columns - j, false);
+      for (long part = 1; part < parts; part++) {
+        sum +=
+            load_partial(tasks.outputs, (part * s.rows + i) * s.columns + j, s.columns - j, false);
+      }
+      store_partial(out, j, sum, s.columns - j, false);
+    }
+  }
+}
+
 void KERNEL(products)(const Products *p, float *workspace, long threads) {
   GemmShape s = p->shape;
   long macs = p->count * s.rows * s.depth * round_up(s.columns, LANES);
   threads = max(1, min(threads, macs / MACS_FOR_THREAD));
-  if (threads == 1 && is_direct(s)) {
+  long parts = s.depth >= 4 * DEPTH ? depth_parts(p) : 0;
+  if (parts) {
+    deep_gemm(one_of(p, 0), parts, workspace, threads);
+  } else if (threads == 1 && is_direct(s)) {
     for (long n = 0; n < p->count; n++) {
       Gemm g = one_of(p, n);
       direct_gemm(&g, workspace);

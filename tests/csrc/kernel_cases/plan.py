@@ -46,7 +46,13 @@ def programs(dtype):
 def products(dtype):
     """Every height and width of a tile, a panel's edges, and shapes that threads share."""
     shapes = [*zip(range(1, 15), itertools.cycle((1, 17, 130)), range(1, 99, 7))]
-    for rows, depth, columns in (*shapes, (200, 70, 90), (20, 300, 400), (40, 300, 290)):
+    for rows, depth, columns in (
+        *shapes,
+        (200, 70, 90),
+        (20, 300, 400),
+        (40, 300, 290),
+        (1100, 37, 21),
+    ):
         operands = torch.randn(rows, depth), torch.randn(columns, depth), torch.randn(columns)
         yield from planned(F.linear, *operands)
     for count, rows, depth, columns in ((5, 9, 20, 33), (2, 70, 90, 80), (4, 30, 280, 260)):
