@@ -1,7 +1,7 @@
 """Decides which of a loop's steps run by a plan.
 
 The two ways round differently, so that follows from the steps' count and from a tuning choice, and
-never from the clock alone. The model's notes have the counts, so a checkpoint carries them.
+never from the clock alone. The owner's notes have the counts, so a checkpoint carries them.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from nano_accel.capture.trace import Trace
 from nano_accel.graph.thread_state import ThreadState
 from nano_accel.system.backend_flags import BackendFlags
 
+Owner = nn.Module | torch.optim.Optimizer
 PLAN, NO_PLAN = CHOICES = "plan", "no plan"
 # Learning a step takes as long as about so many do. A loop that has had them is likely to go on.
 _FIRST_WAIT = 16
@@ -60,7 +61,7 @@ class _Lasting:
         self.seconds: dict[str, Any] = {way: collections.deque(maxlen=4) for way in CHOICES}
 
 
-_lasting: weakref.WeakKeyDictionary[nn.Module, dict[Any, _Lasting]] = weakref.WeakKeyDictionary()
+_lasting: weakref.WeakKeyDictionary[Owner, dict[Any, _Lasting]] = weakref.WeakKeyDictionary()
 
 
 def forget() -> int:
@@ -72,12 +73,12 @@ def forget() -> int:
 
 
 class Loop:
-    """The steps that begin with one kind of call of one model."""
+    """The steps that begin with one kind of call of one model, or with `zero_grad`."""
 
-    def __init__(self, module: nn.Module, kind: Any, notes: dict[Any, Any], tuner: Tuner) -> None:
-        self._own = _lasting.setdefault(module, {}).setdefault(kind, _Lasting())
+    def __init__(self, owner: Owner, kind: Any, notes: dict[Any, Any], tuner: Tuner) -> None:
+        self._own = _lasting.setdefault(owner, {}).setdefault(kind, _Lasting())
         self._notes, self._tuner = notes, tuner
-        self._name = f"step of {type(module).__name__:.60} on {sum(kind[2:])} values".replace(
+        self._name = f"step of {type(owner).__name__:.60} on {sum(kind[2:])} values".replace(
             "/", ""
         )
         # Below zero, the first counts the steps that have run by the plan.
@@ -90,7 +91,7 @@ class Loop:
 
     @property
     def kernels_gain(self) -> bool:
-        return self._notes.get(self._gains, False)
+        return bool(self._notes.get(self._gains))
 
     def plan(self) -> Plan | None:
         """The one that it has, if that still holds."""
@@ -105,7 +106,7 @@ class Loop:
 
     def waited(self, seconds: float, kernels_gain: bool) -> None:
         self._notes[self._wait] = self._notes.get(self._wait, _FIRST_WAIT) - 1
-        self._notes[self._gains] = kernels_gain
+        self._notes[self._gains] = int(kernels_gain)  # a checkpoint carries only numbers
         self._own.seconds[NO_PLAN].append(seconds)
 
     def ran(self, plan: Plan, seconds: float | None) -> bool:

@@ -98,8 +98,6 @@ class Operators(torch_private.DispatchMode):
     ) -> Any:
         kwargs, facts = kwargs or {}, _facts(operator)
         name = facts.name
-        if facts.is_heavy and not self._takes_heavy:
-            raise Untraceable(f"our other kernels gain more on its {name}")
         if (
             facts.is_dynamic and self.is_ending
         ):  # in forward, another shape is only a call that differs
@@ -133,6 +131,8 @@ class Operators(torch_private.DispatchMode):
         """The operator's lowering, or else the operator."""
         builder = lowerings.Builder(node.results if any(node.results) else node.updated, self.new)
         is_lowered = lowerings.lowered(node.name.removesuffix("_"), builder, node.args, node.kwargs)
+        if not (is_lowered or self._takes_heavy) and any(each in node.name for each in _HEAVY):
+            raise Untraceable(f"our other kernels gain more on its {node.name}")
         self.nodes += builder.nodes if is_lowered else [node]
 
     def _note_kernel(self, name: str, arguments: tuple[Any, ...]) -> None:
@@ -156,7 +156,6 @@ class Operators(torch_private.DispatchMode):
 
 class _Facts(NamedTuple):
     name: str
-    is_heavy: bool
     # Whether the shape of a result depends on values.
     is_dynamic: bool
     is_random: bool
@@ -168,8 +167,7 @@ def _facts(operator: Any) -> _Facts:
     if "::" in name or name.startswith(_REFUSED):
         raise Untraceable(f"a plan can't hold {name}")
     is_dynamic = torch.Tag.dynamic_output_shape in tags and name != "index"
-    is_heavy = any(each in name for each in _HEAVY)
-    return _Facts(name, is_heavy, is_dynamic, torch.Tag.nondeterministic_seeded in tags)
+    return _Facts(name, is_dynamic, torch.Tag.nondeterministic_seeded in tags)
 
 
 _declared = functools.cache(torch_private.written_arguments)

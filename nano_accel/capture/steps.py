@@ -11,14 +11,15 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from nano_accel.autotune import Tuner
 from nano_accel.capture import replay
 from nano_accel.capture.following import DIFFERS
 from nano_accel.capture.learning import Options
-from nano_accel.capture.loop import Loop, Plan
+from nano_accel.capture.loop import Loop, Owner, Plan
 from nano_accel.capture.step import Step
-from nano_accel.capture.trace import Untraceable
+from nano_accel.capture.trace import START, Untraceable
 from nano_accel.graph import effects
 from nano_accel.graph.deferred import METADATA
 from nano_accel.graph.rules.signature import spelled
@@ -53,7 +54,7 @@ class Host(Protocol):
     calls: Calls
     tuner: Tuner
 
-    def notes_on(self, module: nn.Module) -> dict[Any, Any]: ...
+    def notes_on(self, owner: Owner) -> dict[Any, Any]: ...
 
     def ran(self, seconds_in_backward: float) -> None:
         """A step has ended in its plan."""
@@ -71,56 +72,74 @@ class Steps(torch_private.FunctionMode):
         self.step: Step | None = None
         self._host, self._calls = host, host.calls
         self._may_begin, self._is_on, self._has_left = True, False, False
-        # By the id of a model and the kind of its call, and by the id of each model that is small,
+        # By the id of an owner and the kind of its call, and by the id of each model that is small,
         # with its encoders.
-        self._loops: dict[tuple[int, Any], tuple[weakref.ref[nn.Module], Loop]] = {}
+        self._loops: dict[tuple[int, Any], tuple[weakref.ref[Owner], Loop]] = {}
         self._small: dict[int, tuple[weakref.ref[nn.Module], list[Any]]] = {}
         # The running step's loop while it has no plan, and the count of busy calls before it.
         self._waiting: tuple[Loop, int] | None = None
         self._started = 0.0
+        # Whether the running step has begun at `zero_grad`, ahead of any model's call.
+        self._is_ahead = False
         self._loop: Loop
         self._plan: Plan
 
     def takes(self, module: nn.Module, args: Args, kwargs: Kwargs) -> bool:
         """Is asked of each outermost call of a module. If so, no wrapper is to see that call."""
         if self.step is not None:
-            if (obstacle := self._obstacle(module)) is None:
+            if self._is_empty and not torch_private.is_bare(module):
+                self.leave()  # this step is the model's after all
+            elif (obstacle := self._obstacle(module)) is None:
                 return True
-            self.leave(obstacle, True)
+            else:
+                self.leave(obstacle, True)
         if self._is_on:
             self.stop()
         if not (self._may_begin and torch.is_grad_enabled()) or torch_private.is_bare(module):
             return False
-        if not (module.training and self._calls.about(module).has_parameters):
+        if not self._calls.about(module).has_parameters:
             return False
-        self._may_begin, kind = False, kind_of(module, args, kwargs)
-        reference, loop = self._loops.get((id(module), kind)) or (None, None)
-        if reference is None or reference() is not module:
-            loop = self._new_loop(module, kind)
-        if loop is None:
+        self._may_begin = False
+        loop = self._due(module, kind_of(module, args, kwargs))
+        if loop is not None and (obstacle := self._obstacle(module)):
+            self._host.left(obstacle)
+            loop.rest(True)
             return False
-        self._started = time.perf_counter()
-        if loop.is_waiting:
-            self._waiting = loop, self._calls.busy
-            return False
-        return self._begin(module, loop)
+        return loop is not None and self._begin(loop, False)
 
-    def _new_loop(self, module: nn.Module, kind: Any) -> Loop | None:
-        if len(self._loops) >= _MOST_KINDS:
-            return None
-        loop = Loop(module, kind, self._host.notes_on(module), self._host.tuner)
-        key = id(module), kind
-        self._loops[key] = weakref.ref(module, functools.partial(self._loops.pop, key)), loop
-        return loop
+    @property
+    def _is_empty(self) -> bool:
+        return self._is_ahead and self.step is not None and self.step.cursor[0] == START
+
+    def zeroed(self, optimizer: Optimizer) -> None:
+        """A step that calls no model, and so computes with bare parameters, begins here."""
+        calls = self._calls
+        if self._may_begin and not (self._is_on or calls.inside or calls.passing):
+            loop = self._due(optimizer, ()) if torch.is_grad_enabled() else None
+            self._may_begin = not (loop is not None and self._begin(loop, True))
+
+    def _due(self, owner: Owner, kind: Any) -> Loop | None:
+        """Its loop, if the step that begins now is to have a plan."""
+        key, self._waiting = (id(owner), kind), None
+        reference, loop = self._loops.get(key) or (None, None)
+        if loop is None or reference is None or reference() is not owner:
+            if len(self._loops) >= _MOST_KINDS:
+                return None
+            loop = Loop(owner, kind, self._host.notes_on(owner), self._host.tuner)
+            self._loops[key] = weakref.ref(owner, functools.partial(self._loops.pop, key)), loop
+        self._started = time.perf_counter()
+        if not loop.is_waiting:
+            return loop
+        self._waiting = loop, self._calls.busy
+        return None
 
     def _obstacle(self, module: nn.Module) -> str | None:
         known = self._small.get(id(module))
         if known is None or known[0]() is not module:
             layers = torch_private.submodules(module)
             weights = [each for layer in layers for each in torch_private.own_parameters(layer)]
-            if any(map(nn.parameter.is_lazy, weights)) or any(
-                map(torch_private.is_compiled, layers)
-            ):
+            is_compiled = any(map(torch_private.is_compiled, layers))
+            if is_compiled or any(map(nn.parameter.is_lazy, weights)):
                 return "it calls a model that is lazy or compiled"
             if sum(map(Tensor.numel, weights)) > _MOST_WEIGHTS:
                 return "it calls a model that is too large to gain"
@@ -134,18 +153,14 @@ class Steps(torch_private.FunctionMode):
                 return "it calls an encoder in eval()"
         return None
 
-    def _begin(self, module: nn.Module, loop: Loop) -> bool:
+    def _begin(self, loop: Loop, is_ahead: bool) -> bool:
         calls = self._calls
         if calls.is_in_backward or not calls.is_optional or not torch_private.is_undisturbed():
             return False
         if torch_private.has_other_modes() or torch_private.is_profiled():
             return False
         self._host.settle()
-        if obstacle := self._obstacle(module):
-            self._host.left(obstacle)
-            loop.rest(True)
-            return False
-        self._loop, self._plan = loop, loop.plan() or loop.new_plan()
+        self._loop, self._plan, self._is_ahead = loop, loop.plan() or loop.new_plan(), is_ahead
         options = Options(not loop.kernels_gain, calls.kernels)
         self.step, self._is_on = Step(self._plan.frame(), options), True
         torch_private.add_outermost_function_mode(self)
@@ -161,6 +176,7 @@ class Steps(torch_private.FunctionMode):
             if not (self._plan.steps and self._takes_setback(step)):
                 self._loop.rest(is_for_good and not self._plan.steps)
             self._host.left(reason)
+            self._may_begin |= self._is_empty
             self.step, self._has_left = None, True
             with self._plan.state.restored():
                 interrupts.held(replay.replay, step.frame)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from nano_accel.hooks import backward, calls, loaders, seats, steps
 from nano_accel.hooks.chain import Chain, Order
@@ -20,6 +21,8 @@ class Plans(Protocol):
         """The one that is running by a plan, or None."""
 
     def takes(self, module: nn.Module, args: calls.Args, kwargs: calls.Kwargs) -> bool: ...
+
+    def zeroed(self, optimizer: Optimizer) -> None: ...
 
     def leave(self, reason: str = ...) -> None: ...
 

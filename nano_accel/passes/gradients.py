@@ -84,6 +84,8 @@ def _zero_grad(plain: Callable[..., None]) -> Callable[..., None]:
                 for parameter in group["params"]:
                     if parameter.grad is not None:
                         parameter.grad = None
+        if hooks is not None and hooks.plans and not is_in_plan:
+            hooks.plans.zeroed(optimizer)
         return None
 
     return zero_grad

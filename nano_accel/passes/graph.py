@@ -117,7 +117,7 @@ class _Host:
         self._no_ops.worked = recorder.has_deferred
         self._no_ops.ended(module, kind)
         if recorder.is_slight:  # in the notes, so that a run that is resumed has the same bits
-            self._job.notes_on(module)[_slight(kind)] = True
+            self._job.notes_on(module)[_slight(kind)] = 1
         if not (is_training or self._has_fused or self._products > 1):
             self._meagre.setdefault(module, {})[_roughly(kind)] = kind
         if recorder.has_deferred:

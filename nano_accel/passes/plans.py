@@ -7,8 +7,9 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from nano_accel.capture.loop import Owner
 from nano_accel.capture.steps import Steps
 from nano_accel.engine.job import Job
 from nano_accel.hooks import patches, seats
@@ -53,8 +54,8 @@ class _Host:
         self.tuner = job.tuner
         self.reason = "no small model has had enough steps of one kind"
 
-    def notes_on(self, module: nn.Module) -> dict[Any, Any]:
-        return self._job.notes_on(module)
+    def notes_on(self, owner: Owner) -> dict[Any, Any]:
+        return self._job.notes_on(owner)
 
     def ran(self, seconds_in_backward: float) -> None:
         report = self._job.report

@@ -143,6 +143,7 @@ def check(chosen, most):
 @pytest.mark.filterwarnings("ignore")
 def test_some_samples_of_each_operator_that_we_lower():
     names = {*lowerings.LOWERINGS, "softmax", "log_softmax", "linear"}
+    names |= {"conv1d", "conv2d", "nll_loss", "batch_norm", "layer_norm", "logsigmoid", "pad"}
     chosen = [
         op for op in operators() if op.name.rpartition(".")[2] in names and op.name.count(".") != 1
     ]

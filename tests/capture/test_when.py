@@ -94,6 +94,41 @@ def test_a_plan_that_measures_slower_is_dropped_at_the_same_step_in_every_run(mo
     torch.testing.assert_close(*runs, atol=0, rtol=0)
 
 
+def factorise(steps, then=lambda: None):
+    torch.manual_seed(0)
+    left, right = (nn.Parameter(torch.randn(12, 3)) for _ in range(2))
+    optimizer, target = torch.optim.Adam([left, right], 0.01), torch.randn(12, 12)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        nn.MSELoss()(left @ right.T, target).backward()
+        optimizer.step()
+    optimizer.zero_grad()
+    return left, right, then()
+
+
+def test_a_loop_that_calls_no_model_gets_a_plan_from_zero_grad_on():
+    fast, then = accelerate(factorise), lambda: train(*make(), 20)
+    torch.testing.assert_close(fast(40, then), factorise(40, then))
+    assert fast.report.uses["plans"] == (40 - 16) + (20 - 16)
+
+
+def test_so_does_a_model_in_eval_and_a_closure_of_lbfgs():
+    def fit(model, _):
+        x, optimizer = torch.randn(16, 8), torch.optim.LBFGS(model.parameters(), 0.1, max_iter=30)
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := (model.eval()(x) - 1).square().mean()).backward()
+            return loss
+
+        optimizer.step(closure)
+        return model(x)
+
+    fast = accelerate(fit)
+    torch.testing.assert_close(fast(*make()), fit(*make()), atol=1e-2, rtol=0)
+    assert fast.report.uses["plans"] == 30 - 16
+
+
 class Through(nn.Module):
     def __init__(self, function):
         super().__init__()

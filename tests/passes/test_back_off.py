@@ -61,11 +61,14 @@ def test_a_slow_first_step_of_plain_does_not_decide():
         assert trial.is_plain(tuner) and trial.choice == PLAIN
 
 
-def test_a_model_of_many_small_operations_is_recorded_only_once():
+def test_a_model_of_many_small_operations_is_recorded_only_once(tmp_path):
     model = nn.Sequential(nn.Linear(256, 64), *(nn.LayerNorm(64) for _ in range(20)))
     fast = accelerate(lambda: [model(torch.ones(128, 256)).sum().backward() for _ in range(3)])
     fast()
     assert fast.report.uses["graph"] == 1
+    checkpoint.save(tmp_path / "run.pt", model=model)
+    model = copy.deepcopy(model)
+    checkpoint.load(tmp_path / "run.pt", model=model)
     fast()
     assert "too small" in fast.report.skipped["graph"]
 

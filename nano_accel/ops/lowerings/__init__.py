@@ -1,6 +1,7 @@
 """ATen's operators as nodes that our kernels run. Importing a module here registers its own."""
 
 from nano_accel.ops.lowerings import (  # noqa: F401
+    convolution,
     indexing,
     losses,
     movement,

@@ -10,21 +10,25 @@ from nano_accel.ir.nodes import Matmul, View
 from nano_accel.ops.lowerings.builder import Builder, lowers, require
 
 
-@lowers("mm", "bmm")
-def _multiply(b: Builder, left: View, right: View, addend: View | None = None) -> None:
-    views = [b.result, left, right, *([addend] if addend else [])]
+def multiply(b: Builder, result: View, left: View, right: View, addend: View | None = None) -> None:
+    views = [result, left, right, *([addend] if addend else [])]
     require(all(each.dtype is torch.float32 and each.numel for each in views))
-    require(b.result.is_contiguous and b.result.buffer not in (left.buffer, right.buffer))
+    require(result.is_contiguous and result.buffer not in (left.buffer, right.buffer))
     result, left, right = (each.unsqueezed(0, 3 - len(each.shape)) for each in views[:3])
     if addend and (addend := addend.expanded(result.shape)).strides[2] != 1:
         addend = b.copy(result, addend)
     b.nodes.append(Matmul(result, _factor(b, left), _factor(b, right), addend))
 
 
+@lowers("mm", "bmm")
+def _mm(b: Builder, left: View, right: View) -> None:
+    multiply(b, b.result, left, right)
+
+
 @lowers("addmm", "baddbmm")
-def _multiply_and_add(b: Builder, addend: View, left: View, right: View, **scales: Any) -> None:
+def _addmm(b: Builder, addend: View, left: View, right: View, **scales: Any) -> None:
     require({*scales.values()} <= {1})
-    _multiply(b, left, right, addend)
+    multiply(b, b.result, left, right, addend)
 
 
 def _factor(b: Builder, x: View) -> View:
