@@ -6,7 +6,7 @@ So shapes, strides, aliasing, errors and gradients are all the installed PyTorch
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -25,8 +25,6 @@ from nano_accel.system import pytree, torch_private
 # Under a mode, these leave out the checks of their values.
 _UNCHECKED = "quantile", "nanquantile", "cov", "corrcoef"
 _MOST_CALLS = 4096
-# In the results and the saved tensors of one step.
-_MOST_BYTES = 96 << 20
 
 
 class Options(NamedTuple):
@@ -34,13 +32,15 @@ class Options(NamedTuple):
     takes_heavy: bool
     # The torch functions whose operators' passes are on.
     kernels: Collection[Any]
+    # Gives how many more bytes of results and saved tensors may be kept.
+    room: Callable[[], int]
 
 
 class Learner:
     """It goes on from the trace's call in the place `last`. `values` has each slot's value."""
 
     def __init__(self, trace: Trace, last: int, values: list[Any], options: Options) -> None:
-        self._trace, self._last, self._bytes = trace, last, 0
+        self._trace, self._last, self._room = trace, last, options.room
         self._recurrent = {torch.lstm, torch.gru} & {*options.kernels}
         self._operators = operators = Operators(trace.buffers, options.takes_heavy)
         self._copies = copies = Copies(operators, values)
@@ -56,6 +56,10 @@ class Learner:
         """Gives the call's place in the trace."""
         call, nodes = self._watched(function, args, kwargs)
         call.routine = self._operators.routine(nodes, call.buffers)
+        size = sum(self._trace.buffers[number].nbytes for number in call.routine.owned)
+        if size > self._room():
+            raise Untraceable("its model's plans would take too much memory")
+        self._trace.kept_bytes += size
         call.is_random = any(map(is_random, nodes))
         self._trace.calls.append(call)
         self._last, self._trace.slots = len(self._trace.calls) - 1, self._copies.count
@@ -145,11 +149,8 @@ class Learner:
                 raise Untraceable(f"{name} takes a tensor as a number")
         for number in filter(operators.is_alive, call.created):
             buffers[number].is_kept = True
-            self._bytes += buffers[number].nbytes
         if any(buffers[each.view.buffer].constant is not None for each in call.results.values()):
             raise Untraceable(f"{name} gives a tensor of Python's numbers")
-        if self._bytes > _MOST_BYTES:
-            raise Untraceable("it is too large to gain")
 
 
 def _checked_name(function: Any, args: Any, kwargs: Any) -> str:

@@ -28,7 +28,11 @@ _FIRST_WAIT = 16
 _TRIAL = 8
 # Steps that a plan may have to learn or to give up: at first, and then one in so many.
 _FREE_SETBACKS, _STEPS_FOR_A_SETBACK = 3, 32
+_MOST_WAITS = 8
+# In all the plans of one owner.
+_MOST_BYTES = 128 << 20
 _NEVER = 1 << 40
+_WAIT = "steps before a plan for"
 
 
 @dataclasses.dataclass
@@ -76,22 +80,30 @@ class Loop:
     """The steps that begin with one kind of call of one model, or with `zero_grad`."""
 
     def __init__(self, owner: Owner, kind: Any, notes: dict[Any, Any], tuner: Tuner) -> None:
-        self._own = _lasting.setdefault(owner, {}).setdefault(kind, _Lasting())
+        self._kinds = _lasting.setdefault(owner, {})
+        self._own = self._kinds.setdefault(kind, _Lasting())
         self._notes, self._tuner = notes, tuner
         self._name = f"step of {type(owner).__name__:.60} on {sum(kind[2:])} values".replace(
             "/", ""
         )
         # Below zero, the first counts the steps that have run by the plan.
-        self._wait, self._pause = f"steps before a plan for {kind}", f"last pause for {kind}"
+        self._wait, self._pause = f"{_WAIT} {kind}", f"last pause for {kind}"
         self._gains = f"our kernels gain on {kind}"
+        # Where a model has many sizes, each is less likely to come often.
+        others = sum(str(key).startswith(_WAIT) for key in notes)
+        notes.setdefault(self._wait, _FIRST_WAIT * min(1 + others, _MOST_WAITS))
 
     @property
     def is_waiting(self) -> bool:
-        return self._notes.get(self._wait, _FIRST_WAIT) > 0
+        return self._notes[self._wait] > 0
 
     @property
     def kernels_gain(self) -> bool:
         return bool(self._notes.get(self._gains))
+
+    def room(self) -> int:
+        plans = (each.plan for each in self._kinds.values())
+        return _MOST_BYTES - sum(each.trace.kept_bytes for each in plans if each is not None)
 
     def plan(self) -> Plan | None:
         """The one that it has, if that still holds."""
@@ -105,14 +117,14 @@ class Loop:
         return self._own.plan
 
     def waited(self, seconds: float, kernels_gain: bool) -> None:
-        self._notes[self._wait] = self._notes.get(self._wait, _FIRST_WAIT) - 1
+        self._notes[self._wait] -= 1
         self._notes[self._gains] = int(kernels_gain)  # a checkpoint carries only numbers
         self._own.seconds[NO_PLAN].append(seconds)
 
     def ran(self, plan: Plan, seconds: float | None) -> bool:
         """Whether the plan stays. `seconds` is None for a step that was learned."""
         plan.steps += 1
-        if (count := -self._notes.get(self._wait, 0)) >= _TRIAL:
+        if (count := -self._notes[self._wait]) >= _TRIAL:
             return True
         self._notes[self._wait], times = -count - 1, self._own.seconds
         times[PLAN].extend([] if seconds is None else [seconds])

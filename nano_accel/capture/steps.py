@@ -62,6 +62,8 @@ class Host(Protocol):
     def settle(self) -> None:
         """Computes the tensors that the graph has deferred."""
 
+    def update_barriers(self) -> None: ...
+
     def left(self, reason: str) -> None: ...
 
 
@@ -125,6 +127,7 @@ class Steps(torch_private.FunctionMode):
         if loop is None or reference is None or reference() is not owner:
             if len(self._loops) >= _MOST_KINDS:
                 return None
+            self._host.update_barriers()
             loop = Loop(owner, kind, self._host.notes_on(owner), self._host.tuner)
             self._loops[key] = weakref.ref(owner, functools.partial(self._loops.pop, key)), loop
         self._started = time.perf_counter()
@@ -161,10 +164,18 @@ class Steps(torch_private.FunctionMode):
             return False
         self._host.settle()
         self._loop, self._plan, self._is_ahead = loop, loop.plan() or loop.new_plan(), is_ahead
-        options = Options(not loop.kernels_gain, calls.kernels)
+        options = Options(not loop.kernels_gain, calls.kernels, loop.room)
         self.step, self._is_on = Step(self._plan.frame(), options), True
         torch_private.add_outermost_function_mode(self)
         return True
+
+    def passes_unseen(self) -> None:
+        """Such a step can have no plan, so it does not count towards one."""
+        reason = "it runs code that no mode sees, such as a custom function"
+        if self._waiting is not None:
+            self._waiting = None
+            self._host.left(reason)
+        self.leave(reason)
 
     def stop(self) -> None:
         self._is_on = False

@@ -125,6 +125,8 @@ class Trace:
     endings: dict[int, list[Backward]] = dataclasses.field(default_factory=dict)
     buffers: list[Buffer] = dataclasses.field(default_factory=list)
     slots: int = 0
+    # In the results and the saved tensors of all its calls.
+    kept_bytes: int = 0
 
     def path(self, last: int) -> list[Call]:
         """The calls of a step, up to the one in that place."""

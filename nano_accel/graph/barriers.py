@@ -15,7 +15,7 @@ import torch
 
 from nano_accel.graph import deferred
 from nano_accel.hooks import patches, seats
-from nano_accel.system import native_library, pytree, torch_private
+from nano_accel.system import interrupts, native_library, pytree, torch_private
 from nano_accel.system.patching import Shared, patched
 
 # Each computes all that one thread's model calls have deferred.
@@ -132,6 +132,8 @@ def _settle() -> None:
     if not torch.compiler.is_dynamo_compiling():
         hooks = seats.local.seat.hooks
         if hooks is not None:
+            if hooks.plans is not None:
+                hooks.plans.passes_unseen()
             return hooks.settle()
         # A thread that has no call of its own may have been handed any call's tensors.
         for settle in [*_settlers]:
@@ -163,11 +165,12 @@ class Barriers(contextlib.ExitStack):
         for patch in _PATCHES:
             self.enter_context(patch.held())
 
-    def lacks_dynamo(self) -> bool:
-        """Importing it takes a second, so it is patched only once something else has."""
-        return not self._covers_dynamo and torch_private.has_dynamo()
+    def update(self) -> None:
+        """Importing Dynamo takes a second, so it is patched only once something else has."""
+        if not self._covers_dynamo and torch_private.has_dynamo():
+            interrupts.held(self._cover_dynamo)
 
-    def cover_dynamo(self) -> None:
+    def _cover_dynamo(self) -> None:
         self.enter_context(_OF_DYNAMO.held())
         self._covers_dynamo = True
 

@@ -24,6 +24,9 @@ class Plans(Protocol):
 
     def zeroed(self, optimizer: Optimizer) -> None: ...
 
+    def passes_unseen(self) -> None:
+        """Tensors are about to go to code that no mode sees, such as a custom function."""
+
     def leave(self, reason: str = ...) -> None: ...
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None: ...
@@ -51,6 +54,8 @@ class Hooks:
         self.arithmetics: tuple[str, ...] = ()
         # Computes every deferred tensor of this thread.
         self.settle: Callable[[], None] = lambda: None
+        # Makes sure that `settle` is called before compiled code too.
+        self.update_barriers: Callable[[], None] = lambda: None
         self.plans: Plans | None = None
         # The running call that made these.
         self.owner: Any = None

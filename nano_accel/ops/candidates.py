@@ -32,6 +32,9 @@ class Candidates(NamedTuple):
     rows: LiveRows | None = None
     # False if the caller counts the operator for the report itself.
     is_counted: bool = True
+    # Whether ours skip the rows whose gradient is zero, which timing does not show. PyTorch's is
+    # then timed with its own BLAS, since with our GEMM it would tie.
+    gains_unseen: bool = False
 
 
 class Operator(NamedTuple):

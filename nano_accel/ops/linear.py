@@ -70,7 +70,8 @@ def candidates_with(
     may_skip = dtype is torch.float32 and rows * inputs * out >= _FEWEST_TO_SKIP
     may_skip = may_skip and rows * max(inputs, out) <= gemm.MOST_SPARSE_VALUES
     then = functools.partial(_with_zeros, epilogue) if may_skip else None
-    return Candidates(key, (input, weight, bias), implementations, _NATIVE, lowers=True, then=then)
+    found = Candidates(key, (input, weight, bias), implementations, _NATIVE, lowers=True, then=then)
+    return found._replace(gains_unseen=rows * inputs * out >= _FEWEST_TO_SKIP)
 
 
 def _for_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Candidates | None:

@@ -22,7 +22,7 @@ _FUNCTIONS = "sgemm_", "cblas_sgemm_batch", "omp_get_max_threads", "omp_in_paral
 # Rows, inputs and outputs of the layers that are timed. One choice serves all, so it must be clear.
 _LAYERS = (64, 64, 64), (2048, 64, 64), (256, 512, 512)
 _LEAST_GAIN = 1.15
-_THEIRS = None, None, 0, None
+_THEIRS = None, None, 0, None, None
 
 
 class Blas(Automatic):
@@ -81,7 +81,8 @@ def _using(calls: array.array[int] | None) -> Iterator[None]:
             if len(_local.scratch) < (size := native_library.call("products_workspace")):
                 with torch_private.unobserved():
                     _local.scratch = _local.scratch.new_empty(size)
-            _local.use = native_library.call("products_kernel"), _local.scratch, threads, calls
+            kernel = native_library.call("products_kernel")
+            _local.use = kernel, _local.scratch, threads, calls, native_library.meter().in_blas
         native_library.call("blas_use", _local.use)
         yield
     finally:
@@ -90,6 +91,11 @@ def _using(calls: array.array[int] | None) -> Iterator[None]:
             native_library.call("blas_use", before)
         elif calls is not None:  # the call that the owner has followed is ending
             calls[0] = -(1 << 62)
+
+
+def suspended() -> contextlib.AbstractContextManager[None]:
+    """Inside, this thread's products go to PyTorch's BLAS."""
+    return contextlib.nullcontext() if _local.use is _THEIRS else _using(None)
 
 
 def _fastest() -> str:

@@ -22,7 +22,7 @@ from nano_accel.ops import frozen
 from nano_accel.ops.candidates import Candidates
 from nano_accel.passes.interface import Automatic
 from nano_accel.passes.no_op_cache import NoOpCache
-from nano_accel.system import interrupts, native_library
+from nano_accel.system import native_library
 
 # The graph does these too, but they are no operators.
 _OTHER_USES = "channels_last", "skipped_rows"
@@ -42,7 +42,7 @@ class Graph(Automatic):
         with barriers.Barriers() as patched, frozen.cache.held():
             host = _Host(job, patched)
             job.hooks.calls.models.add(Order.GRAPH, host.call)
-            job.hooks.settle = host.settle
+            job.hooks.settle, job.hooks.update_barriers = host.settle, patched.update
             patched.enter_context(barriers.guarded(host.settle))
             with job.reporting_use(self.name, lambda: host.reason):
                 try:
@@ -99,8 +99,7 @@ class _Host:
     def _recorded(
         self, kind: Any, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs
     ) -> Any:
-        if self._barriers.lacks_dynamo():
-            interrupts.held(self._barriers.cover_dynamo)
+        self._barriers.update()
         self._recorder = recorder = self.engine.model(module).start()
         is_training, self._products, self._has_fused = torch.is_grad_enabled(), 0, False
         is_last, see = False, recorder.function

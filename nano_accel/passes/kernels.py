@@ -17,6 +17,7 @@ from nano_accel.hooks.calls import Args, Kwargs, Proceed, by_parts, can_replace
 from nano_accel.hooks.chain import Order
 from nano_accel.ops import arithmetic
 from nano_accel.ops.candidates import Candidates, Operator
+from nano_accel.passes import blas
 from nano_accel.passes.interface import Automatic
 from nano_accel.passes.no_op_cache import NoOpCache
 from nano_accel.system import native_library, pytree
@@ -146,10 +147,10 @@ class _Dispatcher:
 
         def measure() -> str:
             given = candidates.timed() if candidates.timed else candidates.operands
-            return fastest(
-                {name: timer.step_of(candidates.implementations[name], given) for name in names}
-            )
+            own = {name: timer.step_of(candidates.implementations[name], given) for name in names}
+            with blas.suspended() if candidates.gains_unseen else contextlib.nullcontext():
+                return fastest(own)
 
-        if "blas" in self._job.config.disable:  # PyTorch's products then have another speed
+        if "blas" in self._job.config.disable and not candidates.gains_unseen:
             key += ", without blas"
         return self._tuner.choose(with_mode(key, candidates.operands), names, measure)

@@ -36,7 +36,7 @@ class Plans(Automatic):
 
         def settle() -> None:
             if steps.step is not None:
-                steps.leave("it runs code that no mode sees, such as a custom function")
+                steps.passes_unseen()
             host.settle()
 
         hooks.settle = settle
@@ -51,7 +51,7 @@ class Plans(Automatic):
 class _Host:
     def __init__(self, job: Job) -> None:
         self.calls, self.settle, self._job = job.hooks.calls, job.hooks.settle, job
-        self.tuner = job.tuner
+        self.tuner, self.update_barriers = job.tuner, job.hooks.update_barriers
         self.reason = "no small model has had enough steps of one kind"
 
     def notes_on(self, owner: Owner) -> dict[Any, Any]:

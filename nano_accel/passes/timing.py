@@ -72,16 +72,16 @@ class _Clock:
     def resume(self) -> None:
         self._thread, self._since = threading.get_ident(), time.perf_counter()
         self._meter = native_library.meter()
-        self._meter.seconds = 0.0
+        self._meter.seconds = self._meter.in_blas[0] = 0.0
 
     def switch(self, part: str) -> str:
         now, before, report = time.perf_counter(), self._part, self._report
         report.spent[before] += now - self._since - self._calls.idle_seconds
         report.spent["forward"] += self._calls.idle_seconds
         if before in ("forward", "backward"):
-            report.in_kernels += self._meter.seconds
+            report.in_kernels += self._meter.seconds + self._meter.in_blas[0]
         self._part, self._since = part, now
-        self._calls.idle_seconds = self._meter.seconds = 0.0
+        self._calls.idle_seconds = self._meter.seconds = self._meter.in_blas[0] = 0.0
         return before
 
     def run(self, part: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -223,7 +223,10 @@ def loaded() -> Library | None:
 class Meter:
     """One thread's time in our kernels, since its reader last reset it."""
 
-    seconds = 0.0
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        # And in those that PyTorch has called in place of its BLAS, which add to this themselves.
+        self.in_blas = array.array("d", [0])
 
 
 class _Local(threading.local):

@@ -129,6 +129,37 @@ def test_so_does_a_model_in_eval_and_a_closure_of_lbfgs():
     assert fast.report.uses["plans"] == 30 - 16
 
 
+@pytest.mark.parametrize("wrap", ["module", "function"])
+def test_compiled_code_never_meets_a_plan(wrap):
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    graphs, (model, optimizer) = [], make()
+    weight = model[0].weight
+    own = model if wrap == "module" else lambda x: (x @ weight.T).tanh()
+    fast = accelerate(train)
+    fast(torch.compile(model, backend=backend), optimizer, 1)
+    compiled = torch.compile(own, backend=backend)
+    compiled.parameters = model.parameters
+    fast(compiled, optimizer, 2)
+    before = len(graphs)
+    fast(compiled, optimizer, 40)
+    assert len(graphs) == before and "plans" not in fast.report.uses
+
+
+def test_the_plans_for_many_sizes_share_one_budget(monkeypatch):
+    def function(model, _):
+        for _ in range(3 * 16 + 2):
+            for rows in (1000, 1001, 1002):
+                model(torch.ones(rows, 8)).sum().backward()
+
+    monkeypatch.setattr(loop, "_MOST_BYTES", 600_000)  # each size needs 264,000
+    fast = accelerate(function, disable=["tuning"])
+    fast(*make())
+    assert fast.report.uses["plans"] == (2 * 16 + 2) + (16 + 2)
+
+
 class Through(nn.Module):
     def __init__(self, function):
         super().__init__()

@@ -68,7 +68,7 @@ def test_it_reaches_checkpointed_layers_and_second_derivatives(both):
     x, fast = torch.randn(40, 40, requires_grad=True), accelerate(function)
     assert_close(*both(function, model, x), atol=1e-4, rtol=1e-4)
     fast(model, x)
-    assert fast.report.uses["blas"] >= 8
+    assert fast.report.uses["blas"] >= 8 and fast.report.in_kernels > 0
 
 
 def test_another_thread_and_later_code_keep_pytorchs():

@@ -36,6 +36,7 @@ typedef struct {
   void *scratch;
   long most_threads;
   long *calls;
+  double *seconds;  // it adds its time here
 } BlasUse;
 
 // For this thread.

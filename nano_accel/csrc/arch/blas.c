@@ -2,6 +2,8 @@
 //
 // It costs no Python, and so reaches what no graph does: autograd's own backward, checkpointed
 // layers, a library's custom functions and scripted code.
+#include <time.h>
+
 #include "api/arch.h"
 #include "arch/imports.h"
 #include "gemm/products.h"
@@ -21,6 +23,12 @@ enum {
 
 static Blas theirs;
 static _Thread_local BlasUse own;
+
+static double now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec + time.tv_nsec * 1e-9;
+}
 
 // BLAS is column-major, so its C = A B is C' = B' A' in rows. False if it is left to them.
 static bool multiply(bool a_transposed, bool b_transposed, GemmShape shape, float alpha,
@@ -43,7 +51,9 @@ static bool multiply(bool a_transposed, bool b_transposed, GemmShape shape, floa
                        shape,
                        count,
                        {steps[1], steps[0], steps[2], steps[2]}};
+  *use.seconds -= now();
   ((void (*)(const Products *, float *, long))use.kernel)(&products, use.scratch, threads);
+  *use.seconds += now();
   ++*use.calls;
   return true;
 }

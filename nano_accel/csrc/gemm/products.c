@@ -195,7 +195,7 @@ static void product_task(const void *args, long task, long thread) {
 }
 
 // A small output with a deep sum, as a weight's gradient is, goes in parts of the depth. So each
-// thread reads the rows that it has written. Their number does not depend on the threads.
+// thread reads the rows that it has written.
 INLINE long depth_parts(const Products *p) {
   GemmShape s = p->shape;
   long most = min(MOST_DEPTH_PARTS, KC * NC / (s.rows * s.columns));
@@ -245,7 +245,7 @@ void KERNEL(products)(const Products *p, float *workspace, long threads) {
   GemmShape s = p->shape;
   long macs = p->count * s.rows * s.depth * round_up(s.columns, LANES);
   threads = max(1, min(threads, macs / MACS_FOR_THREAD));
-  long parts = s.depth >= 4 * DEPTH ? depth_parts(p) : 0;
+  long parts = s.depth >= 4 * DEPTH && threads <= MOST_DEPTH_PARTS ? depth_parts(p) : 0;
   if (parts) {
     deep_gemm(one_of(p, 0), parts, workspace, threads);
   } else if (threads == 1 && is_direct(s)) {

@@ -25,7 +25,7 @@ from nano_accel.graph.recording import Recording
 from nano_accel.hooks import backward
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, can_replace
 from nano_accel.hooks.chain import Order
-from nano_accel.system import interrupts, native_library, pytree
+from nano_accel.system import native_library, pytree
 from nano_accel.system.patching import patched
 
 _TOO_SMALL = "it is too small to gain from more processes, so it runs on all the cores"
@@ -84,8 +84,7 @@ class SplitCalls:
         self, call: _Call, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs
     ) -> Any:
         hooks, recorder = self.job.hooks, Recorder(call, self.team.size, self.job.tables)
-        if self._barriers.lacks_dynamo():
-            interrupts.held(self._barriers.cover_dynamo)
+        self._barriers.update()
 
         def settle(others: Any = hooks.settle) -> None:
             recorder.settle()
