@@ -149,6 +149,9 @@ def _unmixed(
     dtype: torch.dtype, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs
 ) -> Any:
     """The loop's own tensors, such as targets, keep their dtype. Casts them where torch won't."""
+    # Dynamo can't trace the question for a function's name, which is otherwise the cheaper one.
+    if torch.compiler.is_dynamo_compiling() and not _is_mixed(dtype, args, kwargs):
+        return proceed(function, args, kwargs)
     if not (retry.is_loss(function) and _is_mixed(dtype, args, kwargs)):
         try:
             return proceed(function, args, kwargs)
