@@ -11,7 +11,13 @@ import torch
 from torch import Tensor
 
 from nano_accel.ir.expression import Expression
-from nano_accel.ir.strides import Sizes, contiguous_strides, dense_strides, order_of
+from nano_accel.ir.strides import (
+    Sizes,
+    broadcast_strides,
+    contiguous_strides,
+    dense_strides,
+    order_of,
+)
 
 
 @dataclasses.dataclass(slots=True)
@@ -89,8 +95,7 @@ class View(NamedTuple):
         return self.strided((*rest.shape, self.shape[dim]), (*rest.strides, self.strides[dim]))
 
     def expanded(self, shape: Sizes) -> View:
-        own = (step * (size > 1) for size, step in zip(self.shape, self.strides, strict=True))
-        return self.strided(shape, (*[0] * (len(shape) - len(self.shape)), *own))
+        return self.strided(shape, broadcast_strides(self.shape, self.strides, len(shape)))
 
 
 class Number(View):

@@ -19,5 +19,11 @@ def contiguous_strides(shape: Sequence[int]) -> Sizes:
     return dense_strides(shape, range(len(shape)))
 
 
+def broadcast_strides(shape: Sizes, strides: Sizes, rank: int) -> Sizes:
+    """For a tensor that is broadcast to so many dimensions."""
+    own = (step * (size > 1) for size, step in zip(shape, strides, strict=True))
+    return *[0] * (rank - len(shape)), *own
+
+
 def order_of(strides: Sequence[int]) -> Sizes:
     return tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))

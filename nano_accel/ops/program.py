@@ -16,7 +16,7 @@ from torch import Tensor
 
 from nano_accel.ir import expression
 from nano_accel.ir.expression import Expression
-from nano_accel.ir.strides import Sizes, dense_strides
+from nano_accel.ir.strides import Sizes, broadcast_strides, contiguous_strides
 from nano_accel.ops.fusion import Unfit
 from nano_accel.ops.rows import LiveRows
 from nano_accel.system import native_library, torch_private
@@ -115,9 +115,9 @@ class Program:
         sums += [math.prod(form.shape) for form in forms[len(sums) :]]
         if skips:
             flags = (*shape[:-1], 1)
-            forms = [*forms, Form(flags, dense_strides(flags, range(len(flags))), True)]
+            forms = [*forms, Form(flags, contiguous_strides(flags), True)]
             sums.append(0)
-        by_operand = [_broadcast(form, len(shape)) for form in forms]
+        by_operand = [broadcast_strides(form.shape, form.strides, len(shape)) for form in forms]
         dims = [(shape[dim], [strides[dim] for strides in by_operand]) for dim in order]
         dims = _coalesced(dims, self.needs_whole_rows or skips or keeps_last)
         if len(dims) > _ROW_DIMENSIONS + 1:
@@ -159,11 +159,6 @@ def _assembled(steps: list[_Step]) -> tuple[array.array[int], int]:
         ended = {each for each in step.arguments if last_use[each] == number}
         free += [registers[each] for each in ended] + [own] * (step.result not in last_use)
     return array.array("B", code), count
-
-
-def _broadcast(form: Form, rank: int) -> list[int]:
-    own = [step * (size > 1) for size, step in zip(form.shape, form.strides, strict=True)]
-    return [0] * (rank - len(own)) + own
 
 
 def _coalesced(dims: list[tuple[int, list[int]]], keeps_last: bool) -> list[tuple[int, list[int]]]:

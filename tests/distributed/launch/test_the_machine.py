@@ -60,8 +60,12 @@ def test_a_nested_call_is_part_of_the_outer_one():
 @on_linux
 def test_shared_memory_is_anonymous_and_only_its_owner_may_open_it():
     pid = in_workers(lambda data: os.getpid())(torch.ones(1 << 20))
-    files = [f for f in Path(f"/proc/{pid}/fd").iterdir() if "nano_accel" in str(f.resolve())]
-    shared = [file.stat() for file in files if "memfd" in os.readlink(file)]
+    shared = []
+    for file in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # the worker is still closing the call's files
+            found = file.stat()
+            if os.readlink(file).startswith("/memfd:nano_accel"):
+                shared.append(found)
     assert shared and {(stat.S_IMODE(s.st_mode), s.st_nlink) for s in shared} == {(0o600, 0)}
 
 
