@@ -19,7 +19,7 @@ import torch
 from nano_accel.config.flags import Config, Flags, parse
 from nano_accel.distributed import launch
 from nano_accel.engine import advice, discover, execute, process_count
-from nano_accel.engine.job import Job
+from nano_accel.engine.job import Job, earlier_notes
 from nano_accel.errors import ConfigError
 from nano_accel.passes import registry
 from nano_accel.report import Report
@@ -30,8 +30,6 @@ Q = ParamSpec("Q")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 
-# What passes keep about a module or an optimizer between calls, without touching the object.
-_pass_state: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 _decorated: weakref.WeakKeyDictionary[Any, Flags] = weakref.WeakKeyDictionary()
 # `num_processes="auto"` changes the process's threads while it measures.
 _measuring = threading.Lock()
@@ -151,7 +149,7 @@ class NanoTrainer:
 def notes_on(owner: Any) -> dict[Any, Any]:
     """What passes keep about a module or an optimizer, inside or outside a call."""
     running = execute.current()
-    return running.job.notes_on(owner) if running else _pass_state.setdefault(owner, {})
+    return running.job.notes_on(owner) if running else earlier_notes.setdefault(owner, {})
 
 
 def undecorated(function: Callable[..., Any]) -> tuple[Callable[..., Any], Flags]:
@@ -279,7 +277,7 @@ def _job(settings: Config, objects: list[Any], report: Report) -> Job:
         settings = dataclasses.replace(settings, num_processes=1, counted_by="user")
     job = Job(launch.settled(settings), objects)
     job.notes.update(
-        {o: _pass_state[o] for o in (*job.modules, *job.optimizers) if o in _pass_state}
+        {o: earlier_notes[o] for o in (*job.modules, *job.optimizers) if o in earlier_notes}
     )
     job.report = report
     return job
@@ -292,7 +290,7 @@ def _reported(job: Job, said: set[str]) -> Iterator[None]:
     try:
         yield
     finally:
-        _pass_state.update(job.notes)
+        earlier_notes.update(job.notes)
         if job.counted is not None:
             report.tuned = {"num_processes": job.counted, **report.tuned}
         report.seconds, report.advice = time.perf_counter() - started, advice.for_job(job)

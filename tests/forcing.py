@@ -32,7 +32,6 @@ THRESHOLDS = [
 TURNS = {
     "first": (
         "NHWC",
-        "GEMM with epilogue",
         "GEMM",
         "Winograd",
         "direct",

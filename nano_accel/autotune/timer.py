@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,23 +13,32 @@ from torch import Tensor
 from nano_accel.system import pytree, torch_private
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 15
-_ENOUGH_SECONDS = 0.15
-# The first keeps its place unless another is this much faster; one this much slower drops out.
+# For whole models, and for operators, of which a first step may have dozens to time.
+_ENOUGH_SECONDS, _ENOUGH_FOR_AN_OPERATOR = 0.15, 0.01
+# A close race, and the lag at which one drops out.
 _MARGIN, _HOPELESS = 1.01, 1.6
 _SWEEP_BYTES = 24 << 20
 
 
-def fastest(implementations: Mapping[str, Callable[[], object]], margin: float = _MARGIN) -> str:
-    """In training, other layers have had the caches in between. So they do here."""
+def fastest(
+    implementations: Mapping[str, Callable[[], object]],
+    margin: float = _MARGIN,
+    favoured: Collection[str] = (),
+) -> str:
+    """Those that are `favoured`, or else the first, win unless another is faster by the margin."""
+    # In training, other layers have had the caches in between. So they do here.
     sweep = torch.zeros(_SWEEP_BYTES // 4, dtype=torch.float32, device="cpu")
-    best = times(implementations, lambda: contextlib.nullcontext(sweep.add_(1)))
-    first = next(iter(best))
-    return min(best, key=lambda name: best[name] / (margin if name == first else 1))
+    best = times(
+        implementations, lambda: contextlib.nullcontext(sweep.add_(1)), _ENOUGH_FOR_AN_OPERATOR
+    )
+    favoured = favoured or [*best][:1]
+    return min(best, key=lambda name: best[name] / (margin if name in favoured else 1))
 
 
 def times(
     implementations: Mapping[str, Callable[[], object]],
     around: Callable[[], Any] = contextlib.nullcontext,
+    enough_seconds: float = _ENOUGH_SECONDS,
 ) -> dict[str, float]:
     """Each one's best wall time in seconds, over interleaved rounds. The first only warms up."""
     best = dict.fromkeys(implementations, float("inf"))
@@ -44,7 +53,7 @@ def times(
         if repeat:
             running = [name for name in running if best[name] <= _HOPELESS * min(best.values())]
         if len(running) < min(2, len(implementations)) or (
-            repeat >= _FEWEST_ROUNDS and spent > _ENOUGH_SECONDS
+            repeat >= _FEWEST_ROUNDS and spent > enough_seconds
         ):
             break
     return best

@@ -18,6 +18,8 @@ _MARGINS = {3: None, 5: 1.3, 9: 1.15, 15: 1.0}
 _PLAIN_STEPS = 3, 4, 6, 8, 10, 12, 14
 # A model that spends this share of its time in our kernels is not tried without them.
 _LEAST_IN_KERNELS = 0.5
+# The smaller share is enough where they take so many seconds a call, and a trial is costly.
+_LEAST_IN_LONG_KERNELS, _LONG_SECONDS = 0.25, 0.05
 
 
 class Trial:
@@ -62,7 +64,9 @@ class Trial:
     def _measured(self, margin: float | None) -> str:
         ours, plain = self._times[False], self._times[True]
         if margin is None:
-            return ACCELERATED if self._in_kernels >= _LEAST_IN_KERNELS * sum(ours) else IN_TURN
+            is_long = self._in_kernels >= _LONG_SECONDS * len(ours)
+            least = _LEAST_IN_LONG_KERNELS if is_long else _LEAST_IN_KERNELS
+            return ACCELERATED if self._in_kernels >= least * sum(ours) else IN_TURN
         ratio = min(plain) / min(ours or plain)
         if ratio >= margin:
             return ACCELERATED

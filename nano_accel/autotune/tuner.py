@@ -17,6 +17,11 @@ def magnitude(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
+def size_class(size: int, *bounds: int) -> str:
+    """For a size that changes which candidate is fastest only near those bounds."""
+    return next((f"up to {bound}" for bound in bounds if size <= bound), f"over {bounds[-1]}")
+
+
 def with_mode(key: str, operands: Sequence[object]) -> str:
     """A candidate may be the fastest with a backward pass, and not without."""
     learns = any(isinstance(x, Tensor) and x.requires_grad for x in operands)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,7 @@ def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
     _check_names(objects)
     states = {name: _state(each) for name, each in objects.items()}
     sparsity = {name: [a.state_dict() for a in _algorithms(o)] for name, o in objects.items()}
-    counted = {n: each for n, each in objects.items() if isinstance(each, (nn.Module, Optimizer))}
+    counters = {key: _counters(each) for key, each in _owners(objects)}
     contents = {
         "format_version": FORMAT_VERSION,
         **dict.fromkeys(_USUAL),
@@ -52,7 +52,7 @@ def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
             for name, each in objects.items()
             if isinstance(each, (Optimizer, LRScheduler))
         },
-        "counters": {name: _counters(each) for name, each in counted.items()},
+        "counters": {key: each for key, each in counters.items() if each or key in objects},
         "tuning": autotune.choices(),
     }
     contents = {name: values.stored(value, name) for name, value in contents.items()}
@@ -83,9 +83,10 @@ def _load(path: str | os.PathLike[str], objects: dict[str, Any]) -> dict[str, An
     stateful = {name: each for name, each in objects.items() if not _holds_generators(each)}
     for action in [_prepared(path, contents, name, each) for name, each in stateful.items()]:
         action()
-    for name, each in stateful.items():
-        if counters := contents["counters"].get(name):
+    for key, each in _owners(stateful):
+        if counters := contents["counters"].get(key):
             api.notes_on(each).update(counters)
+    for name, each in stateful.items():
         _restore_sparsity(path, (contents["sparsity"] or {}).get(name, []), each)
     if objects:
         autotune.adopt(contents["tuning"])
@@ -130,6 +131,15 @@ def _state(each: Any) -> Any:
 
 def _algorithms(each: Any) -> list[SparsityAlgorithm]:
     return within(each) if isinstance(each, nn.Module) else []
+
+
+def _owners(objects: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The optimizers, the models and their layers, each with its key among the counters."""
+    for name, each in objects.items():
+        if isinstance(each, nn.Module):
+            yield from each.named_modules(prefix=name)
+        elif isinstance(each, Optimizer):
+            yield name, each
 
 
 def _counters(owner: Any) -> dict[str, float]:

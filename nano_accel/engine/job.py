@@ -38,6 +38,10 @@ class Join:
         return group.size - self.joined
 
 
+# What passes keep about a module or an optimizer between calls, without touching the object.
+earlier_notes: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
 class Job:
     """The modules, optimizers and loaders of a call, with its settings and its workers.
 
@@ -148,7 +152,10 @@ class Job:
         return list({id(parameter): parameter for parameter in found}.values())
 
     def notes_on(self, owner: nn.Module | Optimizer) -> dict[Any, Any]:
-        return self.notes.setdefault(owner, {})
+        """A layer that the loop calls by itself has notes too, which no call knows beforehand."""
+        if (own := self.notes.get(owner)) is None:
+            own = self.notes[owner] = earlier_notes.get(owner, {})
+        return own
 
     @contextlib.contextmanager
     def reporting_use(self, name: str, reason: str | Callable[[], str]) -> Iterator[None]:

@@ -24,8 +24,8 @@ class Candidates(NamedTuple):
     native: Collection[str]
     # Whether autocast would hand PyTorch's kernel a bf16 copy of each operand.
     lowers: bool = False
-    # Gives what to time them on, where `operands` would draw random numbers or mislead.
-    timed: Callable[[], tuple[Any, ...]] | None = None
+    # Gives those to time in their place, where they would draw numbers, mislead or take long.
+    timed: Callable[[], Candidates] | None = None
     # Given the fastest implementation, gives more candidates that start from it.
     then: Callable[[Candidates, str], Candidates] | None = None
     # The only rows of the first operand that are needed. The result's others must be finite.

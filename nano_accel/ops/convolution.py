@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nano_accel.autotune import magnitude
+from nano_accel.autotune import size_class
 from nano_accel.ops import arithmetic, gemm, layouts
 from nano_accel.ops.candidates import (
     Candidates,
@@ -223,9 +223,9 @@ def _key(kind: str, s: ConvShape) -> str:
     y, x = s.y, s.x
     dilated = " dilated" if max(y.dilation, x.dilation) > 1 else ""
     window = f"{y.taps}x{x.taps} by {y.stride}x{x.stride}{dilated}"
-    channels = f"{magnitude(s.in_channels)} to {magnitude(s.out_channels)}"
-    sides = f"{magnitude(s.images)}x{magnitude(y.size)}x{magnitude(x.size)}"
-    return f"{kind} {window} {channels} on {sides} {_dtype(s)}"
+    inputs, out = (size_class(each, 8, 32) for each in (s.in_channels, s.out_channels))
+    pixels = size_class(s.images * y.out_size * x.out_size, 1 << 8, 1 << 12)
+    return f"{kind} {window} from {inputs} to {out} on {pixels} pixels of {_dtype(s)}"
 
 
 def _dtype(s: ConvShape) -> torch.dtype:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nano_accel.autotune import magnitude
 from nano_accel.ops import gemm, layouts
 from nano_accel.ops.candidates import Candidates, gemm_dtype
 from nano_accel.ops.convolution_algorithms import ConvShape, plain_backward
@@ -75,7 +76,8 @@ def _offer(
         return run(Pruning(pruning.density, mask_now=lambda: pruning.mask), x, weight, bias)
 
     steps = math.ceil(math.log2(max(pruning.density, _LOWEST_BUCKET)) * _BUCKETS_PER_OCTAVE)
-    key = f"{2 ** (steps / _BUCKETS_PER_OCTAVE):.1%} of the weights in {dense.key}"
+    key = f"{2 ** (steps / _BUCKETS_PER_OCTAVE):.1%} of {magnitude(own_weight.numel())} weights"
+    key += f" in {dense.key}"
     if own_weight.requires_grad and pruning.mask is None:
         key += " with a dense gradient"
     implementations = {fastest: dense.implementations[fastest], "CSR": ours}

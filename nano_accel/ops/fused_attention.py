@@ -97,14 +97,14 @@ class Attention(Kernel):
         size = f"{magnitude(batch * heads)}x{magnitude(queries)}x{magnitude(keys)}x{width}"
         kind = "causal " * self.scores.causal + "masked " * (len(operands) > 3)
         ways = {"fused": functools.partial(run, False), "int16 fused": functools.partial(run, True)}
-        return Candidates(
+        found = Candidates(
             f"{kind}fused attention on {size}",
             (False, *operands),
             ways,
             native=ways,
-            timed=lambda: (True, *operands),
             is_counted=False,
         )
+        return found._replace(timed=lambda: found._replace(operands=(True, *operands)))
 
     def into(
         self,

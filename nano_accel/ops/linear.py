@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nano_accel.autotune import magnitude
+from nano_accel.autotune import magnitude, size_class
 from nano_accel.ops import arithmetic, gemm, layouts
 from nano_accel.ops.candidates import Candidates, Implementation, Operator, gemm_dtype
 from nano_accel.ops.epilogue import Epilogue
@@ -25,7 +25,9 @@ _FEWEST_WEIGHTS, _FEWEST_WEIGHTS_FOR_ONE_ROW = 1 << 18, 1 << 22
 _FEWEST_TO_SKIP = 1 << 25
 # The oneDNN of torch 2.16 takes one running sum, however deep. A deeper one would round too much.
 _DEEPEST_ONEDNN_SUM = 1536
-_NATIVE = "GEMM", "GEMM with epilogue", arithmetic.INT16, arithmetic.BF16
+# Layers share a choice between these sizes. Beyond the last, only so large a part is timed.
+_BOUNDS, _LARGEST_TIMED = (64, 256), 768
+_NATIVE = "GEMM", arithmetic.INT16, arithmetic.BF16
 
 
 def candidates(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Candidates | None:
@@ -52,26 +54,50 @@ def candidates_with(
         return None
     if not weight.requires_grad and input.stride(-1) != 1 and 1 in input.shape[:-1]:
         return None  # the strides of its gradient differ among PyTorch's versions
+    found = _offer(epilogue, dtype, input, weight, bias)
+    may_skip = dtype is torch.float32 and rows * inputs * out >= _FEWEST_TO_SKIP
+    may_skip = may_skip and rows * max(inputs, out) <= gemm.MOST_SPARSE_VALUES
+    return found._replace(
+        timed=lambda: _offer(None, dtype, *_part(input, weight, bias)),
+        then=functools.partial(_with_zeros, epilogue) if may_skip else None,
+        gains_unseen=rows * inputs * out >= _FEWEST_TO_SKIP,
+    )
+
+
+def _offer(
+    epilogue: Epilogue | None, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Candidates:
+    key = f"{_key(weight, x.numel() // weight.shape[1])} rows of {dtype}"
+    ways = _implementations(epilogue, dtype)
+    return Candidates(key, (x, weight, bias), ways, _NATIVE, lowers=True)
+
+
+def _key(weight: Tensor, rows: int) -> str:
+    out, inputs, count = (size_class(size, *_BOUNDS) for size in (*weight.shape, rows))
+    return f"linear from {inputs} to {out} on {count}"
+
+
+def _implementations(epilogue: Epilogue | None, dtype: torch.dtype) -> dict[str, Implementation]:
     products: dict[str, Implementation] = {}
     if dtype is torch.float32 and torch_private.has_onednn_linear():
         products["oneDNN"] = _onednn
-    products |= _own_products(epilogue)
-    if dtype is torch.float32:
-        products |= _coarse_products()
-    implementations: dict[str, Implementation] = {"PyTorch": functools.partial(_plain, epilogue)}
-    implementations |= {
-        n: functools.partial(_linear, f, epilogue, dtype) for n, f in products.items()
-    }
-    key = f"linear {inputs} to {out} on {magnitude(rows)} {dtype}"
-    key += ", then a pass" * (epilogue is not None)
-    key += ", frozen" * (
-        not weight.requires_grad and input.requires_grad and torch.is_grad_enabled()
+    products |= {"GEMM": gemm.multiply, **(_coarse_products() if dtype is torch.float32 else {})}
+    found: dict[str, Implementation] = {"PyTorch": functools.partial(_plain, epilogue)}
+    return found | {n: functools.partial(_linear, f, epilogue, dtype) for n, f in products.items()}
+
+
+def _part(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Any, Any, Any]:
+    """Copies of a layer's first rows and columns, which lie as the whole does."""
+
+    def corner(tensor: Tensor) -> Tensor:
+        own = tensor.detach()[(slice(_LARGEST_TIMED),) * tensor.dim()]
+        return own.clone().requires_grad_(tensor.requires_grad)
+
+    return (
+        corner(x.reshape(-1, x.shape[-1])),
+        corner(weight),
+        bias if bias is None else corner(bias),
     )
-    may_skip = dtype is torch.float32 and rows * inputs * out >= _FEWEST_TO_SKIP
-    may_skip = may_skip and rows * max(inputs, out) <= gemm.MOST_SPARSE_VALUES
-    then = functools.partial(_with_zeros, epilogue) if may_skip else None
-    found = Candidates(key, (input, weight, bias), implementations, _NATIVE, lowers=True, then=then)
-    return found._replace(gains_unseen=rows * inputs * out >= _FEWEST_TO_SKIP)
 
 
 def _for_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Candidates | None:
@@ -97,15 +123,6 @@ def _is_frozen(weight: Tensor) -> bool:
     return not (weight.requires_grad and torch.is_grad_enabled())
 
 
-def _own_products(epilogue: Epilogue | None) -> dict[str, Implementation]:
-    return {"GEMM": gemm.multiply} | ({"GEMM with epilogue": _fusing} if epilogue else {})
-
-
-def _fusing(*arguments: Any) -> Tensor:
-    """Our GEMM, under a name that has `_Linear` give it the epilogue in forward."""
-    return gemm.multiply(*arguments)
-
-
 def _coarse_products() -> dict[str, Implementation]:
     products: dict[str, Implementation] = {**gemm.coarse()}
     if arithmetic.BF16 in products:
@@ -116,18 +133,19 @@ def _coarse_products() -> dict[str, Implementation]:
 def _with_zeros(epilogue: Epilogue | None, first: Candidates, fastest: str) -> Candidates:
     """Zeros come and go as a model learns, so this is timed on an input that is made for it."""
     x, weight, _ = first.operands
-    products = {"PyTorch": _pytorch, "oneDNN": _onednn, **_own_products(epilogue)}
-    dense = (products | _coarse_products())[fastest]
-    sparse = functools.partial(
-        _linear, functools.partial(gemm.sparse_multiply, dense), epilogue, x.dtype
-    )
+    products = {"PyTorch": _pytorch, "oneDNN": _onednn, "GEMM": gemm.multiply}
+    multiply = functools.partial(gemm.sparse_multiply, (products | _coarse_products())[fastest])
     name = f"{fastest} or sparse GEMM" if arithmetic.of(fastest) else "sparse GEMM"
+    sparse = functools.partial(_linear, multiply, epilogue, x.dtype)
+
+    def timed() -> Candidates:
+        rows, part, _ = _part(x, weight.detach(), None)
+        own = _offer(None, x.dtype, _half_zeros(rows.shape), part, None)
+        return _with_zeros(None, own, fastest)
+
+    ways: dict[str, Implementation] = {fastest: first.implementations[fastest], name: sparse}
     return Candidates(
-        f"zeros in {first.key}",
-        first.operands,
-        {fastest: first.implementations[fastest], name: sparse},
-        {*first.native, name},
-        timed=lambda: (_half_zeros(x.shape), weight.detach(), None),
+        f"zeros in {first.key}", first.operands, ways, {*first.native, name}, timed=timed
     )
 
 
@@ -208,12 +226,11 @@ def candidates_for_rows(
     def ours(multiply: Implementation, *operands: Any) -> Tensor:
         return _followed(epilogue, _Linear.apply((multiply, epilogue), x.dtype, *operands, rows))
 
-    products = _own_products(None)
+    products: dict[str, Implementation] = {"GEMM": gemm.multiply}
     if rows.count * weight.numel() >= _FEWEST_MACS and min(rows.count, *weight.shape) >= _NARROWEST:
-        products |= _own_products(epilogue) | gemm.coarse()
+        products |= gemm.coarse()
     implementations = {name: functools.partial(ours, each) for name, each in products.items()}
-    key = f"linear {weight.shape[1]} to {weight.shape[0]} on {magnitude(rows.count)} listed rows"
-    key += ", then a pass" * (epilogue is not None)
+    key = f"{_key(weight, rows.count)} listed rows"
     return Candidates(key, (x, weight, bias), implementations, _NATIVE, rows=rows)
 
 
@@ -281,7 +298,9 @@ def _with_epilogue(epilogue: Epilogue | None, multiply: Implementation) -> Imple
         return multiply
     if isinstance(multiply, functools.partial) and multiply.func is gemm.sparse_multiply:
         return functools.partial(gemm.sparse_multiply, _with_epilogue(epilogue, multiply.args[0]))
-    return functools.partial(gemm.multiply_with, epilogue) if multiply is _fusing else multiply
+    return (
+        functools.partial(gemm.multiply_with, epilogue) if multiply is gemm.multiply else multiply
+    )
 
 
 def _on_listed_rows(multiply: Implementation) -> tuple[Implementation, Implementation]:

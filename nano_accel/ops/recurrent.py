@@ -97,14 +97,14 @@ def candidates_for(call: Call, dtype: torch.dtype, lowers: bool) -> Candidates:
     layers = f"{call.inputs} to {call.layers}x{call.directions}x{call.width}"
     packed = "" if call.batch_sizes is None else " packed"
     sizes = f"{magnitude(call.steps)}x{magnitude(call.batch)}{packed}"
-    return Candidates(
+    found = Candidates(
         f"{call.cell.name} {layers} on {sizes} {dtype}",
         (call.dropout, *call.tensors),
         implementations,
         {"ours"},
         lowers,
-        timed=lambda: (0.0, *call.tensors),
     )
+    return found._replace(timed=lambda: found._replace(operands=(0.0, *call.tensors)))
 
 
 def in_our_kernels(function: Any, *arguments: Any, **keywords: Any) -> Any:

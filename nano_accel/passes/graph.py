@@ -81,7 +81,7 @@ class _Host:
     def _kind_to_record(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         if (kind := self._no_ops.kind(module, args, kwargs)) is None:
             return None
-        if _slight(kind) in self._job.notes.get(module, ()):
+        if _slight(kind) in self._job.notes_on(module):
             self.reason = "its operations are too small to gain"
             return None
         similar = self._meagre.get(module, {}).get(_roughly(kind), kind)

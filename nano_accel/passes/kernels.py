@@ -24,6 +24,8 @@ from nano_accel.system import native_library, pytree
 
 # "auto" gives up float32's digits only for this gain, and "int16" keeps them only for as much.
 _LEAST_GAIN = 1.05
+# oneDNN compiles a kernel for each new shape, and has no epilogue. Timing shows neither.
+_LEAD_OF_OURS = 1.05
 
 
 class Kernel(Automatic):
@@ -128,11 +130,12 @@ class _Dispatcher:
             for name in candidates.implementations
             if name not in candidates.native or native_library.loaded()
         ]
+        fastest = functools.partial(timer.fastest, margin=_LEAD_OF_OURS, favoured=candidates.native)
         if not arithmetic.allowed():
-            return self._measured(candidates, candidates.key, names, timer.fastest)
+            return self._measured(candidates, candidates.key, names, fastest)
         # The choice in float32 comes first, so that it is the same as without `precision`.
         exact = [name for name in names if arithmetic.of(name) is None]
-        best = [self._measured(candidates, candidates.key, exact, timer.fastest)] if exact else []
+        best = [self._measured(candidates, candidates.key, exact, fastest)] if exact else []
         # Another call's thread may be computing our deferred tensors.
         coarse = [name for name in names if arithmetic.of(name) in self._job.hooks.arithmetics]
         names = coarse + best if self._job.config.precision == "int16" else best + coarse
@@ -146,8 +149,8 @@ class _Dispatcher:
             return names[0] if names else "PyTorch"
 
         def measure() -> str:
-            given = candidates.timed() if candidates.timed else candidates.operands
-            own = {name: timer.step_of(candidates.implementations[name], given) for name in names}
+            timed = candidates.timed() if candidates.timed else candidates
+            own = {n: timer.step_of(timed.implementations[n], timed.operands) for n in names}
             with blas.suspended() if candidates.gains_unseen else contextlib.nullcontext():
                 return fastest(own)
 

@@ -19,7 +19,7 @@ from nano_accel.system import native_library
 Native = Pointwise | Matmul | Index
 
 # Below this, waking other threads takes longer than it saves.
-_VALUES_FOR_THREADS = 1 << 14
+_VALUES_FOR_THREADS = 1 << 15
 # A segment that touches fewer values keeps the GIL.
 _BRIEF_VALUES = 1 << 18
 _NO_INDEX = -(1 << 63)

@@ -244,6 +244,7 @@ def test_the_releases_stored_choices_load_and_are_measured_again():
 def test_the_first_way_wins_a_close_race(other, fastest, monkeypatch):
     monkeypatch.setattr(timer, "times", lambda *_: {"first": 1.0, "other": other})
     assert timer.fastest({}) == fastest
+    assert timer.fastest({}, favoured=["other"]) == "other"
 
 
 def favour(monkeypatch, seconds):

@@ -30,8 +30,13 @@ def train(model, optimizer, count, change=lambda step, loss: loss):
     return [*model.parameters()]
 
 
-def test_a_run_has_the_same_bits_again_in_single_steps_and_when_resumed(tmp_path):
-    fast = accelerate(train)
+def train_a_part(model, optimizer, count):
+    return train(model[0], optimizer, count)
+
+
+@pytest.mark.parametrize("function", [train, train_a_part])
+def test_a_run_has_the_same_bits_again_in_single_steps_and_when_resumed(function, tmp_path):
+    fast = accelerate(function)
     first = fast(*make(), 50)
     assert fast.report.uses["plans"] == 50 - 16
     objects = make()
@@ -42,6 +47,7 @@ def test_a_run_has_the_same_bits_again_in_single_steps_and_when_resumed(tmp_path
     model, optimizer = make()
     checkpoint.load(tmp_path / "run.pt", model=model, optimizer=optimizer)
     others.append(fast(model, optimizer, 10))
+    assert fast.report.uses["plans"] == 10
     for each in others:
         torch.testing.assert_close(each, first, atol=0, rtol=0)
 

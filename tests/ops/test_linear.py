@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from nano_accel import accelerate
-from nano_accel.autotune import Tuner
+from nano_accel.autotune import Tuner, timer
 from nano_accel.ops import gemm, linear
 from nano_accel.system import native_library, torch_private
 
@@ -241,7 +241,20 @@ def test_it_is_tuned_for_a_large_layer_and_draws_no_number(tmp_path, monkeypatch
     function, state = accelerate(lambda model: model(x)), torch.get_rng_state()
     assert_close(function(model), model(x))
     assert torch.equal(state, torch.get_rng_state())
-    assert any(key.startswith("zeros in linear 512") for key in function.report.tuned)
+    assert any(key.startswith("zeros in linear") for key in function.report.tuned)
+
+
+def test_large_layers_share_a_choice_that_is_timed_on_a_part_of_the_first(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    sizes, step_of = [], timer.step_of
+    monkeypatch.setattr(
+        timer, "step_of", lambda way, given: sizes.append(given[1].shape) or step_of(way, given)
+    )
+    model = nn.Sequential(nn.Linear(300, 2000), nn.Linear(2000, 500), nn.Linear(500, 400))
+    function, x = accelerate(lambda model: model(x)), torch.randn(300, 300)
+    assert_close(function(model), model(x))
+    assert sum(key.startswith("linear") for key in function.report.tuned) == 1
+    assert {*sizes} == {(768, 300)}
 
 
 @pytest.mark.parametrize("widths", [(1, 1), (1, 20), (20, 1), (2, 2)])

@@ -1,6 +1,8 @@
 import platform
+import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,28 +14,53 @@ pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs
 
 # In a fresh process, because earlier tests leave holes in this one's heap.
 KEPT_MEGABYTES = """
-import psutil
+import psutil, threading, time
 from nano_accel import accelerate
+from nano_accel.passes import allocator
 
 def held():
-    return psutil.Process().memory_info().rss >> 20
+    return (psutil.Process().memory_info().rss >> 20) - before
 
 def kept():
     block = b"x" * (200 << 20)
     del block
-    return held() - before
+    return held()
 
+before = 0
 before = held()
-print(accelerate(kept)(), held() - before, kept())
+print(accelerate(kept)(), accelerate(held)(), threading.active_count())
+allocator._SECONDS_UNTIL_TRIM = 0.2
+accelerate(held)()
+for _ in range(600):
+    time.sleep(0.1 * (held() >= 50))
+print(held(), kept())
 """
 
 
-def test_freed_memory_is_kept_during_the_call_and_returned_after_it():
+def test_freed_memory_is_kept_for_the_next_call_and_returned_when_none_comes():
     output = subprocess.check_output([sys.executable, "-c", KEPT_MEGABYTES], text=True)
-    during, after, in_a_later_plain_call = map(int, output.split())
-    assert during > 150
-    assert after < 50
-    assert in_a_later_plain_call < 50
+    during, in_the_next, threads, later, in_a_later_plain_call = map(int, output.split())
+    assert min(during, in_the_next) > 150
+    assert max(later, in_a_later_plain_call) < 50
+    assert threads == 1
+
+
+def test_small_tensors_of_every_size_keep_their_values_beside_another_thread():
+    def churn():
+        draw, held = random.Random(0), {}
+        for _ in range(20_000):
+            value, size = draw.randrange(300), draw.choice([1, 16, 17, 8191, draw.randrange(9000)])
+            assert value not in held or held[value].eq(value).all()
+            held[value] = torch.full((size,), float(value))
+            assert held[value].data_ptr() % 64 == 0
+        return held
+
+    def both():
+        with ThreadPoolExecutor(1) as pool:
+            other = pool.submit(churn)
+            return churn(), other.result()
+
+    torch.testing.assert_close(*accelerate(both)())
 
 
 HOLES = """
@@ -66,8 +93,8 @@ def test_the_heap_stays_near_the_80_megabytes_that_a_step_holds():
 @pytest.mark.skipif(not native_library.loaded(), reason="no native library")
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="PyTorch may not use malloc")
 def test_pytorchs_allocations_are_redirected_only_during_the_call():
-    assert not accelerate(lambda: native_library.call("allocator_install"))()
-    assert native_library.call("allocator_install")
+    assert not accelerate(lambda: native_library.call("allocator_install", [None] * 3))()
+    assert native_library.call("allocator_install", [None] * 3)
     native_library.call("allocator_uninstall")
 
 

@@ -33,6 +33,8 @@ def ways(ours, plain, in_kernels=0.0, steps=18, trial=None):
     ("times", "expected"),
     [
         ((1, 0.1, 0.6), "aaaaaaaaaaaaaaaaaa"),
+        ((1, 0.1, 0.3), "aaaaaaaaaaaaaaaaaa"),
+        ((0.1, 0.2, 0.03), "aaappaaaaaaaaaaaaa"),
         ((1, 2), "aaappaaaaaaaaaaaaa"),
         ((1, 1.2), "aaappapapaaaaaaaaa"),
         ((1, 1.05), "aaappapapapapapaaa"),

@@ -13,9 +13,21 @@ bool nano_cpu_supports(const char *variant);
 // Must be called before any kernel.
 void nano_use_openmp(void *gomp_parallel, void *get_thread_num, void *get_num_threads);
 
+// C++'s, or nulls unless they are the ones that call `malloc` and `free`.
+typedef struct {
+  void *new_object;
+  const void *delete_object;
+  const void *delete_sized;
+} Operators;
+
 // False if PyTorch's allocations can't be redirected, or are already.
-bool nano_allocator_install(void);
+bool nano_allocator_install(Operators operators);
 void nano_allocator_uninstall(void);
+
+// In between, this thread keeps the small blocks that PyTorch frees. False if a thread does
+// already.
+bool nano_keep_small_blocks(void);
+void nano_free_small_blocks(void);
 
 // The functions of PyTorch's BLAS, and two of its OpenMP runtime. `sgemm_batch` may be null.
 typedef struct {

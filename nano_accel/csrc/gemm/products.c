@@ -11,8 +11,10 @@ enum {
   PANEL = TILE_VECTORS * LANES,
   DEPTH = 128,  // of a panel of B, which then fits the first cache
   MOST_DEPTH_PARTS = 8,
-  MOST_DIRECT = 1 << 16,     // values in B
-  MACS_FOR_THREAD = 1 << 18  // with fewer, waking it takes longer than it saves
+  MOST_DIRECT = 1 << 16,      // values in B
+  MACS_FOR_THREAD = 1 << 18,  // with fewer, waking it takes longer than it saves
+  // The passes around a product of smaller matrices have one thread, whose cache holds them.
+  VALUES_FOR_THREADS = 1 << 15
 };
 
 // For some rows of the output, and one panel of B. That has whole vectors in each row.
@@ -244,7 +246,8 @@ static void deep_gemm(Gemm g, long parts, float *workspace, long threads) {
 void KERNEL(products)(const Products *p, float *workspace, long threads) {
   GemmShape s = p->shape;
   long macs = p->count * s.rows * s.depth * round_up(s.columns, LANES);
-  threads = max(1, min(threads, macs / MACS_FOR_THREAD));
+  long values = p->count * max(s.depth * max(s.rows, s.columns), s.rows * s.columns);
+  threads = values < VALUES_FOR_THREADS ? 1 : max(1, min(threads, macs / MACS_FOR_THREAD));
   long parts = s.depth >= 4 * DEPTH && threads <= MOST_DEPTH_PARTS ? depth_parts(p) : 0;
   if (parts) {
     deep_gemm(one_of(p, 0), parts, workspace, threads);

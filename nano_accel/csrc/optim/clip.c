@@ -4,8 +4,8 @@
 #include "arch/vector.h"
 
 enum {
-  BLOCK = 512,  // values that are summed in float32, or skipped, together
-  TASK_SIZE = 1 << 11,
+  BLOCK = 512,          // values that are summed in float32, or skipped, together
+  TASK_SIZE = 1 << 15,  // waking a thread takes as long as about so many values do
 };
 
 typedef struct {

@@ -168,6 +168,33 @@ INLINE void load_row(const void *from, long stride, long count, bool is_bytes, f
   }
 }
 
+// From an operand whose rows are neighbours in memory, as a mask's are beside NHWC images.
+static void load_transposed(const Tile *t, const void *from, const Operand *o, Register to) {
+  float columns[LANES * LANES];
+  float rows[LANES * LANES];
+  for (long top = 0; top < t->rows; top += LANES) {
+    long height = min(LANES, t->rows - top);
+    // A whole vector of bytes is read faster than a part of one.
+    long readable = t->program->space.sizes[DIMENSIONS - 1] - t->position[DIMENSIONS - 1] - top;
+    for (long left = 0; left < t->columns; left += LANES) {
+      for (long j = 0; j < LANES; j++) {
+        long index = top + (left + j) * o->column_stride;
+        vfloat column = {0};
+        if (left + j < t->columns) {
+          column = o->is_bytes
+                       ? CONVERT(load_bytes((const uint8_t *)from + index, readable), vfloat)
+                       : load_partial(from, index, height, false);
+        }
+        store_f32(columns + j * LANES, column);
+      }
+      transpose_square(columns, LANES, rows, LANES);
+      for (long i = 0; i < height; i++) {
+        store_f32(to.data + (top + i) * to.row_stride + left, load_f32(rows + i * LANES));
+      }
+    }
+  }
+}
+
 static Register load_operand(const Tile *t, Instruction in) {
   const Operand *o = t->program->operands + in.memory;
   if (is_direct(t, o)) {
@@ -177,6 +204,10 @@ static Register load_operand(const Tile *t, Instruction in) {
   long first = offset_in(t, o);
   const void *data = t->program->addresses[in.memory];
   Register r = in_storage(t, in.result, row_stride, o->column_stride);
+  if (row_stride == 1 && o->column_stride > 1 && min(t->rows, t->columns) >= LANES / 4) {
+    load_transposed(t, (const char *)data + first * (o->is_bytes ? 1 : sizeof(float)), o, r);
+    return r;
+  }
   for (long i = 0; i < rows_of(t, r); i++) {
     long index = first + i * row_stride;
     float *to = r.data + i * r.row_stride;
