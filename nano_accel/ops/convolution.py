@@ -223,7 +223,7 @@ def _key(kind: str, s: ConvShape) -> str:
     y, x = s.y, s.x
     dilated = " dilated" if max(y.dilation, x.dilation) > 1 else ""
     window = f"{y.taps}x{x.taps} by {y.stride}x{x.stride}{dilated}"
-    inputs, out = (size_class(each, 8, 32) for each in (s.in_channels, s.out_channels))
+    inputs, out = (size_class(each, 8, 32, 64) for each in (s.in_channels, s.out_channels))
     pixels = size_class(s.images * y.out_size * x.out_size, 1 << 8, 1 << 12)
     return f"{kind} {window} from {inputs} to {out} on {pixels} pixels of {_dtype(s)}"
 

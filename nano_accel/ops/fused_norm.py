@@ -72,7 +72,7 @@ local = _Local()
 
 
 def normalised(x: Expression) -> Expression:
-    return make("fma", x - load(_MEAN), load(_SCALE), load(_SHIFT))
+    return make("normalise", x, *map(load, (_MEAN, _SCALE, _SHIFT)))
 
 
 class FusedNorm(pointwise.Pointwise):
@@ -99,7 +99,7 @@ class FusedNorm(pointwise.Pointwise):
         self._form = Form(by_channel, dense_strides(by_channel, range(len(shape))))
         self._order = 0, *range(2, len(shape)), 1
         self._of_coefficients = expression.gradients(root, load(pointwise.GRAD), [_SCALE, _SHIFT])
-        self._correction = make("fma", load(norm.x) - load(_MEAN), load(_SLOPE), load(_OFFSET))
+        self._correction = make("normalise", *map(load, (norm.x, _MEAN, _SLOPE, _OFFSET)))
 
     def forward(self, operands: Sequence[Tensor], rows: LiveRows | None, keeps: bool) -> Forward:
         norm, (images, _, channels, _) = self.norm, self._sizes

@@ -54,7 +54,7 @@ class Program:
         self.needs_whole_rows = any(root.needs_whole_rows for root in roots)
         self._sums = len(sums)
         self._code, self._registers = _assembled(self._steps(parts, stores, sums))
-        self._tables = functools.lru_cache(maxsize=256)(self._make_tables)
+        self._tables = functools.lru_cache(maxsize=2048)(self._make_tables)
 
     def run(
         self, shape: Sizes, order: Sizes, operands: Mapping[int, Operand], rows: LiveRows | None

@@ -24,8 +24,9 @@ from nano_accel.system import native_library, pytree
 
 # "auto" gives up float32's digits only for this gain, and "int16" keeps them only for as much.
 _LEAST_GAIN = 1.05
-# oneDNN compiles a kernel for each new shape, and has no epilogue. Timing shows neither.
-_LEAD_OF_OURS = 1.05
+# oneDNN compiles a kernel for each new shape, has no epilogue, and is far slower on some
+# shapes than on their neighbours. Timing one layer shows none of that.
+_LEAD_OF_OURS = 1.1
 
 
 class Kernel(Automatic):

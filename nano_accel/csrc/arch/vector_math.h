@@ -101,6 +101,20 @@ INLINE vfloat vsigmoid(vfloat x) {
   return select_float(x > 0, (vfloat){0} + 1, small) / (1 + small);
 }
 
+INLINE vfloat vsilu_derivative(vfloat x) {
+  vfloat sigmoid = vsigmoid(x);
+  return sigmoid * (1 + x * (1 - sigmoid));
+}
+
+INLINE vfloat vhardswish(vfloat x) {
+  return x * (select_float(x < -3, splat(-3), select_float(x > 3, splat(3), x)) + 3) / 6;
+}
+
+// Above -3.
+INLINE vfloat vhardswish_slope(vfloat x) {
+  return select_float(x >= 3, splat(1), x * (1.0f / 3) + 0.5f);
+}
+
 // Near 0 by its series, since the quotient would lose digits there.
 INLINE vfloat vtanh(vfloat x) {
   vfloat small = vexp_nonpositive(-2 * vabs(x));

@@ -1,5 +1,6 @@
-// Goto-style GEMM in float32 or bf16: pack a block of B for the L2 cache, and stream blocks of A
-// past it. Operands are rounded as they are packed, so a float32 weight needs no bf16 copy.
+// Goto-style GEMM in float32 or bf16: pack a block of B for the L2 cache, and stream the rows of A
+// past it, from where they lie if they can be. Operands are rounded as they are packed, so a
+// float32 weight needs no bf16 copy.
 //
 // Each block of the depth is summed by one thread, and the blocks are added in order. So the number
 // of threads does not change the result.
@@ -11,6 +12,9 @@
 #include "pointwise/program.h"
 
 enum {
+  TILE_ROWS = 6,
+  TILE_VECTORS = 2 * MR / TILE_ROWS,
+  PANEL = TILE_VECTORS * LANES,
   PREFETCH_ROWS = 256,   // the last rows of A, during which the next block of B is prefetched
   PACKING_COST = 8,      // of a value, in multiply-accumulates
   SMALL_PART = 64 * 64,  // of the output: a thread with less spends much of its time on packing
@@ -75,107 +79,153 @@ INLINE vfloat load_column(Matrix m, Conversion c, long i, long count, long k, lo
   return (vfloat)(zero_extend(to_bf16(low)) | zero_extend(to_bf16(high)) << 16);
 }
 
-// Packs B, which is given transposed, into [columns / NR][KC][NR].
+// Packs B, which is given transposed, into [columns / PANEL][KC][PANEL].
 INLINE void pack_b(Matrix b, Conversion c, long columns, long depth, float *to, float *buffer) {
   long words = words_in(depth, c.to_pairs);
-  if (b.column_stride != 1) {
-    for (long w = 0; w < words; w++) {
-      for (long j = 0; j < columns; j += NR) {
-        UNROLL
-        for (int v = 0; v < NR; v += LANES) {
-          vfloat column = load_column(b, c, j + v, columns - j - v, w << c.to_pairs, depth);
-          store_f32(to + j * KC + w * NR + v, column);
-        }
+  for (long w = 0; b.column_stride != 1 && w < words; w++) {
+    for (long j = 0; j < columns; j += PANEL) {
+      UNROLL
+      for (int v = 0; v < PANEL; v += LANES) {
+        vfloat column = load_column(b, c, j + v, columns - j - v, w << c.to_pairs, depth);
+        store_f32(to + j * KC + w * PANEL + v, column);
       }
     }
-    return;
   }
-  for (long j = 0; j < columns; j += NR) {
-    for (long v = 0; v < NR; v += LANES) {
-      long count = max(0, min(LANES, columns - j - v));
-      pack_rows(submatrix(b, j + v, 0), c, count, LANES, depth, buffer);
-      for (long w = 0; w < words; w += LANES) {
-        transpose_square(buffer + w, PACKED_ROW, to + j * KC + w * NR + v, NR);
-      }
+  for (long j = 0; b.column_stride == 1 && j < columns; j += LANES) {
+    pack_rows(submatrix(b, j, 0), c, min(LANES, columns - j), LANES, depth, buffer);
+    for (long w = 0; w < words; w += LANES) {
+      transpose_square(buffer + w, PACKED_ROW, to + (j - j % PANEL) * KC + w * PANEL + j % PANEL,
+                       PANEL);
     }
   }
 }
 
-// Packs A into [MC][PACKED_ROW] if its rows are contiguous, else into [MC / MR][PACKED_ROW][MR].
+// Packs A into [MC][PACKED_ROW] if its rows are contiguous, and else into [KC][MC].
 INLINE void pack_a(Matrix a, Conversion c, long rows, long depth, float *to) {
   if (a.column_stride == 1) {
-    pack_rows(a, c, rows, round_up(rows, MR), depth, to);
+    pack_rows(a, c, rows, rows, depth, to);
     return;
   }
-  for (long k = 0; k < depth; k += 1 + c.to_pairs, to += MR) {
-    float words[MC];
+  for (long k = 0; k < depth; k += 1 + c.to_pairs, to += MC) {
     UNROLL
     for (int i = 0; i < MC; i += LANES) {
-      store_f32(words + i, load_column(a, c, i, rows - i, k, depth));
-    }
-    UNROLL
-    for (int i = 0; i < MC; i += MR) {
-      memcpy(to + i * PACKED_ROW, words + i, MR * sizeof(float));
+      store_f32(to + i, load_column(a, c, i, rows - i, k, depth));
     }
   }
 }
 
-// The packed operands of one register tile.
+// Whether its rows are whole words already.
+INLINE bool is_read_in_place(Matrix a, long depth, bool pairs) {
+  bool is_even = (depth | a.row_stride | (intptr_t)a.data / 2) % 2 == 0;
+  return a.column_stride == 1 && (a.bf16 ? is_even : !pairs);
+}
+
+// A row of register tiles. Past the last row of A, it repeats that and stores nothing.
 typedef struct {
-  const float *a;
-  const float *b;
+  const float *a[TILE_ROWS];
+  const float *addend[TILE_ROWS];  // null if there is none
+  void *out[TILE_ROWS];
+  long rows;
   long words;
   bool a_is_row_major;
   bool bf16_pairs;
-} Tile;
+  bool out_bf16;
+} Tiles;
 
-INLINE void tile_as(const Tile *t, const Matrix *addend, const Matrix *out, Prefetch *prefetch,
-                    bool pairs, bool out_bf16) {
-  Epilogue to = {addend->data, addend->row_stride, (void *)out->data, out->row_stride, out_bf16};
-  Operands in = {.a = t->a,
-                 .b = {t->b, t->b + LANES},
-                 .b_stride = NR,
-                 .depth = t->words,
-                 .bf16_pairs = pairs,
-                 .prefetch = prefetch};
-  if (t->a_is_row_major) {
-    in.a_row_stride = PACKED_ROW;
-    in.a_depth_stride = 1;
-    microkernel(in, MR, 2, to);
-  } else {
-    in.a_row_stride = 1;
-    in.a_depth_stride = MR;
-    microkernel(in, MR, 2, to);
+INLINE void add_word(const float *const *a, long at, const float *b, int vectors, bool pairs,
+                     vfloat sums[TILE_ROWS][TILE_VECTORS]) {
+  vfloat row[TILE_VECTORS];
+  UNROLL
+  for (int v = 0; v < vectors; v++) {
+    row[v] = load_f32(b + v * LANES);
   }
-}
-
-NOINLINE void full_tile(const Tile *t, const Matrix *addend, const Matrix *out,
-                        Prefetch *prefetch) {
-  Prefetch own = *prefetch;  // a copy stays in registers
-  if (!t->bf16_pairs) {
-    tile_as(t, addend, out, &own, false, false);
-  } else if (out->bf16) {
-    tile_as(t, addend, out, &own, true, true);
-  } else {
-    tile_as(t, addend, out, &own, true, false);
-  }
-  *prefetch = own;
-}
-
-// Only `rows` x `columns` of this tile exist, or its rows have gaps between them.
-INLINE void edge_tile(const Tile *t, Matrix addend, Matrix out, long rows, long columns,
-                      Prefetch *prefetch) {
-  float sums[MR * NR];
-  Matrix buffer = row_major(sums, NR, false);
-  full_tile(t, &(Matrix){0}, &buffer, prefetch);
-  for (long i = 0; i < rows; i++) {
-    for (long j = 0; j < NR; j += LANES) {
-      vfloat sum = load_f32(sums + i * NR + j);
-      if (addend.data) {
-        sum += load_partial(addend.data, row_offset(addend, i) + j, columns - j, false);
-      }
-      store_partial((void *)out.data, row_offset(out, i) + j, sum, columns - j, out.bf16);
+  UNROLL
+  for (int i = 0; i < TILE_ROWS; i++) {
+    float value = a[i][at];
+    uint32_t pair = *(const uint32_t __attribute__((may_alias)) *)(a[i] + at);
+    UNROLL
+    for (int v = 0; v < vectors; v++) {
+      vfloat sum = pairs ? dot_bf16_pairs(sums[i][v], pair, row[v])
+                         : multiply_add(sums[i][v], value, row[v]);
+      KEEP_IN_REGISTER(sum);
+      sums[i][v] = sum;
     }
+  }
+}
+
+// The last three are constants.
+INLINE void tile_as(const Tiles *t, const float *b, long left, long columns, Prefetch *shared,
+                    int vectors, bool pairs, int a_step) {
+  Prefetch prefetch = *shared;  // a copy stays in registers
+  vfloat sums[TILE_ROWS][TILE_VECTORS];
+  const float *a[TILE_ROWS];
+  bool out_bf16 = pairs && t->out_bf16;
+  UNROLL
+  for (int i = 0; i < TILE_ROWS; i++) {
+    a[i] = a_step == 1 ? t->a[i] : t->a[0] + i;
+    UNROLL
+    for (int v = 0; v < vectors; v++) {
+      __builtin_prefetch(element(t->out[i], left + v * LANES, out_bf16), 1);
+      sums[i][v] = (vfloat){0};
+    }
+  }
+  long at = 0;
+  for (long rounds = t->words / 4; rounds; rounds--, at += 4 * a_step, b += 4 * PANEL) {
+    UNROLL
+    for (int k = 0; k < 4; k++) {
+      add_word(a, at + k * a_step, b + k * PANEL, vectors, pairs, sums);
+      if (k % 2 == 0) {
+        prefetch_next_line(&prefetch);
+      }
+    }
+    OPAQUE(at);
+  }
+  for (long k = t->words % 4; k; k--, at += a_step, b += PANEL) {
+    add_word(a, at, b, vectors, pairs, sums);
+  }
+  *shared = prefetch;
+  UNROLL
+  for (int i = 0; i < TILE_ROWS; i++) {
+    const float *addend = t->addend[i];
+    void *out = t->out[i];
+    bool exists = i < t->rows;
+    UNROLL
+    for (int v = 0; v < vectors && exists; v++) {
+      long count = v + 1 < vectors ? LANES : columns - v * LANES;
+      vfloat sum = sums[i][v];
+      if (addend) {
+        sum += load_partial(addend, left + v * LANES, count, false);
+      }
+      store_partial(out, left + v * LANES, sum, count, out_bf16);
+    }
+  }
+}
+
+INLINE void tile_of(const Tiles *t, const float *b, long left, long columns, Prefetch *prefetch,
+                    int vectors) {
+  if (t->bf16_pairs && t->a_is_row_major) {
+    tile_as(t, b, left, columns, prefetch, vectors, true, 1);
+  } else if (t->bf16_pairs) {
+    tile_as(t, b, left, columns, prefetch, vectors, true, MC);
+  } else if (t->a_is_row_major) {
+    tile_as(t, b, left, columns, prefetch, vectors, false, 1);
+  } else {
+    tile_as(t, b, left, columns, prefetch, vectors, false, MC);
+  }
+}
+
+// Of so many columns from `left` on, which are at most a panel's.
+NOINLINE void multiply_tile(const Tiles *t, const float *b, long left, long columns,
+                            Prefetch *prefetch) {
+  long vectors = ceil_div(columns, LANES);
+  if (vectors == TILE_VECTORS) {
+    tile_of(t, b, left, columns, prefetch, TILE_VECTORS);
+  } else if (vectors == 1) {
+    tile_of(t, b, left, columns, prefetch, 1);
+  } else if (TILE_VECTORS > 2 && vectors == 2) {
+    tile_of(t, b, left, columns, prefetch, 2);
+  } else if (TILE_VECTORS > 2) {
+    tile_of(t, b, left, columns, prefetch, TILE_VECTORS - 1);
   }
 }
 
@@ -191,16 +241,21 @@ typedef struct {
 } Block;
 
 // For one tile, and into the second cache.
-INLINE void prefetch_touched(const OnComplete *done, Matrix out) {
+INLINE void prefetch_touched(const OnComplete *done, const Tiles *t, long left) {
   for (long n = 0; n < done->touched; n++) {
-    const float *first =
-        (const float *)((const char *)without_index(out).data + done->distances[n]);
     UNROLL
-    for (int i = 0; i < MR; i++) {
-      __builtin_prefetch(first + i * out.row_stride, 0, 2);
-      __builtin_prefetch(first + i * out.row_stride + NR - 1, 0, 2);
+    for (int i = 0; i < TILE_ROWS; i++) {
+      const float *row = (const float *)((const char *)t->out[i] + done->distances[n]) + left;
+      UNROLL
+      for (int j = 0; j < PANEL; j += LINE_FLOATS) {
+        __builtin_prefetch(row + j, 0, 2);
+      }
     }
   }
+}
+
+INLINE void *row_of(Matrix m, long row) {
+  return m.data ? element(m.data, row_offset(m, row) + column_offset(m, 0), m.bf16) : NULL;
 }
 
 // Multiplies the MC rows of A with this index. It prefetches `next_a`, and then `next_b`.
@@ -211,31 +266,26 @@ static void macrokernel(const Block *shared, long index, long thread, float *pac
   long top = index * MC;
   long bottom = min(s.rows, top + MC);
   Matrix a = submatrix(block.a, top, 0);
-  WITH_CONVERSION(pack_a, a, block.bf16_pairs, bottom - top, s.depth, packed_a);
-  Tile tile = {.a = packed_a,
-               .words = words_in(s.depth, block.bf16_pairs),
-               .a_is_row_major = a.column_stride == 1,
-               .bf16_pairs = block.bf16_pairs};
-  for (long i = top; i < bottom; i += MR, tile.a += MR * PACKED_ROW) {
-    Matrix addend_rows = submatrix(block.addend, i, 0);
-    Matrix out_rows = submatrix(block.out, i, 0);
-    bool is_whole = i + MR <= s.rows && row_offset(out_rows, MR - 1) - row_offset(out_rows, 0) ==
-                                            (MR - 1) * out_rows.row_stride;
-    if (is_whole) {
-      addend_rows = without_index(addend_rows);
-      out_rows = without_index(out_rows);
+  Tiles tiles = {.words = words_in(s.depth, block.bf16_pairs),
+                 .a_is_row_major = a.column_stride == 1,
+                 .bf16_pairs = block.bf16_pairs,
+                 .out_bf16 = block.out.bf16};
+  if (!is_read_in_place(a, s.depth, block.bf16_pairs)) {
+    WITH_CONVERSION(pack_a, a, block.bf16_pairs, bottom - top, s.depth, packed_a);
+    a = (Matrix){packed_a, tiles.a_is_row_major ? PACKED_ROW : 1};
+  }
+  for (long first = top; first < bottom; first += TILE_ROWS) {
+    tiles.rows = min(TILE_ROWS, bottom - first);
+    for (int i = 0; i < TILE_ROWS; i++) {
+      long row = min(first + i, bottom - 1);
+      tiles.a[i] = row_of(a, row - top);
+      tiles.addend[i] = row_of(block.addend, row);
+      tiles.out[i] = row_of(block.out, row);
     }
-    for (long j = 0; j < s.columns; j += NR) {
-      Matrix addend = submatrix(addend_rows, 0, j);
-      Matrix out = submatrix(out_rows, 0, j);
-      Prefetch *prefetch = next_a.rows || s.rows - i > PREFETCH_ROWS ? &next_a : next_b;
-      tile.b = block.packed_b + j * KC;
-      prefetch_touched(&block.on_complete, out);
-      if (is_whole && j + NR <= s.columns) {
-        full_tile(&tile, &addend, &out, prefetch);
-      } else {
-        edge_tile(&tile, addend, out, min(MR, s.rows - i), s.columns - j, prefetch);
-      }
+    for (long j = 0; j < s.columns; j += PANEL) {
+      Prefetch *prefetch = next_a.rows || s.rows - first > PREFETCH_ROWS ? &next_a : next_b;
+      prefetch_touched(&block.on_complete, &tiles, j);
+      multiply_tile(&tiles, block.packed_b + j * KC, j, min(PANEL, s.columns - j), prefetch);
     }
   }
   OnComplete done = block.on_complete;
@@ -277,11 +327,13 @@ INLINE Prefetch prefetch_b(const Gemm *g, long k, long j, long depth, long colum
 static void blocked_gemm(Gemm g, long thread, float *workspace, Prefetch next, Block *last,
                          TaskQueue *queue) {
   GemmShape s = g.shape;
-  long column_blocks = ceil_div(s.columns, NC);
+  // Narrower blocks leave the cache room for the next one, but A is read or packed more often.
+  bool is_narrow = is_read_in_place(g.a, s.depth, g.bf16_pairs) || s.columns <= NC;
+  long column_blocks = ceil_div(s.columns, NC >> is_narrow);
   long depth_blocks = depth_blocks_of(s, g.bf16_pairs);
   float *packed_a = workspace + KC * NC;
   for (long jb = 0; jb < column_blocks; jb++) {
-    Range j = split_aligned(s.columns, NR, jb, column_blocks);
+    Range j = split_aligned(s.columns, PANEL, jb, column_blocks);
     for (long kb = 0; kb < depth_blocks; kb++) {
       Range k = depth_block(s, kb, depth_blocks);
       bool ends_sum = kb + 1 == depth_blocks;

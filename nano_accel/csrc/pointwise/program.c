@@ -8,7 +8,7 @@
 
 enum {
   DIMENSIONS = 4,
-  TILE = 768,  // floats in a register, unless a whole row is longer
+  TILE = 1536,  // floats in a register, unless a whole row is longer
   TILE_WIDTH = 256,
   SUMMED_TILE_WIDTH = 96,  // a taller tile goes to float64 less often
   TASK_SIZE = 1 << 13,
@@ -26,6 +26,8 @@ enum {
   X(div, 2, a / b)                                                                        \
   X(fma, 3, a * b + c)                                                                    \
   X(mul_add, 3, (a * b - low) + c)                                                        \
+  X(sub_mul, 3, (a - b) * c)                                                              \
+  X(normalise, 4, (a - b) * c + d)                                                        \
   X(divide, 1, a / low)                                                                   \
   X(scale, 1, a * low)                                                                    \
   X(shift, 1, a + low)                                                                    \
@@ -37,6 +39,10 @@ enum {
   X(erf, 1, verf(a))                                                                      \
   X(gelu, 1, vgelu(a))                                                                    \
   X(gelu_backward, 2, vgelu_derivative(a) * b)                                            \
+  X(silu, 1, a * vsigmoid(a))                                                             \
+  X(silu_backward, 2, vsilu_derivative(a) * b)                                            \
+  X(hardswish, 1, vhardswish(a))                                                          \
+  X(hardswish_backward, 2, select_float(a <= -3, (vfloat){0}, vhardswish_slope(a) * b))   \
   X(clamp, 1, select_float(a < low, low, select_float(a > high, high, a)))                \
   X(above, 2, select_float(a <= low, (vfloat){0}, b))                                     \
   X(between, 2, (vfloat)((vint)b & ~(is_nan(a) | (a <= low) | (a >= high))))              \
@@ -123,6 +129,13 @@ INLINE bool is_direct(const Tile *t, const Operand *o) {
   return o->column_stride == 1 && !o->is_bytes && t->columns == t->width;
 }
 
+// Whether a row's last vector ends before the next row does. No result depends on its other lanes.
+INLINE bool may_read_on(const Tile *t, const Operand *o) {
+  long rows_left = t->program->space.sizes[DIMENSIONS - 1] - t->position[DIMENSIONS - 1] - t->rows;
+  return o->column_stride == 1 && !o->is_bytes &&
+         rows_left * o->strides[DIMENSIONS - 1] >= t->width - t->columns;
+}
+
 INLINE Register in_memory(const Tile *t, long operand) {
   const Operand *o = t->program->operands + operand;
   float *data = (float *)t->program->addresses[operand] + offset_in(t, o);
@@ -197,7 +210,7 @@ static void load_transposed(const Tile *t, const void *from, const Operand *o, R
 
 static Register load_operand(const Tile *t, Instruction in) {
   const Operand *o = t->program->operands + in.memory;
-  if (is_direct(t, o)) {
+  if (is_direct(t, o) || may_read_on(t, o)) {
     return in_memory(t, in.memory);
   }
   long row_stride = o->strides[DIMENSIONS - 1];

@@ -73,7 +73,7 @@ _EXPRESSIONS: dict[str, Any] = {
     "reciprocal": lambda input: 1 / input,
     **{n: functools.partial(make, n) for n in ("sqrt", "exp", "tanh", "sigmoid", "erf")},
     "gelu": _gelu,
-    "silu": lambda input: input * make("sigmoid", input),
+    "silu": lambda input: make("silu", input),
     "masked_fill": lambda input, mask, value: where(mask, value, input),
     "abs": [lambda input: make("abs", input)],
     "relu": [lambda input: make("relu", input, high=math.inf)],
@@ -82,7 +82,7 @@ _EXPRESSIONS: dict[str, Any] = {
     "clamp clip": [functools.partial(_clamp, each) for each in ("clamp", "open_clamp")],
     "leaky_relu": [lambda input, negative_slope=0.01: where(input, input, input * negative_slope)],
     "hardsigmoid": [lambda input: _ramp(input) / 6],
-    "hardswish": [lambda input: input * _ramp(input) / 6],
+    "hardswish": [lambda input: make("hardswish", input)],
     "log log1p sin cos elu selu celu mish softplus logsigmoid maximum minimum lerp addcmul": None,
 }
 

@@ -83,11 +83,6 @@ def _gelu(operation: str, *terms: Expression, approximate: str = "none") -> Expr
     return make(operation, *terms[::-1])
 
 
-def _silu_backward(grad: Expression, x: Expression) -> Expression:
-    gate = make("sigmoid", x)
-    return grad * gate * (1.0 + x * (1.0 - gate))
-
-
 _AS_IN_C = "abs cos erf exp expm1 log log1p maximum minimum sigmoid sin sqrt tanh"
 # With expressions for tensors.
 EXPRESSIONS: dict[str, Callable[..., Any]] = {
@@ -116,13 +111,13 @@ EXPRESSIONS: dict[str, Callable[..., Any]] = {
     "addcdiv": lambda x, a, b, value=1: x + a * value / b,
     "relu": lambda x: clamp(x, 0.0),
     "leaky_relu": lambda x, slope=0.01: where(x, x, x * slope),
-    "silu": lambda x: x * make("sigmoid", x),
+    "silu": lambda x: make("silu", x),
     "gelu": functools.partial(_gelu, "gelu"),
     "threshold_backward": lambda grad, x, threshold: make("above", x, grad, low=threshold),
     "leaky_relu_backward": lambda grad, x, slope, _: where(x, grad, grad * slope),
     "tanh_backward": lambda grad, y: grad * make("fma", -y, y, 1.0),
     "sigmoid_backward": lambda grad, y: grad * (1.0 - y) * y,
-    "silu_backward": _silu_backward,
+    "silu_backward": lambda grad, x: make("silu_backward", x, grad),
     "gelu_backward": functools.partial(_gelu, "gelu_backward"),
     "eq": if_equal,
     "ne": lambda a, b: if_equal(a, b, 0.0, 1.0),
