@@ -79,7 +79,7 @@ class Demand:
         return {node for node in self.partly_read if node.call and not self._shows_elsewhere(node)}
 
     def _shows_elsewhere(self, node: Node) -> bool:
-        if node.kind in ("copy", "detach", "reshape", "strided"):
+        if node.kind in ("cast", "copy", "detach", "reshape", "strided"):
             return node.inputs[0] in self.partly_read
         rows = self.rows.get(node)
         return rows is not None and any(
@@ -102,7 +102,7 @@ class Demand:
             return [rows, keys, keys, *others[3:]]
         if rows is None:
             return [*others]
-        if kind in ("copy", "detach", "linear"):
+        if kind in ("cast", "copy", "detach", "linear"):
             return [rows, *others[1:]]
         if kind == "reshape":
             return [self._once(_through_reshape, node, rows)]

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from nano_accel.graph import cache, deferred, finiteness, remainder
@@ -100,6 +101,7 @@ class Model:
         self._engine.timed("forward", self._compute, recording, is_last)
 
     def _compute(self, recording: Recording, is_last: bool) -> None:
+        torch.set_autocast_enabled("cpu", False)  # until the recording restores the thread's state
         visible = recording.visible()
         if recording.progress is None:
             plan = self._engine.cache.plan(recording.entries, visible)

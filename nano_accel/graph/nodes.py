@@ -14,6 +14,8 @@ from nano_accel.system.topological import postorder
 
 # In `Call.saves`.
 OUTPUT = -1
+# The kinds of call that autocast runs in bf16.
+PRODUCTS = "linear", "matmul", "convolution", "attention"
 
 
 class Meta(NamedTuple):
@@ -53,6 +55,8 @@ class Call:
     # Of a call that stands for several: what it saves itself. `saves` is what those would save.
     needs: Collection[int] = ()
     is_view: bool = False
+    # Whether it multiplies, and the plain call would do so in bf16.
+    is_lowered: bool = False
 
 
 class Input(NamedTuple):
@@ -171,4 +175,7 @@ def merged(root: Node, operands: Sequence[Node], kind: str, name: str, **options
         return values[-1]
 
     saves = [place for place, each in enumerate(operands) if each.base in saved]
-    return Call(kind, name, root.meta, replay, options, saves + [OUTPUT] * (root in saved))
+    call = Call(kind, name, root.meta, replay, options, saves + [OUTPUT] * (root in saved))
+    products = {node.call.is_lowered for node in inner if node.call and node.kind in PRODUCTS}
+    call.is_lowered = products == {True}
+    return call

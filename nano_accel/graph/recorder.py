@@ -14,7 +14,7 @@ from nano_accel.graph import deferred, effects
 from nano_accel.graph.deferred import METADATA, pending
 from nano_accel.graph.nodes import Meta
 from nano_accel.graph.recording import Owner, Recording
-from nano_accel.graph.rules import RULES, SAME, Signature, Site
+from nano_accel.graph.rules import RULES, SAME, Signature, Site, low_precision
 from nano_accel.graph.rules.signature import spelled
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, by_parts, can_replace
 from nano_accel.system import pytree, torch_private
@@ -49,7 +49,7 @@ class Signatures:
     """What the rules have said of each function, for each set of shapes and options."""
 
     rules: Mapping[object, Any] = RULES
-    # Whether calls are recorded under autocast, and with oneDNN off.
+    # Whether calls are recorded with oneDNN off.
     takes_any_backend = False
 
     def __init__(self, passes: Collection[str]) -> None:
@@ -80,7 +80,8 @@ class Signatures:
 
     def context(self, tensors: list[Any]) -> Any:
         """What else a rule's answer depends on."""
-        return torch.is_grad_enabled()
+        is_cast = torch.is_autocast_enabled("cpu")
+        return torch.is_grad_enabled(), is_cast and torch.get_autocast_dtype("cpu")
 
     def infer(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         learns = torch.is_grad_enabled()
@@ -91,7 +92,10 @@ class Signatures:
         ):
             try:
                 args, kwargs = pytree.map_tensors(_on_meta, (args, kwargs))
-                return RULES[function](Site(function, args, kwargs, self._passes), *args, **kwargs)
+                site = Site(function, args, kwargs, self._passes)
+                if low_precision.applies(site):
+                    return low_precision.by_rule(RULES[function], site)
+                return RULES[function](site, *args, **kwargs)
             except Exception:
                 return None
 
@@ -198,9 +202,7 @@ class Recorder:
                     return self._deferred(function, args, kwargs)
         if not (continues or first.starts or self._is_replay) or not can_replace():
             return None
-        if not self._signatures.takes_any_backend and (
-            torch.is_autocast_enabled("cpu") or not flags.onednn
-        ):
+        if not (flags.onednn or self._signatures.takes_any_backend):
             return None
         if recording is None:
             recording = Recording(self._owner, not self._is_replay, self.is_on_every_rank)

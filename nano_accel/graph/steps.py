@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
@@ -10,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nano_accel.graph.nodes import Node
-from nano_accel.ops import convolution, layouts, linear
+from nano_accel.graph.nodes import Call, Node
+from nano_accel.ops import arithmetic, convolution, layouts, linear
 from nano_accel.ops.candidates import Candidates
 from nano_accel.ops.cross_entropy import CrossEntropy
 from nano_accel.ops.epilogue import Epilogue
@@ -46,8 +47,12 @@ Step = Callable[..., Tensor]
 
 def step_for(node: Node) -> Step | None:
     """It takes a context, the live rows, and the operands. None leaves the node to `call.plain`."""
-    call = node.call
-    assert call is not None
+    assert node.call is not None
+    step = _own_step(node, node.call)
+    return functools.partial(arithmetic.lowered, step) if step and node.call.is_lowered else step
+
+
+def _own_step(node: Node, call: Call) -> Step | None:
     if call.kind == "fused":
         return _fused(node, call.options["kernel"], call.options["operator"])
     if call.kind == "cross_entropy":
@@ -103,7 +108,7 @@ def _linear(
     if user is not None and context.rows.get(user) is rows:
         others = {n: context.values[each] for n, each in enumerate(user.inputs) if n != place}
         epilogue = Epilogue(user.options["kernel"], place, others, rows)
-    if rows is None or min(weight.shape) < 2:
+    if (rows is None and not layouts.is_bf16(weight)) or min(weight.shape) < 2:
         output = context.fastest("matmul", linear.candidates_with(epilogue, x, weight, bias))
     else:
         x = flat = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
@@ -112,7 +117,8 @@ def _linear(
         found = context.fastest(
             "matmul", linear.candidates_for_rows(epilogue, x, weight, bias, rows)
         )
-        assert found is not None
+        if found is None:
+            return node.call.plain(x, matrix, bias).view(node.meta.shape)  # type: ignore[union-attr]
         if node.inputs[0].base.is_held:
             layouts.following(found, flat, x)
         output = torch_private.unsafe_view(found, node.meta.shape)
@@ -137,21 +143,28 @@ def _convolution(
     x, weight = as_2d(x), as_2d(filters)
     if x.shape[1] == 1:  # only its strides tell PyTorch that the result is to be NHWC
         x = x.squeeze(1).unsqueeze(-1).movedim(-1, 1)
-    if options["transposed"]:
-        candidates = convolution.transposed_candidates(x, weight, bias, **settings)
-    else:
-        candidates = convolution.candidates(x, weight, bias, **settings, margins=margins)
-    output = context.fastest("convolution", candidates)
-    if output is None:
-        plain = F.conv_transpose2d if options["transposed"] else F.conv2d
-        weight = layouts.with_contiguous_gradient(weight)
-        output = plain(F.pad(x, margins) if margins else x, weight, bias, **settings)
+    with _autocast_for(x):
+        if options["transposed"]:
+            candidates = convolution.transposed_candidates(x, weight, bias, **settings)
+        else:
+            candidates = convolution.candidates(x, weight, bias, **settings, margins=margins)
+        output = context.fastest("convolution", candidates)
+        if output is None:
+            plain = F.conv_transpose2d if options["transposed"] else F.conv2d
+            weight = layouts.with_contiguous_gradient(weight)
+            output = plain(F.pad(x, margins) if margins else x, weight, bias, **settings)
     context.note("channels_last")
     if node.inputs[0].base.is_held:
         layouts.following(output, source, copy)
     if node.inputs[1].is_held:
         layouts.follow_view(output, filters, weight, as_2d)
     return output.squeeze(2) if is_flat else output
+
+
+def _autocast_for(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    if layouts.is_bf16(x):
+        return torch.autocast("cpu", torch.bfloat16, cache_enabled=False)
+    return contextlib.nullcontext()
 
 
 def _pooling(node: Node, context: Context, rows: Any, x: Tensor) -> Tensor:

@@ -131,6 +131,7 @@ _DERIVATIVES: dict[str, Callable[..., tuple[Expression | None, ...]]] = {
     "divide": lambda y, g, a: (g / y.low,),
     "normalise": lambda y, g, a, b, c, d: (g * c, -(g * c), make("sub_mul", a, b, g), g),
     "shift": lambda y, g, a: (g,),
+    "round_to_bf16": lambda y, g, a: (make("round_to_bf16", g),),
     "abs": lambda y, g, a: (g * (where(a, 1.0, 0.0) - where(-a, 1.0, 0.0)),),
     "sqrt": lambda y, g, a: (g / (y * 2.0),),
     "exp": lambda y, g, a: (g * y,),

@@ -5,6 +5,7 @@ An implementation in one of them has a name that begins with the arithmetic's.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -20,10 +21,32 @@ INT16, BF16 = "int16", "bf16"
 _FAST_IN_INT16 = "avx2", "avx_vnni", "avx512_vnni", "avx512_bf16"
 
 
+class _Local(threading.local):
+    is_lowered = False
+
+
+_local = _Local()
+
+
 def allowed() -> tuple[str, ...]:
-    """Those that `precision` allows in this thread's call."""
+    """Those that this thread's next product may use."""
+    if _local.is_lowered:
+        return fast_here()
     hooks = seats.local.seat.hooks
     return () if hooks is None else hooks.arithmetics
+
+
+def lowered(step: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """Runs a step of the graph that stands for a product in bf16, so any arithmetic will do."""
+    try:
+        _local.is_lowered = True
+        return step(*arguments)
+    finally:
+        _local.is_lowered = False
+
+
+def is_lowered() -> bool:
+    return _local.is_lowered
 
 
 def run_fastest(operator: str, candidates: Candidates) -> Any:

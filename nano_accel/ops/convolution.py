@@ -213,8 +213,10 @@ def _algorithms(s: ConvShape, groups: int) -> dict[str, Algorithm]:
 
 
 def _coarse_gemms(s: ConvShape) -> dict[str, Transposable]:
-    if s.bf16 or not (arithmetic.allowed() and CoarseGemm.fits(s)):
+    if not CoarseGemm.fits(s):
         return {}
+    if s.bf16:
+        return {"GEMM": CoarseGemm(gemm.multiply)}
     return {name: CoarseGemm(each) for name, each in gemm.coarse().items()}
 
 

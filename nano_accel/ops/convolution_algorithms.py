@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nano_accel.ops import frozen, gemm, layouts
+from nano_accel.ops import frozen, layouts
 from nano_accel.system import native_library
 
 # Of the sums that im2col's threads keep by themselves: a weight gradient each, or an image's.
@@ -294,9 +294,9 @@ class Im2col:
 
 
 class CoarseGemm:
-    """One GEMM over all the windows, in a coarse arithmetic. A 1x1 filter's need no copy."""
+    """One GEMM over all the windows, in bf16 or int16. A 1x1 filter's need no copy."""
 
-    def __init__(self, multiply: gemm.Coarse) -> None:
+    def __init__(self, multiply: Callable[..., Tensor]) -> None:
         self._multiply = multiply
 
     @staticmethod
@@ -307,13 +307,14 @@ class CoarseGemm:
         return min(s.in_channels, s.out_channels) >= _NARROWEST_TO_COPY and floats <= _MOST_FLOATS
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, s: ConvShape) -> Tensor:
-        y = self._multiply(_im2col(x, s), _by_pixel(weight, len(weight)).t(), bias)
+        y = self._multiply(_im2col(x, s), _by_pixel(weight, len(weight)).t(), bias, x.dtype)
         # Detached, because autograd forbids in-place changes to a view made in here.
         return _as_images(y, s.output).detach()
 
     def transposed(self, grad: Tensor, weight: Tensor, bias: Tensor | None, s: ConvShape) -> Tensor:
         rows = _by_pixel(grad, grad.numel() // s.out_channels)
-        x = _col2im(self._multiply(rows, _by_pixel(weight, len(weight)), None), s).detach()
+        x = self._multiply(rows, _by_pixel(weight, len(weight)), None, grad.dtype)
+        x = _col2im(x, s).detach()
         return x if bias is None else x.add_(bias[:, None, None])
 
     def backward(
@@ -323,7 +324,7 @@ class CoarseGemm:
         if wanted[0]:
             grad_x = self.transposed(grad, weight, None, s)
         if wanted[1]:
-            sums = self._multiply(rows.t(), _im2col(x, s), None)
+            sums = self._multiply(rows.t(), _im2col(x, s), None, torch.float32)
             grad_weight = sums.view(weight.shape) if s.taps == 1 else _as_images(sums, weight.shape)
             grad_weight = grad_weight.contiguous() if weight.is_contiguous() else grad_weight
         return grad_x, grad_weight

@@ -108,7 +108,8 @@ class FusedNorm(pointwise.Pointwise):
         if norm.training:
             found, running = layouts.floats(images, 2, channels), (mean, variance, norm.momentum)
             own = running if batch is None else (None, None, 0.0)
-            native_library.call("norm_statistics", x, self._group_size, found, own, self._sizes)
+            sizes = *self._sizes[:3], layouts.is_bf16(operands[norm.x])
+            native_library.call("norm_statistics", x, self._group_size, found, own, sizes)
             if batch is not None:
                 found[0], count = batch.moments(found[0], self._sizes[1], *running)
             mean, variance = found, found[0, 1]
@@ -140,7 +141,7 @@ class FusedNorm(pointwise.Pointwise):
             corrections = layouts.floats(2, images, channels)
             weight = None if norm.weight is None else operands[norm.weight]
             # With one pixel nothing is summed, and one may be the gradient itself, in any layout.
-            dense = sums[_SCALE].contiguous(), sums[_SHIFT].contiguous()
+            dense = layouts.as_floats(sums[_SCALE]), layouts.as_floats(sums[_SHIFT])
             given = variance, 2 * channels, weight, norm.eps, *dense
             native_library.call(
                 "norm_corrections", *given, self._group_size, *found, corrections, self._sizes

@@ -219,18 +219,25 @@ def _linear(
 
 
 def candidates_for_rows(
-    epilogue: Epilogue | None, x: Tensor, weight: Tensor, bias: Any, rows: LiveRows
+    epilogue: Epilogue | None, x: Tensor, weight: Tensor, bias: Any, rows: LiveRows | None
 ) -> Candidates:
-    """A float32 layer on some rows of a contiguous matrix. The others become zeros."""
+    """A layer on all or some rows of a contiguous float32 matrix. The others become zeros.
+
+    The weight may be bf16, which our GEMM widens as it packs it.
+    """
 
     def ours(multiply: Implementation, *operands: Any) -> Tensor:
         return _followed(epilogue, _Linear.apply((multiply, epilogue), x.dtype, *operands, rows))
 
     products: dict[str, Implementation] = {"GEMM": gemm.multiply}
-    if rows.count * weight.numel() >= _FEWEST_MACS and min(rows.count, *weight.shape) >= _NARROWEST:
+    count = len(x) if rows is None else rows.count
+    if count * weight.numel() >= _FEWEST_MACS and min(count, *weight.shape) >= _NARROWEST:
         products |= gemm.coarse()
+    key = f"{_key(weight, count)} listed rows"
+    if layouts.is_bf16(weight):
+        key += " with a bf16 weight"
+        products.pop(arithmetic.INT16, None)
     implementations = {name: functools.partial(ours, each) for name, each in products.items()}
-    key = f"{_key(weight, rows.count)} listed rows"
     return Candidates(key, (x, weight, bias), implementations, _NATIVE, rows=rows)
 
 
@@ -273,7 +280,7 @@ class _Linear(torch.autograd.Function):
         multiply = ctx.multiply if layouts.can_take(grad) else _differentiable
         x = None if x is None else gemm.rows_of(x)
         grad_x = grad_weight = rows = None
-        is_float32 = grad.dtype is dtypes[0] is dtypes[1] is torch.float32
+        is_float32 = grad.dtype is dtypes[0] is torch.float32
         if is_float32 and multiply is not _differentiable and native_library.loaded():
             live = current(ctx.live)
             rows = gemm.nonzero_rows(grad, x, None if live is None else live.index)
@@ -285,7 +292,7 @@ class _Linear(torch.autograd.Function):
         if x is not None:
             left, right = (x.to(grad.dtype), grad) if ctx.transposed[1] else (grad, x)
             if rows is None:
-                grad_weight = multiply(left.t(), right, None, dtypes[1])
+                grad_weight = multiply(left.t(), right, None, dtypes[not is_float32])
             else:
                 grad_weight = transposed_on_rows(left, right, rows)
             grad_weight = grad_weight.t() if ctx.transposed[1] else grad_weight

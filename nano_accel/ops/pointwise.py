@@ -29,7 +29,10 @@ def output_slot(slot: int) -> int:
 
 
 class Pointwise(Kernel):
-    """`learning` has the operands that can get a gradient."""
+    """`learning` has the operands that can get a gradient. Any of them may be bf16."""
+
+    # Of the result. The arithmetic is float32's.
+    dtype = torch.float32
 
     def __init__(self, root: Expression, shape: Sizes, learning: Collection[int]) -> None:
         self.root, self.shape = root, shape
@@ -48,7 +51,7 @@ class Pointwise(Kernel):
         self, slots: dict[int, Operand], order: Sizes, rows: LiveRows | None
     ) -> Forward:
         forms = {slot: form for slot, (_, form) in slots.items()}
-        output = _new(slots, 0, _dense(self.shape, order))
+        output = _new(slots, 0, _dense(self.shape, order, self.dtype))
         self._forward.run(self.shape, order, slots, rows)
         return Forward(output, (), (order, forms))
 
@@ -123,20 +126,20 @@ def _needed(root: Expression, learning: tuple[int, ...]) -> set[int]:
 
 
 def _new(slots: dict[int, Operand], slot: int, form: Form) -> Tensor:
-    tensor = torch.empty_strided(form.shape, form.strides, dtype=torch.float32, device="cpu")
+    tensor = torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device="cpu")
     slots[output_slot(slot)] = tensor.data_ptr(), form
     return tensor
 
 
 @functools.lru_cache(maxsize=4096)
-def _dense(shape: Sizes, order: Sizes) -> Form:
-    return Form(shape, dense_strides(shape, order))
+def _dense(shape: Sizes, order: Sizes, dtype: torch.dtype = torch.float32) -> Form:
+    return Form(shape, dense_strides(shape, order), dtype)
 
 
 @functools.lru_cache(maxsize=4096)
 def _like(form: Form, order: Sizes) -> Form:
     """A gradient lies as its tensor does, so that the operator before this one finds its layout."""
-    return _dense(form.shape, order_of(form.strides) if all(form.strides) else order)
+    return _dense(form.shape, order_of(form.strides) if all(form.strides) else order, form.dtype)
 
 
 @functools.lru_cache(maxsize=4096)

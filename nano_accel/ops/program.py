@@ -33,15 +33,14 @@ class Form(NamedTuple):
 
     shape: Sizes
     strides: Sizes
-    is_bytes: bool = False
+    dtype: torch.dtype = torch.float32
 
 
 Operand = tuple[int, Form]
 
 
 def read(tensor: Tensor) -> Operand:
-    form = Form(tensor.shape, tensor.stride(), tensor.dtype is not torch.float32)
-    return torch_private.address_to_read(tensor), form
+    return torch_private.address_to_read(tensor), Form(tensor.shape, tensor.stride(), tensor.dtype)
 
 
 class Program:
@@ -115,7 +114,7 @@ class Program:
         sums += [math.prod(form.shape) for form in forms[len(sums) :]]
         if skips:
             flags = (*shape[:-1], 1)
-            forms = [*forms, Form(flags, contiguous_strides(flags), True)]
+            forms = [*forms, Form(flags, contiguous_strides(flags), torch.bool)]
             sums.append(0)
         by_operand = [broadcast_strides(form.shape, form.strides, len(shape)) for form in forms]
         dims = [(shape[dim], [strides[dim] for strides in by_operand]) for dim in order]
@@ -126,7 +125,7 @@ class Program:
         table = array.array("q")
         for place, start in zip(range(len(forms)), itertools.accumulate([0, *sums]), strict=False):
             table.extend(strides[place] for _, strides in dims)
-            table.extend((forms[place].is_bytes, sums[place], start))
+            table.extend((forms[place].dtype.itemsize, sums[place], start))
         counts = self._registers, len(forms), sum(sums), len(forms) - 1 if skips else -1
         return array.array(
             "q", [*(size for size, _ in dims), self.needs_whole_rows, *counts]

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from nano_accel.engine.job import Job
+from nano_accel.graph import deferred
 from nano_accel.hooks import backward
-from nano_accel.hooks.calls import Args, Kwargs, Proceed, may_run_again
+from nano_accel.hooks.calls import Args, Kwargs, Proceed, call_function, may_run_again
 from nano_accel.hooks.chain import Order
 from nano_accel.passes.float32_fallback import Float32Fallback
 from nano_accel.passes.float32_first import WIDER
@@ -101,7 +102,12 @@ class Autocast:
         try:
             self._fallback.is_recorded = Order.SPLIT in functions
             with functions.adding(Order.AUTOCAST, self._inside):
-                return proceed(module, args, kwargs)
+                output = proceed(module, args, kwargs)
+            if Order.GRAPH not in functions:
+                return output
+            # While they are deferred, the outputs need never be rounded.
+            widened = functools.partial(_recorded_as_float32, functions.around(call_function))
+            return pytree.map_tensors(widened, output, objects=True)
         finally:
             self._fallback.is_recorded = False
 
@@ -126,6 +132,11 @@ class Autocast:
         if self._job.hooks.calls.inside:  # autocast would mix the dtypes in PyTorch's formulas
             return _within(torch.autocast("cpu", enabled=False), proceed, request)
         return proceed(request)
+
+
+def _recorded_as_float32(run: Proceed, tensor: Tensor) -> Tensor:
+    is_ours = deferred.pending(tensor) and tensor.dtype is torch.bfloat16
+    return run(Tensor.float, (tensor,), {}) if is_ours else tensor
 
 
 def _within(context: Any, proceed: backward.Proceed, request: backward.Request) -> Any:

@@ -16,6 +16,7 @@ from nano_accel.engine.job import Job, record_failure
 from nano_accel.graph import barriers, deferred
 from nano_accel.graph.engine import Engine
 from nano_accel.graph.recorder import Recorder
+from nano_accel.graph.rules.low_precision import OUR_AUTOCAST
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, Wrapper, can_replace
 from nano_accel.hooks.chain import Order
 from nano_accel.ops import frozen
@@ -33,8 +34,8 @@ class Graph(Automatic):
     conflicts = "compile", "use_ipex"
 
     def skip_reason(self, job: Job) -> str | None:
-        if job.config.precision in (torch.float64, torch.float16, torch.bfloat16):
-            return "it is for float32"
+        if job.config.precision in (torch.float64, torch.float16):
+            return "it is for float32 and bf16"
         return native_library.why_missing()
 
     @contextlib.contextmanager
@@ -55,6 +56,8 @@ class _Host:
     def __init__(self, job: Job, patched: barriers.Barriers) -> None:
         self._job, self._calls, self._barriers = job, job.hooks.calls, patched
         self._passes = {*job.report.applied}
+        if job.config.precision is torch.bfloat16:
+            self._passes.add(OUR_AUTOCAST)
         self._no_ops = NoOpCache(self._calls)
         self._recorder: Recorder | None = None
         self.engine = Engine(self, self._passes, self._timed)
@@ -64,7 +67,7 @@ class _Host:
         self._meagre: weakref.WeakKeyDictionary[nn.Module, dict[Any, Any]] = (
             weakref.WeakKeyDictionary()
         )
-        self.reason = "no float32 model call was large enough"
+        self.reason = "no model call was large enough"
 
     def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         self._lazy.stop()
@@ -133,8 +136,10 @@ class _Host:
     def _obstacle(self, module: nn.Module) -> str | None:
         if self._calls.functions:
             return "the workers share the model's calls"
-        if torch.is_autocast_enabled("cpu") or not torch.backends.mkldnn.enabled:
-            return "autocast is on, or oneDNN is off"
+        if torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") is torch.float16:
+            return "float16 autocast is on"
+        if not torch.backends.mkldnn.enabled:
+            return "oneDNN is off"
         if not can_replace() or self._calls.is_compiled(module):
             return "the model is observed, checkpointed or compiled"
         return barriers.obstacle()

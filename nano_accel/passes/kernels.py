@@ -118,7 +118,8 @@ class _Dispatcher:
         if chosen == "PyTorch":
             return None
         self._no_ops.worked, operands = True, candidates.operands
-        if candidates.lowers and not self._casts and torch.is_autocast_enabled("cpu"):
+        is_ours = self._casts or arithmetic.is_lowered()
+        if candidates.lowers and not is_ours and torch.is_autocast_enabled("cpu"):
             # The user's own autocast keeps copies, so the originals may change before backward.
             operands = pytree.map_tensors(Tensor.bfloat16, operands)
         if candidates.is_counted:
@@ -138,7 +139,8 @@ class _Dispatcher:
         exact = [name for name in names if arithmetic.of(name) is None]
         best = [self._measured(candidates, candidates.key, exact, fastest)] if exact else []
         # Another call's thread may be computing our deferred tensors.
-        coarse = [name for name in names if arithmetic.of(name) in self._job.hooks.arithmetics]
+        allowed = arithmetic.allowed() if arithmetic.is_lowered() else self._job.hooks.arithmetics
+        coarse = [name for name in names if arithmetic.of(name) in allowed]
         names = coarse + best if self._job.config.precision == "int16" else best + coarse
         fastest = functools.partial(timer.fastest, margin=_LEAST_GAIN)
         return self._measured(candidates, f"precision of {candidates.key}", names, fastest)

@@ -59,7 +59,7 @@ class Segment:
         if not code.needs_whole_rows:
             whole = (x.strides for x in views[::-1] if x.shape == shape and all(x.strides))
             order = order_of(strides) if (strides := next(whole, None)) else order
-        forms = (Form(each.shape, each.strides, each.dtype is torch.bool) for each in views)
+        forms = (Form(each.shape, each.strides, each.dtype) for each in views)
         slots = {slot: (0, form) for slot, form in enumerate(forms)}
         instructions, length, space, operands, _ = code.call(shape, order, slots, None)
         own = self._address(instructions), length, self._address(space), self._address(operands)

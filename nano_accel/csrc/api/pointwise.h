@@ -36,7 +36,7 @@ typedef struct {
 typedef struct {
   long strides[4];
   long column_stride;
-  long is_bytes;
+  long item_bytes;  // 4 for float32, 2 for bf16, and 1 for a mask
   long sums;        // its size, if it is summed into; otherwise 0
   long sums_start;  // among all the operands' sums
 } Operand;

@@ -88,6 +88,10 @@ INLINE vushort to_bf16(vfloat value) {
 #endif
 }
 
+INLINE vfloat from_bf16(vushort value) {
+  return (vfloat)(zero_extend(value) << 16);
+}
+
 INLINE vfloat load_f32(const float *data) {
   return *(const vfloat *)data;
 }
@@ -98,7 +102,7 @@ INLINE void store_f32(float *data, vfloat value) {
 
 INLINE vfloat load(const void *data, long index, bool bf16) {
   if (bf16) {
-    return (vfloat)(zero_extend(*(const vushort *)element(data, index, true)) << 16);
+    return from_bf16(*(const vushort *)element(data, index, true));
   }
   return load_f32(element(data, index, false));
 }
@@ -131,9 +135,9 @@ INLINE vfloat load_partial(const void *data, long index, long count, bool bf16) 
     return load(data, index, bf16);
   }
 #ifdef __AVX512F__
-  if (!bf16) {
-    return _mm512_maskz_loadu_ps((1u << max(count, 0)) - 1, element(data, index, false));
-  }
+  __mmask16 lanes = (1u << max(count, 0)) - 1;
+  return bf16 ? from_bf16((vushort)_mm256_maskz_loadu_epi16(lanes, element(data, index, true)))
+              : (vfloat)_mm512_maskz_loadu_ps(lanes, element(data, index, false));
 #elif defined(__AVX2__) && LANES == 8
   if (!bf16) {
     return _mm256_maskload_ps(element(data, index, false), (__m256i)first_lanes(count));
@@ -150,13 +154,17 @@ INLINE void store_partial(void *data, long index, vfloat value, long count, bool
   if (__builtin_expect(count >= LANES, 1)) {
     store(data, index, value, bf16);
 #ifdef __AVX512F__
-  } else if (!bf16) {
+  } else if (bf16) {
+    __m256i narrow = (__m256i)to_bf16(value);
+    _mm256_mask_storeu_epi16(element(data, index, true), (1u << max(count, 0)) - 1, narrow);
+  } else {
     _mm512_mask_storeu_ps(element(data, index, false), (1u << max(count, 0)) - 1, value);
-#endif
+#else
   } else if (count > 0) {
     vfloat part;
     store(&part, 0, value, bf16);
     memcpy(element(data, index, bf16), &part, count * element_size(bf16));
+#endif
   }
 }
 

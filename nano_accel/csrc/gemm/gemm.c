@@ -28,7 +28,9 @@ typedef struct {
 
 #define WITH_CONVERSION(pack, matrix, pairs, ...)            \
   do {                                                       \
-    if (!(pairs)) {                                          \
+    if (!(pairs) && (matrix).bf16) {                         \
+      pack(matrix, (Conversion){true, false}, __VA_ARGS__);  \
+    } else if (!(pairs)) {                                   \
       pack(matrix, (Conversion){false, false}, __VA_ARGS__); \
     } else if ((matrix).bf16) {                              \
       pack(matrix, (Conversion){true, true}, __VA_ARGS__);   \
@@ -51,7 +53,7 @@ INLINE void pack_rows(Matrix m, Conversion c, long rows, long padded_rows, long 
       if (c.to_pairs) {
         *(vushort *)element(to, k, true) = load_as_bf16(m.data, row + k, c.from_bf16);
       } else {
-        store_f32(to + k, load(m.data, row + k, false));
+        store_f32(to + k, load(m.data, row + k, c.from_bf16));
       }
     }
     if (k < depth) {
@@ -66,7 +68,7 @@ INLINE vfloat load_column(Matrix m, Conversion c, long i, long count, long k, lo
   long first = column_offset(m, k) + i;
   __builtin_prefetch(element(m.data, first + 8 * m.column_stride, c.from_bf16));
   if (!c.to_pairs) {
-    return load_partial(m.data, first, count, false);
+    return load_partial(m.data, first, count, c.from_bf16);
   }
   long second = column_offset(m, min(k + 1, depth - 1)) + i;
   __builtin_prefetch(element(m.data, second + 8 * m.column_stride, c.from_bf16));
@@ -585,7 +587,8 @@ static OnComplete with_epilogue(const ProgramEpilogue *e, const float *out, long
   for (long n = 0; n < e->call.space->operands && done.touched < MOST_TOUCHED; n++) {
     Operand o = e->call.operands[n];
     long distance = (intptr_t)e->call.addresses[n] - (intptr_t)out;
-    if (distance && !o.is_bytes && o.column_stride == 1 && o.strides[3] == columns) {
+    if (distance && o.item_bytes == sizeof(float) && o.column_stride == 1 &&
+        o.strides[3] == columns) {
       done.distances[done.touched++] = distance;
     }
   }

@@ -31,6 +31,7 @@ enum {
   X(divide, 1, a / low)                                                                   \
   X(scale, 1, a * low)                                                                    \
   X(shift, 1, a + low)                                                                    \
+  X(round_to_bf16, 1, from_bf16(to_bf16(a)))                                              \
   X(abs, 1, vabs(a))                                                                      \
   X(sqrt, 1, vsqrt(a))                                                                    \
   X(exp, 1, vexp(a))                                                                      \
@@ -125,15 +126,18 @@ INLINE long offset_in(const Tile *t, const Operand *o) {
   return offset;
 }
 
+INLINE bool has_float_rows(const Operand *o) {
+  return o->column_stride == 1 && o->item_bytes == sizeof(float);
+}
+
 INLINE bool is_direct(const Tile *t, const Operand *o) {
-  return o->column_stride == 1 && !o->is_bytes && t->columns == t->width;
+  return has_float_rows(o) && t->columns == t->width;
 }
 
 // Whether a row's last vector ends before the next row does. No result depends on its other lanes.
 INLINE bool may_read_on(const Tile *t, const Operand *o) {
   long rows_left = t->program->space.sizes[DIMENSIONS - 1] - t->position[DIMENSIONS - 1] - t->rows;
-  return o->column_stride == 1 && !o->is_bytes &&
-         rows_left * o->strides[DIMENSIONS - 1] >= t->width - t->columns;
+  return has_float_rows(o) && rows_left * o->strides[DIMENSIONS - 1] >= t->width - t->columns;
 }
 
 INLINE Register in_memory(const Tile *t, long operand) {
@@ -160,23 +164,40 @@ INLINE float value_at(Register r, long row, long column) {
   return r.data[row * r.row_stride + (r.step ? column : 0)];
 }
 
-INLINE void load_row(const void *from, long stride, long count, bool is_bytes, float *to) {
-  const uint8_t *bytes = from;
-  const float *floats = from;
-  if (stride == 0) {
-    store_f32(to, splat(is_bytes ? *bytes : *floats));
-  } else if (stride == 1) {
-    for (long j = 0; j < count; j += LANES) {
-      if (is_bytes) {
-        store_f32(to + j, CONVERT(load_bytes(bytes + j, count - j), vfloat));
-      } else {
-        store_f32(to + j, load_partial(floats, j, count - j, false));
+INLINE vfloat load_items(const void *from, long index, long count, long item_bytes) {
+  if (item_bytes == 1) {
+    return CONVERT(load_bytes((const uint8_t *)from + index, count), vfloat);
+  }
+  return load_partial(from, index, count, item_bytes == 2);
+}
+
+INLINE float load_item(const void *from, long index, long item_bytes) {
+  if (item_bytes == 2) {
+    return from_bf16((vushort){((const uint16_t *)from)[index]})[0];
+  }
+  return item_bytes == 1 ? ((const uint8_t *)from)[index] : ((const float *)from)[index];
+}
+
+// `item_bytes` is a constant.
+INLINE void load_rows(const Tile *t, const char *from, const Operand *o, Register r,
+                      long item_bytes) {
+  long stride = o->column_stride;
+  long count = t->columns;
+  long row_bytes = o->strides[DIMENSIONS - 1] * item_bytes;
+  long ahead = row_bytes ? t->rows * row_bytes : count * item_bytes;
+  for (long i = rows_of(t, r); i; i--, from += row_bytes, r.data += r.row_stride) {
+    if (stride == 0) {
+      store_f32(r.data, splat(load_item(from, 0, item_bytes)));
+    } else if (stride == 1) {
+      for (long j = 0; j < count; j += LANES) {
+        __builtin_prefetch(from + ahead + j * item_bytes, 0, 2);
+        store_f32(r.data + j, load_items(from, j, count - j, item_bytes));
       }
-    }
-  } else {
-    store_f32(to + (count - 1) / LANES * LANES, (vfloat){0});
-    for (long j = 0; j < count; j++) {
-      to[j] = is_bytes ? bytes[j * stride] : floats[j * stride];
+    } else {
+      store_f32(r.data + (count - 1) / LANES * LANES, (vfloat){0});
+      for (long j = 0; j < count; j++) {
+        r.data[j] = load_item(from, j * stride, item_bytes);
+      }
     }
   }
 }
@@ -194,9 +215,7 @@ static void load_transposed(const Tile *t, const void *from, const Operand *o, R
         long index = top + (left + j) * o->column_stride;
         vfloat column = {0};
         if (left + j < t->columns) {
-          column = o->is_bytes
-                       ? CONVERT(load_bytes((const uint8_t *)from + index, readable), vfloat)
-                       : load_partial(from, index, height, false);
+          column = load_items(from, index, o->item_bytes == 1 ? readable : height, o->item_bytes);
         }
         store_f32(columns + j * LANES, column);
       }
@@ -214,21 +233,16 @@ static Register load_operand(const Tile *t, Instruction in) {
     return in_memory(t, in.memory);
   }
   long row_stride = o->strides[DIMENSIONS - 1];
-  long first = offset_in(t, o);
-  const void *data = t->program->addresses[in.memory];
+  const char *first = (char *)t->program->addresses[in.memory] + offset_in(t, o) * o->item_bytes;
   Register r = in_storage(t, in.result, row_stride, o->column_stride);
   if (row_stride == 1 && o->column_stride > 1 && min(t->rows, t->columns) >= LANES / 4) {
-    load_transposed(t, (const char *)data + first * (o->is_bytes ? 1 : sizeof(float)), o, r);
-    return r;
-  }
-  for (long i = 0; i < rows_of(t, r); i++) {
-    long index = first + i * row_stride;
-    float *to = r.data + i * r.row_stride;
-    if (o->is_bytes) {
-      load_row((const uint8_t *)data + index, o->column_stride, t->columns, true, to);
-    } else {
-      load_row((const float *)data + index, o->column_stride, t->columns, false, to);
-    }
+    load_transposed(t, first, o, r);
+  } else if (o->item_bytes == 1) {
+    load_rows(t, first, o, r, 1);
+  } else if (o->item_bytes == 2) {
+    load_rows(t, first, o, r, 2);
+  } else {
+    load_rows(t, first, o, r, 4);
   }
   return r;
 }
@@ -248,22 +262,33 @@ static void store_bytes(const Tile *t, Register r, long operand) {
   }
 }
 
-static void store_operand(const Tile *t, Register r, long operand) {
-  if (t->program->operands[operand].is_bytes) {
-    return store_bytes(t, r, operand);
-  }
-  long stride = t->program->operands[operand].column_stride;
-  Register to = in_memory(t, operand);
-  for (long i = 0; i < t->rows; i++, to.data += to.row_stride) {
-    if (stride == 1) {
-      for (long j = 0; j < t->columns; j += LANES) {
-        store_partial(to.data, j, vector_at(r, i, j), t->columns - j, false);
-      }
-    } else {
-      for (long j = 0; j < (stride ? t->columns : 1); j++) {
-        to.data[j * stride] = value_at(r, i, j);
-      }
+// `bf16` is a constant.
+INLINE void store_rows(const Tile *t, Register r, long operand, bool bf16) {
+  const Operand *o = t->program->operands + operand;
+  long stride = o->column_stride;
+  long count = t->columns;
+  long row_stride = o->strides[DIMENSIONS - 1];
+  long ahead = row_stride ? t->rows * row_stride : count;
+  void *to = element(t->program->addresses[operand], offset_in(t, o), bf16);
+  for (long i = 0, rows = t->rows; i < rows; i++, to = element(to, row_stride, bf16)) {
+    for (long j = 0; stride == 1 && j < count; j += LANES) {
+      __builtin_prefetch(element(to, ahead + j, bf16), 1, 2);
+      store_partial(to, j, vector_at(r, i, j), count - j, bf16);
     }
+    for (long j = 0; stride != 1 && j < (stride ? count : 1); j++) {
+      store_partial(to, j * stride, splat(value_at(r, i, j)), 1, bf16);
+    }
+  }
+}
+
+static void store_operand(const Tile *t, Register r, long operand) {
+  long item_bytes = t->program->operands[operand].item_bytes;
+  if (item_bytes == 1) {
+    store_bytes(t, r, operand);
+  } else if (item_bytes == 2) {
+    store_rows(t, r, operand, true);
+  } else {
+    store_rows(t, r, operand, false);
   }
 }
 
@@ -286,8 +311,7 @@ INLINE Register next_to_prefetch(Tile *t, Register in_cache) {
   const Program *p = t->program;
   while (t->prefetched < p->space.operands) {
     const Operand *o = p->operands + t->prefetched++;
-    if (o->column_stride == 1 && !o->is_bytes && !o->sums &&
-        (o->strides[DIMENSIONS - 1] || p->rows == 1)) {
+    if (has_float_rows(o) && !o->sums && (o->strides[DIMENSIONS - 1] || p->rows == 1)) {
       Register next = in_memory(t, t->prefetched - 1);
       next.data += p->rows == 1 ? t->columns : t->rows * next.row_stride;
       return next;
@@ -519,7 +543,7 @@ static void zero_tile(const Tile *t) {
   float zeros[LANES] = {0};
   for (long n = 0; n < t->program->length; n++) {
     Instruction in = t->program->code[n];
-    if (is_stored(in) && t->program->operands[in.memory].column_stride == 1) {
+    if (is_stored(in) && has_float_rows(t->program->operands + in.memory)) {
       Register to = in_memory(t, in.memory);
       for (long i = 0; i < t->rows; i++) {
         memset(to.data + i * to.row_stride, 0, t->columns * sizeof(float));

@@ -6,6 +6,7 @@ from nano_accel.graph.nodes import Graph
 from nano_accel.graph.rewrites import (
     attention,
     copies,
+    dtypes,
     epilogue,
     low_rank,
     message_passing,
@@ -16,6 +17,7 @@ from nano_accel.graph.rewrites import (
 
 # In this order: the patterns come before fusion, which would take their parts.
 _REWRITES = (
+    dtypes.widen,
     copies.remove,
     padding.fold,
     attention.fuse,
@@ -23,6 +25,7 @@ _REWRITES = (
     low_rank.fuse,
     rotation.recognise,
     pointwise.fuse,
+    dtypes.narrow_images,
     copies.protect,
     epilogue.attach,
 )

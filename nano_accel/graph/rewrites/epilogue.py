@@ -18,7 +18,7 @@ def attach(graph: Graph) -> bool:
     changed = False
     for user in graph.of_kind("fused"):
         kernel = user.options["kernel"]
-        if type(kernel) is not Pointwise or kernel.needs_whole_rows:
+        if type(kernel) is not Pointwise or kernel.needs_whole_rows or kernel.dtype.itemsize < 4:
             continue
         if paths := [path for each in user.inputs if (path := path_from_product(each, user))]:
             path = max(paths, key=lambda path: order[path[0]])

@@ -18,6 +18,6 @@ def fold(graph: Graph) -> bool:
         inputs = padded.inputs[0], *weights
         options = node.options | {"margins": (*margins, 0, 0)[:4]}
         call = merged(node, inputs, "convolution", f"pad+{node.call.name}", **options)
-        call.needs = [0]
+        call.needs = [0, 1]
         node.call, node.inputs, changed = call, inputs, True
     return changed

@@ -43,6 +43,7 @@ def _product(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None, transpo
     saves_matrix = transposed and (bias is not None or _saves_right_factor(x, weight))
 
     def plain(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        weight = weight.float()
         if saves_matrix:
             return linear.with_matrix(x, weight, bias)
         return F.linear(x, weight.t() if transposed else weight, bias)

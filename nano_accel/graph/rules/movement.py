@@ -186,7 +186,7 @@ _BY_RULE: dict[Rule, list[Any]] = {
         "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze", _METHODS
     ),
     _copy: spelled("contiguous clone", _METHODS),
-    _cast: spelled("to float cpu type_as", [Tensor]),
+    _cast: spelled("to float bfloat16 cpu type_as", [Tensor]),
     _detach: spelled("detach", _METHODS),
     _strided: [
         *spelled("transpose swapaxes t permute movedim narrow select expand", _METHODS),
