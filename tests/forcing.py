@@ -9,7 +9,7 @@ from nano_accel.config.flags import parse
 from nano_accel.distributed.launch import warm
 from nano_accel.distributed.launch.split.pool import SplitPoolSpec
 from nano_accel.graph import cache, recorder
-from nano_accel.graph.rewrites import attention, epilogue
+from nano_accel.graph.rewrites import attention, dtypes, epilogue
 from nano_accel.graph.rules import images, layers, movement, pointwise
 from nano_accel.ops import catalog, gemm, linear
 from nano_accel.passes import channels_last, fused
@@ -17,7 +17,7 @@ from nano_accel.system import native_library
 from nano_accel.system.patching import patched
 
 _OPERATORS = {sys.modules[operator.candidates.__module__] for operator in catalog.operators()}
-_OF_GRAPH = attention, epilogue, images, layers, movement, pointwise, recorder
+_OF_GRAPH = attention, dtypes, epilogue, images, layers, movement, pointwise, recorder
 THRESHOLDS = [
     *(
         (module, name, 1)

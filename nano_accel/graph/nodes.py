@@ -55,7 +55,7 @@ class Call:
     # Of a call that stands for several: what it saves itself. `saves` is what those would save.
     needs: Collection[int] = ()
     is_view: bool = False
-    # Whether it multiplies, and the plain call would do so in bf16.
+    # Whether it multiplies, and may do so in bf16.
     is_lowered: bool = False
 
 

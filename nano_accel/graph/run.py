@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from nano_accel.graph import demand, rewrites, steps
+from nano_accel.graph import demand, promises, rewrites, steps
 from nano_accel.graph.demand import Demand, is_finite
 from nano_accel.graph.nodes import Graph, Node
 from nano_accel.ops.candidates import Candidates
@@ -116,12 +116,12 @@ class Run:
                 continue
             if is_promised:
                 self._tracked.append(output)
-                output = steps.as_promised(node, output, operands)
+                output = promises.as_promised(node, output, operands)
             if self._fills is not None or (self.leaves_gaps and node in self.rows):
                 self._note_gaps(node, output, operands)
             self._tracked.clear()
             if node.is_visible and self._is_profiled:
-                self.outputs[node], output = steps.unprofiled(node, output)
+                self.outputs[node], output = promises.unprofiled(node, output)
             elif node.is_visible:
                 self.outputs[node] = output
             values[node] = output

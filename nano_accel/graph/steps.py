@@ -19,7 +19,7 @@ from nano_accel.ops.epilogue import Epilogue
 from nano_accel.ops.fused_norm import FusedNorm
 from nano_accel.ops.fusion import Fusion, Kernel, OnFallback
 from nano_accel.ops.rows import LiveRows
-from nano_accel.system import copy_on_write, torch_private
+from nano_accel.system import torch_private
 
 
 class Context(Protocol):
@@ -49,7 +49,21 @@ def step_for(node: Node) -> Step | None:
     """It takes a context, the live rows, and the operands. None leaves the node to `call.plain`."""
     assert node.call is not None
     step = _own_step(node, node.call)
-    return functools.partial(arithmetic.lowered, step) if step and node.call.is_lowered else step
+    if step and node.call.is_lowered:
+        step = functools.partial(arithmetic.lowered, step)
+    if any(each.options.get("is_followed") for each in node.inputs):
+        step = functools.partial(_following, node, step)
+    return step
+
+
+def _following(node: Node, step: Step | None, context: Context, rows: Any, *given: Tensor) -> Any:
+    """For one that saves float32 copies of the user's bf16 tensors."""
+    assert node.call is not None
+    output = step(context, rows, *given) if step else node.call.plain(*given)
+    for each, copy in zip(node.inputs, given, strict=True):
+        if each.options.get("is_followed"):
+            layouts.following(output, context.parts[each], copy)
+    return output
 
 
 def _own_step(node: Node, call: Call) -> Step | None:
@@ -173,6 +187,13 @@ def _pooling(node: Node, context: Context, rows: Any, x: Tensor) -> Tensor:
     return node.call.plain(x) if output is None else output
 
 
+def _cast(node: Node, context: Context, rows: Any, x: Tensor) -> Tensor:
+    assert node.call is not None
+    if node.options.get("is_followed"):
+        context.parts[node] = x
+    return node.call.plain(x)
+
+
 def _native(node: Node, context: Context, rows: Any, *operands: Tensor) -> Tensor:
     output = node.options["run"](*operands)
     context.note(node.options["operator"])
@@ -184,43 +205,5 @@ _STEPS: dict[str, Step] = {
     "convolution": _convolution,
     "pooling": _pooling,
     "native": _native,
+    "cast": _cast,
 }
-
-
-def as_promised(node: Node, value: Tensor, operands: list[Tensor]) -> Tensor:
-    """For a value that the user can reach: it has plain's strides, and memory of its own."""
-    address = torch_private.storage_address(value)
-    is_own = all(torch_private.storage_address(each) != address for each in operands)
-    if is_own and value.stride() == node.meta.strides and torch_private.base_of(value) is None:
-        return value
-    return _Promised.apply(value, node.meta.strides, node.is_saved)
-
-
-def unprofiled(node: Node, value: Tensor) -> tuple[Tensor, Tensor]:
-    """The user's tensor, and a view of it for later steps.
-
-    The profiler may keep a weak reference to each operand, and such a tensor can't be swapped.
-    """
-    with torch_private.hidden_from_profiler():
-        own = layouts.Relaid.apply(value, None) if node.base is node else value.view_as(value)
-        return own, own.view_as(own)
-
-
-class _Promised(torch.autograd.Function):
-    """If the value's own operator has saved it, backward reads what the user's copy has become."""
-
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, strides: tuple[int, ...], is_saved: bool) -> Tensor:
-        copy = value.new_empty_strided(value.shape, strides).copy_(value)
-        if is_saved and ctx.needs_input_grad[0]:
-            ctx.save_for_backward(copy, copy_on_write.shared(copy, Tensor.clone), value.data)
-        return copy
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        if saved := ctx.saved_tensors:  # a change in place raises here, as in plain
-            copy, snapshot, value = saved
-            with torch_private.unobserved():
-                if not copy_on_write.is_unchanged(copy, snapshot):
-                    value.data.copy_(copy.detach())
-        return grad, None, None

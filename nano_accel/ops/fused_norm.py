@@ -1,13 +1,13 @@
 """BatchNorm or GroupNorm with the pointwise operations after it, such as a residual and a ReLU.
 
-The norm is `(x - mean) * scale + shift` in the program. Backward sweeps twice: for the gradients of
-the scale and the shift, and then for that of `x`, with what flows through the statistics.
+The norm is `(x - mean) * scale + shift`. Backward sweeps twice: for the gradients of the scale and
+the shift, and then for that of `x`, with what flows through the statistics. The sweeps are the
+norm's own kernels after the usual activations, and otherwise programs.
 """
 
 from __future__ import annotations
 
 import contextlib
-import math
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -18,11 +18,11 @@ from torch import Tensor
 from nano_accel.ir import expression
 from nano_accel.ir.expression import Expression, load, make
 from nano_accel.ir.strides import Sizes, dense_strides
-from nano_accel.ops import layouts, pointwise, program
+from nano_accel.ops import layouts, norm_stages, pointwise, program
 from nano_accel.ops.fusion import Forward, Gradients
+from nano_accel.ops.norm_stages import ACTIVATIONS, Activation, Layer, Stages
 from nano_accel.ops.program import Form, Operand
 from nano_accel.ops.rows import LiveRows
-from nano_accel.system import native_library
 from nano_accel.system.patching import patched
 
 # Slots past those of any operand.
@@ -75,6 +75,25 @@ def normalised(x: Expression) -> Expression:
     return make("normalise", x, *map(load, (_MEAN, _SCALE, _SHIFT)))
 
 
+def _usual_layer(root: Expression, x: int) -> tuple[int | None, Activation] | None:
+    """The place of the residual, and the activation, if nothing else follows the norm."""
+
+    def without_residual(part: Expression) -> tuple[Expression, int | None]:
+        for own, other in (part.arguments, part.arguments[::-1]) * (part.operation == "add"):
+            if other.operation == "load" and other.low != x:
+                return own, int(other.low)
+        return part, None
+
+    (inner, place), activation = without_residual(root), Activation()
+    if inner.operation in ACTIVATIONS:
+        activation = Activation(ACTIVATIONS.index(inner.operation), inner.low, inner.high)
+        (inner,) = inner.arguments
+        if place is None:
+            inner, place = without_residual(inner)
+            activation = activation._replace(follows_residual=place is not None)
+    return (place, activation) if inner is normalised(load(x)) else None
+
+
 class FusedNorm(pointwise.Pointwise):
     """The norm's input must be dense, with its channels last in memory."""
 
@@ -91,33 +110,31 @@ class FusedNorm(pointwise.Pointwise):
         own = {place for place in (*norm[:3], *statistics) if place is not None}
         self.norm, self.saves = norm, self._operands & {*self.saves} | own
         self.writes = (norm.running_mean, norm.running_var) if norm.training else ()
-        images, channels = shape[0] if norm.groups else 1, shape[1]
-        # As `NormShape` in csrc/api/norm.h.
-        self._sizes = images, math.prod(shape) // images // channels, channels, False
-        self._group_size = channels // (norm.groups or channels)
-        by_channel = images, channels, *[1] * (len(shape) - 2)
+        self._stages = stages = Stages(shape, norm.groups)
+        self._usual = _usual_layer(root, norm.x)
+        by_channel = stages.images, stages.channels, *[1] * (len(shape) - 2)
         self._form = Form(by_channel, dense_strides(by_channel, range(len(shape))))
-        self._order = 0, *range(2, len(shape)), 1
         self._of_coefficients = expression.gradients(root, load(pointwise.GRAD), [_SCALE, _SHIFT])
         self._correction = make("normalise", *map(load, (norm.x, _MEAN, _SLOPE, _OFFSET)))
 
     def forward(self, operands: Sequence[Tensor], rows: LiveRows | None, keeps: bool) -> Forward:
-        norm, (images, _, channels, _) = self.norm, self._sizes
-        x, weight, bias, mean, variance = (n if n is None else operands[n] for n in norm[:5])
+        norm, stages = self.norm, self._stages
+        weight, bias, mean, variance = (n if n is None else operands[n] for n in norm[1:5])
         batch, count = local.batch_of(weight), None
         if norm.training:
-            found, running = layouts.floats(images, 2, channels), (mean, variance, norm.momentum)
-            own = running if batch is None else (None, None, 0.0)
-            sizes = *self._sizes[:3], layouts.is_bf16(operands[norm.x])
-            native_library.call("norm_statistics", x, self._group_size, found, own, sizes)
-            if batch is not None:
-                found[0], count = batch.moments(found[0], self._sizes[1], *running)
+            running = mean, variance, norm.momentum
+            if batch is None:
+                found = stages.statistics(operands[norm.x], running)
+            else:
+                found = stages.statistics(operands[norm.x])
+                found[0], count = batch.moments(found[0], stages.pixels, *running)
             mean, variance = found, found[0, 1]
-        coefficients = layouts.floats(3, images, channels)
-        given = mean, variance, 2 * channels, weight, bias, norm.eps
-        native_library.call("norm_coefficients", *given, coefficients, self._sizes)
-        slots = {slot: program.read(operands[slot]) for slot in self._operands}
-        forward = self.run_forward(slots | self._slots(coefficients, _MEAN), self._order, None)
+        coefficients = stages.coefficients(mean, variance, weight, bias, norm.eps)
+        if self._is_usual(operands):
+            forward = Forward(stages.forward(self._layer(operands, coefficients), self.dtype))
+        else:
+            slots = {slot: program.read(operands[slot]) for slot in self._operands}
+            forward = self.run_forward(slots | self._slots(coefficients, _MEAN), stages.order, None)
         assert variance is not None
         forward.kept, forward.state = (coefficients, variance), (forward.state, batch, count)
         return forward
@@ -131,37 +148,66 @@ class FusedNorm(pointwise.Pointwise):
         wanted: tuple[bool, ...],
         rows: LiveRows | None,
     ) -> Gradients:
-        norm, (images, _, channels, _), (coefficients, variance) = self.norm, self._sizes, kept
-        slots, affine, (state, batch, count) = self._slots(coefficients, _MEAN), {}, state
-        expressions = dict(pointwise.derivatives(self.root, wanted))
+        norm, stages, (coefficients, variance) = self.norm, self._stages, kept
+        (state, batch, count), corrections = state, None
         learning = [place for place in norm[1:3] if place is not None and wanted[place]]
-        if learning or (norm.training and wanted[norm.x]):
-            sums = self.run_backward(self._of_coefficients, {**slots}, operands, state, grad, None)
-            found = layouts.floats(channels), layouts.floats(channels)
-            corrections = layouts.floats(2, images, channels)
-            weight = None if norm.weight is None else operands[norm.weight]
+        is_corrected = norm.training and wanted[norm.x]
+        sums: Any = None
+        if state is None:
+            layer = self._layer(operands, coefficients)
+            if learning or is_corrected or layer.activation.follows_residual:
+                sums, layer, grad = stages.gradient_sums(layer, grad)
+        elif learning or is_corrected:
+            slots = self._slots(coefficients, _MEAN)
+            found = self.run_backward(self._of_coefficients, slots, operands, state, grad, None)
             # With one pixel nothing is summed, and one may be the gradient itself, in any layout.
-            dense = layouts.as_floats(sums[_SCALE]), layouts.as_floats(sums[_SHIFT])
-            given = variance, 2 * channels, weight, norm.eps, *dense
-            native_library.call(
-                "norm_corrections", *given, self._group_size, *found, corrections, self._sizes
-            )
+            sums = layouts.as_floats(found[_SCALE]), layouts.as_floats(found[_SHIFT])
+        affine: list[Tensor] = []
+        if sums is not None:
+            weight = None if norm.weight is None else operands[norm.weight]
+            *affine, corrections = stages.corrections(variance, weight, norm.eps, sums)
             if batch is not None:
-                torch.mul(
-                    batch.total(torch.stack(found)),
-                    coefficients[1] / -count,
-                    out=corrections[:, 0],
-                )
-                corrections[0] *= (variance + norm.eps).rsqrt_()
-            affine = {n: each for n, each in zip(norm[1:3], found, strict=True) if n in learning}
-            if norm.training and wanted[norm.x]:
-                slots |= self._slots(corrections, _SLOPE)
-                expressions[norm.x] += self._correction
-        grads = self.run_backward(expressions, slots, operands, state, grad, None)
-        for place, each in affine.items():
-            assert place is not None
-            grads[place] = torch.add(grads[place], each) if place in grads else each
+                given = batch.total(torch.stack(affine)), coefficients, variance, norm.eps, count
+                corrections = norm_stages.whole_batch_corrections(*given)
+        corrections = corrections if is_corrected else None
+        if state is not None:
+            grads = self._by_program(operands, coefficients, corrections, state, grad, wanted)
+        else:  # the only other operand is a residual
+            grads = {place: grad for place in self._operands if wanted[place]}
+            if wanted[norm.x]:
+                grads[norm.x] = stages.input_gradient(layer, grad, corrections)
+        for place, each in zip(norm[1:3], affine, strict=False):
+            if place in learning:
+                grads[place] = torch.add(grads[place], each) if place in grads else each
         return [grads.get(place) for place in range(len(wanted))]
+
+    def _by_program(
+        self,
+        operands: Sequence[Any],
+        coefficients: Tensor,
+        corrections: Tensor | None,
+        state: Any,
+        grad: Tensor,
+        wanted: tuple[bool, ...],
+    ) -> dict[int, Tensor]:
+        slots = self._slots(coefficients, _MEAN)
+        expressions = dict(pointwise.derivatives(self.root, wanted))
+        if corrections is not None:
+            slots |= self._slots(corrections, _SLOPE)
+            expressions[self.norm.x] += self._correction
+        return self.run_backward(expressions, slots, operands, state, grad, None)
+
+    def _is_usual(self, operands: Sequence[Tensor]) -> bool:
+        if self._usual is None or self._usual[0] is None:
+            return self._usual is not None
+        residual = operands[self._usual[0]]
+        return residual.shape == self.shape and residual.is_floating_point()
+
+    def _layer(self, operands: Sequence[Any], coefficients: Tensor) -> Layer:
+        assert self._usual is not None
+        place, activation = self._usual
+        residual = None if place is None else operands[place]
+        return Layer(operands[self.norm.x], coefficients, residual, activation)
 
     def replaying(self, state: Any) -> contextlib.AbstractContextManager[Any]:
         return patched(local, "replayed", state[1])

@@ -48,14 +48,14 @@ def multiply_with(
     bias: Tensor | None,
     dtype: torch.dtype,
     rows: Tensor | None = None,
+    *,
+    in_bf16: bool = False,
 ) -> Tensor:
-    """`multiply` with the same result. In float32 it runs the epilogue as it goes."""
-    if not dtype is left.dtype is right.dtype is torch.float32:
-        return multiply(left, right, bias, dtype, rows)
+    """`multiply` of float32 rows, or its twin in bf16, which runs the epilogue as it goes."""
     count = left.shape[0]
     shape = count if rows is None else rows.shape[0], *right.shape
     out = layouts.floats(count, shape[2])
-    given = matrix(left, rows), matrix(right), bias, out, count, shape
+    given = matrix(left, rows), matrix(right), bias, out, count, shape, in_bf16
     epilogue.run_with(out, functools.partial(native_library.call, "fused_gemm", *given))
     return out
 

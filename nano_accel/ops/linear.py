@@ -305,9 +305,9 @@ def _with_epilogue(epilogue: Epilogue | None, multiply: Implementation) -> Imple
         return multiply
     if isinstance(multiply, functools.partial) and multiply.func is gemm.sparse_multiply:
         return functools.partial(gemm.sparse_multiply, _with_epilogue(epilogue, multiply.args[0]))
-    return (
-        functools.partial(gemm.multiply_with, epilogue) if multiply is gemm.multiply else multiply
-    )
+    if multiply not in (gemm.multiply, gemm.Coarse(arithmetic.BF16)):
+        return multiply
+    return functools.partial(gemm.multiply_with, epilogue, in_bf16=multiply is not gemm.multiply)
 
 
 def _on_listed_rows(multiply: Implementation) -> tuple[Implementation, Implementation]:

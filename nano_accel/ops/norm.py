@@ -1,12 +1,7 @@
-"""`batch_norm` and `group_norm` of NHWC images, where PyTorch's kernels round too much.
-
-The stages are separate, so that synchronised BatchNorm can all-gather the sums in between.
-"""
+"""`batch_norm` and `group_norm` of NHWC images, where PyTorch's kernels round too much."""
 
 from __future__ import annotations
 
-import array
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,7 +11,7 @@ from torch import Tensor
 from nano_accel.ops import layouts
 from nano_accel.ops.candidates import Candidates, Operator, are_plain
 from nano_accel.ops.fallback import recomputed
-from nano_accel.system import native_library
+from nano_accel.ops.norm_stages import Layer, Stages
 
 # Below this, PyTorch's NCHW kernel is faster, with its copies.
 _FEWEST_VALUES = 1 << 14
@@ -96,94 +91,51 @@ def _are_numbers(*values: Any) -> bool:
     return all(isinstance(value, (int, float)) for value in values)
 
 
-def statistics(x: Tensor, mean: Any = None, variance: Any = None, momentum: float = 0) -> Tensor:
-    """Each channel's mean and variance, as two rows. It updates the running ones, if given."""
-    found = layouts.floats(2, x.shape[1])
-    _call("norm_statistics", 1, x, 1, found, (mean, variance, momentum))
-    return found
+def _gradients(ctx: Any, x: Tensor, weight: Any, found: Tensor, grad: Tensor) -> tuple[Any, ...]:
+    """Those of `x`, the weight and the bias. `found` has the statistics."""
+    stages, wanted, variance = ctx.stages, ctx.needs_input_grad, found[0, 1]
+    layer = Layer(x, stages.coefficients(found, variance, weight, None, ctx.eps))
+    sums, _, grad = stages.gradient_sums(layer, grad.resolve_neg())
+    *affine, corrections = stages.corrections(variance, weight, ctx.eps, sums)
+    corrections = corrections if ctx.training else None
+    grad_x = stages.input_gradient(layer, grad, corrections) if wanted[0] else None
+    return grad_x, *(each if wanted[place] else None for place, each in enumerate(affine, 1))
 
 
-def merged(
-    parts: Sequence[bytes], counts: Sequence[int], mean: Any, variance: Any, momentum: float
-) -> Tensor:
-    """As `statistics`, of a whole whose parts have these statistics and numbers of pixels."""
-    channels = len(parts[0]) // (2 * torch.float32.itemsize)
-    found, given = (
-        layouts.floats(2, channels),
-        (b"".join(parts), array.array("q", counts).tobytes()),
-    )
-    running = mean, variance, float(momentum)
-    native_library.call("norm_merge_statistics", *given, len(parts), found, running, channels)
-    return found
-
-
-def normalised(x: Tensor, statistics: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:
-    """`statistics` is for the whole batch, or for each image."""
-    y, images = layouts.new_image(x, *x.shape), statistics.shape[:-2].numel()
-    _call("norm_forward", images, x, statistics, weight, bias, float(eps), y)
-    return y
-
-
-def affine_gradients(x: Tensor, grad: Tensor, statistics: Tensor, eps: float) -> Tensor:
-    """The gradients of the weight and the bias, as two rows."""
-    found = layouts.floats(2, x.shape[1])
-    _call("norm_backward_affine", 1, x, grad, statistics, float(eps), found)
-    return found
-
-
-def input_gradient(
-    x: Tensor, grad: Tensor, found: Tensor, weight: Any, parts: Tensor, count: int, eps: float
-) -> Tensor:
-    """BatchNorm's, given the `affine_gradients` of each part of all the `count` pixels."""
-    grad_x, sums = layouts.new_image(x, *x.shape), (parts, parts.shape[:-2].numel(), float(count))
-    _call("batch_norm_backward", 1, x, grad, found, weight, *sums, float(eps), grad_x)
-    return grad_x
-
-
-def _call(stage: str, images: int, x: Tensor, *arguments: Any) -> None:
-    channels = x.shape[1]
-    shape = images, x.numel() // images // channels, channels, layouts.is_bf16(x)
-    native_library.call(stage, x, *arguments, shape)
-
-
-def _rows(gradients: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
-    return [gradients[row].clone() if wanted[row] else None for row in range(2)]
+def _normalised(ctx: Any, x: Tensor, weight: Any, bias: Any, found: Tensor) -> Tensor:
+    coefficients = ctx.stages.coefficients(found, found[0, 1], weight, bias, ctx.eps)
+    return ctx.stages.forward(Layer(x, coefficients), x.dtype)
 
 
 class _BatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, *others: Any) -> Tensor:
-        mean, variance, ctx.training, momentum, ctx.eps = others
-        found = statistics(x, mean, variance, momentum) if ctx.training else torch.stack(others[:2])
-        ctx.save_for_backward(x, weight, mean, variance, found)
-        return normalised(x, found, weight, bias, ctx.eps)
+        (*running, ctx.training, momentum, ctx.eps), ctx.stages = others, Stages(x.shape)
+        if ctx.training:
+            found = ctx.stages.statistics(x, (*running, momentum))
+        else:
+            found = torch.stack(running)[None]
+        ctx.save_for_backward(x, weight, *running, found)
+        return _normalised(ctx, x, weight, bias, found)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight, *running, found), wanted = ctx.saved_tensors, ctx.needs_input_grad[:3]
         if not ctx.training:  # as in PyTorch, it reads the statistics as they are now
-            found = torch.stack(running)
+            found = torch.stack(running)[None]
         if not layouts.can_take(grad):
-            saved = *running, found[0], (found[1] + ctx.eps).rsqrt(), ctx.training, ctx.eps
+            saved = *running, found[0, 0], (found[0, 1] + ctx.eps).rsqrt(), ctx.training, ctx.eps
             plain = torch.ops.aten.native_batch_norm_backward(grad, x, weight, *saved, wanted)
             return *plain, *[None] * 5
-        x, grad, grad_x = layouts.as_image(x), layouts.as_image(grad), None
-        sums = affine_gradients(x, grad, found, ctx.eps)
-        if wanted[0] and ctx.training:
-            grad_x = input_gradient(x, grad, found, weight, sums, x.numel() // x.shape[1], ctx.eps)
-        elif wanted[0]:
-            found[0] = 0
-            grad_x = normalised(grad, found, weight, None, ctx.eps)
-        return grad_x, *_rows(sums, wanted[1:]), *[None] * 5
+        return *_gradients(ctx, x, weight, found, grad), *[None] * 5
 
 
 class _GroupNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, groups: int, eps: float) -> Tensor:
-        found, ctx.size, ctx.eps = layouts.floats(len(x), 2, x.shape[1]), x.shape[1] // groups, eps
-        _call("norm_statistics", len(x), x, ctx.size, found, (None, None, 0))
-        ctx.save_for_backward(x, weight, found)
-        return normalised(x, found, weight, bias, eps)
+        ctx.stages, ctx.groups, ctx.eps, ctx.training = Stages(x.shape, groups), groups, eps, True
+        ctx.save_for_backward(x, weight, found := ctx.stages.statistics(x))
+        return _normalised(ctx, x, weight, bias, found)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -193,14 +145,10 @@ class _GroupNorm(torch.autograd.Function):
             bias = torch.zeros_like(found[0, 0]) if wanted[2] else None
 
             def plain(x: Tensor, weight: Any, bias: Any) -> Tensor:
-                return torch.group_norm(x, x.shape[1] // ctx.size, weight, bias, ctx.eps)
+                return torch.group_norm(x, ctx.groups, weight, bias, ctx.eps)
 
             return *recomputed(plain, (x, weight, bias), wanted, grad), None, None
-        x, grad, sums = layouts.as_image(x), layouts.as_image(grad), layouts.floats(2, x.shape[1])
-        grad_x = layouts.new_image(x, *x.shape) if wanted[0] else None
-        given = grad, found, weight, ctx.size, float(ctx.eps)
-        _call("group_norm_backward", len(x), x, *given, sums, grad_x)
-        return grad_x, *_rows(sums, wanted[1:]), None, None
+        return *_gradients(ctx, x, weight, found, grad), None, None
 
 
 OPERATORS = [

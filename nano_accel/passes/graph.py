@@ -16,7 +16,7 @@ from nano_accel.engine.job import Job, record_failure
 from nano_accel.graph import barriers, deferred
 from nano_accel.graph.engine import Engine
 from nano_accel.graph.recorder import Recorder
-from nano_accel.graph.rules.low_precision import OUR_AUTOCAST
+from nano_accel.graph.rules.low_precision import AUTO, OUR_AUTOCAST
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, Wrapper, can_replace
 from nano_accel.hooks.chain import Order
 from nano_accel.ops import frozen
@@ -58,6 +58,8 @@ class _Host:
         self._passes = {*job.report.applied}
         if job.config.precision is torch.bfloat16:
             self._passes.add(OUR_AUTOCAST)
+        elif job.config.precision == AUTO and {"precision", "tuning"} <= self._passes:
+            self._passes.add(AUTO)
         self._no_ops = NoOpCache(self._calls)
         self._recorder: Recorder | None = None
         self.engine = Engine(self, self._passes, self._timed)

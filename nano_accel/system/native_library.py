@@ -103,7 +103,7 @@ class Library:
             )
             lines += (
                 f"workspace = library._workspace(size_of({wanted}))",
-                "c_workspace = workspace.data_ptr()",
+                "c_workspace = torch.Tensor.data_ptr(workspace)",
             )
         lines.append(
             f"return kernel({', '.join(f'c_{n}' if n != 'threads' else n for n in names)})"
@@ -155,7 +155,7 @@ class Library:
     def _pointer(self, kind: str, label: str) -> Convert:
         is_read, is_float = kind.startswith("const "), kind.endswith("float *")
 
-        is_shared = torch_private.is_copy_on_write
+        is_shared, address = torch_private.is_copy_on_write, Tensor.data_ptr
 
         def pointer(given: Any) -> Any:
             if not isinstance(given, Tensor):
@@ -164,7 +164,7 @@ class Library:
                 raise TypeError(f"{label} must be float32, not {given.dtype}")
             if is_read and is_shared(given):
                 return torch_private.address_to_read(given)
-            return given.data_ptr()
+            return address(given)
 
         return pointer
 

@@ -498,6 +498,7 @@ foreach = types.SimpleNamespace(
 # Copy-on-write: a clone that shares the memory until either side asks for it to write to.
 lazy_clone = torch._lazy_clone
 is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_address = Tensor.data_ptr
 # Where a tensor's storage begins. It does not count as a write.
 storage_address = torch._C._data_address  # type: ignore[attr-defined]
 
@@ -505,7 +506,7 @@ storage_address = torch._C._data_address  # type: ignore[attr-defined]
 def address_to_read(tensor: Tensor) -> int:
     """`data_ptr` counts as a write, and would copy memory that is shared copy-on-write."""
     if not is_copy_on_write(tensor):
-        return tensor.data_ptr()
+        return _address(tensor)
     return storage_address(tensor) + tensor.storage_offset() * tensor.element_size()
 
 

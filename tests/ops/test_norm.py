@@ -11,6 +11,7 @@ from threads import using
 from torch.testing import assert_close
 
 from nano_accel.ops import norm
+from nano_accel.ops.norm_stages import Stages
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -105,4 +106,4 @@ def test_our_batch_norm_is_batch_norm(shape, affine, running, threads, dtype):
 def test_a_large_mean_does_not_swallow_the_variance():
     x = image(64, 16, 20, 20).detach() + 3000
     exact = torch.var_mean(x.double(), (0, 2, 3), correction=0)[::-1]
-    assert_close(norm.statistics(x), torch.stack(exact).float(), rtol=1e-5, atol=0)
+    assert_close(Stages(x.shape).statistics(x)[0], torch.stack(exact).float(), rtol=1e-5, atol=0)

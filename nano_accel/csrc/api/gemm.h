@@ -29,11 +29,12 @@ void KERNEL(gemm)(Matrix a, Matrix b, const float *bias, void *out, bool out_bf1
                   GemmShape shape, void *workspace, long threads);
 long KERNEL(gemm_workspace)(bool out_bf16, GemmShape shape, long threads);
 
-// `gemm` in float32, with the same result to the bit. The epilogue runs on each block of `out`
+// `gemm` or `bf16_gemm`, with the same result to the bit. The epilogue runs on each block of `out`
 // while it is in the cache. Its space has the rows and columns of `out`, no sums, and needs no
 // whole rows.
 void KERNEL(fused_gemm)(Matrix a, Matrix b, const float *bias, float *out, long out_rows,
-                        GemmShape shape, ProgramCall epilogue, void *workspace, long threads);
+                        GemmShape shape, bool in_bf16, ProgramCall epilogue, void *workspace,
+                        long threads);
 long KERNEL(fused_gemm_workspace)(GemmShape shape, ProgramCall epilogue, long threads);
 
 // In bytes, for products of any shape in a plan, or in place of PyTorch's BLAS.

@@ -106,13 +106,26 @@ INLINE vfloat vsilu_derivative(vfloat x) {
   return sigmoid * (1 + x * (1 - sigmoid));
 }
 
-INLINE vfloat vhardswish(vfloat x) {
-  return x * (select_float(x < -3, splat(-3), select_float(x > 3, splat(3), x)) + 3) / 6;
+// A bound that is NaN is no bound.
+INLINE vfloat vclamp(vfloat x, vfloat low, vfloat high) {
+  return select_float(x < low, low, select_float(x > high, high, x));
 }
 
-// Above -3.
-INLINE vfloat vhardswish_slope(vfloat x) {
-  return select_float(x >= 3, splat(1), x * (1.0f / 3) + 0.5f);
+// These two give `grad` where `x` lies so, and otherwise 0.
+INLINE vfloat vabove(vfloat x, vfloat low, vfloat grad) {
+  return select_float(x <= low, (vfloat){0}, grad);
+}
+
+INLINE vfloat vbetween(vfloat x, vfloat low, vfloat high, vfloat grad) {
+  return (vfloat)((vint)grad & ~(is_nan(x) | (x <= low) | (x >= high)));
+}
+
+INLINE vfloat vhardswish(vfloat x) {
+  return x * (vclamp(x, splat(-3), splat(3)) + 3) / 6;
+}
+
+INLINE vfloat vhardswish_backward(vfloat x, vfloat grad) {
+  return vabove(x, splat(-3), select_float(x >= 3, splat(1), x * (1.0f / 3) + 0.5f) * grad);
 }
 
 // Near 0 by its series, since the quotient would lose digits there.

@@ -601,10 +601,11 @@ long KERNEL(fused_gemm_workspace)(GemmShape shape, ProgramCall epilogue, long th
 }
 
 void KERNEL(fused_gemm)(Matrix a, Matrix b, const float *bias, float *out, long out_rows,
-                        GemmShape shape, ProgramCall epilogue, void *workspace, long threads) {
+                        GemmShape shape, bool in_bf16, ProgramCall epilogue, void *workspace,
+                        long threads) {
   float *scratch = (float *)workspace + threads * GEMM_WORKSPACE_FLOATS;
   ProgramEpilogue e = {epilogue, a.row_index, shape.rows, out_rows, scratch};
-  Gemm g = whole_gemm(a, b, bias, out, false, shape, false, workspace, threads);
+  Gemm g = whole_gemm(a, b, bias, out, false, shape, in_bf16, workspace, threads);
   g.on_complete = with_epilogue(&e, out, shape.columns);
   KERNEL(parallel_gemm)(g, out_rows, workspace, threads);
 }

@@ -1,4 +1,4 @@
-// The arithmetic for each channel, around a norm that is fused into a pointwise program.
+// A norm's arithmetic for each channel, between its sweeps over the pixels.
 #include "api/norm.h"
 #include "arch/base.h"
 

@@ -43,10 +43,10 @@ enum {
   X(silu, 1, a * vsigmoid(a))                                                             \
   X(silu_backward, 2, vsilu_derivative(a) * b)                                            \
   X(hardswish, 1, vhardswish(a))                                                          \
-  X(hardswish_backward, 2, select_float(a <= -3, (vfloat){0}, vhardswish_slope(a) * b))   \
-  X(clamp, 1, select_float(a < low, low, select_float(a > high, high, a)))                \
-  X(above, 2, select_float(a <= low, (vfloat){0}, b))                                     \
-  X(between, 2, (vfloat)((vint)b & ~(is_nan(a) | (a <= low) | (a >= high))))              \
+  X(hardswish_backward, 2, vhardswish_backward(a, b))                                     \
+  X(clamp, 1, vclamp(a, low, high))                                                       \
+  X(above, 2, vabove(a, low, b))                                                          \
+  X(between, 2, vbetween(a, low, high, b))                                                \
   X(within, 2, (vfloat)((vint)b & ~(is_nan(a) | (a < low) | (a > high))))                 \
   X(log, 1, vlog(a))                                                                      \
   X(log1p, 1, vlog1p(a))                                                                  \

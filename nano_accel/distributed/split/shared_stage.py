@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from nano_accel.distributed.split import team as teams
 from nano_accel.distributed.split.stage import Stage
 from nano_accel.distributed.split.team import Abandoned, Begun, Team
-from nano_accel.graph import steps
+from nano_accel.graph import promises
 from nano_accel.graph.nodes import Node
 from nano_accel.ops.fallback import FirstMemory, overwrite
 from nano_accel.ops.layouts import Relaid, with_values
@@ -66,7 +66,7 @@ def run(stage: Stage, inputs: list[Tensor], host: Host) -> tuple[list[Tensor], b
         outputs = stage.run_whole(inputs, host.team.size)
         for place, port in enumerate(stage.outputs):
             node = Node(None, (), port.meta._replace(strides=teams.layout_for(port.meta)[1]))
-            outputs[place] = steps.as_promised(node, outputs[place], [*inputs, *outputs[:place]])
+            outputs[place] = promises.as_promised(node, outputs[place], [*inputs, *outputs[:place]])
     if cause is not None:
         host.failed(cause)
     return outputs, False

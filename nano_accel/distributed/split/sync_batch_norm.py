@@ -13,7 +13,8 @@ from nano_accel.distributed.comm import tensor_bytes
 from nano_accel.distributed.comm.all_reduce import all_reduced
 from nano_accel.engine.job import Join
 from nano_accel.hooks.calls import Args, Calls, Kwargs
-from nano_accel.ops import layouts, norm
+from nano_accel.ops import layouts, norm, norm_stages
+from nano_accel.ops.norm_stages import Layer, Stages
 from nano_accel.system import native_library
 
 
@@ -81,7 +82,7 @@ class WholeBatch:
         )
         ours = ours and native_library.loaded() is not None
         channels, dtype = x.shape[1], torch.promote_types(x.dtype, torch.float32)
-        own = norm.statistics(x) if ours else _statistics(x, dtype)
+        own = Stages(x.shape).statistics(x)[0] if ours else _statistics(x, dtype)
         moments, count = self.moments(own, x.numel() // channels, *running, call.momentum, ours)
         weight = x.new_ones(channels, dtype=dtype) if call.weight is None else call.weight.to(dtype)
         bias = None if call.bias is None else call.bias.to(dtype)
@@ -101,7 +102,10 @@ class WholeBatch:
             _, counts, parts = zip(*summaries[: self.group.size - self.join.joined], strict=True)
             # Workers with fewer rows may not use our kernel, and all must round alike.
             if all(each for each, _, _ in summaries):
-                self._found = norm.merged(parts, counts, mean, variance, momentum), sum(counts)
+                self._found = (
+                    norm_stages.merged(parts, counts, mean, variance, momentum),
+                    sum(counts),
+                )
             else:
                 self._found = (
                     _merged(parts, counts, own.dtype, (mean, variance), momentum),
@@ -109,14 +113,12 @@ class WholeBatch:
                 )
         return self._found
 
-    def gathered(self, sums: Tensor) -> Tensor:
-        """Every worker's, stacked. The collective is the same whichever kernel each one takes."""
+    def total(self, sums: Tensor) -> Tensor:
+        """Of every worker's. The collective is the same whichever kernel each one takes."""
         purpose = f"BatchNorm's backward ({self.layer}, {sums.shape[1]})"
         parts = self.group.all_gather_object(tensor_bytes.as_bytes(sums), purpose)
-        return torch.frombuffer(bytearray().join(parts), dtype=sums.dtype).view(-1, *sums.shape)
-
-    def total(self, sums: Tensor) -> Tensor:
-        return self.gathered(sums).sum(0)
+        stacked = torch.frombuffer(bytearray().join(parts), dtype=sums.dtype)
+        return stacked.view(-1, *sums.shape).sum(0)
 
 
 def _statistics(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -160,7 +162,9 @@ class _Normalise(torch.autograd.Function):
         ctx.save_for_backward(x, weight, moments)
         ctx.count, ctx.eps, ctx.batch, ctx.join, ctx.ours = count, eps, batch, batch.join, ours
         if ours:
-            return norm.normalised(x, moments, weight, bias, eps)
+            stages = Stages(x.shape)
+            coefficients = stages.coefficients(moments, moments[1], weight, bias, eps)
+            return stages.forward(Layer(x, coefficients), x.dtype)
         return torch.native_batch_norm(x, weight, bias, moments[0], moments[1], False, 0.0, eps)[0]
 
     @staticmethod
@@ -174,13 +178,16 @@ class _Normalise(torch.autograd.Function):
 
 def _our_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     x, weight, moments = ctx.saved_tensors
-    x, grad = layouts.as_image(x), layouts.as_image(grad)
-    sums = norm.affine_gradients(x, grad, moments, ctx.eps)
-    parts, grad_weight, grad_bias = ctx.batch.gathered(sums), sums[0].clone(), sums[1].clone()
+    stages, variance = Stages(x.shape), moments[1]
+    layer = Layer(x, stages.coefficients(moments, variance, weight, None, ctx.eps))
+    sums, _, grad = stages.gradient_sums(layer, grad.resolve_neg())
+    grad_weight, grad_bias, _ = stages.corrections(variance, weight, ctx.eps, sums)
+    totals = ctx.batch.total(torch.stack([grad_weight, grad_bias]))
     if ctx.join.is_joined:
         return torch.zeros_like(x), grad_weight, grad_bias
-    grad_x = norm.input_gradient(x, grad, moments, weight, parts, ctx.count, ctx.eps)
-    return grad_x, grad_weight, grad_bias
+    given = totals, layer.coefficients, variance, ctx.eps, ctx.count
+    corrections = norm_stages.whole_batch_corrections(*given)
+    return stages.input_gradient(layer, grad, corrections), grad_weight, grad_bias
 
 
 def _fast_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:

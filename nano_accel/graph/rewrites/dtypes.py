@@ -15,31 +15,48 @@ import torch
 from torch import Tensor
 
 from nano_accel.graph.nodes import Call, Graph, Node
-from nano_accel.ops import arithmetic, low_rank
+from nano_accel.graph.promises import Promised
+from nano_accel.ops import arithmetic, layouts, low_rank
 from nano_accel.ops.pointwise import Pointwise
 
 _NARROW, _WIDE = torch.bfloat16, torch.float32
+# A network's first layer gains nothing, and its input may need more digits.
+_FEWEST_CHANNELS = 8
 # They pick among the values of their operands, or average them.
 _MOVERS = "cat", "max_pool2d", "avg_pool2d", "interpolate", "pad", "relu"
 
 
 class _Casts:
-    """One for each value, however many calls need it."""
+    """Each is made once, however many calls need it."""
 
     def __init__(self) -> None:
-        self._made: dict[Node, Node] = {}
+        self._made: dict[tuple[Node, bool], Node] = {}
 
-    def to(self, dtype: torch.dtype, node: Node) -> Node:
+    def to(self, dtype: torch.dtype, node: Node, is_saved: bool = False) -> Node:
+        """Where plain saves the user's own tensor, backward must notice a change to it."""
         if {node.meta.dtype, dtype} != {_NARROW, _WIDE}:
             return node
-        if node not in self._made:
-            self._made[node] = Node(_cast(node, dtype), [node])
-        return self._made[node]
+        if (
+            node.kind == "cast"
+            and not node.is_held
+            and node.inputs[0].meta.dtype is dtype is _NARROW
+        ):
+            return node.inputs[0]
+        key = node, is_saved and node.base.is_held
+        if key not in self._made:
+            self._made[key] = Node(call := _cast(node, dtype), [node])
+            if key[1]:
+                call.plain, call.options = _sharing_version, {"is_followed": True}
+        return self._made[key]
 
 
 def _cast(node: Node, dtype: torch.dtype) -> Call:
     function = Tensor.float if dtype is _WIDE else Tensor.bfloat16
     return Call("cast", function.__name__, node.meta._replace(dtype=dtype), function)
+
+
+def _sharing_version(x: Tensor) -> Tensor:
+    return layouts.Relaid.apply(x, Tensor.float)
 
 
 def widen(graph: Graph) -> bool:
@@ -57,13 +74,23 @@ def widen(graph: Graph) -> bool:
                 _cast(node, _WIDE) if is_cast else dataclasses.replace(node.call, kind="copy")
             )
             continue
-        inputs = [casts.to(_dtype_for(node, place), x) for place, x in enumerate(node.inputs)]
+        inputs = [
+            casts.to(_dtype_for(node, place), x, place in node.call.saves)
+            for place, x in enumerate(node.inputs)
+        ]
         meta = node.meta._replace(dtype=_WIDE)
         if is_narrow:
-            node.call, node.inputs = _cast(node, _NARROW), (Node(node.call, inputs, meta),)
+            _narrow_for_python(node, Node(node.call, inputs, meta))
         else:
             node.meta, node.inputs = meta, tuple(inputs)
     return True
+
+
+def _narrow_for_python(node: Node, wide: Node) -> None:
+    """If `wide`'s call saves it, then a change to the user's tensor is a change to it too."""
+    node.call, node.inputs, wide.is_held = _cast(node, _NARROW), (wide,), wide.is_saved
+    if wide.is_saved:
+        node.call.plain = lambda x: Promised.apply(x, node.meta, True)
 
 
 def _dtype_for(node: Node, place: int) -> torch.dtype:
@@ -105,11 +132,8 @@ def _may_stand_for(source: Node, widened: Node) -> bool:
 
 
 def narrow_images(graph: Graph) -> bool:
-    if arithmetic.BF16 not in arithmetic.fast_here():
-        return False
-    narrow = {n for n in graph.of_kind("convolution") if n.call and n.call.is_lowered}
-    narrow = {node for node in narrow if not node.is_held}
-    if not narrow:
+    narrow = {*filter(_may_be_narrow, graph.of_kind("convolution"))}
+    if not (narrow and arithmetic.holds_images_in_bf16()):
         return False
     readers, casts = {*narrow}, _Casts()
     for node in reversed(graph.nodes):
@@ -139,6 +163,13 @@ def narrow_images(graph: Graph) -> bool:
         )
         node.find_base()
     return True
+
+
+def _may_be_narrow(convolution: Node) -> bool:
+    assert convolution.call is not None
+    _, channels, *sides = convolution.inputs[0].meta.shape
+    gains = channels >= _FEWEST_CHANNELS and len(sides) == 2  # along a row, Winograd needs float32
+    return convolution.call.is_lowered and gains and not convolution.is_held
 
 
 def _images_of(node: Node) -> tuple[Node, ...]:

@@ -20,6 +20,8 @@ from nano_accel.system import pytree
 
 # Among the passes, under `precision="bf16"`. The plain call is then the one in float32.
 OUR_AUTOCAST = "our autocast"
+# And under "auto", where the values that stay inside a graph may be rounded.
+AUTO = "auto"
 _LARGEST = torch.finfo(torch.bfloat16).max
 # By the kind of call: the dtype of its result, or None if PyTorch refuses it.
 _dtypes: dict[Any, torch.dtype | None] = {}

@@ -3,6 +3,8 @@ import torch.nn.functional as F
 
 from kernel_cases.comparison import image, with_gradients
 from nano_accel.ops import norm
+from nano_accel.ops.norm_stages import Stages
+from nano_accel.ops.norm_stages import merged as merged_statistics
 
 
 def norms(dtype):
@@ -22,8 +24,10 @@ def norms(dtype):
         ours = norm.group_norm_candidates(operands[0], 3).implementations["ours"]
         yield from with_gradients(ours, lambda x, *affine: F.group_norm(x, 3, *affine), *operands)
         x = operands[0]
-        shards = [norm.statistics(shard).numpy().tobytes() for shard in (x[:2], x[2:])]
-        merged = norm.merged(shards, [2 * 23 * 25, 3 * 23 * 25], None, None, 0)
+        shards = [
+            Stages(shard.shape).statistics(shard).numpy().tobytes() for shard in (x[:2], x[2:])
+        ]
+        merged = merged_statistics(shards, [2 * 23 * 25, 3 * 23 * 25], None, None, 0)
         yield merged, torch.stack(torch.var_mean(x.float(), (0, 2, 3), correction=0)[::-1])
 
 

@@ -39,7 +39,7 @@ def test_batch_norms_statistics_and_gradients_are_the_whole_batchs(workers, spli
     stages = fast(model, DataLoader(data, rows if split else each))
     assert "norm_statistics" in stages
     assert ("norm_merge_statistics" in stages) == (each >= 4)
-    assert stages >= {"norm_forward", "norm_backward_affine", "batch_norm_backward"}
+    assert stages >= {"norm_forward", "norm_gradient_sums", "norm_input_gradient"}
     assert_close(model.state_dict(), plain.state_dict())
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         assert_close(ours.grad, theirs.grad, atol=1e-6, rtol=1e-3)

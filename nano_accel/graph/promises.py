@@ -1,0 +1,50 @@
+"""Gives a value that the user can reach what plain's has: its strides, dtype and own memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nano_accel.graph.nodes import Meta, Node
+from nano_accel.ops import layouts
+from nano_accel.system import copy_on_write, torch_private
+
+
+def as_promised(node: Node, value: Tensor, operands: list[Tensor]) -> Tensor:
+    address = torch_private.storage_address(value)
+    is_own = all(torch_private.storage_address(each) != address for each in operands)
+    if is_own and value.stride() == node.meta.strides and torch_private.base_of(value) is None:
+        return value
+    return Promised.apply(value, node.meta, node.is_saved)
+
+
+def unprofiled(node: Node, value: Tensor) -> tuple[Tensor, Tensor]:
+    """The user's tensor, and a view of it for later steps.
+
+    The profiler may keep a weak reference to each operand, and such a tensor can't be swapped.
+    """
+    with torch_private.hidden_from_profiler():
+        own = layouts.Relaid.apply(value, None) if node.base is node else value.view_as(value)
+        return own, own.view_as(own)
+
+
+class Promised(torch.autograd.Function):
+    """If the value's own operator has saved it, backward reads what the user's copy has become."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, meta: Meta, is_saved: bool) -> Tensor:
+        copy = value.new_empty_strided(value.shape, meta.strides, dtype=meta.dtype).copy_(value)
+        if is_saved and ctx.needs_input_grad[0]:
+            ctx.save_for_backward(copy, copy_on_write.shared(copy, Tensor.clone), value.data)
+        return copy
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        if saved := ctx.saved_tensors:  # a change in place raises here, as in plain
+            copy, snapshot, value = saved
+            with torch_private.unobserved():
+                if not copy_on_write.is_unchanged(copy, snapshot):
+                    value.data.copy_(copy.detach())
+        return grad, None, None
