@@ -66,7 +66,8 @@ class Statistics:
 
 class Engine:
     def __init__(self, host: Call, passes: Collection[str], timed: Callable[..., Any]) -> None:
-        self.host, self.cache, self.timed = host, cache.for_passes(frozenset(passes)), timed
+        self.host, self.passes, self.timed = host, frozenset(passes), timed
+        self.cache = cache.for_passes(self.passes)
         self.lazy_outputs = LazyOutputs()
         self._models: weakref.WeakKeyDictionary[nn.Module, Model] = weakref.WeakKeyDictionary()
 
@@ -87,9 +88,10 @@ class Model:
         self.fastest: Callable[[str, Candidates | None], Tensor | None] = engine.host.fastest
         self.note: Callable[[str], None] = engine.host.note
 
-    def start(self) -> Recorder:
+    def start(self, more_passes: Collection[str]) -> Recorder:
         self.statistics.calls += 1
-        return Recorder(self, self._engine.cache.signatures, self._is_replay)
+        signatures = cache.for_passes(self._engine.passes.union(more_passes)).signatures
+        return Recorder(self, signatures, self._is_replay)
 
     def on_fallback(self, operator: str, error: Exception | None) -> None:
         if error is None:

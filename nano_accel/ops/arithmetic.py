@@ -62,11 +62,6 @@ def fast_here() -> tuple[str, ...]:
     return (INT16,) * has_int16 + (BF16,) * cpus.has_native(torch.bfloat16)
 
 
-def holds_images_in_bf16() -> bool:
-    """Intel's CPUs need AMX to multiply bf16 faster, and on ARM our kernels only emulate it."""
-    return cpus.has("amx_bf16") or (cpus.has("avx512_bf16") and cpus.name().startswith("AMD"))
-
-
 def of(implementation: str) -> str | None:
     """None if it multiplies in its operands' own dtype."""
     return next((each for each in (INT16, BF16) if implementation.startswith(each)), None)

@@ -21,6 +21,7 @@ from nano_accel.hooks.calls import Args, Kwargs, Proceed, Wrapper, can_replace
 from nano_accel.hooks.chain import Order
 from nano_accel.ops import frozen
 from nano_accel.ops.candidates import Candidates
+from nano_accel.passes.image_dtype import ImageDtype
 from nano_accel.passes.interface import Automatic
 from nano_accel.passes.no_op_cache import NoOpCache
 from nano_accel.system import native_library
@@ -60,6 +61,7 @@ class _Host:
             self._passes.add(OUR_AUTOCAST)
         elif job.config.precision == AUTO and {"precision", "tuning"} <= self._passes:
             self._passes.add(AUTO)
+        self._images = ImageDtype(job.tuner, not self._passes.isdisjoint((AUTO, OUR_AUTOCAST)))
         self._no_ops = NoOpCache(self._calls)
         self._recorder: Recorder | None = None
         self.engine = Engine(self, self._passes, self._timed)
@@ -105,7 +107,7 @@ class _Host:
         self, kind: Any, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs
     ) -> Any:
         self._barriers.update()
-        self._recorder = recorder = self.engine.model(module).start()
+        self._recorder = recorder = self.engine.model(module).start(self._images.passes(module))
         is_training, self._products, self._has_fused = torch.is_grad_enabled(), 0, False
         is_last, see = False, recorder.function
         if self._lazy.waiting():

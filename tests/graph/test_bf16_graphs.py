@@ -13,7 +13,6 @@ from torch import nn
 
 from nano_accel import accelerate
 from nano_accel.autotune import Tuner
-from nano_accel.ops import arithmetic
 from nano_accel.system import cpus, native_library
 
 
@@ -21,11 +20,12 @@ from nano_accel.system import cpus, native_library
 def has_bf16(every_size_counts, monkeypatch):
     """Where the CPU has none, it is emulated."""
     monkeypatch.setattr(cpus, "has_native", lambda dtype: True)
-    monkeypatch.setattr(arithmetic, "holds_images_in_bf16", lambda: True)
     prefer("bf16", *forcing.TURNS["first"])
 
 
 def prefer(*names):
+    names = *names, "bf16 images"
+
     def choose(tuner, key, candidates, measure):
         return next((name for name in names if name in candidates), candidates[0])
 

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from nano_accel.graph.nodes import Call, Graph, Node
 from nano_accel.graph.promises import Promised
-from nano_accel.ops import arithmetic, layouts, low_rank
+from nano_accel.graph.rules.low_precision import BF16_IMAGES
+from nano_accel.ops import layouts, low_rank
 from nano_accel.ops.pointwise import Pointwise
 
 _NARROW, _WIDE = torch.bfloat16, torch.float32
@@ -133,7 +134,7 @@ def _may_stand_for(source: Node, widened: Node) -> bool:
 
 def narrow_images(graph: Graph) -> bool:
     narrow = {*filter(_may_be_narrow, graph.of_kind("convolution"))}
-    if not (narrow and arithmetic.holds_images_in_bf16()):
+    if not narrow:
         return False
     readers, casts = {*narrow}, _Casts()
     for node in reversed(graph.nodes):
@@ -169,7 +170,8 @@ def _may_be_narrow(convolution: Node) -> bool:
     assert convolution.call is not None
     _, channels, *sides = convolution.inputs[0].meta.shape
     gains = channels >= _FEWEST_CHANNELS and len(sides) == 2  # along a row, Winograd needs float32
-    return convolution.call.is_lowered and gains and not convolution.is_held
+    is_allowed = convolution.call.is_lowered and convolution.options.get(BF16_IMAGES, False)
+    return is_allowed and gains and not convolution.is_held
 
 
 def _images_of(node: Node) -> tuple[Node, ...]:

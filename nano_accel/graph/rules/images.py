@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nano_accel.graph.nodes import Call
 from nano_accel.graph.rules import signature
-from nano_accel.graph.rules.low_precision import AUTO
+from nano_accel.graph.rules.low_precision import AUTO, BF16_IMAGES
 from nano_accel.graph.rules.miniatures import Known, asked
 from nano_accel.graph.rules.signature import Rule, Signature, Site, are_floats, spelled
 from nano_accel.ops import fused_norm, interpolation, pooling
@@ -62,6 +62,7 @@ def _convolution(
     meta, saves = asked(Known((site.function, groups), simplest), site.tensors, shape)
     macs = meta.numel // outputs * weight.numel()
     options = {"settings": settings, "transposed": "transpose" in name, "macs": macs}
+    options[BF16_IMAGES] = BF16_IMAGES in site.passes
     call = Call("convolution", name, meta, site.bound(), options, saves)
     call.is_lowered = AUTO in site.passes and macs >= _FEWEST_MACS
     return site.signature(call, site.tensors, starts=macs >= _FEWEST_MACS)

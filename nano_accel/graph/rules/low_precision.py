@@ -22,6 +22,8 @@ from nano_accel.system import pytree
 OUR_AUTOCAST = "our autocast"
 # And under "auto", where the values that stay inside a graph may be rounded.
 AUTO = "auto"
+# And where convolutions have measured faster on images that are held in bf16.
+BF16_IMAGES = "bf16 images"
 _LARGEST = torch.finfo(torch.bfloat16).max
 # By the kind of call: the dtype of its result, or None if PyTorch refuses it.
 _dtypes: dict[Any, torch.dtype | None] = {}
