@@ -5,9 +5,12 @@ INSTALLED := $(VENV)/.installed
 LIBRARY_REQUIREMENTS := benchmarks/jobs/library/requirements.txt
 # Each takes a run of neighbouring tests, which share their warm workers.
 PYTEST := pytest --numprocesses 2 --dist worksteal
+# What makes and checks wheels. Zig is a Clang that builds for other systems.
+TOOLS := .venv-wheels
+ZIG := $(abspath $(TOOLS))/bin/python -m ziglang cc
 
 .PHONY: install native wheel demo test test-all lint benchmark
-.PHONY: install-ipex install-peers install-library test-ipex
+.PHONY: install-ipex install-peers install-library test-ipex wheel-windows test-windows
 
 install: $(INSTALLED) native
 
@@ -15,10 +18,24 @@ install: $(INSTALLED) native
 native:
 	$(PYTHON) nano_accel/csrc/build.py
 
-wheel:
+wheel: $(TOOLS)/.installed
 	$(PYTHON) nano_accel/csrc/build.py --required
-	rm -rf build/lib.*
-	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist .
+	rm -rf build/lib.* build/wheel
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir build/wheel .
+	PATH="$(TOOLS)/bin:$$PATH" auditwheel repair --plat manylinux_2_28_$$(uname -m) --only-plat \
+		--wheel-dir dist build/wheel/*.whl
+	$(TOOLS)/bin/twine check --strict dist/*manylinux*.whl
+
+wheel-windows: $(TOOLS)/.installed
+	rm -rf build/lib.* dist/*win_amd64.whl
+	CC="$(ZIG) -target x86_64-windows-gnu" $(PYTHON) -m pip wheel --quiet --no-deps \
+		--config-settings=--build-option=--plat-name=win_amd64 --wheel-dir dist .
+	$(PYTHON) -m zipfile --list dist/*win_amd64.whl | grep libnano_accel.dll
+	$(TOOLS)/bin/twine check --strict dist/*win_amd64.whl
+
+test-windows: wheel-windows
+	tests/systems/wine.sh set-up
+	tests/systems/wine.sh test
 
 $(INSTALLED): setup.cfg | native
 	$(PYTHON) -m venv $(VENV)
@@ -35,7 +52,7 @@ demo: install build/demo/mlxtend
 test: install
 	$(BIN)/python -m $(PYTEST) -m "not slow"
 
-test-all: install
+test-all: install test-windows
 	$(BIN)/python -m $(PYTEST)
 
 lint: install
@@ -52,6 +69,7 @@ benchmark: install install-ipex install-peers install-library
 # Each of these pins a torch of its own, or is too large for the development environment.
 .venv-ipex/.installed: PACKAGES = --editable ".[ipex,test]"
 .venv-peers/.installed: PACKAGES = --editable ".[peers]"
+$(TOOLS)/.installed: PACKAGES = auditwheel patchelf twine uv ziglang
 .venv-library/.installed: PACKAGES = --editable . --requirement $(LIBRARY_REQUIREMENTS)
 .venv-library/.installed: $(LIBRARY_REQUIREMENTS)
 

@@ -7,16 +7,17 @@ from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
+BUILD = runpy.run_path("nano_accel/csrc/build.py")
+
 
 class BuildLibrary(build_ext):
     """It is a plain shared library, which knows nothing of Python."""
 
     def get_ext_filename(self, fullname: str) -> str:
-        return str(Path(*fullname.split(".")).with_suffix(".so"))
+        return str(Path(*fullname.split(".")).with_name(BUILD["library_name"]()))
 
     def build_extension(self, ext: Extension) -> None:
-        install = runpy.run_path("nano_accel/csrc/build.py")["install"]
-        install(Path(self.get_ext_fullpath(ext.name)))
+        BUILD["install"](Path(self.get_ext_fullpath(ext.name)))
 
 
 class WheelForAnyPython(bdist_wheel):

@@ -43,11 +43,14 @@ if _typing.TYPE_CHECKING:
 else:
 
     def _load(name: str) -> object:
-        from nano_accel.system.patching import collector_paused
+        try:
+            from nano_accel.system.patching import collector_paused
 
-        # A full collection would walk all of PyTorch's objects, and take longer than the import.
-        with collector_paused():
-            return _importlib.import_module(f"{__name__}.{name}")
+            # A full collection would walk all of PyTorch's objects, which takes longer.
+            with collector_paused():
+                return _importlib.import_module(f"{__name__}.{name}")
+        except AttributeError as error:  # Python would take it for a name that we lack, and drop it
+            raise ImportError(f"{__name__}.{name} can't be imported: {error}") from error
 
     def __getattr__(name: str) -> object:
         if name in _PACKAGES:

@@ -280,6 +280,7 @@ def _job(settings: Config, objects: list[Any], report: Report) -> Job:
         {o: earlier_notes[o] for o in (*job.modules, *job.optimizers) if o in earlier_notes}
     )
     job.report = report
+    launch.fit_to_the_system(job)
     return job
 
 

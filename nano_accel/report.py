@@ -51,6 +51,8 @@ class Report:
 
     mode: str = "not called yet"
     num_processes: int = 0
+    # Where more were asked for.
+    why_one_process: str | None = None
     exchange: str | None = None
     cores: list[list[int]] = dataclasses.field(default_factory=list)
     pinned: bool = False
@@ -123,7 +125,8 @@ class Report:
         threads = _counted(self.threads, "thread")
         if not self.exchange:
             pinned = f", pinned to cores {_span(self.cores[0])}" if self.pinned else ""
-            return f"{self.mode}, {threads}{pinned}"
+            why = f": {self.why_one_process}" if self.why_one_process else ""
+            return f"{self.mode}, {threads}{pinned}{why}"
         cores = " | ".join(map(_span, self.cores))
         state = "pinned to" if self.pinned else "not pinned, on"
         processes = f"{self.num_processes} processes over {self.exchange}"

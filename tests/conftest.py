@@ -28,7 +28,27 @@ providers._get_local_constants = lambda: providers._local_constants
 @pytest.fixture(scope="session", params=[2, 3], ids="{} workers".format)
 def workers(request):
     """Session scope orders the tests by this count, so each pool starts once."""
+    if sys.platform != "linux":
+        pytest.skip("workers need Linux")
     return request.param
+
+
+@pytest.fixture(autouse=sys.platform != "linux")
+def skipped_if_it_has_workers(monkeypatch):
+    """tests/systems shows what happens to such a call."""
+    from nano_accel.distributed import launch
+
+    def fit(job, usual=launch.fit_to_the_system):
+        config = job.config
+        if (
+            config.num_processes > 1
+            or config.counted_by == "measuring"
+            or config.cpu_for_each_process
+        ):
+            pytest.skip("workers need Linux")
+        usual(job)
+
+    monkeypatch.setattr(launch, "fit_to_the_system", fit)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -6,13 +6,11 @@ import sys
 from nano_accel.autotune import Tuner, trial
 from nano_accel.capture import loop
 from nano_accel.config.flags import parse
-from nano_accel.distributed.launch import warm
-from nano_accel.distributed.launch.split.pool import SplitPoolSpec
 from nano_accel.graph import cache, recorder
 from nano_accel.graph.rewrites import attention, dtypes, epilogue
 from nano_accel.graph.rules import images, layers, movement, pointwise
 from nano_accel.ops import catalog, gemm, linear
-from nano_accel.passes import channels_last, fused
+from nano_accel.passes import channels_last, fused, image_dtype
 from nano_accel.system import native_library
 from nano_accel.system.patching import patched
 
@@ -65,6 +63,9 @@ def native_calls():
 
 def in_workers(workers, function, *args):
     """What it gives in each warm worker of split mode. They must be able to import it."""
+    from nano_accel.distributed.launch import warm  # it needs Linux
+    from nano_accel.distributed.launch.split.pool import SplitPoolSpec
+
     pool = warm.current.pool(SplitPoolSpec.of(parse({"num_processes": workers})))
     for channel in pool.channels:
         channel.send((_in_worker, (function, *args)))
@@ -90,6 +91,7 @@ def _force(turn, lowered):
             "NCHW",
             *trial.CHOICES,
             *loop.CHOICES,
+            *image_dtype.CHOICES,
         }
         assert known >= set(candidates), f"give each of {candidates} a turn"
         choice = next((name for name in TURNS[turn] if name in candidates), candidates[0])

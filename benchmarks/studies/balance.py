@@ -56,7 +56,7 @@ class CountingLibrary(native_library.Library):
     def __init__(self, path: Path) -> None:
         self.work: dict[str, Work] = collections.defaultdict(Work)
         self._running = Work()
-        self._counters = (ctypes.c_long * 3).in_dll(ctypes.CDLL(str(path)), "nano_work")
+        self._counters = (ctypes.c_int64 * 3).in_dll(ctypes.CDLL(str(path)), "nano_work")
         super().__init__(path)
 
     def call(self, name: str, *arguments: Any) -> Any:

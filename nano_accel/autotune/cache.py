@@ -1,7 +1,7 @@
 """The choices made on this kind of machine, on disk.
 
-Each is a symbolic link from the key to the choice. Making one is atomic and fails if it exists, so
-no crash can damage the cache.
+Each is a file with the key and the choice. It gets its name by a hard link, which is atomic and
+fails if the name exists, so no crash can damage the cache.
 
 A choice that was measured on a busy machine is provisional. Workers must still agree on it, so it
 goes in a folder that its process holds a lock on. It ends with the last process that has used it.
@@ -11,17 +11,19 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import fcntl
 import hashlib
+import json
 import os
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import filelock
+import platformdirs
 import torch
 
-from nano_accel.system import cpus, native_library
+from nano_accel.system import cpus, native_library, operating_system
 
 _FEATURES = ("avx2", "avx512f", "avx512_vbmi2", "avx512_bf16", "avx512_fp16", "amx_bf16", "sve")
 _MACHINE, _IDENTITY, _PROVISIONAL, _LOCK = "machine", ".identity", ".provisional", ".lock"
@@ -42,13 +44,11 @@ def machine() -> str:
 
 def folder() -> Path | None:
     """None unless it is this user's alone: the choices in it change how results round."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    ours = Path(home, "nano_accel")
+    ours = Path(os.environ.get("XDG_CACHE_HOME") or platformdirs.user_cache_dir(), "nano_accel")
     try:
         for path in (ours, ours / machine()):
             path.mkdir(0o700, parents=True, exist_ok=True)
-            status = path.stat()
-            if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+            if not operating_system.is_private(path):
                 return None
     except OSError:
         return None
@@ -93,14 +93,12 @@ def adopt(stored: Mapping[str, str]) -> None:
     with _locked(place) as can_lock:
         places = [place, *(_provisional_folders(place) if can_lock else ())] if place else []
         for key, choice in stored.items():
-            if key == _MACHINE or os.sep in key or key.startswith("."):
-                continue
-            if _read(place, key) == choice:
+            if key in (_MACHINE, _PROVISIONAL, _IDENTITY) or _read(place, key) == choice:
                 continue
             _remembered.pop(key, None)
             for each in places:
-                with contextlib.suppress(OSError, ValueError):
-                    (each / key).unlink()
+                with contextlib.suppress(OSError):
+                    _file(each, key).unlink()
             _store(place, key, choice, can_lock and key in provisional)
     for each in [*listeners.values()]:
         each.clear()
@@ -139,9 +137,8 @@ def _locked(place: Path | None) -> Iterator[bool]:
         if place is not None:
             with contextlib.suppress(OSError):
                 file = stack.enter_context((place / _LOCK).open("a"))
-                fcntl.flock(file, fcntl.LOCK_EX)
-                stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a fork may have a copy of it
-                can_lock = True
+                can_lock = filelock.lock_descriptor(file.fileno(), poll_interval=0.001)
+                stack.callback(filelock.unlock_descriptor, file.fileno())  # a fork may have a copy
         yield can_lock
 
 
@@ -150,7 +147,7 @@ def _own_folder(place: Path) -> Path:
     if not own.exists():
         own.mkdir(parents=True)
         # Never closed: the lock ends with the process, however that ends.
-        fcntl.flock(os.open(own / _LOCK, os.O_CREAT | os.O_WRONLY, 0o600), fcntl.LOCK_EX)
+        filelock.lock_descriptor(os.open(own / _LOCK, os.O_CREAT | os.O_WRONLY, 0o600))
         atexit.register(_remove_own, own, os.getpid())
     return own
 
@@ -164,30 +161,49 @@ def _provisional_folders(place: Path | None) -> list[Path]:
     """Those of living processes. It removes the others."""
     held = []
     for each in (place / _PROVISIONAL).glob("*") if place else ():
-        try:
-            with (each / _LOCK).open("a") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            held.append(each)
-        else:
+        is_free = False
+        with contextlib.suppress(OSError), (each / _LOCK).open("a") as file:
+            is_free = filelock.lock_descriptor(file.fileno(), blocking=False)
+        if is_free:
             shutil.rmtree(each, ignore_errors=True)
+        else:
+            held.append(each)
     return held
 
 
 def _read_all(place: Path | None) -> dict[str, str]:
-    keys = [link.name for link in place.glob("[!.]*")] if place else []
-    return {key: choice for key in keys if (choice := _read(place, key))}
+    entries = filter(None, map(_entry, place.glob("*.json") if place else ()))
+    return {key: choice for key, choice in entries if key != _IDENTITY}
 
 
-def _read(place: Path | None, name: str) -> str | None:
+def _read(place: Path | None, key: str) -> str | None:
+    entry = place and _entry(_file(place, key))
+    return entry[1] if entry else None
+
+
+def _file(place: Path, key: str) -> Path:
+    return place / f"{hashlib.sha256(ascii(key).encode()).hexdigest()[:32]}.json"
+
+
+def _entry(file: Path) -> tuple[str, str] | None:
     try:
-        return os.readlink(place / name) if place else None
-    except (OSError, ValueError):
+        key, choice = json.loads(file.read_bytes())
+    except OSError:
         return None
+    except (ValueError, TypeError):  # as a power cut leaves it
+        with contextlib.suppress(OSError):
+            file.unlink()
+        return None
+    return key, choice
 
 
-def _link(place: Path | None, name: str, choice: str) -> str | None:
-    if place is not None:
-        with contextlib.suppress(OSError, ValueError):
-            os.symlink(choice, place / name)
-    return _read(place, name)
+def _link(place: Path | None, key: str, choice: str) -> str | None:
+    if place is not None and not _read(place, key):
+        draft = place / f".draft-{secrets.token_hex(8)}"
+        with contextlib.suppress(OSError):
+            try:
+                draft.write_text(json.dumps([key, choice]), "ascii")
+                os.link(draft, _file(place, key))
+            finally:
+                draft.unlink()
+    return _read(place, key)

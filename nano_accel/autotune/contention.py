@@ -47,6 +47,8 @@ class Watch:
 
     def _times_of_relatives(self) -> dict[str, _Times]:
         """Of the other workers and everyone's descendants, if they may run on our cores."""
+        if not cpus.CAN_PIN:
+            return {}
         children, relatives = collections.defaultdict(list), list(self._workers)
         for process in psutil.process_iter(["ppid"]):
             children[process.info["ppid"]].append(process.pid)
@@ -55,7 +57,7 @@ class Watch:
         found, cores = {}, set(cpus.allowed())
         for pid in set(relatives) - {os.getpid()}:
             with contextlib.suppress(OSError):  # it has ended
-                if cpus.CAN_PIN and cores & os.sched_getaffinity(pid):
+                if cores & os.sched_getaffinity(pid):
                     found.update(_thread_times(pid))
         return found
 

@@ -1,12 +1,14 @@
 """Builds the native library, with a variant of every kernel for each instruction set.
 
 setup.py runs it, and so does `make install`. It needs only the standard library, and compiles only
-what has changed. `CC` names the compiler, and `CFLAGS` adds to its flags.
+what has changed. `CC` names the compiler, which may be for another system, and
+`CFLAGS` adds to its flags.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import hashlib
 import json
 import os
@@ -22,7 +24,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 SOURCES = Path(__file__).resolve().parent
-LIBRARY = SOURCES / "libnano_accel.so"
 _OBJECTS = SOURCES.parents[1] / "build" / "native"
 
 _FLAGS = (
@@ -41,7 +42,7 @@ class Variant(NamedTuple):
     macro: str | None = None
 
 
-# Without -mtune, GCC avoids chains of FMAs, which the kernels are made of.
+# Without -mtune, GCC avoids chains of FMAs, which the kernels are made of. Clang needs none.
 _AVX2 = ("-mavx2", "-mfma", "-mtune=skylake")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mtune=skylake-avx512")
 # From the slowest to the fastest.
@@ -58,22 +59,56 @@ _VARIANTS = {
 }
 
 
+# By a macro that the compiler defines: the system, as the files in os/ name it.
+_SYSTEMS = {"__linux__": "linux", "__APPLE__": "macos", "_WIN32": "windows"}
+# On Windows, GCC does not align the stack for AVX.
+_PROBE = """
+#include <string.h>
+#if defined(_WIN32) && !defined(__clang__)
+#error
+#elif defined(__linux__)
+#include <link.h>
+#endif
+int probe;
+"""
+
+
+class Target(NamedTuple):
+    system: str
+    architecture: str
+    is_clang: bool
+
+    @classmethod
+    def of(cls, compiler: Sequence[str]) -> Target:
+        macros = _run([*compiler, "-dM", "-E", "-x", "c", "-"]).split()
+        system = next((name for macro, name in _SYSTEMS.items() if macro in macros), "")
+        architecture = next((name for name in _VARIANTS if f"__{name}__" in macros), "")
+        return cls(system, architecture, "__clang__" in macros)
+
+
+@functools.cache
+def library_name() -> str:
+    """For the system that the compiler builds for."""
+    compiler = find_compiler()
+    is_for_windows = compiler is not None and Target.of(compiler).system == "windows"
+    return "libnano_accel.dll" if is_for_windows else "libnano_accel.so"
+
+
 class BuildError(Exception):
     pass
 
 
 def find_compiler() -> list[str] | None:
-    """The first that can build a shared library for Linux. Some lack the C library's headers."""
-    probe = "#include <link.h>\n#include <string.h>\nint probe;\n"
+    """The first that can build a shared library. Some lack the C library's headers."""
     for name in [os.environ["CC"]] if os.environ.get("CC") else ["cc", "gcc", "clang"]:
-        if _accepts([*shlex.split(name), "-shared", "-fPIC"], probe):
+        if _accepts([*shlex.split(name), "-shared", "-fPIC"], _PROBE):
             return shlex.split(name)
     return None
 
 
 def build(
     compiler: Sequence[str],
-    output: Path = LIBRARY,
+    output: Path,
     *,
     flags: Sequence[str] = (),
     only: Sequence[str] = (),
@@ -82,33 +117,36 @@ def build(
     """Builds the variants that the compiler knows, or `only` those."""
     command = [*compiler, *_FLAGS, *flags]
     toolchain = _run([*compiler, "--version"])
-    variants, code_of = _plan(command, only)
-    shared = sorted(SOURCES.glob("arch/*.c"))
-    kernels = sorted(set(SOURCES.glob("*/*.c")) - set(shared), key=lambda f: (-len(_text(f)), f))
-    units, aliases = _units(kernels, variants)
+    target = Target.of(compiler)
+    variants, code_of = _plan(command, target, only)
+    shared = sorted([*SOURCES.glob("arch/*.c"), *SOURCES.glob(f"os/{target.system}_*.c")])
+    kernels = [file for file in SOURCES.glob("*/*.c") if file.parent.name not in ("arch", "os")]
+    units, aliases = _units(sorted(kernels, key=lambda f: (-len(_text(f)), f)), variants)
     units += [(file, Variant("shared")) for file in shared]
     objects.mkdir(parents=True, exist_ok=True)
 
     def compile_unit(unit: tuple[Path, Variant]) -> Path:
         source, variant = unit
         words = [*command, *variant.flags, f"-DVARIANT={variant.name}"]
+        words += [f"-D{a}={b}" for a, b in aliases.items() if a.endswith(f"_{variant.name}")]
         built = objects / f"{source.stem}-{_digest(toolchain, *words, _text(source))}.o"
         if not built.exists():
             _produce(built, [*words, f"-I{SOURCES}", "-c", str(source)])
         return built
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
         compiled = list(pool.map(compile_unit, units))
     manifest = {
         "version": _digest(*(file.name for file in compiled)),
         "sources": sources_digest(),
         "variants": code_of,
+        "aliases": aliases,
         **declarations(),
     }
     text = json.dumps(json.dumps(manifest))
     source = f'#include "api/arch.h"\nconst char *nano_manifest(void) {{ return {text}; }}\n'
     # Without -lm: `pow` would get a symbol version that is newer than PyTorch's oldest glibc.
-    link = [*command, f"-I{SOURCES}", "-shared", *map(str, compiled), *aliases, "-x", "c", "-"]
+    link = [*command, f"-I{SOURCES}", "-shared", *map(str, compiled), "-x", "c", "-"]
     output.parent.mkdir(parents=True, exist_ok=True)
     _produce(output, link, source)
 
@@ -119,7 +157,9 @@ def sources_digest() -> str:
 
 def declarations() -> dict[str, Any]:
     """The structs and functions of api/, with each field or parameter as [type, name]."""
-    text = re.sub(r"//.*|#.*", "", "".join(f.read_text() for f in sorted(SOURCES.glob("api/*.h"))))
+    text = re.sub(
+        r"//.*|#.*", "", "".join(f.read_text("utf-8") for f in sorted(SOURCES.glob("api/*.h")))
+    )
 
     def variables(listing: str, separator: str) -> list[tuple[str, str]]:
         pairs = (re.fullmatch(r"(.+[ *])(\w+)", each.strip()) for each in listing.split(separator))
@@ -141,15 +181,18 @@ def declarations() -> dict[str, Any]:
     }
 
 
-def _plan(command: Sequence[str], only: Sequence[str]) -> tuple[list[Variant], dict[str, str]]:
+def _plan(
+    command: Sequence[str], target: Target, only: Sequence[str]
+) -> tuple[list[Variant], dict[str, str]]:
     """The variants to compile, and for every variant the one whose code it runs."""
-    architecture = _run([*command, "-dumpmachine"]).split("-")[0]
-    everything = "".join(file.read_text() for file in SOURCES.glob("*/*.[ch]"))
+    everything = "".join(file.read_text("utf-8") for file in SOURCES.glob("*/*.[ch]"))
     compiled: list[Variant] = []
     code_of = {}
-    for variant in _VARIANTS.get(architecture, (Variant("baseline"),)):
+    for variant in _VARIANTS.get(target.architecture, (Variant("baseline"),)):
         if only and variant.name not in only:
             continue
+        if target.is_clang:
+            variant = variant._replace(flags=tuple(f for f in variant.flags if "-mtune" not in f))
         if not compiled or variant.macro is None or variant.macro in everything:
             if variant.flags and not _accepts([*command, *variant.flags, "-c"], "int probe;\n"):
                 print(f"The compiler is too old for the {variant.name} kernels.", file=sys.stderr)
@@ -161,10 +204,10 @@ def _plan(command: Sequence[str], only: Sequence[str]) -> tuple[list[Variant], d
 
 def _units(
     kernels: Sequence[Path], variants: Sequence[Variant]
-) -> tuple[list[tuple[Path, Variant]], list[str]]:
-    """What to compile, and the linker's flags that give shared code each variant's names."""
+) -> tuple[list[tuple[Path, Variant]], dict[str, str]]:
+    """What to compile, and for each function that a variant shares, the name that it has."""
     units: list[tuple[Path, Variant]] = []
-    aliases = []
+    aliases: dict[str, str] = {}
     for file in kernels:
         text = _text(file)
         defined = re.findall(r"^\w[\w ]*[ *]KERNEL\((\w+)\)\([^;{]*\{", text, re.MULTILINE)
@@ -173,7 +216,7 @@ def _units(
                 units.append((file, variant))
                 continue
             own, shared = variant.name, units[-1][1].name
-            aliases += [f"-Wl,--defsym=nano_{name}_{own}=nano_{name}_{shared}" for name in defined]
+            aliases |= {f"nano_{name}_{own}": f"nano_{name}_{shared}" for name in defined}
     return units, aliases
 
 
@@ -181,9 +224,9 @@ def _text(file: Path) -> str:
     """With our headers that it includes."""
     files = [file]
     for each in files:
-        included = re.findall(r'^#include "(.+?)"', each.read_text(), re.M)
+        included = re.findall(r'^#include "(.+?)"', each.read_text("utf-8"), re.M)
         files += [SOURCES / name for name in included if SOURCES / name not in files]
-    return "".join(each.read_text() for each in files)
+    return "".join(each.read_text("utf-8") for each in files)
 
 
 def _digest(*parts: str) -> str:
@@ -217,7 +260,7 @@ def _run(command: Sequence[str], source: str = "") -> str:
     return done.stdout
 
 
-def install(output: Path = LIBRARY) -> bool:
+def install(output: Path) -> bool:
     """The package's own build. False if there is no compiler, and so no library."""
     compiler = find_compiler()
     if compiler is None:
@@ -233,7 +276,7 @@ if __name__ == "__main__":
     parser.add_argument("--required", action="store_true", help="fail if there is no compiler")
     required = parser.parse_args().required
     try:
-        if not install() and required:
+        if not install(SOURCES / library_name()) and required:
             sys.exit("Install GCC or Clang, or name it in CC.")
     except BuildError as error:
         sys.exit(str(error))

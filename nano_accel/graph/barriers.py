@@ -15,7 +15,7 @@ import torch
 
 from nano_accel.graph import deferred
 from nano_accel.hooks import patches, seats
-from nano_accel.system import interrupts, native_library, pytree, torch_private
+from nano_accel.system import interrupts, native_library, operating_system, pytree, torch_private
 from nano_accel.system.patching import Shared, patched
 
 # Each computes all that one thread's model calls have deferred.
@@ -154,7 +154,7 @@ _PATCHES = [
     # A new thread's start settles too, in `hooks.seats`. This one may be running already.
     Shared(lambda: patched(ThreadPoolExecutor, "submit", _before_start(ThreadPoolExecutor.submit))),
 ]
-os.register_at_fork(after_in_child=_settlers.clear)
+operating_system.after_fork(_settlers.clear)
 _OF_DYNAMO = patches.shared(torch_private.COMPILED_START, _before_compiled)
 
 

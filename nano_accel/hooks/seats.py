@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from nano_accel.system import operating_system
 from nano_accel.system.patching import Shared, patched
 
 
@@ -97,4 +97,4 @@ def _leave_all() -> None:
 
 
 _noting_starts = Shared(_note_starts)
-os.register_at_fork(after_in_child=_leave_all)
+operating_system.after_fork(_leave_all)

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from nano_accel.engine.job import Job
 from nano_accel.passes.interface import Automatic
-from nano_accel.system import native_library
+from nano_accel.system import native_library, operating_system
 from nano_accel.system.patching import Shared
 
 # From glibc's malloc.h.
@@ -33,7 +33,7 @@ class Allocator(Automatic):
     name = "allocator"
 
     def skip_reason(self, job: Job) -> str | None:
-        if platform.libc_ver()[0] != "glibc":
+        if not operating_system.IS_LINUX or platform.libc_ver()[0] != "glibc":
             return "the C library is not glibc"
         if any(name in os.environ.get("LD_PRELOAD", "") for name in ("malloc", "tbb")):
             return "another allocator is preloaded"
@@ -58,7 +58,7 @@ class _Trimmer:
 
     def __init__(self) -> None:
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        operating_system.after_fork(self._reset)
 
     def _reset(self) -> None:
         self._lock, self._has_thread = threading.Lock(), False
@@ -98,7 +98,7 @@ def _keep_memory() -> Iterator[None]:
     _trimmer.cancel()
     _libc().mallopt(_MMAP_MAX, 0)
     _libc().mallopt(_TRIM_THRESHOLD, -1)
-    # csrc/arch/allocator.c says why glibc needs this help.
+    # csrc/os/linux_allocator.c says why glibc needs this help.
     is_hooked = native_library.loaded() and native_library.call("allocator_install", _operators())
     try:
         yield

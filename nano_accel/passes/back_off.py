@@ -79,7 +79,7 @@ class BackOff:
         if rough not in own:
             weights = sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
             mode = ("training" if rough[1] else "inference") + " in eval()" * (not rough[0])
-            name = f"{type(module).__name__:.60} of {weights} weights".replace("/", "")
+            name = f"{type(module).__name__:.60} of {weights} weights"
             own[rough] = Trial(f"{name} on {rough[2]} values, {mode}")
         return own[rough]
 

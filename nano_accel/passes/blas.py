@@ -14,10 +14,10 @@ import torch
 from nano_accel.autotune import timer
 from nano_accel.engine.job import Job
 from nano_accel.passes.interface import Automatic
-from nano_accel.system import native_library, torch_private
+from nano_accel.system import native_library, operating_system, torch_private
 from nano_accel.system.patching import Shared
 
-# As `Blas` in csrc/api/arch.h.
+# As `Blas` in csrc/api/os.h.
 _FUNCTIONS = "sgemm_", "cblas_sgemm_batch", "omp_get_max_threads", "omp_in_parallel"
 # Rows, inputs and outputs of the layers that are timed. One choice serves all, so it must be clear.
 _LAYERS = (64, 64, 64), (2048, 64, 64), (256, 512, 512)
@@ -31,6 +31,8 @@ class Blas(Automatic):
     def skip_reason(self, job: Job) -> str | None:
         if "matmul" not in job.report.applied:
             return "it needs the matmul pass"
+        if not operating_system.IS_LINUX:
+            return "only on Linux can PyTorch's BLAS be replaced"
         is_found = native_library.pytorchs_function(_FUNCTIONS[0])
         return native_library.why_missing() if is_found else "PyTorch has no BLAS"
 
@@ -63,7 +65,7 @@ _redirecting = Shared(_redirected)
 
 
 class _Local(threading.local):
-    # As `BlasUse` in csrc/api/arch.h.
+    # As `BlasUse` in csrc/api/os.h.
     use: tuple[Any, ...] = _THEIRS
     scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
 

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import os
 import shutil
-import sys
 from collections.abc import Iterator
 
 from nano_accel.backends.torch_compile import compile_graphs, compile_stages
@@ -15,6 +14,7 @@ from nano_accel.config.flags import Config
 from nano_accel.engine.job import Job
 from nano_accel.hooks.chain import Order
 from nano_accel.passes.interface import Pass
+from nano_accel.system import operating_system
 
 
 class Compile(Pass):
@@ -28,7 +28,7 @@ class Compile(Pass):
     def skip_reason(self, job: Job) -> str | None:
         if not job.config.compile:
             return "not asked for"
-        compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+        compiler = os.environ.get("CXX", operating_system.CPP_COMPILER)
         if shutil.which(compiler) is None:
             job.warn(
                 f"torch.compile needs a C++ compiler, and there is no {compiler!r}, so the model "

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
-import fcntl
 import itertools
 import os
 import re
@@ -16,11 +14,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 import nano_accel
 from nano_accel import ConfigError, NanoAccelError, NanoAccelWarning
+from nano_accel.system import operating_system
 
 # The workers of a run that was just killed may need a moment to go.
 _LOCK_PATIENCE_SECONDS = 2.0
+# On Windows, others can't read these.
+_LOCKED_BYTES = 1
 _held: set[int] = set()
 
 
@@ -66,23 +69,22 @@ class Folder:
 
     def _acquire(self, descriptor: int) -> None:
         deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
-        while True:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except OSError as error:
-                if error.errno not in (errno.EAGAIN, errno.EACCES):
-                    _warn(f"{self.path} can't be locked ({error.strerror}). Start one run only.")
-                    return
-            if time.monotonic() > deadline:
-                holder = os.pread(descriptor, 200, 0).decode(errors="replace")
-                raise ConfigError(
-                    f"Another run is using model_dir {self.path}{holder and f' ({holder})'}.\n"
-                    "Wait for it to end, or give this run another model_dir."
-                )
-            time.sleep(0.05)
+        try:
+            while not filelock.lock_descriptor(descriptor, blocking=False):
+                if time.monotonic() > deadline:
+                    os.lseek(descriptor, _LOCKED_BYTES, os.SEEK_SET)
+                    holder = os.read(descriptor, 200).decode(errors="replace")
+                    raise ConfigError(
+                        f"Another run is using model_dir {self.path}{holder and f' ({holder})'}.\n"
+                        "Wait for it to end, or give this run another model_dir."
+                    )
+                time.sleep(0.05)
+        except OSError as error:
+            _warn(f"{self.path} can't be locked ({error.strerror}). Start one run only.")
+            return
         with contextlib.suppress(OSError):
             os.ftruncate(descriptor, 0)
+            os.lseek(descriptor, _LOCKED_BYTES, os.SEEK_SET)
             os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
 
     def _unwritable(self, error: OSError) -> ConfigError:
@@ -146,4 +148,4 @@ def _release_in_child() -> None:
             os.dup2(null.fileno(), _held.pop())
 
 
-os.register_at_fork(after_in_child=_release_in_child)
+operating_system.after_fork(_release_in_child)

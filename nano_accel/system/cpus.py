@@ -15,9 +15,10 @@ from typing import NamedTuple
 import torch
 
 from nano_accel.errors import ConfigError
+from nano_accel.system import operating_system, torch_private
 
 ROOT = Path("/")
-CAN_PIN = hasattr(os, "sched_setaffinity")
+CAN_PIN = operating_system.IS_LINUX and hasattr(os, "sched_setaffinity")
 
 _NATIVE = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
@@ -34,6 +35,8 @@ class Core(NamedTuple):
 
 @functools.cache
 def _cpuinfo() -> dict[str, str]:
+    if not operating_system.IS_LINUX:
+        return torch_private.cpu_facts()
     first = _read(ROOT / "proc/cpuinfo").split("\n\n")[0]
     pairs = (line.partition(":") for line in first.splitlines())
     return {key.strip(): value.strip() for key, _, value in pairs}
@@ -45,6 +48,8 @@ def name() -> str:
         return f"{platform.machine()} ({'; '.join(_arm_cores())})"
     if "model name" not in info:
         return platform.processor() or platform.machine()
+    if "cpu family" not in info:
+        return info["model name"]
     return f"{info['model name']} (family {info.get('cpu family')}, model {info.get('model')})"
 
 
@@ -59,7 +64,8 @@ def _arm_cores() -> list[str]:
 def has(*features: str) -> bool:
     """Whether the CPU has any of these instruction sets, as /proc/cpuinfo spells them."""
     info = _cpuinfo()
-    return not set(features).isdisjoint(info.get("flags", info.get("Features", "")).split())
+    flags = info.get("flags", info.get("Features", "")).replace("_", "").split()
+    return any(feature.replace("_", "") in flags for feature in features)
 
 
 def has_native(dtype: torch.dtype) -> bool:
@@ -74,6 +80,10 @@ def allowed() -> list[int]:
 
 def physical_cores(threads: Sequence[int], root: Path = ROOT) -> list[Core]:
     """One entry for each physical core among `threads`, ordered by NUMA node."""
+    if not operating_system.IS_LINUX:
+        import psutil
+
+        return [Core(0, cpu) for cpu in sorted(threads)[: psutil.cpu_count(logical=False)]]
     cores: dict[str, Core] = {}
     for cpu in sorted(threads):
         folder = root / f"sys/devices/system/cpu/cpu{cpu}"

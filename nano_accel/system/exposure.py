@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import functools
-import time
 import weakref
-from pathlib import Path
 
 from torch import Tensor, UntypedStorage, nn
 
-from nano_accel.system import torch_private
+from nano_accel.system import operating_system, torch_private
 
 
 class _Origin(enum.Enum):
@@ -83,22 +80,6 @@ def _origin(tensor: Tensor) -> _Origin:
     try:
         torch_private.lazy_clone(tensor.detach())  # it takes only memory that PyTorch allocated
     except RuntimeError:
-        is_mapped = _is_in_a_file(torch_private.storage_address(tensor))
+        is_mapped = operating_system.is_in_a_mapped_file(torch_private.storage_address(tensor))
         return _Origin.MAPPED_FILE if is_mapped else _Origin.BORROWED
     return _Origin.PYTORCH
-
-
-def _is_in_a_file(address: int) -> bool:
-    """The table takes milliseconds to read, so one reading serves a model's weights."""
-    for _ in range(2):
-        if any(address in span for span in _mapped_files(int(time.monotonic()))):
-            return True
-        _mapped_files.cache_clear()
-    return False
-
-
-@functools.lru_cache(maxsize=1)
-def _mapped_files(second: int) -> list[range]:
-    rows = (line.split() for line in Path("/proc/self/maps").read_bytes().splitlines())
-    spans = (span.split(b"-") for span, _, _, _, inode, *_ in rows if inode != b"0")
-    return [range(int(start, 16), int(end, 16)) for start, end in spans]

@@ -10,9 +10,11 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from nano_accel.system import operating_system
+
 T = TypeVar("T")
 
-_SIGNALS = signal.SIGTERM, signal.SIGHUP, signal.SIGALRM, signal.SIGUSR1, signal.SIGINT
+_SIGNALS = operating_system.signals("SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGBREAK", "SIGINT")
 
 _holding = _is_switching = False
 _pending: dict[int, Callable[..., Any]] = {}

@@ -20,21 +20,25 @@ import torch
 from torch import Tensor
 
 from nano_accel.errors import ConfigError
-from nano_accel.system import torch_private
+from nano_accel.system import operating_system, torch_private
 from nano_accel.system.patching import patched
 
-PATH = Path(str(importlib.resources.files("nano_accel") / "csrc" / "libnano_accel.so"))
+PATH = Path(str(importlib.resources.files("nano_accel") / "csrc" / operating_system.OUR_LIBRARY))
 VARIANT_VARIABLE = "NANO_ACCEL_VARIANT"
 
 _SCALARS = {
     "void": None,
     "bool": ctypes.c_bool,
-    "long": ctypes.c_long,
+    "int64_t": ctypes.c_int64,
     "double": ctypes.c_double,
     "const char *": ctypes.c_char_p,
 }
 _LARGEST_KEPT = 2 << 20
-_OPENMP = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
+# As `OpenMp` in csrc/api/arch.h.
+_OPENMP = (
+    *("GOMP_parallel", "__kmpc_fork_call", "__kmpc_push_num_threads", "__kmpc_global_thread_num"),
+    *("omp_get_thread_num", "omp_get_num_threads"),
+)
 # The magic number of an ELF64 file, and its e_shoff, e_shentsize and e_shnum.
 _ELF_HEADER = struct.Struct("=4s36xQ10xHH")
 
@@ -79,9 +83,9 @@ class Library:
         return ctypes.CFUNCTYPE(ctypes.c_char_p)(("nano_manifest", self._handle))()
 
     def _use_openmp(self) -> None:
-        if not all(functions := [*map(pytorchs_function, _OPENMP)]):
+        if not any((functions := [*map(pytorchs_function, _OPENMP)])[:2]):
             raise OSError("this build of PyTorch has no OpenMP")
-        self.call("use_openmp", *functions)
+        self.call("use_openmp", functions)
 
     def _bind(self, name: str) -> Callable[..., Any]:
         """Writes a function for this one kernel. Walking its types on each call takes longer than
@@ -139,7 +143,8 @@ class Library:
         declared = self.manifest["functions"][name]
         suffix = f"_{self.manifest['variants'][self.variant]}" if declared["per_variant"] else ""
         types = [self._ctype(kind) for kind, _ in declared["parameters"]]
-        return self._function(f"nano_{name}{suffix}", self._ctype(declared["result"]), types)
+        symbol = self.manifest["aliases"].get(f"nano_{name}{suffix}", f"nano_{name}{suffix}")
+        return self._function(symbol, self._ctype(declared["result"]), types)
 
     def _function(self, symbol: str, result: Any, types: list[Any]) -> Callable[..., Any]:
         return ctypes.CFUNCTYPE(result, *types)((symbol, self._handle))
@@ -184,7 +189,8 @@ class Library:
 @functools.cache
 def pytorchs_function(name: str) -> int | None:
     """Its address, as PyTorch finds it: a preloaded library comes before its own."""
-    for scope in (None, str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")):
+    own = str(Path(torch.__file__).parent / "lib" / operating_system.PYTORCHS_LIBRARY)
+    for scope in (None, own) if operating_system.IS_LINUX else (own,):
         if found := getattr(ctypes.CDLL(scope), name, None):
             return ctypes.cast(found, ctypes.c_void_p).value
     return None
@@ -196,9 +202,11 @@ def _structure(name: str, fields: tuple[tuple[str, Any], ...]) -> type[ctypes.St
 
 
 def _check_whole(path: Path) -> None:
-    """Loading a file that is cut short ends in SIGBUS. Its table of sections comes last."""
+    """On Linux, loading a file that is cut short ends in SIGBUS. Its sections' table comes last."""
     with path.open("rb") as file:
         header = file.read(_ELF_HEADER.size).ljust(_ELF_HEADER.size, b"\0")
+    if not operating_system.IS_LINUX:
+        return
     magic, table, entry_bytes, entries = _ELF_HEADER.unpack(header)
     if magic != b"\x7fELF" or path.stat().st_size < max(len(header), table + entry_bytes * entries):
         raise OSError(f"{path} is damaged")
@@ -278,12 +286,12 @@ def bound(name: str, table: array.array[int], is_brief: bool) -> Callable[[], in
     A brief one keeps the GIL, since handing it over would take longer than the kernel does.
     """
     kernel = _untyped(_required(), name, is_brief)
-    return functools.partial(kernel, ctypes.byref(ctypes.c_long.from_buffer(table)))
+    return functools.partial(kernel, ctypes.byref(ctypes.c_int64.from_buffer(table)))
 
 
 @functools.lru_cache(maxsize=16)
 def _untyped(library: Library, name: str, keeps_gil: bool) -> Callable[..., int]:
-    prototype = (ctypes.PYFUNCTYPE if keeps_gil else ctypes.CFUNCTYPE)(ctypes.c_long)
+    prototype = (ctypes.PYFUNCTYPE if keeps_gil else ctypes.CFUNCTYPE)(ctypes.c_int64)
     return ctypes.cast(library._typed(name), prototype)  # type: ignore[arg-type]
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from nano_accel.system import operating_system
 
 _ABSENT = object()
 
@@ -46,7 +47,7 @@ class Shared:
     def __init__(self, change: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
         self._change, self._undo, self._holders = change, contextlib.ExitStack(), 0
         self._new_lock()
-        os.register_at_fork(after_in_child=self._new_lock)
+        operating_system.after_fork(self._new_lock)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:

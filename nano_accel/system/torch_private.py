@@ -503,6 +503,17 @@ _address = Tensor.data_ptr
 storage_address = torch._C._data_address  # type: ignore[attr-defined]
 
 
+def cpu_facts() -> dict[str, str]:
+    """In the words of Linux's /proc/cpuinfo, from the cpuinfo library that PyTorch holds."""
+    cpu: Any = torch.cpu
+    if hasattr(cpu, "get_capabilities"):
+        facts = cpu.get_capabilities()
+    else:
+        facts = {"avx2": cpu._is_avx2_supported(), "avx512_bf16": cpu._is_avx512_bf16_supported()}
+    flags = {"flags": " ".join(name for name, value in facts.items() if value is True)}
+    return flags | ({"model name": facts["cpu_name"]} if facts.get("cpu_name") else {})
+
+
 def address_to_read(tensor: Tensor) -> int:
     """`data_ptr` counts as a write, and would copy memory that is shared copy-on-write."""
     if not is_copy_on_write(tensor):

@@ -1,5 +1,6 @@
 import gc
 import itertools
+import json
 import os
 import subprocess
 import sys
@@ -132,11 +133,23 @@ def test_a_folder_that_others_can_write_is_not_used():
 
 def test_stored_choices_replace_this_machines_own_but_another_machines_do_not():
     cache.publish("key", "old")
-    stored = {**autotune.choices(), "key": "new", "../outside": "ignored"}
+    stored = {**autotune.choices(), "key": "new", "../odd|key": "kept"}
     autotune.adopt({**stored, "machine": "another"})
     assert cache.look_up("key") == "old"
     autotune.adopt(stored)
-    assert autotune.choices() == {"machine": cache.machine(), "key": "new"}
+    assert autotune.choices() == {"machine": cache.machine(), "key": "new", "../odd|key": "kept"}
+
+
+def kept(pattern="*.json"):
+    return dict(json.loads(file.read_text()) for file in cache.folder().glob(pattern))
+
+
+def test_a_choice_that_a_power_cut_has_emptied_is_made_again():
+    cache.publish("key", "old")
+    (file,) = cache.folder().glob("*.json")
+    file.write_bytes(b"")
+    assert cache.look_up("key") is None
+    assert cache.publish("key", "new") == "new" and kept() == {"key": "new"}
 
 
 def chosen(measured, options=("plain", "slow", "fast")):
@@ -184,7 +197,7 @@ def test_a_busy_machines_choice_ends_with_its_process(is_killed):
         if is_killed:
             process.kill()
     assert chosen("fast") == "fast"
-    assert "slow" not in [os.readlink(f) for f in cache.folder().rglob("*") if f.is_symlink()]
+    assert "slow" not in kept("**/*.json").values()
 
 
 def test_a_busy_machines_choice_stays_provisional_through_a_checkpoint(tmp_path, monkeypatch):
@@ -194,7 +207,7 @@ def test_a_busy_machines_choice_stays_provisional_through_a_checkpoint(tmp_path,
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "later"))
     autotune.adopt(stored)
     assert chosen("fast") == "slow"
-    assert not [*cache.folder().glob("key*")]
+    assert not kept()
 
 
 @pytest.mark.parametrize("busy_ranks", [{0}, {0, 1}])
@@ -206,7 +219,7 @@ def test_workers_make_one_choice_on_a_busy_machine(busy_ranks):
 
     first, second = in_workers(choose)(nn.Linear(1, 1))
     assert first == second != "none"
-    assert bool([*cache.folder().glob("busy rank*")]) == (int(first) not in busy_ranks)
+    assert ("busy rank" in "".join(kept())) == (int(first) not in busy_ranks)
 
 
 @pytest.mark.parametrize(

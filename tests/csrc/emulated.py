@@ -29,7 +29,7 @@ static _Alignas(64) char arena[1 << 27];
 
 int main(void) {
   long request[2], base = (long)arena;
-  nano_use_openmp(GOMP_parallel, omp_get_thread_num, omp_get_num_threads);
+  nano_use_openmp((OpenMp){GOMP_parallel, 0, 0, 0, omp_get_thread_num, omp_get_num_threads});
   puts(nano_manifest());
   fwrite(&base, sizeof base, 1, stdout);
   while (!fflush(stdout) && fread(request, sizeof request, 1, stdin)) {

@@ -24,7 +24,7 @@ def clone(tmp_path):
     for name in ("setup.py", "setup.cfg", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(root / name, clone)
     for source in clone.glob("nano_accel/csrc/*/*.c"):
-        if source.parent.name != "arch" and source.name != "bernoulli.c":
+        if source.parent.name not in ("arch", "os") and source.name != "bernoulli.c":
             source.unlink()
     return clone
 

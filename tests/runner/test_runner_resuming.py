@@ -1,6 +1,5 @@
 import os
 import random
-import resource
 import shutil
 import signal
 import warnings
@@ -307,6 +306,7 @@ def test_a_hook_with_state_goes_on_counting(tmp_path):
 
 
 def test_a_full_disk_leaves_earlier_checkpoints_whole(tmp_path):
+    resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     class Fill:

@@ -10,55 +10,18 @@ const char *nano_manifest(void);
 
 bool nano_cpu_supports(const char *variant);
 
+// The entry points of PyTorch's OpenMP runtime. It has GCC's, or else the next three, which are
+// Intel's and LLVM's.
+typedef struct {
+  void *gomp_parallel;
+  void *fork_call;
+  void *push_num_threads;
+  void *global_thread_num;
+  void *get_thread_num;
+  void *get_num_threads;
+} OpenMp;
+
 // Must be called before any kernel.
-void nano_use_openmp(void *gomp_parallel, void *get_thread_num, void *get_num_threads);
-
-// C++'s, or nulls unless they are the ones that call `malloc` and `free`.
-typedef struct {
-  void *new_object;
-  const void *delete_object;
-  const void *delete_sized;
-} Operators;
-
-// False if PyTorch's allocations can't be redirected, or are already.
-bool nano_allocator_install(Operators operators);
-void nano_allocator_uninstall(void);
-
-// In between, this thread keeps the small blocks that PyTorch frees. False if a thread does
-// already.
-bool nano_keep_small_blocks(void);
-void nano_free_small_blocks(void);
-
-// The functions of PyTorch's BLAS, and two of its OpenMP runtime. `sgemm_batch` may be null.
-typedef struct {
-  const void *sgemm;
-  const void *sgemm_batch;
-  const void *get_max_threads;
-  const void *in_parallel;
-} Blas;
-
-// False if PyTorch's calls of `sgemm` can't be redirected, or are already.
-bool nano_blas_install(Blas blas);
-void nano_blas_uninstall(void);
-
-// `kernel` is what `products_kernel` gives, or null for PyTorch's BLAS. `calls` counts its uses,
-// until another thread ends them by making it negative.
-typedef struct {
-  const void *kernel;
-  void *scratch;
-  long most_threads;
-  long *calls;
-  double *seconds;  // it adds its time here
-} BlasUse;
-
-// For this thread.
-void nano_blas_use(BlasUse use);
-
-// The file of a loaded extension that takes tensors from Python itself, or null. It passes over
-// the files whose path begins with `trusted`, which may be null.
-const char *nano_tensor_extension(const char *trusted);
-
-// Grows whenever a shared object is loaded.
-long nano_objects_loaded(void);
+void nano_use_openmp(OpenMp functions);
 
 #pragma GCC visibility pop

@@ -8,20 +8,20 @@
 // (batch, heads, rows, columns), with contiguous rows of any length. Its data may be null.
 typedef struct {
   const void *data;
-  long batch_stride;
-  long head_stride;
-  long row_stride;
+  int64_t batch_stride;
+  int64_t head_stride;
+  int64_t row_stride;
 } HeadTensor;
 
 // `key_heads` divides `heads`. `block` is from `attention_block`, and the same in both passes.
 typedef struct {
-  long batch;
-  long heads;
-  long key_heads;
-  long queries;
-  long keys;
-  long head_dim;
-  long block;
+  int64_t batch;
+  int64_t heads;
+  int64_t key_heads;
+  int64_t queries;
+  int64_t keys;
+  int64_t head_dim;
+  int64_t block;
   bool bf16;
   bool int16;  // whether it multiplies in block-scaled int16. Only for a `head_dim` up to 512
 } AttentionShape;
@@ -50,23 +50,23 @@ typedef struct {
 } AttentionTensors;
 
 // How many queries are taken together.
-long KERNEL(attention_block)(AttentionShape shape, long threads);
+int64_t KERNEL(attention_block)(AttentionShape shape, int64_t threads);
 
 // The floats in `probabilities`. Without them the backward pass computes them again.
-long KERNEL(attention_probabilities_size)(AttentionShape shape);
+int64_t KERNEL(attention_probabilities_size)(AttentionShape shape);
 
 // Sets [batch][key_heads][keys] to whether a live query can give that key any weight.
 void KERNEL(attention_needed_keys)(Scores scores, AttentionShape shape, uint8_t *needed);
 
 // Both give false if an operand is not finite, and their results are then not to be used.
 bool KERNEL(attention_forward)(AttentionTensors tensors, Scores scores, float *probabilities,
-                               AttentionShape shape, void *workspace, long threads);
-long KERNEL(attention_forward_workspace)(AttentionShape shape, long threads);
+                               AttentionShape shape, void *workspace, int64_t threads);
+int64_t KERNEL(attention_forward_workspace)(AttentionShape shape, int64_t threads);
 
 // `grads.output` is given. `grad_bias` is [batch][heads][queries][keys], or null.
 bool KERNEL(attention_backward)(AttentionTensors tensors, AttentionTensors grads, float *grad_bias,
                                 Scores scores, const float *probabilities, AttentionShape shape,
-                                void *workspace, long threads);
-long KERNEL(attention_backward_workspace)(AttentionShape shape, long threads);
+                                void *workspace, int64_t threads);
+int64_t KERNEL(attention_backward_workspace)(AttentionShape shape, int64_t threads);
 
 #pragma GCC visibility pop

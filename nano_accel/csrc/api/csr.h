@@ -10,22 +10,23 @@
 
 // Of any size but 0.
 typedef struct {
-  long samples;
-  long outputs;
-  long inputs;
-  long most_nonzeros;
+  int64_t samples;
+  int64_t outputs;
+  int64_t inputs;
+  int64_t most_nonzeros;
 } CsrShape;
 
 // out = input weight^T + bias, or input weight + bias if the weight is `transposed`. False also if
 // `input` holds an infinity or a NaN: zero times that is a NaN, which `out` then lacks.
 bool KERNEL(spmm)(const float *input, const float *weight, bool transposed, const float *bias,
-                  float *out, const long *row_index, CsrShape shape, void *workspace, long threads);
-long KERNEL(spmm_workspace)(CsrShape shape, long threads);
+                  float *out, const int64_t *row_index, CsrShape shape, void *workspace,
+                  int64_t threads);
+int64_t KERNEL(spmm_workspace)(CsrShape shape, int64_t threads);
 
 // grad_weight = grad_output^T input where `mask` is true, and 0 elsewhere.
 bool KERNEL(sddmm)(const float *grad_output, const float *input, const uint8_t *mask,
-                   float *grad_weight, const long *row_index, CsrShape shape, void *workspace,
-                   long threads);
-long KERNEL(sddmm_workspace)(CsrShape shape, long threads);
+                   float *grad_weight, const int64_t *row_index, CsrShape shape, void *workspace,
+                   int64_t threads);
+int64_t KERNEL(sddmm_workspace)(CsrShape shape, int64_t threads);
 
 #pragma GCC visibility pop

@@ -1,5 +1,5 @@
 // This folder is the library's whole interface. The build stores its declarations in the library,
-// and Python takes its argument types from there. So keep to structs and prototypes, of `long`,
+// and Python takes its argument types from there. So keep to structs and prototypes, of `int64_t`,
 // `double`, `bool`, structs by value, and pointers.
 //
 // - Python fills in a parameter named `threads`, and one named `workspace`. It gets the workspace's

@@ -9,15 +9,15 @@
 
 // BatchNorm sees one image that holds all the pixels.
 typedef struct {
-  long images;
-  long pixels;
-  long channels;
+  int64_t images;
+  int64_t pixels;
+  int64_t channels;
 } NormShape;
 
 // Each pixel's channels are neighbours, and `stride` from the next pixel's.
 typedef struct {
   const void *data;
-  long stride;
+  int64_t stride;
   bool bf16;
 } Pixels;
 
@@ -29,25 +29,25 @@ typedef struct {
 } RunningStatistics;
 
 // Of each image's groups of `group_size` channels, as [images][mean, variance][channels].
-void KERNEL(norm_statistics)(Pixels input, long group_size, float *statistics,
+void KERNEL(norm_statistics)(Pixels input, int64_t group_size, float *statistics,
                              RunningStatistics running, NormShape shape, void *workspace,
-                             long threads);
-long KERNEL(norm_statistics_workspace)(NormShape shape, long threads);
+                             int64_t threads);
+int64_t KERNEL(norm_statistics_workspace)(NormShape shape, int64_t threads);
 
 // A batch's statistics, from those of its shards.
-void KERNEL(norm_merge_statistics)(const float *shard_statistics, const long *shard_pixels,
-                                   long shards, float *statistics, RunningStatistics running,
-                                   long channels);
+void KERNEL(norm_merge_statistics)(const float *shard_statistics, const int64_t *shard_pixels,
+                                   int64_t shards, float *statistics, RunningStatistics running,
+                                   int64_t channels);
 
 // The norm is (x - mean) * scale + shift. An image's statistics are `stride` from the next one's,
 // and `coefficients` is [mean, scale, shift][images][channels].
-void KERNEL(norm_coefficients)(const float *mean, const float *variance, long stride,
+void KERNEL(norm_coefficients)(const float *mean, const float *variance, int64_t stride,
                                const float *weight, const float *bias, double eps,
                                float *coefficients, NormShape shape);
 
 // What follows the norm. Each is as the pointwise operation of its name.
 typedef struct {
-  long kind;  // 0 to 4: none, relu, open_clamp, silu and hardswish
+  int64_t kind;  // 0 to 4: none, relu, open_clamp, silu and hardswish
   double low;
   double high;
   bool follows_residual;
@@ -60,23 +60,23 @@ typedef struct {
   Activation activation;
 } NormLayer;
 
-void KERNEL(norm_forward)(NormLayer layer, Pixels output, NormShape shape, long threads);
+void KERNEL(norm_forward)(NormLayer layer, Pixels output, NormShape shape, int64_t threads);
 
 // `sums` gets the gradients of [scale, shift][images][channels]. If `grad_norm` has data, it gets
 // the gradient from before the activation.
 void KERNEL(norm_gradient_sums)(NormLayer layer, Pixels grad_output, Pixels grad_norm, float *sums,
-                                NormShape shape, void *workspace, long threads);
-long KERNEL(norm_gradient_sums_workspace)(NormShape shape, long threads);
+                                NormShape shape, void *workspace, int64_t threads);
+int64_t KERNEL(norm_gradient_sums_workspace)(NormShape shape, int64_t threads);
 
 // From the gradients of the scale and the shift to those of the weight and the bias. `corrections`
 // gets p and q: through the statistics, the input's gradient gains p * (x - mean) + q.
-void KERNEL(norm_corrections)(const float *variance, long stride, const float *weight, double eps,
-                              const float *grad_scale, const float *grad_shift, long group_size,
-                              float *grad_weight, float *grad_bias, float *corrections,
-                              NormShape shape);
+void KERNEL(norm_corrections)(const float *variance, int64_t stride, const float *weight,
+                              double eps, const float *grad_scale, const float *grad_shift,
+                              int64_t group_size, float *grad_weight, float *grad_bias,
+                              float *corrections, NormShape shape);
 
 // `corrections` is null if the statistics are not the input's own.
 void KERNEL(norm_input_gradient)(NormLayer layer, Pixels grad_output, const float *corrections,
-                                 Pixels grad_input, NormShape shape, long threads);
+                                 Pixels grad_input, NormShape shape, int64_t threads);
 
 #pragma GCC visibility pop

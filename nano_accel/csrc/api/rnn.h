@@ -9,15 +9,15 @@
 #pragma GCC visibility push(default)
 
 typedef struct {
-  long steps;
-  long batch;
-  long rows;
-  long input_size;
-  long hidden_size;
+  int64_t steps;
+  int64_t batch;
+  int64_t rows;
+  int64_t input_size;
+  int64_t hidden_size;
   // For packed sequences, which come longest first: each step's first row, and then the end.
-  const long *first_rows;
-  long direction;  // 1 runs from the last step to the first
-  long directions;
+  const int64_t *first_rows;
+  int64_t direction;  // 1 runs from the last step to the first
+  int64_t directions;
   bool bf16;
 } RnnShape;
 
@@ -49,21 +49,21 @@ typedef struct {
 // and for two more if it is kept for backward.
 void KERNEL(lstm_forward)(RnnOperands operands, RnnState first, void *output, RnnState last,
                           float *tape, bool keeps_tape, RnnShape shape, void *workspace,
-                          long threads);
-long KERNEL(lstm_forward_workspace)(RnnShape shape, long threads);
+                          int64_t threads);
+int64_t KERNEL(lstm_forward_workspace)(RnnShape shape, int64_t threads);
 void KERNEL(gru_forward)(RnnOperands operands, RnnState first, void *output, RnnState last,
                          float *tape, bool keeps_tape, RnnShape shape, void *workspace,
-                         long threads);
-long KERNEL(gru_forward_workspace)(RnnShape shape, long threads);
+                         int64_t threads);
+int64_t KERNEL(gru_forward_workspace)(RnnShape shape, int64_t threads);
 
 // `grad_output` may be null.
 void KERNEL(lstm_backward)(RnnOperands operands, const float *tape, const void *grad_output,
                            RnnState grad_last, RnnGradients grads, RnnState grad_first,
-                           RnnShape shape, void *workspace, long threads);
-long KERNEL(lstm_backward_workspace)(RnnShape shape, long threads);
+                           RnnShape shape, void *workspace, int64_t threads);
+int64_t KERNEL(lstm_backward_workspace)(RnnShape shape, int64_t threads);
 void KERNEL(gru_backward)(RnnOperands operands, const float *tape, const void *grad_output,
                           RnnState grad_last, RnnGradients grads, RnnState grad_first,
-                          RnnShape shape, void *workspace, long threads);
-long KERNEL(gru_backward_workspace)(RnnShape shape, long threads);
+                          RnnShape shape, void *workspace, int64_t threads);
+int64_t KERNEL(gru_backward_workspace)(RnnShape shape, int64_t threads);
 
 #pragma GCC visibility pop

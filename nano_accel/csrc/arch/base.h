@@ -23,47 +23,47 @@ enum {
   LINE_FLOATS = LINE_BYTES / sizeof(float),
 };
 
-INLINE long min(long a, long b) {
+INLINE int64_t min(int64_t a, int64_t b) {
   return a < b ? a : b;
 }
 
-INLINE long max(long a, long b) {
+INLINE int64_t max(int64_t a, int64_t b) {
   return a > b ? a : b;
 }
 
-INLINE long ceil_div(long size, long unit) {
+INLINE int64_t ceil_div(int64_t size, int64_t unit) {
   return (size + unit - 1) / unit;
 }
 
-INLINE long round_up(long size, long unit) {
+INLINE int64_t round_up(int64_t size, int64_t unit) {
   return ceil_div(size, unit) * unit;
 }
 
 typedef struct {
-  long begin;
-  long end;
+  int64_t begin;
+  int64_t end;
 } Range;
 
 // One of `parts` nearly equal parts of [0, size).
-INLINE Range split(long size, long part, long parts) {
+INLINE Range split(int64_t size, int64_t part, int64_t parts) {
   return (Range){size * part / parts, size * (part + 1) / parts};
 }
 
 // As `split`, with every cut at a multiple of `unit`.
-INLINE Range split_aligned(long size, long unit, long part, long parts) {
+INLINE Range split_aligned(int64_t size, int64_t unit, int64_t part, int64_t parts) {
   Range units = split(ceil_div(size, unit), part, parts);
   return (Range){min(size, units.begin * unit), min(size, units.end * unit)};
 }
 
-INLINE long length(Range range) {
+INLINE int64_t length(Range range) {
   return range.end - range.begin;
 }
 
 // Tensors are float32 or bf16.
-INLINE long element_size(bool bf16) {
+INLINE int64_t element_size(bool bf16) {
   return bf16 ? 2 : 4;
 }
 
-INLINE void *element(const void *data, long index, bool bf16) {
+INLINE void *element(const void *data, int64_t index, bool bf16) {
   return (char *)data + index * element_size(bf16);
 }

@@ -20,20 +20,32 @@ static Cpuid cpuid(unsigned leaf, unsigned subleaf) {
   return r;
 }
 
-// The compiler's own checks include the operating system's support for the registers, but older
-// compilers lack the newer extensions.
+INLINE bool has_all(unsigned bits, unsigned wanted) {
+  return (bits & wanted) == wanted;
+}
+
+// The kinds of register that the operating system saves.
+static unsigned saved_registers(void) {
+  unsigned low, high;
+  __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+}
+
+// The compiler's own checks need a runtime library that not every system has.
 bool nano_cpu_supports(const char *variant) {
   enum {
     AVX512_VNNI = 1 << 11,  // leaf 7.0, ecx
     AVX_VNNI = 1 << 4,      // leaf 7.1, eax
     AVX512_BF16 = 1 << 5,   // leaf 7.1, eax
+    YMM_STATE = 0x06,
+    ZMM_STATE = 0xe6,
   };
-  __builtin_cpu_init();
-  bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   Cpuid extended = cpuid(7, 0);
   Cpuid newer = extended.eax >= 1 ? cpuid(7, 1) : (Cpuid){0};
+  bool avx2 = has_all(cpuid(1, 0).ecx, bit_OSXSAVE | bit_AVX | bit_FMA) &&
+              has_all(extended.ebx, bit_AVX2) && has_all(saved_registers(), YMM_STATE);
+  bool avx512 = avx2 && has_all(saved_registers(), ZMM_STATE) &&
+                has_all(extended.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
   bool avx512_vnni = avx512 && (extended.ecx & AVX512_VNNI);
   const struct {
     const char *name;

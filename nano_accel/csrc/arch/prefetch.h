@@ -7,17 +7,17 @@
 // `rows` runs of `row_bytes`, which are `stride` bytes apart.
 typedef struct {
   const char *row;
-  long offset;
-  long row_bytes;
-  long stride;
-  long rows;
+  int64_t offset;
+  int64_t row_bytes;
+  int64_t stride;
+  int64_t rows;
 } Prefetch;
 
-INLINE Prefetch prefetch_rows(const void *first, long rows, long row_bytes, long stride) {
+INLINE Prefetch prefetch_rows(const void *first, int64_t rows, int64_t row_bytes, int64_t stride) {
   return (Prefetch){.row = first, .row_bytes = row_bytes, .stride = stride, .rows = rows};
 }
 
-INLINE Prefetch prefetch_bytes(const void *first, long bytes) {
+INLINE Prefetch prefetch_bytes(const void *first, int64_t bytes) {
   return prefetch_rows(first, 1, bytes, 0);
 }
 

@@ -100,18 +100,18 @@ INLINE void store_f32(float *data, vfloat value) {
   *(vfloat *)data = value;
 }
 
-INLINE vfloat load(const void *data, long index, bool bf16) {
+INLINE vfloat load(const void *data, int64_t index, bool bf16) {
   if (bf16) {
     return from_bf16(*(const vushort *)element(data, index, true));
   }
   return load_f32(element(data, index, false));
 }
 
-INLINE vushort load_as_bf16(const void *data, long index, bool bf16) {
+INLINE vushort load_as_bf16(const void *data, int64_t index, bool bf16) {
   return bf16 ? *(const vushort *)element(data, index, true) : to_bf16(load(data, index, false));
 }
 
-INLINE void store(void *data, long index, vfloat value, bool bf16) {
+INLINE void store(void *data, int64_t index, vfloat value, bool bf16) {
   if (bf16) {
     *(vushort *)element(data, index, true) = to_bf16(value);
   } else {
@@ -120,7 +120,7 @@ INLINE void store(void *data, long index, vfloat value, bool bf16) {
 }
 
 // A mask of the first `count` lanes.
-INLINE vint first_lanes(long count) {
+INLINE vint first_lanes(int64_t count) {
   vint lanes;
   UNROLL
   for (int i = 0; i < LANES; i++) {
@@ -130,7 +130,7 @@ INLINE vint first_lanes(long count) {
 }
 
 // For the end of a row: only `count` values are read, and the other lanes are 0.
-INLINE vfloat load_partial(const void *data, long index, long count, bool bf16) {
+INLINE vfloat load_partial(const void *data, int64_t index, int64_t count, bool bf16) {
   if (__builtin_expect(count >= LANES, 1)) {
     return load(data, index, bf16);
   }
@@ -150,7 +150,7 @@ INLINE vfloat load_partial(const void *data, long index, long count, bool bf16) 
   return load(&part, 0, bf16);
 }
 
-INLINE void store_partial(void *data, long index, vfloat value, long count, bool bf16) {
+INLINE void store_partial(void *data, int64_t index, vfloat value, int64_t count, bool bf16) {
   if (__builtin_expect(count >= LANES, 1)) {
     store(data, index, value, bf16);
 #ifdef __AVX512F__
@@ -169,7 +169,7 @@ INLINE void store_partial(void *data, long index, vfloat value, long count, bool
 }
 
 // Only `count` bytes are read, and the other lanes are 0.
-INLINE vint load_bytes(const uint8_t *data, long count) {
+INLINE vint load_bytes(const uint8_t *data, int64_t count) {
   uint8_t part[16] = {0};
   if (__builtin_expect(count < LANES, 0)) {
     data = memcpy(part, data, max(count, 0));
@@ -215,7 +215,7 @@ INLINE vfloat splat(float value) {
 #endif
 
 // Transposes LANES rows of LANES floats.
-INLINE void transpose_square(const float *from, long from_stride, float *to, long to_stride) {
+INLINE void transpose_square(const float *from, int64_t from_stride, float *to, int64_t to_stride) {
   vfloat rows[LANES];
   vfloat zipped[LANES];
   UNROLL

@@ -11,7 +11,7 @@ INLINE vfloat vsqrt(vfloat x) {
 #if defined(__AVX512F__)
   return _mm512_sqrt_ps(x);
 #elif defined(__AVX__) && LANES == 8
-  return __builtin_ia32_sqrtps256(x);
+  return _mm256_sqrt_ps(x);
 #else
   UNROLL
   for (int i = 0; i < LANES; i++) {

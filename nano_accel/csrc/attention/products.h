@@ -8,20 +8,20 @@ enum {
   KEYS_PER_SCALE = 256,  // in a weighted sum in int16
 };
 
-INLINE long padded(long count) {
+INLINE int64_t padded(int64_t count) {
   return round_up(count, PANEL_WIDTH);
 }
 
 // Neighbouring queries of one head, and the keys that they need.
 typedef struct {
-  long batch;
-  long head;
+  int64_t batch;
+  int64_t head;
   Range queries;  // the whole block
   Range live;     // from an even query on
   Range keys;     // whole panels
 } Block;
 
-INLINE long even_rows(Block b) {
+INLINE int64_t even_rows(Block b) {
   return round_up(length(b.live), 2);
 }
 
@@ -31,9 +31,9 @@ typedef struct {
   float *values;
 } Keys;
 
-INLINE long rounded_keys_floats(AttentionShape s) {
-  long keys = padded(s.keys);
-  long width = padded(s.head_dim);
+INLINE int64_t rounded_keys_floats(AttentionShape s) {
+  int64_t keys = padded(s.keys);
+  int64_t width = padded(s.head_dim);
   return s.int16 ? keys * width / 2 + max(keys, ceil_div(keys, KEYS_PER_SCALE) * width) : 0;
 }
 
@@ -42,19 +42,19 @@ INLINE Keys keys_at(float *memory, AttentionShape s) {
 }
 
 // Of `room`, in which a product rounds the factors that belong to its block.
-INLINE long room_floats(AttentionShape s) {
-  long rows = rounded_floats(s.block, max(KEYS_PER_SCALE, padded(s.head_dim)));
-  long transposed = rounded_floats(padded(s.head_dim) + PANEL_WIDTH * MR, s.block);
+INLINE int64_t room_floats(AttentionShape s) {
+  int64_t rows = rounded_floats(s.block, max(KEYS_PER_SCALE, padded(s.head_dim)));
+  int64_t transposed = rounded_floats(padded(s.head_dim) + PANEL_WIDTH * MR, s.block);
   return s.int16 ? max(rows, transposed) : 0;
 }
 
 // From [keys][width] to [keys / PANEL_WIDTH][width][PANEL_WIDTH].
 static void transpose_to_panels(const float *from, AttentionShape s, Keys to) {
-  long width = padded(s.head_dim);
-  long keys = padded(s.keys);
-  for (long i = 0; i < keys; i += LANES) {
+  int64_t width = padded(s.head_dim);
+  int64_t keys = padded(s.keys);
+  for (int64_t i = 0; i < keys; i += LANES) {
     float *panel = to.values + i / PANEL_WIDTH * PANEL_WIDTH * width + i % PANEL_WIDTH;
-    for (long c = 0; c < width; c += LANES) {
+    for (int64_t c = 0; c < width; c += LANES) {
       transpose_lanes(from + i * width + c, width, panel + c * PANEL_WIDTH, PANEL_WIDTH);
     }
   }
@@ -65,14 +65,14 @@ static void transpose_to_panels(const float *from, AttentionShape s, Keys to) {
 }
 
 // The keys that share their scales with `key`.
-INLINE Range depth_block_of(long key, AttentionShape s) {
-  long first = key / KEYS_PER_SCALE * KEYS_PER_SCALE;
+INLINE Range depth_block_of(int64_t key, AttentionShape s) {
+  int64_t first = key / KEYS_PER_SCALE * KEYS_PER_SCALE;
   return (Range){first, min(padded(s.keys), first + KEYS_PER_SCALE)};
 }
 
 // From `key` to the end of its block.
-INLINE Rounded rounded_from(long key, Keys rows, AttentionShape s) {
-  long width = padded(s.head_dim);
+INLINE Rounded rounded_from(int64_t key, Keys rows, AttentionShape s) {
+  int64_t width = padded(s.head_dim);
   Range block = depth_block_of(key, s);
   float *room = rows.rounded + key / KEYS_PER_SCALE * rounded_floats(width, KEYS_PER_SCALE);
   Rounded found = panels_in(room, width, length(block));
@@ -82,8 +82,8 @@ INLINE Rounded rounded_from(long key, Keys rows, AttentionShape s) {
 
 // Prepares [keys][width] for `weighted_sums`.
 static void round_by_depth_block(Keys rows, AttentionShape s) {
-  long width = padded(s.head_dim);
-  for (long key = 0; key < s.keys && s.int16; key += KEYS_PER_SCALE) {
+  int64_t width = padded(s.head_dim);
+  for (int64_t key = 0; key < s.keys && s.int16; key += KEYS_PER_SCALE) {
     round_columns(rows.values + key * width, width, PANEL_WIDTH, width,
                   length(depth_block_of(key, s)), rounded_from(key, rows, s));
   }
@@ -92,7 +92,7 @@ static void round_by_depth_block(Keys rows, AttentionShape s) {
 // out[queries][keys] = rows[queries][width] times the transposed keys or values.
 NOINLINE void times_transposed(const float *rows, Keys panels, Block b, AttentionShape s,
                                float *out, float *room) {
-  long width = padded(s.head_dim);
+  int64_t width = padded(s.head_dim);
   Operands in = {.a = rows,
                  .a_row_stride = width,
                  .a_depth_stride = 1,
@@ -119,7 +119,7 @@ NOINLINE void times_transposed(const float *rows, Keys panels, Block b, Attentio
 // out[queries][width] = weights[queries][keys] times the keys or values.
 NOINLINE void weighted_sums(const float *weights, Keys rows, Block b, AttentionShape s, float *out,
                             float *room) {
-  long width = padded(s.head_dim);
+  int64_t width = padded(s.head_dim);
   Operands in = {.a = weights,
                  .a_row_stride = length(b.keys),
                  .a_depth_stride = 1,
@@ -130,7 +130,7 @@ NOINLINE void weighted_sums(const float *weights, Keys rows, Block b, AttentionS
     small_gemm(in, PANEL_WIDTH, even_rows(b), width, out, false);
     return;
   }
-  for (long key = b.keys.begin; key < b.keys.end; key += in.depth) {
+  for (int64_t key = b.keys.begin; key < b.keys.end; key += in.depth) {
     in.a = weights + key - b.keys.begin;
     in.b[0] = rows.values + key * width;
     in.depth = min(b.keys.end, depth_block_of(key, s).end) - key;
@@ -152,7 +152,7 @@ NOINLINE void weighted_sums(const float *weights, Keys rows, Block b, AttentionS
 // sums[keys][width] += the transposed weights times rows[queries][width].
 NOINLINE void add_to_keys(const float *weights, const float *rows, Block b, AttentionShape s,
                           float *sums, float *room) {
-  long width = padded(s.head_dim);
+  int64_t width = padded(s.head_dim);
   Operands in = {.a = weights,
                  .a_row_stride = 1,
                  .a_depth_stride = length(b.keys),
@@ -166,8 +166,8 @@ NOINLINE void add_to_keys(const float *weights, const float *rows, Block b, Atte
   Rounded columns = panels_in(room, width, in.depth);
   round_columns(rows, width, PANEL_WIDTH, width, in.depth, columns);
   // A few keys at a time, which fill whole panels and whole tiles, and stay in the L1 cache.
-  for (long key = b.keys.begin; key < b.keys.end; key += PANEL_WIDTH * MR) {
-    long count = min(PANEL_WIDTH * MR, b.keys.end - key);
+  for (int64_t key = b.keys.begin; key < b.keys.end; key += PANEL_WIDTH * MR) {
+    int64_t count = min(PANEL_WIDTH * MR, b.keys.end - key);
     in.a = weights + key - b.keys.begin;
     SmallProduct product = {
         .floats = in,

@@ -22,20 +22,20 @@ enum {
 typedef struct {
   const float *source;
   float *target;
-  long source_channels;
-  long target_channels;
+  int64_t source_channels;
+  int64_t target_channels;
   const float *weight;
-  float *stored;       // if not null, the packed blocks of each part of the columns
-  long source_stride;  // of the weight: from a channel of the source to the next
-  long target_stride;
-  long tap_stride;
+  float *stored;          // if not null, the packed blocks of each part of the columns
+  int64_t source_stride;  // of the weight: from a channel of the source to the next
+  int64_t target_stride;
+  int64_t tap_stride;
   const float *bias;
   ConvShape shape;
   bool backward;
-  long slice;  // channels of the source in one block
+  int64_t slice;  // channels of the source in one block
   Grid grid;
   float *workspace;
-  long thread_floats;
+  int64_t thread_floats;
 } Gather;
 
 // The product of one phase of the target with one packed block of the weight. A window's terms lie
@@ -45,8 +45,8 @@ typedef struct {
   Sweep x;
   Range slice;
   Range columns;
-  long runs;
-  long run_length;
+  int64_t runs;
+  int64_t run_length;
   bool joins_taps;
   float *packed;  // [panels][taps][slice][PANEL]
   const float *zeros;
@@ -54,29 +54,29 @@ typedef struct {
   float *borders;  // room for a tile's runs that lie partly in the padding
 } Block;
 
-INLINE long depth_of(const Block *b) {
+INLINE int64_t depth_of(const Block *b) {
   return b->runs * b->run_length;
 }
 
 // Transposes `count` floats, of `lanes` filters, into rows of a panel. Each channel's `taps` follow
 // each other in the filters.
-INLINE void pack_transposed(const float *from, long stride, long count, long taps, long lanes,
-                            float *to) {
-  long tap_floats = count / taps * PANEL;
-  long tap = 0;
-  for (long k = 0; k < count; k += LANES) {
+INLINE void pack_transposed(const float *from, int64_t stride, int64_t count, int64_t taps,
+                            int64_t lanes, float *to) {
+  int64_t tap_floats = count / taps * PANEL;
+  int64_t tap = 0;
+  for (int64_t k = 0; k < count; k += LANES) {
     float square[LANES][LANES];
-    long rows = min(LANES, count - k);
+    int64_t rows = min(LANES, count - k);
     if (rows == LANES && lanes == LANES) {
       transpose_lanes(from + k, stride, square[0], LANES);
     } else {
-      for (long r = 0; r < rows; r++) {
-        for (long lane = 0; lane < LANES; lane++) {
+      for (int64_t r = 0; r < rows; r++) {
+        for (int64_t lane = 0; lane < LANES; lane++) {
           square[r][lane] = lane < lanes ? from[lane * stride + k + r] : 0;
         }
       }
     }
-    for (long r = 0; r < rows; r++) {
+    for (int64_t r = 0; r < rows; r++) {
       store_f32(to + tap * tap_floats, load_f32(square[r]));
       if (++tap == taps) {
         tap = 0;
@@ -87,29 +87,29 @@ INLINE void pack_transposed(const float *from, long stride, long count, long tap
 }
 
 // Where the sweeps' tap (i, j) is in a filter.
-INLINE long tap_offset(const Gather *g, const Block *b, long i, long j) {
-  long row = b->y.first_tap + i * b->y.tap_step;
+INLINE int64_t tap_offset(const Gather *g, const Block *b, int64_t i, int64_t j) {
+  int64_t row = b->y.first_tap + i * b->y.tap_step;
   return (row * g->shape.x.taps + b->x.first_tap + j * b->x.tap_step) * g->tap_stride;
 }
 
-INLINE float *packed_column(const Block *b, long column, long depth) {
+INLINE float *packed_column(const Block *b, int64_t column, int64_t depth) {
   return b->packed + column / PANEL * PANEL * depth + column % PANEL;
 }
 
 NOINLINE void pack_forward(const Gather *g, const Block *b) {
-  long taps = b->y.taps * b->x.taps;
-  long channels = length(b->slice);
-  long stride = g->target_stride;
-  for (long n = 0; n < length(b->columns); n += LANES) {
+  int64_t taps = b->y.taps * b->x.taps;
+  int64_t channels = length(b->slice);
+  int64_t stride = g->target_stride;
+  for (int64_t n = 0; n < length(b->columns); n += LANES) {
     const float *from =
         g->weight + (b->columns.begin + n) * stride + b->slice.begin * g->source_stride;
     float *to = packed_column(b, n, taps * channels);
-    long lanes = min(LANES, length(b->columns) - n);
+    int64_t lanes = min(LANES, length(b->columns) - n);
     if (g->source_stride != 1) {
       pack_transposed(from, stride, channels * taps, taps, lanes, to);
       continue;
     }
-    for (long tap = 0; tap < taps; tap++) {
+    for (int64_t tap = 0; tap < taps; tap++) {
       pack_transposed(from + tap * g->tap_stride, stride, channels, 1, lanes,
                       to + tap * channels * PANEL);
     }
@@ -121,21 +121,21 @@ NOINLINE void pack_backward(const Gather *g, const Block *shared) {
     AHEAD = 4  // filters between a prefetch and its use
   };
   Block b = *shared;
-  long channels = length(b.slice);
-  long columns = length(b.columns);
-  long depth = depth_of(&b);
-  long stride = g->target_stride;
-  for (long k = 0; k < channels; k++) {
+  int64_t channels = length(b.slice);
+  int64_t columns = length(b.columns);
+  int64_t depth = depth_of(&b);
+  int64_t stride = g->target_stride;
+  for (int64_t k = 0; k < channels; k++) {
     const float *filter =
         g->weight + (b.slice.begin + k) * g->source_stride + b.columns.begin * stride;
-    for (long n = 0; n < columns * stride; n += LINE_FLOATS) {
+    for (int64_t n = 0; n < columns * stride; n += LINE_FLOATS) {
       __builtin_prefetch(filter + AHEAD * g->source_stride + n);
     }
-    for (long i = 0; i < b.y.taps; i++) {
-      for (long j = 0; j < b.x.taps; j++) {
+    for (int64_t i = 0; i < b.y.taps; i++) {
+      for (int64_t j = 0; j < b.x.taps; j++) {
         const float *from = filter + tap_offset(g, &b, i, j);
-        long row = ((i * b.x.taps + j) * channels + k) * PANEL;
-        for (long n = 0; n < columns; n += LANES) {
+        int64_t row = ((i * b.x.taps + j) * channels + k) * PANEL;
+        for (int64_t n = 0; n < columns; n += LANES) {
           vfloat values = n + LANES <= columns
                               ? load_strided(from + n * stride, stride, LANES)
                               : load_strided(from + n * stride, stride, columns - n);
@@ -150,15 +150,15 @@ NOINLINE void pack_backward(const Gather *g, const Block *shared) {
 typedef struct {
   const float **runs;  // [runs][TILE_PIXELS]
   float *targets[TILE_PIXELS];
-  long run_count;
-  long run_length;
-  long source_ahead;  // floats from what a tile reads to what it prefetches
-  long target_ahead;
+  int64_t run_count;
+  int64_t run_length;
+  int64_t source_ahead;  // floats from what a tile reads to what it prefetches
+  int64_t target_ahead;
   const float *bias;  // may be null
   bool accumulate;
 } Tile;
 
-INLINE void add_term(const float *const *pixels, long k, const float *weights, int vectors,
+INLINE void add_term(const float *const *pixels, int64_t k, const float *weights, int vectors,
                      vfloat sums[TILE_PIXELS][TILE_VECTORS]) {
   vfloat row[TILE_VECTORS];
   UNROLL
@@ -186,16 +186,16 @@ INLINE void sum_runs(const Tile *t, const float *weights, int vectors, bool pref
       sums[i][v] = (vfloat){0};
     }
   }
-  long count = t->run_length;
-  for (long run = 0; run < t->run_count; run++) {
+  int64_t count = t->run_length;
+  for (int64_t run = 0; run < t->run_count; run++) {
     const float *pixels[TILE_PIXELS];
     UNROLL
     for (int i = 0; i < TILE_PIXELS; i++) {
       pixels[i] = t->runs[run * TILE_PIXELS + i];
     }
-    long k = 0;
+    int64_t k = 0;
     for (; k + 8 <= count; k += 8) {
-      long ahead = k + t->source_ahead;
+      int64_t ahead = k + t->source_ahead;
       OPAQUE(ahead);
       UNROLL
       for (int n = 0; n < 8; n++) {
@@ -214,12 +214,12 @@ INLINE void sum_runs(const Tile *t, const float *weights, int vectors, bool pref
 }
 
 // The last panel, of which only `lanes` channels exist.
-NOINLINE void store_edge(const Tile *t, vfloat sums[TILE_PIXELS][TILE_VECTORS], long column,
-                         long lanes) {
+NOINLINE void store_edge(const Tile *t, vfloat sums[TILE_PIXELS][TILE_VECTORS], int64_t column,
+                         int64_t lanes) {
   for (int i = 0; i < TILE_PIXELS; i++) {
     float *to = t->targets[i] + column;
     const float *addend = t->accumulate ? to : t->bias ? t->bias + column : NULL;
-    long n = 0;
+    int64_t n = 0;
     for (; n + LANES <= lanes; n += LANES) {
       store_f32(to + n, sums[i][n / LANES] + (addend ? load_f32(addend + n) : (vfloat){0}));
     }
@@ -229,8 +229,8 @@ NOINLINE void store_edge(const Tile *t, vfloat sums[TILE_PIXELS][TILE_VECTORS], 
   }
 }
 
-INLINE void edge_panel_as(const Tile *t, const float *weights, int vectors, long column,
-                          long lanes) {
+INLINE void edge_panel_as(const Tile *t, const float *weights, int vectors, int64_t column,
+                          int64_t lanes) {
   vfloat sums[TILE_PIXELS][TILE_VECTORS];
   vfloat spilled[TILE_PIXELS][TILE_VECTORS];
   sum_runs(t, weights, vectors, true, sums);
@@ -244,7 +244,7 @@ INLINE void edge_panel_as(const Tile *t, const float *weights, int vectors, long
   store_edge(t, spilled, column, lanes);
 }
 
-NOINLINE void edge_panel(const Tile *t, const float *weights, long column, long lanes) {
+NOINLINE void edge_panel(const Tile *t, const float *weights, int64_t column, int64_t lanes) {
   UNROLL
   for (int vectors = 1; vectors <= TILE_VECTORS; vectors++) {
     if (vectors == ceil_div(lanes, LANES)) {
@@ -253,7 +253,7 @@ NOINLINE void edge_panel(const Tile *t, const float *weights, long column, long 
   }
 }
 
-INLINE void whole_panel(const Tile *t, const float *weights, long column, bool prefetches) {
+INLINE void whole_panel(const Tile *t, const float *weights, int64_t column, bool prefetches) {
   vfloat sums[TILE_PIXELS][TILE_VECTORS];
   UNROLL
   for (int i = 0; i < TILE_PIXELS; i++) {
@@ -283,9 +283,9 @@ INLINE void whole_panel(const Tile *t, const float *weights, long column, bool p
   }
 }
 
-NOINLINE void multiply_tile(const Tile *t, const float *packed, long columns) {
-  long depth = t->run_count * t->run_length;
-  long n = 0;
+NOINLINE void multiply_tile(const Tile *t, const float *packed, int64_t columns) {
+  int64_t depth = t->run_count * t->run_length;
+  int64_t n = 0;
   if (columns >= PANEL) {
     whole_panel(t, packed, 0, true);
     n = PANEL;
@@ -300,8 +300,8 @@ NOINLINE void multiply_tile(const Tile *t, const float *packed, long columns) {
 
 // For a target of a few channels, the lanes go along the depth instead. So each square of the
 // packed weight is transposed.
-static void transpose_panel(float *packed, long depth) {
-  for (long k = 0; k < depth; k += LANES) {
+static void transpose_panel(float *packed, int64_t depth) {
+  for (int64_t k = 0; k < depth; k += LANES) {
     float square[LANES * LANES];
     transpose_lanes(packed + k * PANEL, PANEL, square, LANES);
     memcpy(packed + k * PANEL, square, FEW_TARGETS * LANES * sizeof(float));
@@ -327,9 +327,9 @@ static void pack_block(const Gather *g, const Block *b) {
 INLINE void dot_products(const Tile *t, const float *weights, int first, int count, int columns,
                          float *to) {
   vfloat sums[2 * TILE_PIXELS] = {0};
-  for (long run = 0; run < t->run_count; run++) {
+  for (int64_t run = 0; run < t->run_count; run++) {
     const float **pixels = t->runs + run * TILE_PIXELS + first;
-    for (long k = 0; k < t->run_length; k += LANES, weights += LANES * PANEL) {
+    for (int64_t k = 0; k < t->run_length; k += LANES, weights += LANES * PANEL) {
       UNROLL
       for (int i = 0; i < count; i++) {
         vfloat values = load_f32(pixels[i] + k);
@@ -380,7 +380,7 @@ INLINE void thin_tile_as(const Tile *t, const float *packed, int columns) {
   }
 }
 
-NOINLINE void thin_tile(const Tile *t, const float *packed, long columns) {
+NOINLINE void thin_tile(const Tile *t, const float *packed, int64_t columns) {
   UNROLL
   for (int n = 1; n <= FEW_TARGETS; n++) {
     if (n == columns) {
@@ -390,8 +390,8 @@ NOINLINE void thin_tile(const Tile *t, const float *packed, long columns) {
 }
 
 // The row of a window that begins at pixel `left` of `row`: a copy, if it has padding.
-static const float *padded_run(const Block *b, const float *row, long left, float *to) {
-  long channels = length(b->slice);
+static const float *padded_run(const Block *b, const float *row, int64_t left, float *to) {
+  int64_t channels = length(b->slice);
   Range inside = {max(-left, 0), min(b->x.taps, b->x.source_size - left)};
   if (length(inside) == b->x.taps) {
     return row + left * channels;
@@ -408,11 +408,11 @@ static const float *padded_run(const Block *b, const float *row, long left, floa
 // Points the tile's pixel `i` at its window, which sticks out to the left or the right.
 NOINLINE void point_at_border(const Gather *g, const Block *b, Position p, int i,
                               const float **runs) {
-  long channels = g->source_channels;
-  long left = b->x.origin + p.column * b->x.step;
-  long run = 0;
-  for (long ty = 0; ty < b->y.taps; ty++) {
-    long y = b->y.origin + p.row * b->y.step + ty * b->y.gap;
+  int64_t channels = g->source_channels;
+  int64_t left = b->x.origin + p.column * b->x.step;
+  int64_t run = 0;
+  for (int64_t ty = 0; ty < b->y.taps; ty++) {
+    int64_t y = b->y.origin + p.row * b->y.step + ty * b->y.gap;
     bool is_inside = is_within(y, b->y.source_size);
     const float *row =
         g->source + (p.image * b->y.source_size + y) * b->x.source_size * channels + b->slice.begin;
@@ -421,8 +421,8 @@ NOINLINE void point_at_border(const Gather *g, const Block *b, Position p, int i
       runs[ty * TILE_PIXELS + i] = is_inside ? padded_run(b, row, left, room) : b->zeros;
       continue;
     }
-    for (long tx = 0; tx < b->x.taps; tx++, run++) {
-      long x = left + tx * b->x.gap;
+    for (int64_t tx = 0; tx < b->x.taps; tx++, run++) {
+      int64_t x = left + tx * b->x.gap;
       runs[run * TILE_PIXELS + i] =
           is_inside && is_within(x, b->x.source_size) ? row + x * channels : b->zeros;
     }
@@ -430,24 +430,24 @@ NOINLINE void point_at_border(const Gather *g, const Block *b, Position p, int i
 }
 
 // The sources at which a window can begin, and lie wholly in the image.
-INLINE long inner_size(Sweep s) {
+INLINE int64_t inner_size(Sweep s) {
   return max(0, s.source_size - (s.taps - 1) * s.gap);
 }
 
 NOINLINE void multiply_block(const Gather *g, const Block *b, Range pixels) {
   Sweep y = b->y;
   Sweep x = b->x;
-  long channels = g->source_channels;
-  long run_count = b->runs;
+  int64_t channels = g->source_channels;
+  int64_t run_count = b->runs;
   const float *runs[run_count * TILE_PIXELS + 1];
-  long offsets[run_count + 1];
-  long rows_down[run_count + 1];
-  for (long run = 0; run < run_count; run++) {
-    long per_row = b->joins_taps ? 1 : x.taps;
+  int64_t offsets[run_count + 1];
+  int64_t rows_down[run_count + 1];
+  for (int64_t run = 0; run < run_count; run++) {
+    int64_t per_row = b->joins_taps ? 1 : x.taps;
     rows_down[run] = run / per_row * y.gap;
     offsets[run] = (rows_down[run] * x.source_size + run % per_row * x.gap) * channels;
   }
-  long tiles_ahead = depth_of(b) * length(b->columns) < 4096 ? 3 : 1;
+  int64_t tiles_ahead = depth_of(b) * length(b->columns) < 4096 ? 3 : 1;
   Tile tile = {.runs = runs,
                .run_count = run_count,
                .run_length = b->run_length,
@@ -458,31 +458,31 @@ NOINLINE void multiply_block(const Gather *g, const Block *b, Range pixels) {
   const float *source = g->source + b->slice.begin;
   float *target = g->target + b->columns.begin;
   Position p = position_of(pixels.begin, y.count, x.count);
-  for (long first = pixels.begin; first < pixels.end; first += TILE_PIXELS) {
+  for (int64_t first = pixels.begin; first < pixels.end; first += TILE_PIXELS) {
     for (int i = 0; i < TILE_PIXELS; i++, advance(&p, y.count, x.count)) {
       if (first + i >= pixels.end) {
         tile.targets[i] = b->discarded;
-        for (long run = 0; run < run_count; run++) {
+        for (int64_t run = 0; run < run_count; run++) {
           runs[run * TILE_PIXELS + i] = b->zeros;
         }
         continue;
       }
-      long row = p.image * y.target_size + y.first + p.row * y.spacing;
-      long pixel = row * x.target_size + x.first + p.column * x.spacing;
+      int64_t row = p.image * y.target_size + y.first + p.row * y.spacing;
+      int64_t pixel = row * x.target_size + x.first + p.column * x.spacing;
       tile.targets[i] = target + pixel * g->target_channels;
-      long top = y.origin + p.row * y.step;
-      long left = x.origin + p.column * x.step;
+      int64_t top = y.origin + p.row * y.step;
+      int64_t left = x.origin + p.column * x.step;
       if (!is_within(left, inner_size(x))) {
         point_at_border(g, b, p, i, runs);
         continue;
       }
       const float *corner =
           source + ((p.image * y.source_size + top) * x.source_size + left) * channels;
-      for (long run = 0; run < run_count; run++) {
+      for (int64_t run = 0; run < run_count; run++) {
         runs[run * TILE_PIXELS + i] = corner + offsets[run];
       }
       if (!is_within(top, inner_size(y))) {
-        for (long run = 0; run < run_count; run++) {
+        for (int64_t run = 0; run < run_count; run++) {
           if (!is_within(top + rows_down[run], y.source_size)) {
             runs[run * TILE_PIXELS + i] = b->zeros;
           }
@@ -494,7 +494,7 @@ NOINLINE void multiply_block(const Gather *g, const Block *b, Range pixels) {
 }
 
 // The most terms in a block.
-INLINE long most_depth(const Gather *g) {
+INLINE int64_t most_depth(const Gather *g) {
   return taps_of(g->shape) * g->slice;
 }
 
@@ -502,18 +502,18 @@ INLINE Extent columns_of(const Gather *g) {
   return (Extent){g->target_channels, PANEL, BLOCK_FLOATS / most_depth(g), 8};
 }
 
-INLINE long stored_floats(const Gather *g, long columns) {
+INLINE int64_t stored_floats(const Gather *g, int64_t columns) {
   return round_up(columns, PANEL) * taps_of(g->shape) * g->source_channels;
 }
 
 // Without a target, it only packs the weight into `stored`.
-static void gather_task(const void *args, long task, long thread) {
+static void gather_task(const void *args, int64_t task, int64_t thread) {
   const Gather *g = args;
   Block b = {.columns =
                  split_aligned(g->target_channels, PANEL, task % g->grid.columns, g->grid.columns)};
   if (g->target) {
-    long widest = largest_part(columns_of(g), g->grid.columns);
-    long depth = round_up(most_depth(g), LINE_FLOATS);
+    int64_t widest = largest_part(columns_of(g), g->grid.columns);
+    int64_t depth = round_up(most_depth(g), LINE_FLOATS);
     b.packed = g->workspace + thread * g->thread_floats;
     b.discarded = memset(b.packed + widest * depth, 0, (widest + depth) * sizeof(float));
     b.zeros = b.discarded + widest;
@@ -522,8 +522,8 @@ static void gather_task(const void *args, long task, long thread) {
   if (g->stored) {
     b.packed = g->stored + stored_floats(g, b.columns.begin);
   }
-  long across = phases_of(g->shape.x, g->backward);
-  for (long phase = 0; phase < phases_of(g->shape.y, g->backward) * across; phase++) {
+  int64_t across = phases_of(g->shape.x, g->backward);
+  for (int64_t phase = 0; phase < phases_of(g->shape.y, g->backward) * across; phase++) {
     b.y = sweep_of(g->shape.y, g->backward, phase / across);
     b.x = sweep_of(g->shape.x, g->backward, phase % across);
     b.joins_taps = g->source_channels < FEW_CHANNELS && b.x.gap == 1 && b.x.taps > 1;
@@ -532,8 +532,9 @@ static void gather_task(const void *args, long task, long thread) {
                                  task / g->grid.columns, g->grid.rows);
     bool multiplies = g->target && length(pixels) > 0;
     // A phase with a few of the taps has room for more channels.
-    long slice = b.runs ? taps_of(g->shape) / (b.y.taps * b.x.taps) * g->slice : g->source_channels;
-    for (long c = 0; c < g->source_channels; c += slice) {
+    int64_t slice =
+        b.runs ? taps_of(g->shape) / (b.y.taps * b.x.taps) * g->slice : g->source_channels;
+    for (int64_t c = 0; c < g->source_channels; c += slice) {
       b.slice = (Range){c, min(c + slice, g->source_channels)};
       b.run_length = length(b.slice) * (b.joins_taps ? b.x.taps : 1);
       if (g->stored ? !g->target : multiplies) {
@@ -549,36 +550,36 @@ static void gather_task(const void *args, long task, long thread) {
   }
 }
 
-static Gather plan(ConvShape s, bool backward, long threads) {
+static Gather plan(ConvShape s, bool backward, int64_t threads) {
   Gather g = {.source_channels = backward ? s.out_channels : s.in_channels,
               .target_channels = backward ? s.in_channels : s.out_channels,
               .shape = s,
               .backward = backward};
   Extent depth = {g.source_channels, FEW_CHANNELS, BLOCK_DEPTH / taps_of(s), 0};
   g.slice = min(largest_part(depth, fewest_parts(depth)), g.source_channels);
-  long pixels = s.images * sweep_of(s.y, backward, 0).count * sweep_of(s.x, backward, 0).count;
+  int64_t pixels = s.images * sweep_of(s.y, backward, 0).count * sweep_of(s.x, backward, 0).count;
   g.grid = grid_for((Extent){pixels, TILE_PIXELS, TASK_PIXELS, 24}, columns_of(&g), threads);
-  long widest = largest_part(columns_of(&g), g.grid.columns);
-  long rows = round_up(most_depth(&g), LINE_FLOATS);
+  int64_t widest = largest_part(columns_of(&g), g.grid.columns);
+  int64_t rows = round_up(most_depth(&g), LINE_FLOATS);
   g.thread_floats = round_up((widest + 1 + TILE_PIXELS) * rows + widest, LINE_FLOATS);
   return g;
 }
 
-static void gather(Gather g, bool channels_last, long threads) {
-  long in_stride = channels_last ? 1 : taps_of(g.shape);
+static void gather(Gather g, bool channels_last, int64_t threads) {
+  int64_t in_stride = channels_last ? 1 : taps_of(g.shape);
   g.source_stride = g.backward ? window_size(g.shape) : in_stride;
   g.target_stride = g.backward ? in_stride : window_size(g.shape);
   g.tap_stride = channels_last ? g.shape.in_channels : 1;
   parallel_tasks(gather_task, &g, g.grid.rows * g.grid.columns, threads);
 }
 
-long KERNEL(direct_forward_workspace)(ConvShape shape, long threads) {
+int64_t KERNEL(direct_forward_workspace)(ConvShape shape, int64_t threads) {
   return threads * plan(shape, false, threads).thread_floats * sizeof(float);
 }
 
 void KERNEL(direct_forward)(const float *input, const float *weight, bool channels_last,
                             const float *packed, const float *bias, float *output, ConvShape shape,
-                            void *workspace, long threads) {
+                            void *workspace, int64_t threads) {
   Gather g = plan(shape, false, threads);
   g.source = input;
   g.target = output;
@@ -589,14 +590,14 @@ void KERNEL(direct_forward)(const float *input, const float *weight, bool channe
   gather(g, channels_last, threads);
 }
 
-long KERNEL(direct_backward_input_workspace)(ConvShape shape, long threads) {
+int64_t KERNEL(direct_backward_input_workspace)(ConvShape shape, int64_t threads) {
   return threads * plan(shape, true, threads).thread_floats * sizeof(float);
 }
 
 void KERNEL(direct_backward_input)(const float *grad_output, const float *weight,
                                    bool channels_last, const float *packed, const float *bias,
                                    float *grad_input, ConvShape shape, void *workspace,
-                                   long threads) {
+                                   int64_t threads) {
   Gather g = plan(shape, true, threads);
   g.source = grad_output;
   g.target = grad_input;
@@ -607,8 +608,8 @@ void KERNEL(direct_backward_input)(const float *grad_output, const float *weight
   gather(g, channels_last, threads);
 }
 
-long KERNEL(direct_pack)(const float *weight, bool channels_last, float *packed, ConvShape shape,
-                         bool backward, long threads) {
+int64_t KERNEL(direct_pack)(const float *weight, bool channels_last, float *packed, ConvShape shape,
+                            bool backward, int64_t threads) {
   Gather g = plan(shape, backward, threads);
   if (packed) {
     g.weight = weight;

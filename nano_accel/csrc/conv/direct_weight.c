@@ -24,26 +24,26 @@ typedef struct {
   float *grad_weight;
   bool channels_last;
   ConvShape shape;
-  Grid blocks;  // output channels by input channels
-  long parts;   // of the pixels
-  long block_outputs;
-  long block_columns;
+  Grid blocks;    // output channels by input channels
+  int64_t parts;  // of the pixels
+  int64_t block_outputs;
+  int64_t block_columns;
   float *buffers;
   float *partial_sums;  // a block for each task, unless there is one part
-  long threads;
+  int64_t threads;
 } WeightGradient;
 
 // An odd number of cache lines, or the rows would compete for a few cache sets. A whole vector can
 // be stored at any column.
-INLINE long padded_row(long columns) {
+INLINE int64_t padded_row(int64_t columns) {
   return (ceil_div(columns + LANES, LINE_FLOATS) | 1) * LINE_FLOATS;
 }
 
-INLINE long block_floats(const WeightGradient *g) {
+INLINE int64_t block_floats(const WeightGradient *g) {
   return g->block_outputs * g->block_columns;
 }
 
-INLINE long thread_floats(const WeightGradient *g) {
+INLINE int64_t thread_floats(const WeightGradient *g) {
   return CHUNK * (padded_row(g->block_outputs) + padded_row(g->block_columns)) + block_floats(g);
 }
 
@@ -51,10 +51,10 @@ INLINE long thread_floats(const WeightGradient *g) {
 typedef struct {
   Range outputs;
   Range inputs;
-  long columns;
+  int64_t columns;
 } Block;
 
-INLINE Block block_of(const WeightGradient *g, long index) {
+INLINE Block block_of(const WeightGradient *g, int64_t index) {
   ConvShape s = g->shape;
   Grid grid = g->blocks;
   Range inputs = split_aligned(s.in_channels, PANEL_WIDTH, index % grid.columns, grid.columns);
@@ -63,20 +63,20 @@ INLINE Block block_of(const WeightGradient *g, long index) {
 }
 
 // In whole vectors, but for one that would reach past `end`.
-INLINE void copy_run(const float *from, long count, const float *end, float *to) {
+INLINE void copy_run(const float *from, int64_t count, const float *end, float *to) {
   if (__builtin_expect(from + count + LANES > end, 0)) {
     memcpy(to, from, count * sizeof(float));
     return;
   }
-  for (long k = 0; k < count; k += LANES) {
+  for (int64_t k = 0; k < count; k += LANES) {
     vfloat values = load_f32(from + k);
     KEEP_IN_REGISTER(values);  // or the loop becomes a call to memcpy
     store_f32(to + k, values);
   }
 }
 
-INLINE void zero_run(long count, float *to) {
-  for (long k = 0; k < count; k += LANES) {
+INLINE void zero_run(int64_t count, float *to) {
+  for (int64_t k = 0; k < count; k += LANES) {
     vfloat zeros = {0};
     KEEP_IN_REGISTER(zeros);
     store_f32(to + k, zeros);
@@ -86,16 +86,16 @@ INLINE void zero_run(long count, float *to) {
 // im2col, of some of the channels.
 NOINLINE void expand_windows(const WeightGradient *g, Range inputs, Range pixels, float *rows) {
   ConvShape s = g->shape;
-  long count = length(inputs);
-  long stride = padded_row(g->block_columns);
+  int64_t count = length(inputs);
+  int64_t stride = padded_row(g->block_columns);
   const float *end = g->input + s.images * image_size(s);
   bool joins_taps = count == s.in_channels && s.x.dilation == 1;
   Position p = position_of(pixels.begin, s.y.out_size, s.x.out_size);
-  for (long n = 0; n < length(pixels); n++, advance(&p, s.y.out_size, s.x.out_size)) {
+  for (int64_t n = 0; n < length(pixels); n++, advance(&p, s.y.out_size, s.x.out_size)) {
     float *to = rows + n * stride;
-    long left = p.column * s.x.stride - s.x.padding;
-    for (long i = 0; i < s.y.taps; i++, to += s.x.taps * count) {
-      long y = p.row * s.y.stride - s.y.padding + i * s.y.dilation;
+    int64_t left = p.column * s.x.stride - s.x.padding;
+    for (int64_t i = 0; i < s.y.taps; i++, to += s.x.taps * count) {
+      int64_t y = p.row * s.y.stride - s.y.padding + i * s.y.dilation;
       const float *row =
           g->input + (p.image * s.y.size + y) * s.x.size * s.in_channels + inputs.begin;
       if (!is_within(y, s.y.size)) {
@@ -103,8 +103,8 @@ NOINLINE void expand_windows(const WeightGradient *g, Range inputs, Range pixels
       } else if (joins_taps && left >= 0 && left + s.x.taps <= s.x.size) {
         copy_run(row + left * count, s.x.taps * count, end, to);
       } else {
-        for (long j = 0; j < s.x.taps; j++) {
-          long x = left + j * s.x.dilation;
+        for (int64_t j = 0; j < s.x.taps; j++) {
+          int64_t x = left + j * s.x.dilation;
           if (is_within(x, s.x.size)) {
             copy_run(row + x * s.in_channels, count, end, to + j * count);
           } else {
@@ -117,14 +117,14 @@ NOINLINE void expand_windows(const WeightGradient *g, Range inputs, Range pixels
 }
 
 // The input's pixel under the last row of a window, or the nearest in the image.
-INLINE long pixel_under(ConvShape s, long window) {
+INLINE int64_t pixel_under(ConvShape s, int64_t window) {
   Position p = position_of(window, s.y.out_size, s.x.out_size);
-  long y = p.row * s.y.stride - s.y.padding + (s.y.taps - 1) * s.y.dilation;
+  int64_t y = p.row * s.y.stride - s.y.padding + (s.y.taps - 1) * s.y.dilation;
   return (p.image * s.y.size + min(y, s.y.size - 1)) * s.x.size + p.column * s.x.stride;
 }
 
 // A block of a matrix with `width` columns.
-INLINE Prefetch prefetch_slice(const float *matrix, long width, Range columns, Range rows) {
+INLINE Prefetch prefetch_slice(const float *matrix, int64_t width, Range columns, Range rows) {
   const float *first = matrix + rows.begin * width + columns.begin;
   if (length(columns) == width) {
     return prefetch_bytes(first, length(rows) * width * sizeof(float));
@@ -135,7 +135,7 @@ INLINE Prefetch prefetch_slice(const float *matrix, long width, Range columns, R
 // A chunk of one factor, with a row for each pixel.
 typedef struct {
   const float *first;
-  long stride;
+  int64_t stride;
 } Rows;
 
 // sums += grads' windows. It prefetches the two of `next` in turn.
@@ -143,15 +143,15 @@ NOINLINE void multiply_chunk(Rows grads, Rows windows, GemmShape shape, float *s
                              bool accumulate, const Prefetch *next) {
   Prefetch own = next[0];
   bool is_first = true;
-  long outputs = shape.rows;
-  long columns = shape.columns;
+  int64_t outputs = shape.rows;
+  int64_t columns = shape.columns;
   Operands in = {.a = grads.first,
                  .a_row_stride = 1,
                  .a_depth_stride = grads.stride,
                  .b_stride = windows.stride,
                  .depth = shape.depth,
                  .prefetch = &own};
-  for (long j = 0; j < columns; j += NR) {
+  for (int64_t j = 0; j < columns; j += NR) {
     if (is_first && own.rows <= 0) {
       own = next[1];
       is_first = false;
@@ -167,24 +167,24 @@ NOINLINE void multiply_chunk(Rows grads, Rows windows, GemmShape shape, float *s
 }
 
 // Writes one output channel's row of a block's sums to the gradient.
-static void write_row(const WeightGradient *g, Range inputs, long output, const float *sums) {
-  long taps = taps_of(g->shape);
-  long count = length(inputs);
+static void write_row(const WeightGradient *g, Range inputs, int64_t output, const float *sums) {
+  int64_t taps = taps_of(g->shape);
+  int64_t count = length(inputs);
   float *filter = g->grad_weight + output * window_size(g->shape);
-  for (long tap = 0; tap < taps; tap++, sums += count) {
+  for (int64_t tap = 0; tap < taps; tap++, sums += count) {
     if (g->channels_last || taps == 1) {
       memcpy(filter + tap * g->shape.in_channels + inputs.begin, sums, count * sizeof(float));
       continue;
     }
     float *to = filter + inputs.begin * taps + tap;
-    for (long c = 0; c < count; c++) {
+    for (int64_t c = 0; c < count; c++) {
       to[c * taps] = sums[c];
     }
   }
 }
 
 // Whether rows of this many channels compete for a few cache sets, and so had better be copied.
-INLINE bool is_aliased(long channels) {
+INLINE bool is_aliased(int64_t channels) {
   return channels % (4 * LINE_FLOATS) == 0;
 }
 
@@ -196,8 +196,8 @@ static Rows grads_of(const WeightGradient *g, Range outputs, Range pixels, float
     return rows;
   }
   const float *end = g->grad_output + s.images * windows_per_image(s) * s.out_channels;
-  long stride = padded_row(g->block_outputs);
-  for (long n = 0; n < length(pixels); n++) {
+  int64_t stride = padded_row(g->block_outputs);
+  for (int64_t n = 0; n < length(pixels); n++) {
     copy_run(rows.first + n * rows.stride, length(outputs), end, buffer + n * stride);
   }
   return (Rows){buffer, stride};
@@ -217,19 +217,19 @@ static Rows windows_of(const WeightGradient *g, Range inputs, Range pixels, floa
   return (Rows){buffer, padded_row(g->block_columns)};
 }
 
-static void sum_task(const void *args, long task, long thread) {
+static void sum_task(const void *args, int64_t task, int64_t thread) {
   const WeightGradient *g = args;
   ConvShape s = g->shape;
-  long blocks = g->blocks.rows * g->blocks.columns;
+  int64_t blocks = g->blocks.rows * g->blocks.columns;
   Block b = block_of(g, task % blocks);
   Range pixels = split(s.images * windows_per_image(s), task / blocks, g->parts);
   float *grads = g->buffers + thread * thread_floats(g);
   float *windows = grads + CHUNK * padded_row(g->block_outputs);
   float *own_sums = windows + CHUNK * padded_row(g->block_columns);
   float *sums = g->parts > 1 ? g->partial_sums + task * block_floats(g) : own_sums;
-  long chunks = ceil_div(length(pixels), CHUNK);
-  long step = ceil_div(length(pixels), chunks);
-  for (long first = pixels.begin; first < pixels.end; first += step) {
+  int64_t chunks = ceil_div(length(pixels), CHUNK);
+  int64_t step = ceil_div(length(pixels), chunks);
+  for (int64_t first = pixels.begin; first < pixels.end; first += step) {
     Range chunk = {first, min(first + step, pixels.end)};
     Range ahead = {chunk.end, min(chunk.end + step, pixels.end)};
     Range under = {pixel_under(s, ahead.begin), pixel_under(s, ahead.end)};
@@ -243,25 +243,25 @@ static void sum_task(const void *args, long task, long thread) {
     multiply_chunk(grads_of(g, b.outputs, chunk, grads), windows_of(g, b.inputs, chunk, windows),
                    shape, sums, first > pixels.begin, next);
   }
-  for (long o = 0; o < length(b.outputs) && g->parts == 1; o++) {
+  for (int64_t o = 0; o < length(b.outputs) && g->parts == 1; o++) {
     write_row(g, b.inputs, b.outputs.begin + o, sums + o * b.columns);
   }
 }
 
 // Adds up the parts, always in the same order.
-static void reduce_thread(const void *args, long thread) {
+static void reduce_thread(const void *args, int64_t thread) {
   const WeightGradient *g = args;
-  long blocks = g->blocks.rows * g->blocks.columns;
+  int64_t blocks = g->blocks.rows * g->blocks.columns;
   Range rows = split(blocks * g->block_outputs, thread, g->threads);
-  for (long row = rows.begin; row < rows.end; row++) {
+  for (int64_t row = rows.begin; row < rows.end; row++) {
     Block b = block_of(g, row / g->block_outputs);
-    long o = row % g->block_outputs;
+    int64_t o = row % g->block_outputs;
     if (o >= length(b.outputs)) {
       continue;
     }
     float *sums = g->partial_sums + row / g->block_outputs * block_floats(g) + o * b.columns;
-    for (long part = 1; part < g->parts; part++) {
-      for (long j = 0; j < b.columns; j += LANES) {
+    for (int64_t part = 1; part < g->parts; part++) {
+      for (int64_t j = 0; j < b.columns; j += LANES) {
         *(vfloat *)(sums + j) += load_f32(sums + part * blocks * block_floats(g) + j);
       }
     }
@@ -270,16 +270,16 @@ static void reduce_thread(const void *args, long thread) {
 }
 
 // The parts of the pixels with which the busiest thread is done first.
-static long parts_for(long blocks, long pixels, long threads) {
+static int64_t parts_for(int64_t blocks, int64_t pixels, int64_t threads) {
   enum {
     PART_OVERHEAD = 32,  // storing and adding up a block, in pixels
     MOST_TURNS = 4,
   };
-  long best = 1;
-  long least_cost = ceil_div(blocks, threads) * pixels;
-  for (long turns = 1; turns <= MOST_TURNS; turns++) {
-    long parts = min(max(turns * threads / blocks, 1), pixels);
-    long cost = ceil_div(blocks * parts, threads) * (ceil_div(pixels, parts) + PART_OVERHEAD);
+  int64_t best = 1;
+  int64_t least_cost = ceil_div(blocks, threads) * pixels;
+  for (int64_t turns = 1; turns <= MOST_TURNS; turns++) {
+    int64_t parts = min(max(turns * threads / blocks, 1), pixels);
+    int64_t cost = ceil_div(blocks * parts, threads) * (ceil_div(pixels, parts) + PART_OVERHEAD);
     if (cost < least_cost) {
       least_cost = cost;
       best = parts;
@@ -288,11 +288,11 @@ static long parts_for(long blocks, long pixels, long threads) {
   return best;
 }
 
-static WeightGradient plan(ConvShape s, long threads) {
+static WeightGradient plan(ConvShape s, int64_t threads) {
   WeightGradient g = {.shape = s, .threads = threads};
   Extent inputs = {s.in_channels, PANEL_WIDTH, BLOCK_COLUMNS / taps_of(s), 0};
   g.blocks.columns = fewest_parts(inputs);
-  long widest = min(largest_part(inputs, g.blocks.columns), s.in_channels);
+  int64_t widest = min(largest_part(inputs, g.blocks.columns), s.in_channels);
   g.block_columns = round_up(widest * taps_of(s), LINE_FLOATS);
   Extent outputs = {s.out_channels, OUTPUT_UNIT, min(BLOCK_OUTPUTS, BLOCK_FLOATS / g.block_columns),
                     0};
@@ -302,19 +302,19 @@ static WeightGradient plan(ConvShape s, long threads) {
   return g;
 }
 
-INLINE long tasks_of(const WeightGradient *g) {
+INLINE int64_t tasks_of(const WeightGradient *g) {
   return g->blocks.rows * g->blocks.columns * g->parts;
 }
 
-long KERNEL(direct_backward_weight_workspace)(ConvShape shape, long threads) {
+int64_t KERNEL(direct_backward_weight_workspace)(ConvShape shape, int64_t threads) {
   WeightGradient g = plan(shape, threads);
-  long partial_sums = g.parts > 1 ? tasks_of(&g) * block_floats(&g) : 0;
+  int64_t partial_sums = g.parts > 1 ? tasks_of(&g) * block_floats(&g) : 0;
   return (threads * thread_floats(&g) + partial_sums) * sizeof(float);
 }
 
 void KERNEL(direct_backward_weight)(const float *input, const float *grad_output,
                                     float *grad_weight, bool channels_last, ConvShape shape,
-                                    void *workspace, long threads) {
+                                    void *workspace, int64_t threads) {
   WeightGradient g = plan(shape, threads);
   g.input = input;
   g.grad_output = grad_output;

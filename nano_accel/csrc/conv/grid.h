@@ -5,36 +5,36 @@
 
 // One dimension of the result.
 typedef struct {
-  long size;
-  long unit;      // every cut is at a multiple of this
-  long most;      // in one part
-  long overhead;  // what a part costs before its first element, in elements
+  int64_t size;
+  int64_t unit;      // every cut is at a multiple of this
+  int64_t most;      // in one part
+  int64_t overhead;  // what a part costs before its first element, in elements
 } Extent;
 
 typedef struct {
-  long rows;
-  long columns;
+  int64_t rows;
+  int64_t columns;
 } Grid;
 
-INLINE long fewest_parts(Extent e) {
+INLINE int64_t fewest_parts(Extent e) {
   return ceil_div(ceil_div(e.size, e.unit), max(e.most / e.unit, 1));
 }
 
-INLINE long largest_part(Extent e, long parts) {
+INLINE int64_t largest_part(Extent e, int64_t parts) {
   return ceil_div(ceil_div(e.size, e.unit), parts) * e.unit;
 }
 
 // The grid in which the busiest thread is done first.
-static inline Grid grid_for(Extent rows, Extent columns, long threads) {
-  long fewest_rows = fewest_parts(rows);
-  long fewest_columns = fewest_parts(columns);
-  long most_columns = min(ceil_div(columns.size, columns.unit), fewest_columns + 2 * threads);
+static inline Grid grid_for(Extent rows, Extent columns, int64_t threads) {
+  int64_t fewest_rows = fewest_parts(rows);
+  int64_t fewest_columns = fewest_parts(columns);
+  int64_t most_columns = min(ceil_div(columns.size, columns.unit), fewest_columns + 2 * threads);
   Grid best = {fewest_rows, fewest_columns};
   double least_cost = __builtin_inf();
-  for (long across = fewest_columns; across <= most_columns; across++) {
-    long fewest_turns = ceil_div(fewest_rows * across, threads);
-    for (long turns = fewest_turns; turns < fewest_turns + 2; turns++) {
-      long down = min(turns * threads / across, ceil_div(rows.size, rows.unit));
+  for (int64_t across = fewest_columns; across <= most_columns; across++) {
+    int64_t fewest_turns = ceil_div(fewest_rows * across, threads);
+    for (int64_t turns = fewest_turns; turns < fewest_turns + 2; turns++) {
+      int64_t down = min(turns * threads / across, ceil_div(rows.size, rows.unit));
       double cost = (double)ceil_div(down * across, threads) *
                     (largest_part(rows, down) + rows.overhead) *
                     (largest_part(columns, across) + columns.overhead);

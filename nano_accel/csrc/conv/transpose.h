@@ -4,7 +4,7 @@
 
 #include "arch/vector.h"
 
-INLINE vfloat load_strided(const float *from, long stride, long lanes) {
+INLINE vfloat load_strided(const float *from, int64_t stride, int64_t lanes) {
   if (stride == 1) {
     return load_partial(from, 0, lanes, false);
   }
@@ -20,7 +20,7 @@ INLINE vfloat load_strided(const float *from, long stride, long lanes) {
 #include <immintrin.h>
 
 // As `transpose_square`. The loads cross the vectors' halves, so that no shuffle has to.
-INLINE void transpose_lanes(const float *from, long from_stride, float *to, long to_stride) {
+INLINE void transpose_lanes(const float *from, int64_t from_stride, float *to, int64_t to_stride) {
   UNROLL
   for (int half = 0; half < 8; half += 4) {
     __m256 rows[4];
@@ -38,7 +38,7 @@ INLINE void transpose_lanes(const float *from, long from_stride, float *to, long
   }
 }
 #else
-INLINE void transpose_lanes(const float *from, long from_stride, float *to, long to_stride) {
+INLINE void transpose_lanes(const float *from, int64_t from_stride, float *to, int64_t to_stride) {
   transpose_square(from, from_stride, to, to_stride);
 }
 #endif

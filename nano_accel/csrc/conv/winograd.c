@@ -18,7 +18,7 @@ static bool goes_by_filter(Convolution conv) {
          conv.x.channels * conv.y.channels > (has_many_tiles ? LARGE_PLANE : SMALL_PLANE);
 }
 
-static long workspace_bytes(Convolution conv, ConvShape shape, bool sums_weight) {
+static int64_t workspace_bytes(Convolution conv, ConvShape shape, bool sums_weight) {
   if (shape.y.taps == 1) {
     return by_tile_floats(conv, points_for(shape.x.taps), sums_weight) * sizeof(float);
   }
@@ -30,8 +30,8 @@ static long workspace_bytes(Convolution conv, ConvShape shape, bool sums_weight)
 
 // False if it has given up.
 static bool convolve(Convolution conv, WeightGradient gradient, float *workspace) {
-  long outputs = conv.images * conv.y.height * conv.y.width * conv.y.channels;
-  long direct_sums_left = 64 + outputs / OUTPUTS_PER_DIRECT_SUM;
+  int64_t outputs = conv.images * conv.y.height * conv.y.width * conv.y.channels;
+  int64_t direct_sums_left = 64 + outputs / OUTPUTS_PER_DIRECT_SUM;
   conv.direct_sums_left = &direct_sums_left;
   gradient.direct_sums_left = &direct_sums_left;
   if (gradient.shape.y.taps == 1) {
@@ -45,7 +45,7 @@ static bool convolve(Convolution conv, WeightGradient gradient, float *workspace
 }
 
 static Convolution forward_pass(const void *input, void *output, ConvShape shape, bool int16,
-                                long threads) {
+                                int64_t threads) {
   return (Convolution){
       .images = shape.images,
       .x = input_images(input, shape),
@@ -57,13 +57,13 @@ static Convolution forward_pass(const void *input, void *output, ConvShape shape
   };
 }
 
-long KERNEL(winograd_forward_workspace)(ConvShape shape, bool int16, long threads) {
+int64_t KERNEL(winograd_forward_workspace)(ConvShape shape, bool int16, int64_t threads) {
   return workspace_bytes(forward_pass(NULL, NULL, shape, int16, threads), shape, false);
 }
 
 bool KERNEL(winograd_forward)(const void *input, const float *weight, const float *filters,
                               const float *bias, void *output, ConvShape shape, bool int16,
-                              void *workspace, long threads) {
+                              void *workspace, int64_t threads) {
   Convolution conv = forward_pass(input, output, shape, int16, threads);
   conv.weight = weight;
   conv.filters = filters;
@@ -72,7 +72,7 @@ bool KERNEL(winograd_forward)(const void *input, const float *weight, const floa
 }
 
 static Convolution backward_pass(const void *grad_output, void *grad_input, ConvShape shape,
-                                 bool int16, long threads) {
+                                 bool int16, int64_t threads) {
   return (Convolution){
       .images = shape.images,
       .x = output_images(grad_output, shape),
@@ -85,14 +85,14 @@ static Convolution backward_pass(const void *grad_output, void *grad_input, Conv
   };
 }
 
-long KERNEL(winograd_backward_workspace)(float *grad_weight, ConvShape shape, bool int16,
-                                         long threads) {
+int64_t KERNEL(winograd_backward_workspace)(float *grad_weight, ConvShape shape, bool int16,
+                                            int64_t threads) {
   return workspace_bytes(backward_pass(NULL, NULL, shape, int16, threads), shape, grad_weight);
 }
 
 bool KERNEL(winograd_backward)(const void *input, const float *weight, const float *filters,
                                const void *grad_output, void *grad_input, float *grad_weight,
-                               ConvShape shape, bool int16, void *workspace, long threads) {
+                               ConvShape shape, bool int16, void *workspace, int64_t threads) {
   Convolution conv = backward_pass(grad_output, grad_input, shape, int16, threads);
   conv.weight = weight;
   conv.filters = filters;
@@ -100,8 +100,8 @@ bool KERNEL(winograd_backward)(const void *input, const float *weight, const flo
   return convolve(conv, (WeightGradient){input, grad_output, grad_weight, shape}, workspace);
 }
 
-long KERNEL(winograd_filters)(const float *weight, float *filters, ConvShape shape, bool backward,
-                              bool int16, long threads) {
+int64_t KERNEL(winograd_filters)(const float *weight, float *filters, ConvShape shape,
+                                 bool backward, bool int16, int64_t threads) {
   Convolution conv = (backward ? backward_pass : forward_pass)(NULL, NULL, shape, int16, threads);
   conv.weight = weight;
   if (shape.y.taps == 1) {

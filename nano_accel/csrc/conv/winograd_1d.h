@@ -76,11 +76,11 @@ INLINE vfloat sum_powers(const vfloat *m, int count, vfloat *results) {
   return energy * NOISE_1D;
 }
 
-INLINE int points_for(long taps) {
+INLINE int points_for(int64_t taps) {
   return taps == FILTER_SIDE ? INPUT_SIDE : POINTS;
 }
 
-INLINE int outputs_for(long taps) {
+INLINE int outputs_for(int64_t taps) {
   return points_for(taps) + 1 - taps;
 }
 
@@ -128,7 +128,7 @@ INLINE vfloat from_planes(Role role, int taps, Planes from, vfloat *results) {
   return (energy + m[0] * m[0] + m[1] * m[1] + m[2] * m[2]) * NOISE_1D;
 }
 
-INLINE Planes shifted(Planes planes, long floats) {
+INLINE Planes shifted(Planes planes, int64_t floats) {
   return (Planes){planes.first + floats, planes.stride};
 }
 
@@ -136,19 +136,19 @@ INLINE Planes shifted(Planes planes, long floats) {
 typedef struct {
   Convolution conv;
   float *grad_weight;  // may be null
-  long taps;
-  long dilation;
-  long tiles_per_row;
+  int64_t taps;
+  int64_t dilation;
+  int64_t tiles_per_row;
   float *filters;
   float *grad_filters;  // [threads][points]
-  long *weight_sums_left;
+  int64_t *weight_sums_left;
 } Sequences;
 
-INLINE long row_count(const Sequences *s) {
+INLINE int64_t row_count(const Sequences *s) {
   return s->conv.images * s->conv.y.height;
 }
 
-INLINE float *pixel_at(Images images, long row, long column, float *outside) {
+INLINE float *pixel_at(Images images, int64_t row, int64_t column, float *outside) {
   if (!is_within(column, images.width)) {
     return outside;
   }
@@ -156,15 +156,15 @@ INLINE float *pixel_at(Images images, long row, long column, float *outside) {
 }
 
 // `dilation` tiles interleave, and together give a stretch of neighbouring outputs.
-INLINE Tile tile_1d(const Sequences *s, long index) {
-  long n = index % s->tiles_per_row;
-  long stretch = outputs_for(s->taps) * s->dilation;
+INLINE Tile tile_1d(const Sequences *s, int64_t index) {
+  int64_t n = index % s->tiles_per_row;
+  int64_t stretch = outputs_for(s->taps) * s->dilation;
   return (Tile){.top = index / s->tiles_per_row,
                 .left = n / s->dilation * stretch + n % s->dilation};
 }
 
 // Where the weight, or its gradient, has the tap between two channels.
-INLINE long weight_index(const Sequences *s, long x_channel, long y_channel, long tap) {
+INLINE int64_t weight_index(const Sequences *s, int64_t x_channel, int64_t y_channel, int64_t tap) {
   if (s->conv.backward) {
     return (x_channel * s->conv.y.channels + y_channel) * s->taps + s->taps - 1 - tap;
   }
@@ -178,7 +178,7 @@ INLINE void transform_tile_1d(const Sequences *s, Images images, Tile t, Role ro
   for (int i = 0; i < values_of(role, taps); i++) {
     pixels[i] = pixel_at(images, t.top, t.left + i * s->dilation, zeros);
   }
-  for (long c = 0; c < images.channels; c += LANES) {
+  for (int64_t c = 0; c < images.channels; c += LANES) {
     vfloat values[POINTS];
     UNROLL
     for (int i = 0; i < values_of(role, taps); i++) {
@@ -189,14 +189,14 @@ INLINE void transform_tile_1d(const Sequences *s, Images images, Tile t, Role ro
 }
 
 // Replaces the `noisy` lanes of one output, from channel `o` on.
-NOINLINE vfloat sum_directly_1d(const Sequences *s, long row, long column, long o, vint noisy,
-                                vfloat output) {
+NOINLINE vfloat sum_directly_1d(const Sequences *s, int64_t row, int64_t column, int64_t o,
+                                vint noisy, vfloat output) {
   const Convolution *conv = &s->conv;
   const float *pixels[POINTS];
   vuint bits = {0};
-  for (long tap = 0; tap < s->taps; tap++) {
+  for (int64_t tap = 0; tap < s->taps; tap++) {
     pixels[tap] = pixel_at(conv->x, row, column - conv->left_padding + tap * s->dilation, NULL);
-    for (long c = 0; pixels[tap] && c < conv->x.channels; c += LANES) {
+    for (int64_t c = 0; pixels[tap] && c < conv->x.channels; c += LANES) {
       bits |= (vuint)load_f32(pixels[tap] + c) << 1;
     }
   }
@@ -208,8 +208,8 @@ NOINLINE vfloat sum_directly_1d(const Sequences *s, long row, long column, long 
       continue;
     }
     double sum = 0;
-    for (long tap = 0; tap < s->taps; tap++) {
-      for (long c = 0; pixels[tap] && c < conv->x.channels; c++) {
+    for (int64_t tap = 0; tap < s->taps; tap++) {
+      for (int64_t c = 0; pixels[tap] && c < conv->x.channels; c++) {
         sum += (double)pixels[tap][c] * conv->weight[weight_index(s, c, o + lane, tap)];
       }
     }
@@ -222,14 +222,14 @@ NOINLINE vfloat sum_directly_1d(const Sequences *s, long row, long column, long 
 // The slow way, for a tile with outputs within the noise, or that are not finite.
 INLINE void mend_tile_1d(const Sequences *s, Tile t, int taps, Planes from) {
   const Convolution *conv = &s->conv;
-  for (long c = 0; c < conv->y.channels; c += LANES) {
+  for (int64_t c = 0; c < conv->y.channels; c += LANES) {
     vfloat outputs[POINTS];
     vfloat noise = from_planes(OUTPUTS, taps, shifted(from, c), outputs);
     if (any_bit((vuint)is_not_finite(noise))) {
       give_up(conv->direct_sums_left);
     }
     for (int i = 0; i < outputs_for(taps); i++) {
-      long column = t.left + i * s->dilation;
+      int64_t column = t.left + i * s->dilation;
       float *pixel = pixel_at(conv->y, t.top, column, NULL);
       vint noisy = outputs[i] * outputs[i] < noise;
       if (pixel && any_bit((vuint)noisy)) {
@@ -242,14 +242,14 @@ INLINE void mend_tile_1d(const Sequences *s, Tile t, int taps, Planes from) {
 
 INLINE void inverse_tile_1d(const Sequences *s, Tile t, int taps, Planes from, float *discarded) {
   const float *bias = s->conv.bias;
-  long channels = s->conv.y.channels;
+  int64_t channels = s->conv.y.channels;
   float *pixels[POINTS];
   UNROLL
   for (int i = 0; i < outputs_for(taps); i++) {
     pixels[i] = pixel_at(s->conv.y, t.top, t.left + i * s->dilation, discarded);
   }
   vint suspect = {0};
-  for (long c = 0; c < channels; c += LANES) {
+  for (int64_t c = 0; c < channels; c += LANES) {
     vfloat outputs[POINTS];
     vfloat noise = from_planes(OUTPUTS, taps, shifted(from, c), outputs);
     vfloat addend = bias ? load_f32(bias + c) : (vfloat){0};
@@ -267,8 +267,8 @@ INLINE void inverse_tile_1d(const Sequences *s, Tile t, int taps, Planes from, f
 
 // About the pixels of `images` under a block of tiles that begins with this one.
 INLINE Prefetch prefetch_block_1d(const Sequences *s, Images images, Tile t) {
-  long pixel_bytes = images.channels * sizeof(float);
-  long pixels = (BLOCK_TILES + s->dilation) * outputs_for(s->taps);
+  int64_t pixel_bytes = images.channels * sizeof(float);
+  int64_t pixels = (BLOCK_TILES + s->dilation) * outputs_for(s->taps);
   if (!images.data) {
     return (Prefetch){0};
   }
@@ -280,11 +280,11 @@ INLINE Prefetch prefetch_block_1d(const Sequences *s, Images images, Tile t) {
 INLINE void convolve_block_1d(const Sequences *s, const Buffers *b, Range block, int taps,
                               float *sums, bool accumulate) {
   const Convolution *conv = &s->conv;
-  long in = conv->x.channels;
-  long out = conv->y.channels;
-  long count = length(block);
+  int64_t in = conv->x.channels;
+  int64_t out = conv->y.channels;
+  int64_t count = length(block);
   Tile tiles[BLOCK_TILES];
-  for (long row = 0; row < count; row++) {
+  for (int64_t row = 0; row < count; row++) {
     Tile t = tiles[row] = tile_1d(s, block.begin + row);
     transform_tile_1d(s, conv->x, input_under(conv, t), INPUTS, taps, b->zeros,
                       (Planes){b->x_planes + row * in, b->x_stride});
@@ -297,9 +297,9 @@ INLINE void convolve_block_1d(const Sequences *s, const Buffers *b, Range block,
   Prefetch pixels[] = {prefetch_block_1d(s, conv->y, tiles[0]), prefetch_block_1d(s, conv->x, next),
                        prefetch_block_1d(s, conv->forward_input, next)};
   Prefetch *next_pixels = pixels;
-  long stride = filter_plane_stride(conv);
+  int64_t stride = filter_plane_stride(conv);
   // PyTorch's own gradient of the input rounds less than its output does.
-  long slice = conv->backward && taps != FILTER_SIDE ? DEPTH_SLICE / 4 : DEPTH_SLICE / 2;
+  int64_t slice = conv->backward && taps != FILTER_SIDE ? DEPTH_SLICE / 4 : DEPTH_SLICE / 2;
   for (int p = 0; p < points_for(taps); p++) {
     float *xs = b->x_planes + p * b->x_stride;
     float *ys = b->y_planes + p * b->y_stride;
@@ -316,22 +316,22 @@ INLINE void convolve_block_1d(const Sequences *s, const Buffers *b, Range block,
                   ys, false, next_pixels);
     }
   }
-  for (long row = 0; row < count && conv->y.data; row++) {
+  for (int64_t row = 0; row < count && conv->y.data; row++) {
     inverse_tile_1d(s, tiles[row], taps, (Planes){b->y_planes + row * out, b->y_stride},
                     b->discarded);
   }
 }
 
-static void convolve_1d_thread(const void *args, long thread) {
+static void convolve_1d_thread(const void *args, int64_t thread) {
   const Sequences *s = args;
   Buffers buffers = buffers_of(&s->conv, points_for(s->taps), thread);
-  long floats = points_for(s->taps) * filter_plane_stride(&s->conv);
+  int64_t floats = points_for(s->taps) * filter_plane_stride(&s->conv);
   float *sums = s->grad_weight ? s->grad_filters + thread * floats : NULL;
   Range own = split(row_count(s) * s->tiles_per_row, thread, s->conv.threads);
   if (sums && length(own) == 0) {
     memset(sums, 0, floats * sizeof(float));
   }
-  for (long n = 0; n < ceil_div(length(own), BLOCK_TILES) && !has_given_up(&s->conv); n++) {
+  for (int64_t n = 0; n < ceil_div(length(own), BLOCK_TILES) && !has_given_up(&s->conv); n++) {
     if (s->taps == 3) {
       convolve_block_1d(s, &buffers, block_of(own, n), 3, sums, n > 0);
     } else if (s->taps == 5) {
@@ -342,15 +342,15 @@ static void convolve_1d_thread(const void *args, long thread) {
   }
 }
 
-static void transform_filters_1d_thread(const void *args, long thread) {
+static void transform_filters_1d_thread(const void *args, int64_t thread) {
   const Sequences *s = args;
   const Convolution *conv = &s->conv;
-  long out = conv->y.channels;
-  long lane_stride = weight_index(s, 0, 1, 0) - weight_index(s, 0, 0, 0);
+  int64_t out = conv->y.channels;
+  int64_t lane_stride = weight_index(s, 0, 1, 0) - weight_index(s, 0, 0, 0);
   Range own = split_aligned(conv->x.channels * out, LINE_FLOATS, thread, conv->threads);
-  for (long n = own.begin; n < own.end; n += LANES) {
+  for (int64_t n = own.begin; n < own.end; n += LANES) {
     vfloat taps[POINTS] = {0};
-    for (long tap = 0; tap < s->taps; tap++) {
+    for (int64_t tap = 0; tap < s->taps; tap++) {
       taps[tap] =
           load_strided(conv->weight + weight_index(s, n / out, n % out, tap), lane_stride, LANES);
     }
@@ -366,15 +366,16 @@ static void transform_filters_1d_thread(const void *args, long thread) {
   }
 }
 
-static float sum_weight_directly(const Sequences *s, long x_channel, long y_channel, long tap) {
+static float sum_weight_directly(const Sequences *s, int64_t x_channel, int64_t y_channel,
+                                 int64_t tap) {
   const Convolution *conv = &s->conv;
   if (__atomic_sub_fetch(s->weight_sums_left, 1, __ATOMIC_RELAXED) < 0) {
     give_up(conv->direct_sums_left);
     return 0;
   }
   double sum = 0;
-  for (long row = 0; row < row_count(s); row++) {
-    for (long column = 0; column < conv->y.width; column++) {
+  for (int64_t row = 0; row < row_count(s); row++) {
+    for (int64_t column = 0; column < conv->y.width; column++) {
       const float *x =
           pixel_at(conv->x, row, column - conv->left_padding + tap * s->dilation, NULL);
       if (x) {
@@ -386,8 +387,8 @@ static float sum_weight_directly(const Sequences *s, long x_channel, long y_chan
 }
 
 // Transforms back the gradient of LANES filters, the first of which is the plane's `n`th.
-INLINE void inverse_filters_1d(const Sequences *s, long n, int taps) {
-  long out = s->conv.y.channels;
+INLINE void inverse_filters_1d(const Sequences *s, int64_t n, int taps) {
+  int64_t out = s->conv.y.channels;
   vfloat grads[POINTS];
   Planes from = {s->grad_filters + n, filter_plane_stride(&s->conv)};
   vfloat noise = from_planes(FILTER, taps, from, grads);
@@ -405,10 +406,10 @@ INLINE void inverse_filters_1d(const Sequences *s, long n, int taps) {
   }
 }
 
-static void weight_gradient_1d_thread(const void *args, long thread) {
+static void weight_gradient_1d_thread(const void *args, int64_t thread) {
   const Sequences *s = args;
   Range own = add_up_planes(&s->conv, s->grad_filters, points_for(s->taps), thread);
-  for (long n = own.begin; n < own.end; n += LANES) {
+  for (int64_t n = own.begin; n < own.end; n += LANES) {
     if (s->taps == 3) {
       inverse_filters_1d(s, n, 3);
     } else if (s->taps == 5) {
@@ -420,8 +421,8 @@ static void weight_gradient_1d_thread(const void *args, long thread) {
 }
 
 static void convolve_1d(Convolution conv, Side side, float *grad_weight, float *workspace) {
-  long stretch = outputs_for(side.taps) * side.dilation;
-  long weight_sums_left =
+  int64_t stretch = outputs_for(side.taps) * side.dilation;
+  int64_t weight_sums_left =
       16 + conv.x.channels * conv.y.channels * side.taps / WEIGHTS_PER_DIRECT_SUM;
   conv.buffers = workspace + points_for(side.taps) * filter_plane_stride(&conv);
   Sequences s = {

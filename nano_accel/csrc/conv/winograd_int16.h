@@ -17,13 +17,13 @@ enum {
 
 // The bits of the largest magnitude in each of these pixels.
 NOINLINE void find_peaks(Images x, Range pixels, int32_t *peaks) {
-  for (long first = pixels.begin; first < pixels.end; first += LANES) {
-    long count = min(LANES, pixels.end - first);
+  for (int64_t first = pixels.begin; first < pixels.end; first += LANES) {
+    int64_t count = min(LANES, pixels.end - first);
     float lanes[2][LANES * LANES];
-    for (long i = 0; i < LANES; i++) {
+    for (int64_t i = 0; i < LANES; i++) {
       const float *pixel = (const float *)x.data + (first + min(i, count - 1)) * x.channels;
       vint largest = {0};
-      for (long c = 0; c < x.channels; c += LANES) {
+      for (int64_t c = 0; c < x.channels; c += LANES) {
         largest = max_int(largest, (vint)load_f32(pixel + c) & 0x7fffffff);
       }
       store_f32(lanes[0] + i * LANES, (vfloat)largest);
@@ -44,8 +44,8 @@ NOINLINE int32_t empty_windows(const Convolution *conv, const int32_t *peaks, Ti
   void *pixels[PLANES];
   Images of_peaks = {(void *)peaks, conv->x.height, conv->x.width, 1, false};
   locate(of_peaks, input_under(conv, t), INPUT_SIDE, (void *)&outside, pixels);
-  long in_rows[INPUT_SIDE][OUTPUT_SIDE];
-  long largest = 0;
+  int64_t in_rows[INPUT_SIDE][OUTPUT_SIDE];
+  int64_t largest = 0;
   for (int i = 0; i < INPUT_SIDE; i++) {
     const int32_t *const *row = (const int32_t *const *)pixels + i * INPUT_SIDE;
     for (int j = 0; j < OUTPUT_SIDE; j++) {
@@ -56,7 +56,7 @@ NOINLINE int32_t empty_windows(const Convolution *conv, const int32_t *peaks, Ti
   int32_t empty = 0;
   for (int i = 0; i < min(OUTPUT_SIDE, conv->y.height - t.top); i++) {
     for (int j = 0; j < min(OUTPUT_SIDE, conv->y.width - t.left); j++) {
-      long peak = max(in_rows[i][j], max(in_rows[i + 1][j], in_rows[i + 2][j]));
+      int64_t peak = max(in_rows[i][j], max(in_rows[i + 1][j], in_rows[i + 2][j]));
       if (peak && largest - peak > MOST_OCTAVES << 23) {
         return UNEVEN;
       }
@@ -71,9 +71,9 @@ NOINLINE bool has_zero_weight(const Convolution *conv, Range xs, Range ys) {
   Range outputs = conv->backward ? xs : ys;
   Range inputs = conv->backward ? ys : xs;
   vint found = {0};
-  for (long o = outputs.begin; o < outputs.end; o++) {
+  for (int64_t o = outputs.begin; o < outputs.end; o++) {
     const float *filter = conv->weight + o * 9 * (conv->backward ? conv->y : conv->x).channels;
-    for (long n = 9 * inputs.begin; n < 9 * inputs.end; n += LANES) {
+    for (int64_t n = 9 * inputs.begin; n < 9 * inputs.end; n += LANES) {
       found |= load_f32(filter + n) == 0;
     }
   }
@@ -84,11 +84,11 @@ NOINLINE bool has_zero_weight(const Convolution *conv, Range xs, Range ys) {
 NOINLINE void inverse_int16_tile(const Convolution *conv, Tile t, Range channels, Planes from,
                                  int32_t empty, float *discarded) {
   void *pixels[OUTPUT_SIDE * OUTPUT_SIDE];
-  long rows = conv->y.height - t.top;
-  long columns = conv->y.width - t.left;
+  int64_t rows = conv->y.height - t.top;
+  int64_t columns = conv->y.width - t.left;
   locate(conv->y, t, OUTPUT_SIDE, discarded, pixels);
   vfloat total = {0};
-  for (long c = channels.begin; c < channels.end; c += LANES) {
+  for (int64_t c = channels.begin; c < channels.end; c += LANES) {
     vfloat outputs[OUTPUT_SIDE * OUTPUT_SIDE];
     vfloat bias = conv->bias ? load_f32(conv->bias + c) : (vfloat){0};
     inverse_2d(OUTPUT_SIDE, from.first + c - channels.begin, from.stride, true, true, outputs);

@@ -25,9 +25,9 @@ enum {
 
 typedef struct {
   void *data;
-  long height;
-  long width;
-  long channels;
+  int64_t height;
+  int64_t width;
+  int64_t channels;
   bool bf16;
 } Images;
 
@@ -42,17 +42,17 @@ INLINE Images output_images(const void *data, ConvShape s) {
 // Where something is in the first of the 36 planes.
 typedef struct {
   float *first;
-  long stride;
+  int64_t stride;
 } Planes;
 
 // Convolves x into y, if y has data. The backward pass is the same, from the output's gradient to
 // the input's. It sums the weight's gradient on the way, which needs no second transform of x.
 typedef struct {
-  long images;
+  int64_t images;
   Images x;
   Images y;
-  long top_padding;
-  long left_padding;
+  int64_t top_padding;
+  int64_t left_padding;
   const float *weight;
   const float *filters;  // the weight, if it has been transformed already
   bool backward;
@@ -60,11 +60,11 @@ typedef struct {
   const float *bias;
   Images forward_input;  // shaped like y
   float *buffers;
-  long *direct_sums_left;  // below 0, the kernel has given up
-  long threads;
+  int64_t *direct_sums_left;  // below 0, the kernel has given up
+  int64_t threads;
 } Convolution;
 
-INLINE void give_up(long *direct_sums_left) {
+INLINE void give_up(int64_t *direct_sums_left) {
   __atomic_store_n(direct_sums_left, -1, __ATOMIC_RELAXED);
 }
 
@@ -73,14 +73,14 @@ INLINE bool has_given_up(const Convolution *conv) {
 }
 
 typedef struct {
-  long image;
-  long top;
-  long left;
+  int64_t image;
+  int64_t top;
+  int64_t left;
 } Tile;
 
-INLINE Tile tile_at(long index, Images y) {
-  long across = ceil_div(y.width, OUTPUT_SIDE);
-  long down = ceil_div(y.height, OUTPUT_SIDE);
+INLINE Tile tile_at(int64_t index, Images y) {
+  int64_t across = ceil_div(y.width, OUTPUT_SIDE);
+  int64_t down = ceil_div(y.height, OUTPUT_SIDE);
   return (Tile){index / across / down, index / across % down * OUTPUT_SIDE,
                 index % across * OUTPUT_SIDE};
 }
@@ -91,20 +91,20 @@ INLINE Tile input_under(const Convolution *conv, Tile t) {
 
 // The pixels of a square from the tile's corner. Those outside the image are `outside`.
 INLINE void locate(Images x, Tile t, int side, void *outside, void **pixels) {
-  long bytes = x.channels * element_size(x.bf16);
+  int64_t bytes = x.channels * element_size(x.bf16);
   char *corner = (char *)x.data + ((t.image * x.height + t.top) * x.width + t.left) * bytes;
   UNROLL
   for (int i = 0; i < side; i++) {
     UNROLL
     for (int j = 0; j < side; j++) {
-      bool is_inside = (unsigned long)(t.top + i) < (unsigned long)x.height &&
-                       (unsigned long)(t.left + j) < (unsigned long)x.width;
+      bool is_inside =
+          (uint64_t)(t.top + i) < (uint64_t)x.height && (uint64_t)(t.left + j) < (uint64_t)x.width;
       pixels[i * side + j] = is_inside ? corner + (i * x.width + j) * bytes : outside;
     }
   }
 }
 
-INLINE long tile_count(const Convolution *conv) {
+INLINE int64_t tile_count(const Convolution *conv) {
   return conv->images * ceil_div(conv->y.height, OUTPUT_SIDE) *
          ceil_div(conv->y.width, OUTPUT_SIDE);
 }
@@ -129,23 +129,23 @@ INLINE int kind_of(Tile t, Images y) {
 
 typedef struct {
   Tile tiles[GROUP_TILES];
-  long count;
-  long kind_begins[KINDS + 2];
+  int64_t count;
+  int64_t kind_begins[KINDS + 2];
 } Group;
 
 // A counting sort.
 static void sort_tiles(Range range, Images y, Group *group) {
   Tile tiles[GROUP_TILES];
-  long *begins = memset(group->kind_begins, 0, sizeof(group->kind_begins));
+  int64_t *begins = memset(group->kind_begins, 0, sizeof(group->kind_begins));
   group->count = length(range);
-  for (long t = 0; t < group->count; t++) {
+  for (int64_t t = 0; t < group->count; t++) {
     tiles[t] = tile_at(range.begin + t, y);
     begins[kind_of(tiles[t], y) + 2]++;
   }
   for (int kind = 2; kind <= KINDS; kind++) {
     begins[kind] += begins[kind - 1];
   }
-  for (long t = 0; t < group->count; t++) {
+  for (int64_t t = 0; t < group->count; t++) {
     group->tiles[begins[kind_of(tiles[t], y) + 1]++] = tiles[t];
   }
 }
@@ -158,7 +158,7 @@ INLINE Range rows_for_plane(int plane, const Group *group) {
 }
 
 // Of the first `channels`. `zeros` stand in for the pixels outside an image.
-INLINE void transform_tile(Images x, Tile t, int side, long channels, const float *zeros,
+INLINE void transform_tile(Images x, Tile t, int side, int64_t channels, const float *zeros,
                            Planes to) {
   void *pixels[PLANES];
   locate(x, t, side, (void *)zeros, pixels);
@@ -170,26 +170,27 @@ INLINE void transform_tile(Images x, Tile t, int side, long channels, const floa
 }
 
 // The stages are not inlined, or their caller would take seconds to compile.
-NOINLINE void transform_input_tile(Images x, Tile t, long channels, const float *zeros, Planes to) {
+NOINLINE void transform_input_tile(Images x, Tile t, int64_t channels, const float *zeros,
+                                   Planes to) {
   transform_tile(x, t, INPUT_SIDE, channels, zeros, to);
 }
 
-NOINLINE void transform_output_tile(Images y, Tile t, long channels, const float *zeros,
+NOINLINE void transform_output_tile(Images y, Tile t, int64_t channels, const float *zeros,
                                     Planes to) {
   transform_tile(y, t, OUTPUT_SIDE, channels, zeros, to);
 }
 
 // A plane of filters is [channels of y / PANEL_WIDTH][depth channels of x][PANEL_WIDTH].
-INLINE long packed_offset(long x_channel, long y_channel, long depth) {
+INLINE int64_t packed_offset(int64_t x_channel, int64_t y_channel, int64_t depth) {
   return (y_channel / PANEL_WIDTH * depth + x_channel) * PANEL_WIDTH + y_channel % PANEL_WIDTH;
 }
 
 // Transforms the filters between LANES channels of x and LANES of y. For the backward pass they are
 // rotated by 180 degrees.
-NOINLINE void transform_filter_square(const Convolution *conv, long x_channel, long y_channel,
+NOINLINE void transform_filter_square(const Convolution *conv, int64_t x_channel, int64_t y_channel,
                                       Planes to) {
   bool backward = conv->backward;
-  long in = (backward ? conv->y : conv->x).channels;
+  int64_t in = (backward ? conv->y : conv->x).channels;
   const float *first =
       conv->weight + 9 * (backward ? x_channel * in + y_channel : y_channel * in + x_channel);
   float by_input[9 * LANES][LANES];
@@ -200,7 +201,7 @@ NOINLINE void transform_filter_square(const Convolution *conv, long x_channel, l
   for (int tap = 0; tap < 9 && backward; tap++) {
     transpose_lanes(by_input[tap], 9 * LANES, by_output[tap][0], LANES);
   }
-  for (long r = 0; r < LANES; r++) {
+  for (int64_t r = 0; r < LANES; r++) {
     float *first_tap = backward ? by_output[8][r] : by_input[r * 9];
     void *taps[9];
     UNROLL
@@ -212,10 +213,10 @@ NOINLINE void transform_filter_square(const Convolution *conv, long x_channel, l
 }
 
 // ys = xs filters, in one plane. Each running sum takes `slice` channels.
-NOINLINE void filter_gemm(const float *xs, long x_stride, const float *filters, GemmShape shape,
-                          long slice, float *ys, bool accumulate, Prefetch *prefetch) {
+NOINLINE void filter_gemm(const float *xs, int64_t x_stride, const float *filters, GemmShape shape,
+                          int64_t slice, float *ys, bool accumulate, Prefetch *prefetch) {
   Prefetch own = *prefetch;
-  for (long c = 0; c < shape.depth; c += slice) {
+  for (int64_t c = 0; c < shape.depth; c += slice) {
     Operands operands = {.a = xs + c,
                          .a_row_stride = x_stride,
                          .a_depth_stride = 1,
@@ -230,7 +231,7 @@ NOINLINE void filter_gemm(const float *xs, long x_stride, const float *filters, 
 }
 
 // sums = xs' ys, in one plane.
-NOINLINE void gradient_gemm(const float *xs, long x_stride, const float *ys, long y_stride,
+NOINLINE void gradient_gemm(const float *xs, int64_t x_stride, const float *ys, int64_t y_stride,
                             GemmShape shape, float *sums, bool accumulate, Prefetch *prefetch) {
   Prefetch own = *prefetch;
   Operands operands = {.a = xs,
@@ -249,7 +250,7 @@ NOINLINE void find_nonzero_inputs(const Convolution *conv, Tile t, void **inputs
   Images x = conv->x;
   locate(x, input_under(conv, t), INPUT_SIDE, NULL, inputs);
   for (int p = 0; p < INPUT_SIDE * INPUT_SIDE; p++) {
-    long c = 0;
+    int64_t c = 0;
     while (inputs[p] && c < x.channels && !any_bit((vuint)load(inputs[p], c, x.bf16) << 1)) {
       c += LANES;
     }
@@ -262,9 +263,9 @@ NOINLINE void find_nonzero_inputs(const Convolution *conv, Tile t, void **inputs
 // Tap t between channel c of x and channel o of y is at t * tap + c * in + o * out.
 typedef struct {
   const float *data;
-  long tap;
-  long in;
-  long out;
+  int64_t tap;
+  int64_t in;
+  int64_t out;
 } Weight;
 
 INLINE Weight weight_of(const Convolution *conv) {
@@ -276,7 +277,7 @@ INLINE Weight weight_of(const Convolution *conv) {
 
 // Replaces the `noisy` lanes of one output, from channel `o` on. `window` points into what
 // `find_nonzero_inputs` gave.
-NOINLINE void sum_directly(const Convolution *conv, void *const *window, long o, vint noisy,
+NOINLINE void sum_directly(const Convolution *conv, void *const *window, int64_t o, vint noisy,
                            vfloat *output) {
   Weight w = weight_of(conv);
   for (int lane = 0; lane < LANES; lane++) {
@@ -288,7 +289,7 @@ NOINLINE void sum_directly(const Convolution *conv, void *const *window, long o,
     for (int tap = 0; tap < 9; tap++) {
       const void *pixel = window[tap / FILTER_SIDE * INPUT_SIDE + tap % FILTER_SIDE];
       const float *weights = w.data + tap * w.tap + (o + lane) * w.out;
-      for (long c = 0; pixel && c < conv->x.channels; c += LANES) {
+      for (int64_t c = 0; pixel && c < conv->x.channels; c += LANES) {
         vfloat values = load(pixel, c, conv->x.bf16);
         for (int k = 0; k < LANES; k++) {
           sum += (double)values[k] * weights[(c + k) * w.in];
@@ -313,10 +314,10 @@ INLINE void inverse_tile_as(const Convolution *conv, Tile t, Range channels, Pla
   void *pixels[PIXELS];
   void *inputs[INPUT_SIDE * INPUT_SIDE];
   bool has_inputs = false;
-  long rows = conv->y.height - t.top;
-  long columns = conv->y.width - t.left;
+  int64_t rows = conv->y.height - t.top;
+  int64_t columns = conv->y.width - t.left;
   locate(conv->y, t, OUTPUT_SIDE, discarded, pixels);
-  for (long c = channels.begin; c < channels.end; c += LANES) {
+  for (int64_t c = channels.begin; c < channels.end; c += LANES) {
     vfloat outputs[PIXELS];
     vfloat bias = conv->bias ? load_f32(conv->bias + c) : (vfloat){0};
     vfloat noise = inverse_2d(OUTPUT_SIDE, from.first + c - channels.begin, from.stride,
@@ -370,24 +371,24 @@ typedef struct {
   const void *grad_output;
   float *grad_weight;
   ConvShape shape;
-  long *direct_sums_left;
+  int64_t *direct_sums_left;
 } WeightGradient;
 
 // Those of `lanes` in which a few pixels show no term but zeros for the gradient of a tap, between
 // output channel `o` and the input channels from `c`.
-static vint without_terms(const WeightGradient *g, long o, long c, int tap, vint lanes) {
+static vint without_terms(const WeightGradient *g, int64_t o, int64_t c, int tap, vint lanes) {
   ConvShape s = g->shape;
-  long pixels = s.images * s.y.out_size * s.x.out_size;
-  for (long n = 0; n < PROBES && any_bit((vuint)lanes); n++) {
-    long pixel = n * 2654435761 % pixels;
-    long image = pixel / s.x.out_size / s.y.out_size;
-    long row = pixel / s.x.out_size % s.y.out_size + tap / FILTER_SIDE - s.y.padding;
-    long column = pixel % s.x.out_size + tap % FILTER_SIDE - s.x.padding;
+  int64_t pixels = s.images * s.y.out_size * s.x.out_size;
+  for (int64_t n = 0; n < PROBES && any_bit((vuint)lanes); n++) {
+    int64_t pixel = n * 2654435761 % pixels;
+    int64_t image = pixel / s.x.out_size / s.y.out_size;
+    int64_t row = pixel / s.x.out_size % s.y.out_size + tap / FILTER_SIDE - s.y.padding;
+    int64_t column = pixel % s.x.out_size + tap % FILTER_SIDE - s.x.padding;
     if (row < 0 || row >= s.y.size || column < 0 || column >= s.x.size) {
       continue;
     }
     vfloat grads = load(g->grad_output, pixel * s.out_channels + o - o % LANES, s.bf16);
-    long index = ((image * s.y.size + row) * s.x.size + column) * s.in_channels + c;
+    int64_t index = ((image * s.y.size + row) * s.x.size + column) * s.in_channels + c;
     if (grads[o % LANES] != 0) {
       lanes &= load(g->input, index, s.bf16) == 0;
     }
@@ -397,10 +398,10 @@ static vint without_terms(const WeightGradient *g, long o, long c, int tap, vint
 
 // Transforms back the gradient between output channel `o` and the input channels from `c`.
 // `int16_noise` may be null.
-NOINLINE void inverse_weight_gradient(const WeightGradient *g, long o, long c, Planes from,
+NOINLINE void inverse_weight_gradient(const WeightGradient *g, int64_t o, int64_t c, Planes from,
                                       const float *int16_noise, bool accumulate) {
   float *to = g->grad_weight + (o * g->shape.in_channels + c) * 9;
-  for (long n = 0; n < 9 * LANES; n += LINE_FLOATS) {
+  for (int64_t n = 0; n < 9 * LANES; n += LINE_FLOATS) {
     __builtin_prefetch(to + 9 * g->shape.in_channels + n, 1);
   }
   vfloat rotated[9];

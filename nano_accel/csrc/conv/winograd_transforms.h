@@ -26,7 +26,7 @@ enum {
 };
 
 // B' d
-INLINE void transform_input(const vfloat *d, long step, vfloat *r) {
+INLINE void transform_input(const vfloat *d, int64_t step, vfloat *r) {
   vfloat even_p = d[4 * step] - Q * Q * d[2 * step];
   vfloat odd_p = d[3 * step] - Q * Q * d[step];
   vfloat even_q = d[4 * step] - P * P * d[2 * step];
@@ -40,7 +40,7 @@ INLINE void transform_input(const vfloat *d, long step, vfloat *r) {
 }
 
 // A y
-INLINE void transform_output(const vfloat *y, long step, vfloat *r) {
+INLINE void transform_output(const vfloat *y, int64_t step, vfloat *r) {
   vfloat even_p = y[0] + P * P * y[2 * step];
   vfloat odd_p = y[step] + P * P * y[3 * step];
   vfloat even_q = y[0] + Q * Q * y[2 * step];
@@ -54,7 +54,7 @@ INLINE void transform_output(const vfloat *y, long step, vfloat *r) {
 }
 
 // G g
-INLINE void transform_filter(const vfloat *g, long step, vfloat *r) {
+INLINE void transform_filter(const vfloat *g, int64_t step, vfloat *r) {
   vfloat even_p = AT_P * (g[0] + P * P * g[2 * step]);
   vfloat even_q = AT_Q * (g[0] + Q * Q * g[2 * step]);
   r[0] = AT_0 * g[0];
@@ -66,7 +66,7 @@ INLINE void transform_filter(const vfloat *g, long step, vfloat *r) {
 }
 
 // A' m
-INLINE void inverse_to_output(const vfloat *m, long step, vfloat *y) {
+INLINE void inverse_to_output(const vfloat *m, int64_t step, vfloat *y) {
   vfloat even_p = m[step] + m[2 * step];
   vfloat odd_p = m[step] - m[2 * step];
   vfloat even_q = m[3 * step] + m[4 * step];
@@ -78,7 +78,7 @@ INLINE void inverse_to_output(const vfloat *m, long step, vfloat *y) {
 }
 
 // G' m
-INLINE void inverse_to_filter(const vfloat *m, long step, vfloat *g) {
+INLINE void inverse_to_filter(const vfloat *m, int64_t step, vfloat *g) {
   vfloat even_p = AT_P * (m[step] + m[2 * step]);
   vfloat even_q = AT_Q * (m[3 * step] + m[4 * step]);
   g[0] = AT_0 * m[0] + even_p + even_q;
@@ -86,7 +86,7 @@ INLINE void inverse_to_filter(const vfloat *m, long step, vfloat *g) {
   g[2] = m[5 * step] + P * P * even_p + Q * Q * even_q;
 }
 
-INLINE void transform_1d(int side, const vfloat *from, long step, vfloat *to) {
+INLINE void transform_1d(int side, const vfloat *from, int64_t step, vfloat *to) {
   if (side == INPUT_SIDE) {
     transform_input(from, step, to);
   } else if (side == OUTPUT_SIDE) {
@@ -96,7 +96,7 @@ INLINE void transform_1d(int side, const vfloat *from, long step, vfloat *to) {
   }
 }
 
-INLINE void inverse_1d(int side, const vfloat *from, long step, vfloat *to) {
+INLINE void inverse_1d(int side, const vfloat *from, int64_t step, vfloat *to) {
   if (side == OUTPUT_SIDE) {
     inverse_to_output(from, step, to);
   } else {
@@ -105,9 +105,9 @@ INLINE void inverse_1d(int side, const vfloat *from, long step, vfloat *to) {
 }
 
 // From a square of pixels to the planes: along its rows, and then along its columns.
-INLINE void transform_2d(int side, void *const *pixels, long channels, float *planes,
-                         long plane_stride, bool bf16) {
-  for (long c = 0; c < channels; c += LANES) {
+INLINE void transform_2d(int side, void *const *pixels, int64_t channels, float *planes,
+                         int64_t plane_stride, bool bf16) {
+  for (int64_t c = 0; c < channels; c += LANES) {
     vfloat line[6];
     vfloat halfway[PLANES];
     UNROLL
@@ -134,7 +134,7 @@ INLINE void transform_2d(int side, void *const *pixels, long channels, float *pl
 
 // From the planes to a square, for one vector of channels. Gives the square of the bound on the
 // results' rounding. The last planes hold nothing unless the square has its last row, or column.
-INLINE vfloat inverse_2d(int side, const float *from, long plane_stride, bool has_last_row,
+INLINE vfloat inverse_2d(int side, const float *from, int64_t plane_stride, bool has_last_row,
                          bool has_last_column, vfloat *results) {
   vfloat line[6];
   vfloat halfway[6 * OUTPUT_SIDE];

@@ -28,10 +28,10 @@ typedef struct {
   Panel *panels;
   uint16_t *offsets;  // of each nonzero's column, in a tile
   float *values;
-  long strip_width;
-  long strips;
-  long capacity;
-  long used;
+  int64_t strip_width;
+  int64_t strips;
+  int64_t capacity;
+  int64_t used;
 } Csr;
 
 // Of `weight` and `mask`, one is null. Only a weight may be `transposed`.
@@ -39,43 +39,43 @@ typedef struct {
   const float *weight;
   const uint8_t *mask;
   bool transposed;
-  long stride;
-  long rows;
+  int64_t stride;
+  int64_t rows;
   Range columns;
 } Source;
 
-INLINE long padded(long count) {
+INLINE int64_t padded(int64_t count) {
   return (count + QUAD - 1) & -QUAD;
 }
 
-INLINE long depth_blocks(CsrShape shape) {
+INLINE int64_t depth_blocks(CsrShape shape) {
   return ceil_div(shape.inputs, DEPTH);
 }
 
-INLINE Range depth_block(CsrShape shape, long block) {
+INLINE Range depth_block(CsrShape shape, int64_t block) {
   return split_aligned(shape.inputs, WORD, block, depth_blocks(shape));
 }
 
-INLINE long widest_block(CsrShape shape) {
+INLINE int64_t widest_block(CsrShape shape) {
   return min(shape.inputs, DEPTH);
 }
 
-INLINE long strip_width(CsrShape shape) {
+INLINE int64_t strip_width(CsrShape shape) {
   return shape.most_nonzeros * LOW_DENSITY < shape.outputs * shape.inputs ? DEPTH : STRIP;
 }
 
-INLINE long csr_capacity(CsrShape shape) {
-  long nonzeros = min(shape.most_nonzeros, shape.outputs * widest_block(shape));
-  long lists = shape.outputs * ceil_div(widest_block(shape), strip_width(shape));
-  long padding = lists * (QUAD - 1) + ceil_div(shape.outputs, PANEL) * OVERRUN;
+INLINE int64_t csr_capacity(CsrShape shape) {
+  int64_t nonzeros = min(shape.most_nonzeros, shape.outputs * widest_block(shape));
+  int64_t lists = shape.outputs * ceil_div(widest_block(shape), strip_width(shape));
+  int64_t padding = lists * (QUAD - 1) + ceil_div(shape.outputs, PANEL) * OVERRUN;
   return round_up(nonzeros + padding, LINE_BYTES);
 }
 
-INLINE long panels_bytes(CsrShape shape) {
+INLINE int64_t panels_bytes(CsrShape shape) {
   return round_up(ceil_div(shape.outputs, PANEL) * sizeof(Panel), LINE_BYTES);
 }
 
-INLINE long csr_bytes(CsrShape shape, bool has_values) {
+INLINE int64_t csr_bytes(CsrShape shape, bool has_values) {
   return panels_bytes(shape) +
          csr_capacity(shape) * (sizeof(uint16_t) + has_values * sizeof(float));
 }
@@ -104,10 +104,10 @@ INLINE uint64_t lane_bits(vint is_true) {
 }
 
 // A bit for each of up to WORD values from `start` on.
-INLINE uint64_t nonzero_bits(Source s, long start, long count) {
+INLINE uint64_t nonzero_bits(Source s, int64_t start, int64_t count) {
   uint64_t bits = 0;
   if (count < WORD) {
-    for (long i = 0; i < count; i++) {
+    for (int64_t i = 0; i < count; i++) {
       bits |= (uint64_t)(s.mask ? s.mask[start + i] != 0 : s.weight[start + i] != 0) << i;
     }
   } else if (s.mask) {
@@ -144,29 +144,29 @@ INLINE void transpose_bits(uint64_t words[WORD]) {
 typedef uint64_t Bitmap[DEPTH / WORD][PANEL];
 
 INLINE void find_nonzeros(Source s, Range rows, Bitmap bitmap) {
-  long width = length(s.columns);
+  int64_t width = length(s.columns);
   if (!s.transposed) {
-    for (long row = 0; row < length(rows); row++) {
-      long start = (rows.begin + row) * s.stride + s.columns.begin;
-      for (long column = 0; column < width; column += WORD) {
+    for (int64_t row = 0; row < length(rows); row++) {
+      int64_t start = (rows.begin + row) * s.stride + s.columns.begin;
+      for (int64_t column = 0; column < width; column += WORD) {
         bitmap[column / WORD][row] = nonzero_bits(s, start + column, width - column);
       }
     }
     return;
   }
-  for (long column = 0; column < round_up(width, WORD); column++) {
-    long start = (s.columns.begin + column) * s.stride + rows.begin;
+  for (int64_t column = 0; column < round_up(width, WORD); column++) {
+    int64_t start = (s.columns.begin + column) * s.stride + rows.begin;
     prefetch_panel_row((Samples){s.weight + start, s.stride, NULL, width - column}, 8);
     bitmap[column / WORD][column % WORD] =
         column < width ? nonzero_bits(s, start, length(rows)) : 0;
   }
-  for (long word = 0; word < ceil_div(width, WORD); word++) {
+  for (int64_t word = 0; word < ceil_div(width, WORD); word++) {
     transpose_bits(bitmap[word]);
   }
 }
 
 // Anything if `bits` is 0.
-INLINE long trailing_zeros(uint64_t bits) {
+INLINE int64_t trailing_zeros(uint64_t bits) {
 #ifdef __AVX2__
   // BSF is microcoded on AMD's CPUs. One without TZCNT would take this for BSF.
   __asm__("tzcnt %0, %0" : "+r"(bits) : : "cc");
@@ -177,8 +177,8 @@ INLINE long trailing_zeros(uint64_t bits) {
 }
 
 // It writes several offsets at a time, even past the last, which spares most mispredicted branches.
-INLINE void list_row(Bitmap bitmap, long row, Range words, uint16_t *offsets) {
-  for (long word = words.begin; word < words.end; word++) {
+INLINE void list_row(Bitmap bitmap, int64_t row, Range words, uint16_t *offsets) {
+  for (int64_t word = words.begin; word < words.end; word++) {
     uint64_t bits = bitmap[word][row];
     uint16_t *end = offsets + __builtin_popcountll(bits);
     do {
@@ -196,9 +196,9 @@ INLINE void list_row(Bitmap bitmap, long row, Range words, uint16_t *offsets) {
 }
 
 // The padding is zeros.
-INLINE void gather_values(const float *weights, long step, const uint16_t *offsets, long count,
-                          float *values) {
-  for (long entry = 0; entry < count; entry += QUAD) {
+INLINE void gather_values(const float *weights, int64_t step, const uint16_t *offsets,
+                          int64_t count, float *values) {
+  for (int64_t entry = 0; entry < count; entry += QUAD) {
     UNROLL
     for (int i = 0; i < QUAD; i++) {
       values[entry + i] = weights[offsets[entry + i] / TILE * step];
@@ -207,8 +207,8 @@ INLINE void gather_values(const float *weights, long step, const uint16_t *offse
   memset(values + count, 0, QUAD * sizeof *values);
 }
 
-INLINE Range words_of(Source s, const Csr *csr, long strip) {
-  long end = min(length(s.columns), (strip + 1) * csr->strip_width);
+INLINE Range words_of(Source s, const Csr *csr, int64_t strip) {
+  int64_t end = min(length(s.columns), (strip + 1) * csr->strip_width);
   return (Range){strip * csr->strip_width / WORD, ceil_div(end, WORD)};
 }
 
@@ -217,35 +217,35 @@ typedef struct {
   Csr *csr;
 } Compress;
 
-static void compress_panel(const void *args, long task, long thread) {
+static void compress_panel(const void *args, int64_t task, int64_t thread) {
   Source s = ((const Compress *)args)->source;
   Csr *csr = ((const Compress *)args)->csr;
   Panel *panel = csr->panels + task;
   Range rows = {task * PANEL, min(s.rows, (task + 1) * PANEL)};
   Bitmap bitmap;
   find_nonzeros(s, rows, bitmap);
-  long size = 0;
-  for (long strip = 0; strip < csr->strips; strip++) {
+  int64_t size = 0;
+  for (int64_t strip = 0; strip < csr->strips; strip++) {
     Range words = words_of(s, csr, strip);
-    for (long row = 0; row < length(rows); row++) {
-      long count = 0;
-      for (long word = words.begin; word < words.end; word++) {
+    for (int64_t row = 0; row < length(rows); row++) {
+      int64_t count = 0;
+      for (int64_t word = words.begin; word < words.end; word++) {
         count += __builtin_popcountll(bitmap[word][row]);
       }
       panel->counts[strip][row] = count;
       size += padded(count);
     }
   }
-  long entry = __atomic_fetch_add(&csr->used, size + OVERRUN, __ATOMIC_RELAXED);
+  int64_t entry = __atomic_fetch_add(&csr->used, size + OVERRUN, __ATOMIC_RELAXED);
   panel->entries = (Range){entry, entry + size};
   if (panel->entries.end + OVERRUN > csr->capacity) {
     return;
   }
-  for (long strip = 0; strip < csr->strips; strip++) {
+  for (int64_t strip = 0; strip < csr->strips; strip++) {
     Range words = words_of(s, csr, strip);
-    for (long row = 0; row < length(rows); row++) {
+    for (int64_t row = 0; row < length(rows); row++) {
       uint16_t *offsets = csr->offsets + entry;
-      long count = panel->counts[strip][row];
+      int64_t count = panel->counts[strip][row];
       list_row(bitmap, row, words, offsets);
       if (s.transposed) {
         const float *column = s.weight + s.columns.begin * s.stride + rows.begin + row;
@@ -260,7 +260,7 @@ static void compress_panel(const void *args, long task, long thread) {
 }
 
 // False if there is no room for them.
-INLINE bool compress(Source source, Csr *csr, long threads) {
+INLINE bool compress(Source source, Csr *csr, int64_t threads) {
   csr->used = 0;
   csr->strips = ceil_div(length(source.columns), csr->strip_width);
   parallel_tasks(compress_panel, &(Compress){source, csr}, ceil_div(source.rows, PANEL), threads);

@@ -14,21 +14,21 @@ enum {
 // The rows of a batch, from some column on.
 typedef struct {
   const float *data;
-  long stride;
-  const long *index;
-  long count;
+  int64_t stride;
+  const int64_t *index;
+  int64_t count;
 } Samples;
 
-INLINE float *sample_row(Samples s, long sample) {
+INLINE float *sample_row(Samples s, int64_t sample) {
   return (float *)s.data + (s.index ? s.index[sample] : sample) * s.stride;
 }
 
-INLINE Samples from_column(Samples s, long column) {
+INLINE Samples from_column(Samples s, int64_t column) {
   s.data += column;
   return s;
 }
 
-INLINE void prefetch_panel_row(Samples s, long sample) {
+INLINE void prefetch_panel_row(Samples s, int64_t sample) {
   if (sample < s.count) {
     UNROLL
     for (int i = 0; i < PANEL; i += LINE_FLOATS) {
@@ -38,7 +38,7 @@ INLINE void prefetch_panel_row(Samples s, long sample) {
 }
 
 // Transposes LANES floats from `column` on, of each of LANES rows.
-INLINE void load_transposed(const float *const *rows, long column, vfloat *to) {
+INLINE void load_transposed(const float *const *rows, int64_t column, vfloat *to) {
 #if LANES == 8 && defined(__AVX2__)
   // The loads cross the vectors' halves, so that no shuffle has to.
   UNROLL
@@ -70,16 +70,16 @@ INLINE void load_transposed(const float *const *rows, long column, vfloat *to) {
 }
 
 // Samples past the last are zeros. False if a value is not finite.
-INLINE bool load_tile(Samples s, long first, long width, float *tile) {
+INLINE bool load_tile(Samples s, int64_t first, int64_t width, float *tile) {
   static const float zeros[DEPTH];
   vuint flaws = {0};
   // A cache line of samples at a time, so that each line of the tile is written once.
-  for (long line = 0; line < TILE; line += LINE_FLOATS) {
+  for (int64_t line = 0; line < TILE; line += LINE_FLOATS) {
     const float *rows[LINE_FLOATS];
-    for (long i = 0; i < LINE_FLOATS; i++) {
+    for (int64_t i = 0; i < LINE_FLOATS; i++) {
       rows[i] = first + line + i < s.count ? sample_row(s, first + line + i) : zeros;
     }
-    long column = 0;
+    int64_t column = 0;
     for (; column + LANES <= width; column += LANES) {
       UNROLL
       for (int part = 0; part < LINE_FLOATS; part += LANES) {
@@ -93,7 +93,7 @@ INLINE bool load_tile(Samples s, long first, long width, float *tile) {
       }
     }
     for (; column < width; column++) {
-      for (long i = 0; i < LINE_FLOATS; i++) {
+      for (int64_t i = 0; i < LINE_FLOATS; i++) {
         flaws |= (uint32_t)!__builtin_isfinite(rows[i][column]);
         tile[column * TILE + line + i] = rows[i][column];
       }
@@ -103,14 +103,14 @@ INLINE bool load_tile(Samples s, long first, long width, float *tile) {
 }
 
 // Stores a tile of PANEL columns, of which `width` count, or `adds` it to what is there.
-INLINE void store_tile(const float *tile, Samples s, long first, long width, bool adds) {
-  for (long part = 0; part < TILE && first + part < s.count; part += LANES) {
-    long samples = min(LANES, s.count - first - part);
+INLINE void store_tile(const float *tile, Samples s, int64_t first, int64_t width, bool adds) {
+  for (int64_t part = 0; part < TILE && first + part < s.count; part += LANES) {
+    int64_t samples = min(LANES, s.count - first - part);
     float *rows[LANES];
-    for (long i = 0; i < LANES; i++) {
+    for (int64_t i = 0; i < LANES; i++) {
       rows[i] = sample_row(s, first + part + min(i, samples - 1));
     }
-    long column = 0;
+    int64_t column = 0;
     for (; samples == LANES && column + LANES <= width; column += LANES) {
       const float *columns[LANES];
       vfloat square[LANES];
@@ -128,7 +128,7 @@ INLINE void store_tile(const float *tile, Samples s, long first, long width, boo
       }
     }
     for (; column < width; column++) {
-      for (long i = 0; i < samples; i++) {
+      for (int64_t i = 0; i < samples; i++) {
         rows[i][column] = tile[column * TILE + part + i] + (adds ? rows[i][column] : 0);
       }
     }

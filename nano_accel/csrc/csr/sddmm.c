@@ -10,20 +10,20 @@ typedef float quad __attribute__((vector_size(4 * QUAD), aligned(4), may_alias))
 
 // A thread takes one chunk of the panels, for one group of the tiles. Each group has its own sums.
 typedef struct {
-  long groups;
-  long chunks;
+  int64_t groups;
+  int64_t chunks;
 } Partition;
 
 // The one that leaves the busiest thread with the least work.
-static Partition partition(CsrShape shape, long threads) {
-  long tiles = ceil_div(shape.samples, TILE);
-  long panels = ceil_div(shape.outputs, PANEL);
-  long most_groups = min(min(threads, tiles), max(1, MOST_SUMS / csr_capacity(shape)));
+static Partition partition(CsrShape shape, int64_t threads) {
+  int64_t tiles = ceil_div(shape.samples, TILE);
+  int64_t panels = ceil_div(shape.outputs, PANEL);
+  int64_t most_groups = min(min(threads, tiles), max(1, MOST_SUMS / csr_capacity(shape)));
   Partition best = {1, 1};
-  long least = INT64_MAX;
-  for (long groups = 1; groups <= most_groups; groups++) {
-    long chunks = min(panels, threads / groups);
-    long work = ceil_div(tiles, groups) * (ceil_div(panels, chunks) + TILE_COST);
+  int64_t least = INT64_MAX;
+  for (int64_t groups = 1; groups <= most_groups; groups++) {
+    int64_t chunks = min(panels, threads / groups);
+    int64_t work = ceil_div(tiles, groups) * (ceil_div(panels, chunks) + TILE_COST);
     if (work < least) {
       least = work;
       best = (Partition){groups, chunks};
@@ -32,13 +32,13 @@ static Partition partition(CsrShape shape, long threads) {
   return best;
 }
 
-INLINE long tiles_floats(CsrShape shape) {
+INLINE int64_t tiles_floats(CsrShape shape) {
   return (PANEL + widest_block(shape)) * TILE;
 }
 
-long KERNEL(sddmm_workspace)(CsrShape shape, long threads) {
+int64_t KERNEL(sddmm_workspace)(CsrShape shape, int64_t threads) {
   Partition parts = partition(shape, threads);
-  long floats = parts.groups * (csr_capacity(shape) + parts.chunks * tiles_floats(shape));
+  int64_t floats = parts.groups * (csr_capacity(shape) + parts.chunks * tiles_floats(shape));
   return csr_bytes(shape, false) + floats * sizeof(float);
 }
 
@@ -84,14 +84,14 @@ INLINE void settle(const Pending *pending) {
   *(quad *)pending->sums += reduce_four(pending->dots);
 }
 
-INLINE void add_list(const uint16_t *offsets, long count, const float *tile, const float *gradient,
-                     float *sums, Pending *pending) {
+INLINE void add_list(const uint16_t *offsets, int64_t count, const float *tile,
+                     const float *gradient, float *sums, Pending *pending) {
   vfloat grads[VECTORS];
   UNROLL
   for (int i = 0; i < VECTORS; i++) {
     grads[i] = load_f32(gradient + i * LANES);
   }
-  for (long entry = 0; entry < count; entry += QUAD) {
+  for (int64_t entry = 0; entry < count; entry += QUAD) {
     Pending next = {.sums = sums + entry};
     const float *columns[QUAD];
     UNROLL
@@ -116,24 +116,24 @@ INLINE void add_list(const uint16_t *offsets, long count, const float *tile, con
   }
 }
 
-static void sum_thread(const void *args, long thread) {
+static void sum_thread(const void *args, int64_t thread) {
   const Sddmm *p = args;
   if (thread >= p->parts.groups * p->parts.chunks) {
     return;
   }
-  long group = thread / p->parts.chunks;
+  int64_t group = thread / p->parts.chunks;
   Range samples = split_aligned(p->shape.samples, TILE, group, p->parts.groups);
   Range panels =
       split(ceil_div(p->shape.outputs, PANEL), thread % p->parts.chunks, p->parts.chunks);
   float *sums = p->sums + group * p->csr.capacity;
   float *gradients = p->tiles + thread * tiles_floats(p->shape);
   float *inputs = gradients + PANEL * TILE;
-  for (long first = samples.begin; first < samples.end; first += TILE) {
+  for (int64_t first = samples.begin; first < samples.end; first += TILE) {
     load_tile(p->input, first, length(p->columns), inputs);
-    for (long n = panels.begin; n < panels.end; n++) {
+    for (int64_t n = panels.begin; n < panels.end; n++) {
       const Panel *panel = p->csr.panels + n;
-      long rows = min(PANEL, p->shape.outputs - n * PANEL);
-      long entry = panel->entries.begin;
+      int64_t rows = min(PANEL, p->shape.outputs - n * PANEL);
+      int64_t entry = panel->entries.begin;
       if (first == samples.begin) {
         memset(sums + entry, 0, length(panel->entries) * sizeof(float));
       }
@@ -142,9 +142,9 @@ static void sum_thread(const void *args, long thread) {
       Samples next = from_column(p->grad_output, (is_last ? panels.begin : n + 1) * PANEL);
       float discarded[QUAD] = {0};
       Pending pending = {.sums = discarded};
-      for (long strip = 0; strip < p->csr.strips; strip++) {
-        for (long row = 0; row < rows; row++) {
-          long count = panel->counts[strip][row];
+      for (int64_t strip = 0; strip < p->csr.strips; strip++) {
+        for (int64_t row = 0; row < rows; row++) {
+          int64_t count = panel->counts[strip][row];
           if (strip == 0 && row < TILE) {
             prefetch_panel_row(next, first + is_last * TILE + row);
           }
@@ -159,26 +159,26 @@ static void sum_thread(const void *args, long thread) {
 }
 
 // Adds up the groups in a fixed order, and writes a panel of the dense gradient.
-static void expand_panel(const void *args, long task, long thread) {
+static void expand_panel(const void *args, int64_t task, int64_t thread) {
   const Sddmm *p = args;
   const Panel *panel = p->csr.panels + task;
   float *sums = p->sums;
-  for (long group = 1; group < p->parts.groups; group++) {
+  for (int64_t group = 1; group < p->parts.groups; group++) {
     const float *others = sums + group * p->csr.capacity;
-    for (long i = panel->entries.begin; i < panel->entries.end; i += QUAD) {
+    for (int64_t i = panel->entries.begin; i < panel->entries.end; i += QUAD) {
       *(quad *)(sums + i) += *(const quad *)(others + i);
     }
   }
-  long entry = panel->entries.begin;
-  long rows = min(PANEL, p->shape.outputs - task * PANEL);
+  int64_t entry = panel->entries.begin;
+  int64_t rows = min(PANEL, p->shape.outputs - task * PANEL);
   float *out = p->grad_weight + task * PANEL * p->shape.inputs + p->columns.begin;
-  for (long row = 0; row < rows; row++) {
+  for (int64_t row = 0; row < rows; row++) {
     memset(out + row * p->shape.inputs, 0, length(p->columns) * sizeof(float));
   }
-  for (long strip = 0; strip < p->csr.strips; strip++) {
-    for (long row = 0; row < rows; row++) {
-      long count = panel->counts[strip][row];
-      for (long i = entry; i < entry + count; i++) {
+  for (int64_t strip = 0; strip < p->csr.strips; strip++) {
+    for (int64_t row = 0; row < rows; row++) {
+      int64_t count = panel->counts[strip][row];
+      for (int64_t i = entry; i < entry + count; i++) {
         out[row * p->shape.inputs + p->csr.offsets[i] / TILE] = sums[i];
       }
       entry += padded(count);
@@ -187,8 +187,8 @@ static void expand_panel(const void *args, long task, long thread) {
 }
 
 bool KERNEL(sddmm)(const float *grad_output, const float *input, const uint8_t *mask,
-                   float *grad_weight, const long *row_index, CsrShape shape, void *workspace,
-                   long threads) {
+                   float *grad_weight, const int64_t *row_index, CsrShape shape, void *workspace,
+                   int64_t threads) {
   Samples batch = {input, shape.inputs, row_index, shape.samples};
   Sddmm p = {
       .shape = shape,
@@ -199,7 +199,7 @@ bool KERNEL(sddmm)(const float *grad_output, const float *input, const uint8_t *
       .sums = (float *)((char *)workspace + csr_bytes(shape, false)),
   };
   p.tiles = p.sums + p.parts.groups * p.csr.capacity;
-  for (long block = 0; block < depth_blocks(shape); block++) {
+  for (int64_t block = 0; block < depth_blocks(shape); block++) {
     p.columns = depth_block(shape, block);
     p.input = from_column(batch, p.columns.begin);
     if (!compress((Source){NULL, mask, false, shape.inputs, shape.outputs, p.columns}, &p.csr,

@@ -8,17 +8,17 @@ enum {
 
 // Each thread has one.
 typedef struct {
-  long first_sample;  // of those in `input`, or -1
-  char rest_of_line[LINE_BYTES - sizeof(long)];
+  int64_t first_sample;  // of those in `input`, or -1
+  char rest_of_line[LINE_BYTES - sizeof(int64_t)];
   float output[PANEL * TILE];
   float input[];
 } Scratch;
 
-INLINE long scratch_bytes(CsrShape shape) {
+INLINE int64_t scratch_bytes(CsrShape shape) {
   return sizeof(Scratch) + widest_block(shape) * TILE * sizeof(float);
 }
 
-long KERNEL(spmm_workspace)(CsrShape shape, long threads) {
+int64_t KERNEL(spmm_workspace)(CsrShape shape, int64_t threads) {
   return csr_bytes(shape, true) + threads * scratch_bytes(shape);
 }
 
@@ -33,14 +33,14 @@ typedef struct {
   bool *is_finite;
 } Spmm;
 
-INLINE Scratch *scratch_of(const Spmm *p, long thread) {
+INLINE Scratch *scratch_of(const Spmm *p, int64_t thread) {
   return (Scratch *)(p->scratch + thread * scratch_bytes(p->shape));
 }
 
-INLINE void add_list(const uint16_t *offsets, const float *values, long count, const float *tile,
+INLINE void add_list(const uint16_t *offsets, const float *values, int64_t count, const float *tile,
                      float *output) {
   vfloat sums[CHAINS][VECTORS] = {0};
-  for (long entry = 0; entry < count; entry += QUAD) {
+  for (int64_t entry = 0; entry < count; entry += QUAD) {
     UNROLL
     for (int n = 0; n < QUAD; n++) {
       const float *column = tile + offsets[entry + n];
@@ -63,12 +63,12 @@ INLINE void add_list(const uint16_t *offsets, const float *values, long count, c
 }
 
 // One panel for one tile. Neighbouring tasks share the tile, which a thread then loads once.
-static void multiply_panel(const void *args, long task, long thread) {
+static void multiply_panel(const void *args, int64_t task, int64_t thread) {
   const Spmm *p = args;
   Scratch *own = scratch_of(p, thread);
-  long panels = ceil_div(p->shape.outputs, PANEL);
-  long first_sample = task / panels * TILE;
-  long first_row = task % panels * PANEL;
+  int64_t panels = ceil_div(p->shape.outputs, PANEL);
+  int64_t first_sample = task / panels * TILE;
+  int64_t first_row = task % panels * PANEL;
   if (own->first_sample != first_sample) {
     own->first_sample = first_sample;
     if (!load_tile(p->input, first_sample, length(p->columns), own->input)) {
@@ -77,18 +77,18 @@ static void multiply_panel(const void *args, long task, long thread) {
   }
   const Panel *panel = p->csr.panels + task % panels;
   Samples out = from_column(p->out, first_row);
-  long rows = min(PANEL, p->shape.outputs - first_row);
-  long entry = panel->entries.begin;
-  for (long row = 0; row < rows; row++) {
+  int64_t rows = min(PANEL, p->shape.outputs - first_row);
+  int64_t entry = panel->entries.begin;
+  for (int64_t row = 0; row < rows; row++) {
     vfloat bias = splat(p->bias ? p->bias[first_row + row] : 0);
     UNROLL
     for (int i = 0; i < TILE; i += LANES) {
       store_f32(own->output + row * TILE + i, bias);
     }
   }
-  for (long strip = 0; strip < p->csr.strips; strip++) {
-    for (long row = 0; row < rows; row++) {
-      long count = panel->counts[strip][row];
+  for (int64_t strip = 0; strip < p->csr.strips; strip++) {
+    for (int64_t row = 0; row < rows; row++) {
+      int64_t count = panel->counts[strip][row];
       if (strip == 0 && row < TILE) {
         prefetch_panel_row(out, first_sample + row);
       }
@@ -105,8 +105,8 @@ static void multiply_panel(const void *args, long task, long thread) {
 }
 
 bool KERNEL(spmm)(const float *input, const float *weight, bool transposed, const float *bias,
-                  float *out, const long *row_index, CsrShape shape, void *workspace,
-                  long threads) {
+                  float *out, const int64_t *row_index, CsrShape shape, void *workspace,
+                  int64_t threads) {
   bool is_finite = true;
   Samples batch = {input, shape.inputs, row_index, shape.samples};
   Spmm p = {
@@ -116,9 +116,9 @@ bool KERNEL(spmm)(const float *input, const float *weight, bool transposed, cons
       .scratch = (char *)workspace + csr_bytes(shape, true),
       .is_finite = &is_finite,
   };
-  long stride = transposed ? shape.outputs : shape.inputs;
-  long tasks = ceil_div(shape.samples, TILE) * ceil_div(shape.outputs, PANEL);
-  for (long block = 0; block < depth_blocks(shape) && is_finite; block++) {
+  int64_t stride = transposed ? shape.outputs : shape.inputs;
+  int64_t tasks = ceil_div(shape.samples, TILE) * ceil_div(shape.outputs, PANEL);
+  for (int64_t block = 0; block < depth_blocks(shape) && is_finite; block++) {
     p.columns = depth_block(shape, block);
     p.input = from_column(batch, p.columns.begin);
     p.bias = block == 0 ? bias : NULL;
@@ -126,7 +126,7 @@ bool KERNEL(spmm)(const float *input, const float *weight, bool transposed, cons
                   threads)) {
       return false;
     }
-    for (long thread = 0; thread < threads; thread++) {
+    for (int64_t thread = 0; thread < threads; thread++) {
       scratch_of(&p, thread)->first_sample = -1;
     }
     parallel_tasks(multiply_panel, &p, tasks, threads);

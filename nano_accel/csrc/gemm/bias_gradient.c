@@ -9,19 +9,19 @@ enum {
 
 typedef struct {
   const void *grad_output;
-  long rows;
-  long columns;
+  int64_t rows;
+  int64_t columns;
   bool bf16;
   double *sums;  // [threads][columns]
-  long threads;
+  int64_t threads;
 } BiasGradient;
 
-INLINE void add_rows(const void *matrix, Range rows, long columns, double *sums, bool bf16) {
-  for (long top = rows.begin; top < rows.end; top += BLOCK_ROWS) {
-    long end = min(rows.end, top + BLOCK_ROWS) * columns;
-    for (long j = 0; j < columns; j += LANES) {
+INLINE void add_rows(const void *matrix, Range rows, int64_t columns, double *sums, bool bf16) {
+  for (int64_t top = rows.begin; top < rows.end; top += BLOCK_ROWS) {
+    int64_t end = min(rows.end, top + BLOCK_ROWS) * columns;
+    for (int64_t j = 0; j < columns; j += LANES) {
       vfloat sum = {0};
-      for (long index = top * columns + j; index < end; index += columns) {
+      for (int64_t index = top * columns + j; index < end; index += columns) {
         __builtin_prefetch(element(matrix, index + max(BLOCK_ROWS * columns, 4096), bf16));
         sum += load(matrix, index, bf16);
       }
@@ -30,7 +30,7 @@ INLINE void add_rows(const void *matrix, Range rows, long columns, double *sums,
   }
 }
 
-static void sum_thread(const void *args, long thread) {
+static void sum_thread(const void *args, int64_t thread) {
   const BiasGradient *b = args;
   Range rows = split(b->rows, thread, b->threads);
   double *sums = b->sums + thread * b->columns;
@@ -42,17 +42,17 @@ static void sum_thread(const void *args, long thread) {
   }
 }
 
-long KERNEL(bias_gradient_workspace)(long columns, long threads) {
+int64_t KERNEL(bias_gradient_workspace)(int64_t columns, int64_t threads) {
   return threads * columns * sizeof(double);
 }
 
-void KERNEL(bias_gradient)(const void *grad_output, float *grad_bias, long rows, long columns,
-                           bool bf16, void *workspace, long threads) {
+void KERNEL(bias_gradient)(const void *grad_output, float *grad_bias, int64_t rows, int64_t columns,
+                           bool bf16, void *workspace, int64_t threads) {
   BiasGradient b = {grad_output, rows, columns, bf16, workspace, threads};
   parallel_threads(sum_thread, &b, threads);
-  for (long j = 0; j < columns; j += LANES) {
+  for (int64_t j = 0; j < columns; j += LANES) {
     vdouble total = {0};
-    for (long thread = 0; thread < threads; thread++) {
+    for (int64_t thread = 0; thread < threads; thread++) {
       total += *(vdouble *)(b.sums + thread * columns + j);
     }
     store_f32(grad_bias + j, CONVERT(total, vfloat));

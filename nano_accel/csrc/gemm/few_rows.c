@@ -15,12 +15,12 @@ typedef struct {
   const float *bias;
   float *out;
   GemmShape shape;
-  long tasks;
+  int64_t tasks;
 } Product;
 
 // `rows` is a constant, and so is `left` in all but the last vector.
-INLINE void add_products(const float *x, const float *weight[COLUMNS], long depth, long k,
-                         long left, int rows, vfloat sums[ROWS][COLUMNS]) {
+INLINE void add_products(const float *x, const float *weight[COLUMNS], int64_t depth, int64_t k,
+                         int64_t left, int rows, vfloat sums[ROWS][COLUMNS]) {
   vfloat own[ROWS];
   UNROLL
   for (int i = 0; i < rows; i++) {
@@ -38,8 +38,8 @@ INLINE void add_products(const float *x, const float *weight[COLUMNS], long dept
 }
 
 // It prefetches `step` floats of `next` for each vector of the depth.
-INLINE void dot_tile(const Product *p, long row, int rows, long column, const float *next,
-                     long step) {
+INLINE void dot_tile(const Product *p, int64_t row, int rows, int64_t column, const float *next,
+                     int64_t step) {
   GemmShape s = p->shape;
   const float *x = p->x + row * s.depth;
   const float *weight[COLUMNS];
@@ -48,11 +48,11 @@ INLINE void dot_tile(const Product *p, long row, int rows, long column, const fl
     weight[j] = p->weight + min(column + j, s.columns - 1) * s.depth;
   }
   vfloat sums[ROWS][COLUMNS] = {0};
-  long whole = s.depth / LANES * LANES;
+  int64_t whole = s.depth / LANES * LANES;
   if (whole < s.depth) {
     add_products(x, weight, s.depth, whole, s.depth - whole, rows, sums);
   }
-  for (long k = 0; k < whole; k += LANES, next += step) {
+  for (int64_t k = 0; k < whole; k += LANES, next += step) {
     __builtin_prefetch(next);
     __builtin_prefetch(next + step / 2);
     add_products(x, weight, s.depth, k, LANES, rows, sums);
@@ -70,14 +70,14 @@ INLINE void dot_tile(const Product *p, long row, int rows, long column, const fl
 }
 
 // The tiles of a column share the prefetching of the next column's weights.
-static void product_task(const void *args, long task, long thread) {
+static void product_task(const void *args, int64_t task, int64_t thread) {
   const Product *p = args;
   GemmShape s = p->shape;
   Range own = split_aligned(s.columns, COLUMNS, task, p->tasks);
-  long step = ceil_div(COLUMNS * LANES, ceil_div(s.rows, ROWS));
-  for (long column = own.begin; column < own.end; column += COLUMNS) {
+  int64_t step = ceil_div(COLUMNS * LANES, ceil_div(s.rows, ROWS));
+  for (int64_t column = own.begin; column < own.end; column += COLUMNS) {
     const float *next = p->weight + (column + COLUMNS) * s.depth;
-    for (long row = 0; row < s.rows; row += ROWS, next += s.depth / LANES * step) {
+    for (int64_t row = 0; row < s.rows; row += ROWS, next += s.depth / LANES * step) {
       UNROLL
       for (int rows = 1; rows <= ROWS; rows++) {
         if (rows == min(ROWS, s.rows - row)) {
@@ -89,8 +89,8 @@ static void product_task(const void *args, long task, long thread) {
 }
 
 void KERNEL(few_rows_gemm)(const float *x, const float *weight, const float *bias, float *out,
-                           GemmShape shape, long threads) {
-  long turns = ceil_div(shape.columns, COLUMNS * threads);
+                           GemmShape shape, int64_t threads) {
+  int64_t turns = ceil_div(shape.columns, COLUMNS * threads);
   Product p = {x, weight, bias, out, shape, threads * min(turns, MOST_TASKS_PER_THREAD)};
   parallel_tasks(product_task, &p, p.tasks, threads);
 }

@@ -39,15 +39,16 @@ typedef struct {
     }                                                        \
   } while (0)
 
-INLINE long words_in(long depth, bool pairs) {
+INLINE int64_t words_in(int64_t depth, bool pairs) {
   return (depth + pairs) >> pairs;
 }
 
 // Packs contiguous rows into [padded_rows][PACKED_ROW], filled up with zeros.
-INLINE void pack_rows(Matrix m, Conversion c, long rows, long padded_rows, long depth, float *to) {
-  for (long i = 0; i < rows; i++, to += PACKED_ROW) {
-    long row = row_offset(m, i);
-    long k = 0;
+INLINE void pack_rows(Matrix m, Conversion c, int64_t rows, int64_t padded_rows, int64_t depth,
+                      float *to) {
+  for (int64_t i = 0; i < rows; i++, to += PACKED_ROW) {
+    int64_t row = row_offset(m, i);
+    int64_t k = 0;
     for (; k + LANES <= depth; k += LANES) {
       __builtin_prefetch(element(m.data, row + 2 * m.row_stride + k, c.from_bf16));
       if (c.to_pairs) {
@@ -64,13 +65,14 @@ INLINE void pack_rows(Matrix m, Conversion c, long rows, long padded_rows, long 
 }
 
 // From contiguous columns: the words at depth `k` of the rows from `i`, of which `count` exist.
-INLINE vfloat load_column(Matrix m, Conversion c, long i, long count, long k, long depth) {
-  long first = column_offset(m, k) + i;
+INLINE vfloat load_column(Matrix m, Conversion c, int64_t i, int64_t count, int64_t k,
+                          int64_t depth) {
+  int64_t first = column_offset(m, k) + i;
   __builtin_prefetch(element(m.data, first + 8 * m.column_stride, c.from_bf16));
   if (!c.to_pairs) {
     return load_partial(m.data, first, count, c.from_bf16);
   }
-  long second = column_offset(m, min(k + 1, depth - 1)) + i;
+  int64_t second = column_offset(m, min(k + 1, depth - 1)) + i;
   __builtin_prefetch(element(m.data, second + 8 * m.column_stride, c.from_bf16));
   if (count >= LANES && k + 1 < depth) {
     vuint low = zero_extend(load_as_bf16(m.data, first, c.from_bf16));
@@ -82,10 +84,11 @@ INLINE vfloat load_column(Matrix m, Conversion c, long i, long count, long k, lo
 }
 
 // Packs B, which is given transposed, into [columns / PANEL][KC][PANEL].
-INLINE void pack_b(Matrix b, Conversion c, long columns, long depth, float *to, float *buffer) {
-  long words = words_in(depth, c.to_pairs);
-  for (long w = 0; b.column_stride != 1 && w < words; w++) {
-    for (long j = 0; j < columns; j += PANEL) {
+INLINE void pack_b(Matrix b, Conversion c, int64_t columns, int64_t depth, float *to,
+                   float *buffer) {
+  int64_t words = words_in(depth, c.to_pairs);
+  for (int64_t w = 0; b.column_stride != 1 && w < words; w++) {
+    for (int64_t j = 0; j < columns; j += PANEL) {
       UNROLL
       for (int v = 0; v < PANEL; v += LANES) {
         vfloat column = load_column(b, c, j + v, columns - j - v, w << c.to_pairs, depth);
@@ -93,9 +96,9 @@ INLINE void pack_b(Matrix b, Conversion c, long columns, long depth, float *to, 
       }
     }
   }
-  for (long j = 0; b.column_stride == 1 && j < columns; j += LANES) {
+  for (int64_t j = 0; b.column_stride == 1 && j < columns; j += LANES) {
     pack_rows(submatrix(b, j, 0), c, min(LANES, columns - j), LANES, depth, buffer);
-    for (long w = 0; w < words; w += LANES) {
+    for (int64_t w = 0; w < words; w += LANES) {
       transpose_square(buffer + w, PACKED_ROW, to + (j - j % PANEL) * KC + w * PANEL + j % PANEL,
                        PANEL);
     }
@@ -103,12 +106,12 @@ INLINE void pack_b(Matrix b, Conversion c, long columns, long depth, float *to, 
 }
 
 // Packs A into [MC][PACKED_ROW] if its rows are contiguous, and else into [KC][MC].
-INLINE void pack_a(Matrix a, Conversion c, long rows, long depth, float *to) {
+INLINE void pack_a(Matrix a, Conversion c, int64_t rows, int64_t depth, float *to) {
   if (a.column_stride == 1) {
     pack_rows(a, c, rows, rows, depth, to);
     return;
   }
-  for (long k = 0; k < depth; k += 1 + c.to_pairs, to += MC) {
+  for (int64_t k = 0; k < depth; k += 1 + c.to_pairs, to += MC) {
     UNROLL
     for (int i = 0; i < MC; i += LANES) {
       store_f32(to + i, load_column(a, c, i, rows - i, k, depth));
@@ -117,7 +120,7 @@ INLINE void pack_a(Matrix a, Conversion c, long rows, long depth, float *to) {
 }
 
 // Whether its rows are whole words already.
-INLINE bool is_read_in_place(Matrix a, long depth, bool pairs) {
+INLINE bool is_read_in_place(Matrix a, int64_t depth, bool pairs) {
   bool is_even = (depth | a.row_stride | (intptr_t)a.data / 2) % 2 == 0;
   return a.column_stride == 1 && (a.bf16 ? is_even : !pairs);
 }
@@ -127,14 +130,14 @@ typedef struct {
   const float *a[TILE_ROWS];
   const float *addend[TILE_ROWS];  // null if there is none
   void *out[TILE_ROWS];
-  long rows;
-  long words;
+  int64_t rows;
+  int64_t words;
   bool a_is_row_major;
   bool bf16_pairs;
   bool out_bf16;
 } Tiles;
 
-INLINE void add_word(const float *const *a, long at, const float *b, int vectors, bool pairs,
+INLINE void add_word(const float *const *a, int64_t at, const float *b, int vectors, bool pairs,
                      vfloat sums[TILE_ROWS][TILE_VECTORS]) {
   vfloat row[TILE_VECTORS];
   UNROLL
@@ -156,7 +159,7 @@ INLINE void add_word(const float *const *a, long at, const float *b, int vectors
 }
 
 // The last three are constants.
-INLINE void tile_as(const Tiles *t, const float *b, long left, long columns, Prefetch *shared,
+INLINE void tile_as(const Tiles *t, const float *b, int64_t left, int64_t columns, Prefetch *shared,
                     int vectors, bool pairs, int a_step) {
   Prefetch prefetch = *shared;  // a copy stays in registers
   vfloat sums[TILE_ROWS][TILE_VECTORS];
@@ -171,8 +174,8 @@ INLINE void tile_as(const Tiles *t, const float *b, long left, long columns, Pre
       sums[i][v] = (vfloat){0};
     }
   }
-  long at = 0;
-  for (long rounds = t->words / 4; rounds; rounds--, at += 4 * a_step, b += 4 * PANEL) {
+  int64_t at = 0;
+  for (int64_t rounds = t->words / 4; rounds; rounds--, at += 4 * a_step, b += 4 * PANEL) {
     UNROLL
     for (int k = 0; k < 4; k++) {
       add_word(a, at + k * a_step, b + k * PANEL, vectors, pairs, sums);
@@ -182,7 +185,7 @@ INLINE void tile_as(const Tiles *t, const float *b, long left, long columns, Pre
     }
     OPAQUE(at);
   }
-  for (long k = t->words % 4; k; k--, at += a_step, b += PANEL) {
+  for (int64_t k = t->words % 4; k; k--, at += a_step, b += PANEL) {
     add_word(a, at, b, vectors, pairs, sums);
   }
   *shared = prefetch;
@@ -193,7 +196,7 @@ INLINE void tile_as(const Tiles *t, const float *b, long left, long columns, Pre
     bool exists = i < t->rows;
     UNROLL
     for (int v = 0; v < vectors && exists; v++) {
-      long count = v + 1 < vectors ? LANES : columns - v * LANES;
+      int64_t count = v + 1 < vectors ? LANES : columns - v * LANES;
       vfloat sum = sums[i][v];
       if (addend) {
         sum += load_partial(addend, left + v * LANES, count, false);
@@ -203,8 +206,8 @@ INLINE void tile_as(const Tiles *t, const float *b, long left, long columns, Pre
   }
 }
 
-INLINE void tile_of(const Tiles *t, const float *b, long left, long columns, Prefetch *prefetch,
-                    int vectors) {
+INLINE void tile_of(const Tiles *t, const float *b, int64_t left, int64_t columns,
+                    Prefetch *prefetch, int vectors) {
   if (t->bf16_pairs && t->a_is_row_major) {
     tile_as(t, b, left, columns, prefetch, vectors, true, 1);
   } else if (t->bf16_pairs) {
@@ -217,9 +220,9 @@ INLINE void tile_of(const Tiles *t, const float *b, long left, long columns, Pre
 }
 
 // Of so many columns from `left` on, which are at most a panel's.
-NOINLINE void multiply_tile(const Tiles *t, const float *b, long left, long columns,
+NOINLINE void multiply_tile(const Tiles *t, const float *b, int64_t left, int64_t columns,
                             Prefetch *prefetch) {
-  long vectors = ceil_div(columns, LANES);
+  int64_t vectors = ceil_div(columns, LANES);
   if (vectors == TILE_VECTORS) {
     tile_of(t, b, left, columns, prefetch, TILE_VECTORS);
   } else if (vectors == 1) {
@@ -243,8 +246,8 @@ typedef struct {
 } Block;
 
 // For one tile, and into the second cache.
-INLINE void prefetch_touched(const OnComplete *done, const Tiles *t, long left) {
-  for (long n = 0; n < done->touched; n++) {
+INLINE void prefetch_touched(const OnComplete *done, const Tiles *t, int64_t left) {
+  for (int64_t n = 0; n < done->touched; n++) {
     UNROLL
     for (int i = 0; i < TILE_ROWS; i++) {
       const float *row = (const float *)((const char *)t->out[i] + done->distances[n]) + left;
@@ -256,17 +259,17 @@ INLINE void prefetch_touched(const OnComplete *done, const Tiles *t, long left) 
   }
 }
 
-INLINE void *row_of(Matrix m, long row) {
+INLINE void *row_of(Matrix m, int64_t row) {
   return m.data ? element(m.data, row_offset(m, row) + column_offset(m, 0), m.bf16) : NULL;
 }
 
 // Multiplies the MC rows of A with this index. It prefetches `next_a`, and then `next_b`.
-static void macrokernel(const Block *shared, long index, long thread, float *packed_a,
+static void macrokernel(const Block *shared, int64_t index, int64_t thread, float *packed_a,
                         Prefetch next_a, Prefetch *next_b) {
   Block block = *shared;
   GemmShape s = block.shape;
-  long top = index * MC;
-  long bottom = min(s.rows, top + MC);
+  int64_t top = index * MC;
+  int64_t bottom = min(s.rows, top + MC);
   Matrix a = submatrix(block.a, top, 0);
   Tiles tiles = {.words = words_in(s.depth, block.bf16_pairs),
                  .a_is_row_major = a.column_stride == 1,
@@ -276,15 +279,15 @@ static void macrokernel(const Block *shared, long index, long thread, float *pac
     WITH_CONVERSION(pack_a, a, block.bf16_pairs, bottom - top, s.depth, packed_a);
     a = (Matrix){packed_a, tiles.a_is_row_major ? PACKED_ROW : 1};
   }
-  for (long first = top; first < bottom; first += TILE_ROWS) {
+  for (int64_t first = top; first < bottom; first += TILE_ROWS) {
     tiles.rows = min(TILE_ROWS, bottom - first);
     for (int i = 0; i < TILE_ROWS; i++) {
-      long row = min(first + i, bottom - 1);
+      int64_t row = min(first + i, bottom - 1);
       tiles.a[i] = row_of(a, row - top);
       tiles.addend[i] = row_of(block.addend, row);
       tiles.out[i] = row_of(block.out, row);
     }
-    for (long j = 0; j < s.columns; j += PANEL) {
+    for (int64_t j = 0; j < s.columns; j += PANEL) {
       Prefetch *prefetch = next_a.rows || s.rows - first > PREFETCH_ROWS ? &next_a : next_b;
       prefetch_touched(&block.on_complete, &tiles, j);
       multiply_tile(&tiles, block.packed_b + j * KC, j, min(PANEL, s.columns - j), prefetch);
@@ -297,28 +300,28 @@ static void macrokernel(const Block *shared, long index, long thread, float *pac
   }
 }
 
-static void multiply_block(const Block *block, TaskQueue *queue, long thread, float *packed_a,
+static void multiply_block(const Block *block, TaskQueue *queue, int64_t thread, float *packed_a,
                            Prefetch next_b) {
   GemmShape s = block->shape;
   queue_fill(queue, 0, ceil_div(s.rows, MC));
-  for (long index = queue_pop(queue); index >= 0; index = queue_pop(queue)) {
-    long below = (index + 1) * MC;
+  for (int64_t index = queue_pop(queue); index >= 0; index = queue_pop(queue)) {
+    int64_t below = (index + 1) * MC;
     Prefetch next_a =
         prefetch_matrix(submatrix(block->a, below, 0), min(MC, s.rows - below), s.depth);
     macrokernel(block, index, thread, packed_a, next_a, &next_b);
   }
 }
 
-INLINE long depth_blocks_of(GemmShape s, bool bf16_pairs) {
+INLINE int64_t depth_blocks_of(GemmShape s, bool bf16_pairs) {
   return ceil_div(s.depth, KC << bf16_pairs);
 }
 
-INLINE Range depth_block(GemmShape s, long index, long blocks) {
+INLINE Range depth_block(GemmShape s, int64_t index, int64_t blocks) {
   return split_aligned(s.depth, 32, index, blocks);
 }
 
 // As much of B from this corner on as there is, up to a block of the given size.
-INLINE Prefetch prefetch_b(const Gemm *g, long k, long j, long depth, long columns) {
+INLINE Prefetch prefetch_b(const Gemm *g, int64_t k, int64_t j, int64_t depth, int64_t columns) {
   GemmShape s = g->shape;
   depth = min(depth, s.depth - k);
   columns = min(columns, s.columns - j);
@@ -326,17 +329,17 @@ INLINE Prefetch prefetch_b(const Gemm *g, long k, long j, long depth, long colum
 }
 
 // The last block is left in `last`, and its rows in `queue`, from which other threads may steal.
-static void blocked_gemm(Gemm g, long thread, float *workspace, Prefetch next, Block *last,
+static void blocked_gemm(Gemm g, int64_t thread, float *workspace, Prefetch next, Block *last,
                          TaskQueue *queue) {
   GemmShape s = g.shape;
   // Narrower blocks leave the cache room for the next one, but A is read or packed more often.
   bool is_narrow = is_read_in_place(g.a, s.depth, g.bf16_pairs) || s.columns <= NC;
-  long column_blocks = ceil_div(s.columns, NC >> is_narrow);
-  long depth_blocks = depth_blocks_of(s, g.bf16_pairs);
+  int64_t column_blocks = ceil_div(s.columns, NC >> is_narrow);
+  int64_t depth_blocks = depth_blocks_of(s, g.bf16_pairs);
   float *packed_a = workspace + KC * NC;
-  for (long jb = 0; jb < column_blocks; jb++) {
+  for (int64_t jb = 0; jb < column_blocks; jb++) {
     Range j = split_aligned(s.columns, PANEL, jb, column_blocks);
-    for (long kb = 0; kb < depth_blocks; kb++) {
+    for (int64_t kb = 0; kb < depth_blocks; kb++) {
       Range k = depth_block(s, kb, depth_blocks);
       bool ends_sum = kb + 1 == depth_blocks;
       Block block = {
@@ -371,12 +374,12 @@ void KERNEL(serial_gemm)(const Gemm *gemm, float *workspace, Prefetch next) {
 }
 
 // Each part packs its columns of B once, and its rows of A once for each block.
-GemmGrid KERNEL(gemm_grid)(GemmShape s, long threads) {
+GemmGrid KERNEL(gemm_grid)(GemmShape s, int64_t threads) {
   GemmGrid best = {0};
-  for (long n = 1; n <= min(threads, ceil_div(s.columns, NR)); n++) {
-    long rows = round_up(ceil_div(s.rows, threads / n), MR);
-    long columns = round_up(ceil_div(s.columns, n), NR);
-    long cost = rows * columns + PACKING_COST * (columns + ceil_div(columns, NC) * rows);
+  for (int64_t n = 1; n <= min(threads, ceil_div(s.columns, NR)); n++) {
+    int64_t rows = round_up(ceil_div(s.rows, threads / n), MR);
+    int64_t columns = round_up(ceil_div(s.columns, n), NR);
+    int64_t cost = rows * columns + PACKING_COST * (columns + ceil_div(columns, NC) * rows);
     if (n == 1 || cost < best.cost) {
       best = (GemmGrid){threads / n, n, cost};
     }
@@ -385,7 +388,7 @@ GemmGrid KERNEL(gemm_grid)(GemmShape s, long threads) {
 }
 
 // One part of the grid.
-static Gemm part_of(Gemm g, GemmGrid grid, long part) {
+static Gemm part_of(Gemm g, GemmGrid grid, int64_t part) {
   Range rows = split_aligned(g.shape.rows, MR, part / grid.columns, grid.rows);
   Range columns = split_aligned(g.shape.columns, NR, part % grid.columns, grid.columns);
   g.a = submatrix(g.a, rows.begin, 0);
@@ -406,11 +409,11 @@ typedef struct {
   Block *last_blocks;
   TaskQueue *queues;
   float *workspace;
-  long threads;
-  long out_rows;
+  int64_t threads;
+  int64_t out_rows;
 } ParallelGemm;
 
-static void gemm_thread(const void *args, long thread) {
+static void gemm_thread(const void *args, int64_t thread) {
   const ParallelGemm *p = args;
   float *workspace = p->workspace + thread * GEMM_WORKSPACE_FLOATS;
   if (p->whole.out.row_index) {
@@ -420,7 +423,7 @@ static void gemm_thread(const void *args, long thread) {
   if (g.shape.rows > 0) {
     blocked_gemm(g, thread, workspace, (Prefetch){0}, p->last_blocks + thread, p->queues + thread);
   }
-  long visited = 0;
+  int64_t visited = 0;
   Task stolen;
   while (next_task(p->queues, thread, p->threads, &visited, &stolen)) {
     macrokernel(p->last_blocks + stolen.owner, stolen.index, thread, workspace + KC * NC,
@@ -430,13 +433,13 @@ static void gemm_thread(const void *args, long thread) {
 
 // Many rows are split as the layers around this one split them, so that they stay in their core's
 // cache.
-static void split_output(Gemm whole, long out_rows, float *workspace, long threads) {
+static void split_output(Gemm whole, int64_t out_rows, float *workspace, int64_t threads) {
   GemmShape s = whole.shape;
   bool is_tall = s.rows >= 2 * s.columns && s.rows >= 8 * MC * threads;
   GemmGrid grid = is_tall ? (GemmGrid){threads, 1} : KERNEL(gemm_grid)(s, threads);
   Block last_blocks[threads];
   TaskQueue queues[threads];
-  for (long thread = 0; thread < threads; thread++) {
+  for (int64_t thread = 0; thread < threads; thread++) {
     queue_fill(queues + thread, 0, 0);
   }
   ParallelGemm p = {whole, grid, last_blocks, queues, workspace, threads, out_rows};
@@ -446,9 +449,9 @@ static void split_output(Gemm whole, long out_rows, float *workspace, long threa
 // A small output with a deep sum, as a narrow layer's weight gradient: each block of the depth has
 // an output of its own. Gives their size, which is at most that of the threads' packed blocks of B,
 // or else 0.
-static long split_depth_floats(GemmShape s, long threads) {
-  long blocks = depth_blocks_of(s, false);
-  long size = s.rows * s.columns;
+static int64_t split_depth_floats(GemmShape s, int64_t threads) {
+  int64_t blocks = depth_blocks_of(s, false);
+  int64_t size = s.rows * s.columns;
   bool pays = threads > 1 && blocks > 1 && size <= threads * SMALL_PART;
   return pays && blocks * size <= threads * KC * NC ? blocks * size : 0;
 }
@@ -456,17 +459,17 @@ static long split_depth_floats(GemmShape s, long threads) {
 typedef struct {
   Gemm whole;
   GemmGrid grid;  // of each block
-  long blocks;
+  int64_t blocks;
   float *workspace;
   float *outputs;
-  long threads;
+  int64_t threads;
 } DeepGemm;
 
-static void depth_task(const void *args, long task, long thread) {
+static void depth_task(const void *args, int64_t task, int64_t thread) {
   const DeepGemm *d = args;
   Gemm g = d->whole;
-  long parts = d->grid.rows * d->grid.columns;
-  long block = task / parts;
+  int64_t parts = d->grid.rows * d->grid.columns;
+  int64_t block = task / parts;
   Range k = depth_block(g.shape, block, d->blocks);
   g.a = submatrix(g.a, 0, k.begin);
   g.b = submatrix(g.b, k.begin, 0);
@@ -479,25 +482,25 @@ static void depth_task(const void *args, long task, long thread) {
   }
 }
 
-static void add_blocks_thread(const void *args, long thread) {
+static void add_blocks_thread(const void *args, int64_t thread) {
   const DeepGemm *d = args;
-  long size = d->whole.shape.rows * d->whole.shape.columns;
+  int64_t size = d->whole.shape.rows * d->whole.shape.columns;
   Range own = split_aligned(size, LANES, thread, d->threads);
-  for (long i = own.begin; i < own.end; i += LANES) {
+  for (int64_t i = own.begin; i < own.end; i += LANES) {
     vfloat sum = load_partial(d->outputs, i, size - i, false);
-    for (long block = 1; block < d->blocks; block++) {
+    for (int64_t block = 1; block < d->blocks; block++) {
       sum += load_partial(d->outputs, block * size + i, size - i, false);
     }
     store_partial((void *)d->whole.out.data, i, sum, size - i, false);
   }
 }
 
-static void split_depth(Gemm whole, float *workspace, long threads) {
-  long blocks = depth_blocks_of(whole.shape, false);
+static void split_depth(Gemm whole, float *workspace, int64_t threads) {
+  int64_t blocks = depth_blocks_of(whole.shape, false);
   DeepGemm d = {whole,  {0}, blocks, workspace, workspace + threads * GEMM_WORKSPACE_FLOATS,
                 threads};
-  long least = 0;
-  for (long turns = ceil_div(blocks, threads), n = 0; n < MOST_TASKS_PER_THREAD; n++, turns++) {
+  int64_t least = 0;
+  for (int64_t turns = ceil_div(blocks, threads), n = 0; n < MOST_TASKS_PER_THREAD; n++, turns++) {
     GemmGrid grid = KERNEL(gemm_grid)(whole.shape, turns * threads / blocks);
     if (n == 0 || turns * grid.cost < least) {
       d.grid = grid;
@@ -512,14 +515,14 @@ INLINE bool needs_partial_sums(GemmShape shape, bool out_bf16) {
   return out_bf16 && shape.depth > 2 * KC;
 }
 
-long KERNEL(gemm_workspace)(bool out_bf16, GemmShape shape, long threads) {
-  long partial_sums = needs_partial_sums(shape, out_bf16) ? shape.rows * shape.columns : 0;
-  long sums = max(partial_sums, split_depth_floats(shape, threads));
+int64_t KERNEL(gemm_workspace)(bool out_bf16, GemmShape shape, int64_t threads) {
+  int64_t partial_sums = needs_partial_sums(shape, out_bf16) ? shape.rows * shape.columns : 0;
+  int64_t sums = max(partial_sums, split_depth_floats(shape, threads));
   return (threads * GEMM_WORKSPACE_FLOATS + sums) * sizeof(float);
 }
 
 static Gemm whole_gemm(Matrix a, Matrix b, const float *bias, void *out, bool out_bf16,
-                       GemmShape shape, bool bf16_pairs, void *workspace, long threads) {
+                       GemmShape shape, bool bf16_pairs, void *workspace, int64_t threads) {
   void *partial_sums = out;
   if (needs_partial_sums(shape, out_bf16)) {
     partial_sums = (float *)workspace + threads * GEMM_WORKSPACE_FLOATS;
@@ -538,7 +541,7 @@ static Gemm whole_gemm(Matrix a, Matrix b, const float *bias, void *out, bool ou
   return whole;
 }
 
-void KERNEL(parallel_gemm)(Gemm g, long out_rows, float *workspace, long threads) {
+void KERNEL(parallel_gemm)(Gemm g, int64_t out_rows, float *workspace, int64_t threads) {
   bool is_bare = !(g.bf16_pairs || g.a.row_index || g.on_complete.body);
   if (is_bare && g.out.row_stride == g.shape.columns && split_depth_floats(g.shape, threads)) {
     split_depth(g, workspace, threads);
@@ -547,32 +550,32 @@ void KERNEL(parallel_gemm)(Gemm g, long out_rows, float *workspace, long threads
   }
 }
 
-void KERNEL(gemm)(Matrix a, Matrix b, const float *bias, void *out, bool out_bf16, long out_rows,
-                  GemmShape shape, void *workspace, long threads) {
+void KERNEL(gemm)(Matrix a, Matrix b, const float *bias, void *out, bool out_bf16, int64_t out_rows,
+                  GemmShape shape, void *workspace, int64_t threads) {
   Gemm g = whole_gemm(a, b, bias, out, out_bf16, shape, a.bf16 || out_bf16, workspace, threads);
   KERNEL(parallel_gemm)(g, out_rows, workspace, threads);
 }
 
-long KERNEL(bf16_gemm_workspace)(GemmShape shape, long threads) {
+int64_t KERNEL(bf16_gemm_workspace)(GemmShape shape, int64_t threads) {
   return KERNEL(gemm_workspace)(false, shape, threads);
 }
 
-void KERNEL(bf16_gemm)(Matrix a, Matrix b, const float *bias, float *out, long out_rows,
-                       GemmShape shape, void *workspace, long threads) {
+void KERNEL(bf16_gemm)(Matrix a, Matrix b, const float *bias, float *out, int64_t out_rows,
+                       GemmShape shape, void *workspace, int64_t threads) {
   Gemm g = whole_gemm(a, b, bias, out, false, shape, true, workspace, threads);
   KERNEL(parallel_gemm)(g, out_rows, workspace, threads);
 }
 
 typedef struct {
   ProgramCall call;
-  const long *row_index;
-  long listed;
-  long out_rows;
+  const int64_t *row_index;
+  int64_t listed;
+  int64_t out_rows;
   float *scratch;
 } ProgramEpilogue;
 
 // With the rows before each that are not listed, which the program zeroes.
-static void run_epilogue(const void *args, Range rows, Range columns, long thread) {
+static void run_epilogue(const void *args, Range rows, Range columns, int64_t thread) {
   const ProgramEpilogue *e = args;
   if (e->row_index) {
     rows.begin = rows.begin ? e->row_index[rows.begin - 1] + 1 : 0;
@@ -582,11 +585,11 @@ static void run_epilogue(const void *args, Range rows, Range columns, long threa
   KERNEL(program_block)(&e->call, rows, columns, scratch);
 }
 
-static OnComplete with_epilogue(const ProgramEpilogue *e, const float *out, long columns) {
+static OnComplete with_epilogue(const ProgramEpilogue *e, const float *out, int64_t columns) {
   OnComplete done = {run_epilogue, e};
-  for (long n = 0; n < e->call.space->operands && done.touched < MOST_TOUCHED; n++) {
+  for (int64_t n = 0; n < e->call.space->operands && done.touched < MOST_TOUCHED; n++) {
     Operand o = e->call.operands[n];
-    long distance = (intptr_t)e->call.addresses[n] - (intptr_t)out;
+    int64_t distance = (intptr_t)e->call.addresses[n] - (intptr_t)out;
     if (distance && o.item_bytes == sizeof(float) && o.column_stride == 1 &&
         o.strides[3] == columns) {
       done.distances[done.touched++] = distance;
@@ -595,14 +598,14 @@ static OnComplete with_epilogue(const ProgramEpilogue *e, const float *out, long
   return done;
 }
 
-long KERNEL(fused_gemm_workspace)(GemmShape shape, ProgramCall epilogue, long threads) {
-  long floats = KERNEL(program_block_floats)(epilogue.space);
+int64_t KERNEL(fused_gemm_workspace)(GemmShape shape, ProgramCall epilogue, int64_t threads) {
+  int64_t floats = KERNEL(program_block_floats)(epilogue.space);
   return KERNEL(gemm_workspace)(false, shape, threads) + threads * floats * sizeof(float);
 }
 
-void KERNEL(fused_gemm)(Matrix a, Matrix b, const float *bias, float *out, long out_rows,
+void KERNEL(fused_gemm)(Matrix a, Matrix b, const float *bias, float *out, int64_t out_rows,
                         GemmShape shape, bool in_bf16, ProgramCall epilogue, void *workspace,
-                        long threads) {
+                        int64_t threads) {
   float *scratch = (float *)workspace + threads * GEMM_WORKSPACE_FLOATS;
   ProgramEpilogue e = {epilogue, a.row_index, shape.rows, out_rows, scratch};
   Gemm g = whole_gemm(a, b, bias, out, false, shape, in_bf16, workspace, threads);

@@ -16,13 +16,13 @@ enum {
 
 // Is told of each block of the whole output that is complete.
 typedef struct {
-  void (*body)(const void *args, Range rows, Range columns, long thread);
+  void (*body)(const void *args, Range rows, Range columns, int64_t thread);
   const void *args;
-  long first_row;  // of this GEMM's part
-  long first_column;
+  int64_t first_row;  // of this GEMM's part
+  int64_t first_column;
   // In bytes from the output to matrices of its shape that `body` will touch. They are prefetched.
-  long distances[MOST_TOUCHED];
-  long touched;
+  int64_t distances[MOST_TOUCHED];
+  int64_t touched;
 } OnComplete;
 
 // out = addend + a b, where the addend is float32 and may have no data.
@@ -39,26 +39,27 @@ typedef struct {
 
 // Threads form a grid over the output.
 typedef struct {
-  long rows;
-  long columns;
-  long cost;  // of its largest part, for each step in depth
+  int64_t rows;
+  int64_t columns;
+  int64_t cost;  // of its largest part, for each step in depth
 } GemmGrid;
 
 // The one of at most `threads` parts whose largest costs least, to multiply and to pack.
-GemmGrid KERNEL(gemm_grid)(GemmShape shape, long threads);
+GemmGrid KERNEL(gemm_grid)(GemmShape shape, int64_t threads);
 
 // `next` is what the caller will read next.
 void KERNEL(serial_gemm)(const Gemm *gemm, float *workspace, Prefetch next);
 
 // `out` has `out_rows` rows, of which its index may list only some.
-void KERNEL(parallel_gemm)(Gemm gemm, long out_rows, float *workspace, long threads);
+void KERNEL(parallel_gemm)(Gemm gemm, int64_t out_rows, float *workspace, int64_t threads);
 
 // Of the `rows` rows of `out`, its index lists `count`. This zeroes one part of the others.
-INLINE void zero_unlisted_rows(Matrix out, long count, long rows, long part, long parts) {
-  long bytes = out.row_stride * element_size(out.bf16);
+INLINE void zero_unlisted_rows(Matrix out, int64_t count, int64_t rows, int64_t part,
+                               int64_t parts) {
+  int64_t bytes = out.row_stride * element_size(out.bf16);
   Range own = split(rows - count, part, parts);
-  long listed = 0;
-  for (long row = 0; row < rows; row++) {
+  int64_t listed = 0;
+  for (int64_t row = 0; row < rows; row++) {
     if (listed < count && out.row_index[listed] == row) {
       listed++;
     } else if (row - listed >= own.begin && row - listed < own.end) {

@@ -32,15 +32,15 @@ typedef struct {
   float scratch[GEMM_WORKSPACE_FLOATS];
 } Workspace;
 
-_Static_assert((long)PACKING_FLOATS <= GEMM_WORKSPACE_FLOATS, "packing takes the scratch");
+_Static_assert((int64_t)PACKING_FLOATS <= GEMM_WORKSPACE_FLOATS, "packing takes the scratch");
 _Static_assert(sizeof(Workspace) >= GEMM_WORKSPACE_FLOATS * sizeof(float), "float32 takes it too");
-_Static_assert((long)NC <= LINE_STRIDE, "the float32 sums take the place of packed A");
+_Static_assert((int64_t)NC <= LINE_STRIDE, "the float32 sums take the place of packed A");
 
 // The packed operands of one register tile.
 typedef struct {
   const float *a;
   const float *b;
-  long words;
+  int64_t words;
 } Tile;
 
 typedef struct {
@@ -99,7 +99,7 @@ INLINE Lines still_doubted(Lines doubted, const Sums *sums) {
 
 // A sum may also be small because large terms cancel, as in any arithmetic. Its parts show that.
 NOINLINE bool has_large_parts(Tile tile, Lines doubted) {
-  for (long w = 0; w < tile.words && (doubted.rows | doubted.columns); w += LANES) {
+  for (int64_t w = 0; w < tile.words && (doubted.rows | doubted.columns); w += LANES) {
     Sums sums;
     sum_tile(&(Tile){tile.a + w, tile.b + w * NR, LANES}, &sums, &(Prefetch){0});
     doubted = still_doubted(doubted, &sums);
@@ -146,17 +146,18 @@ typedef struct {
   float *out_rows[BLOCK_ROWS];
 } Block;
 
-INLINE void add_to_output(const Block *block, long row, long column, long count, vfloat values) {
+INLINE void add_to_output(const Block *block, int64_t row, int64_t column, int64_t count,
+                          vfloat values) {
   if (block->addend_rows[row]) {
     values += load_partial(block->addend_rows[row], column, count, false);
   }
   store_partial(block->out_rows[row], column, values, count, false);
 }
 
-INLINE void store_tile(const Block *block, const Workspace *w, const Sums *sums, long top,
-                       long left, long rows, long columns) {
+INLINE void store_tile(const Block *block, const Workspace *w, const Sums *sums, int64_t top,
+                       int64_t left, int64_t rows, int64_t columns) {
   vfloat scales[2] = {load_f32(w->b_scales + left), load_f32(w->b_scales + left + LANES)};
-  for (long i = 0; i < rows; i++) {
+  for (int64_t i = 0; i < rows; i++) {
     float scale = w->a_scales[top + i];
     UNROLL
     for (int v = 0; v < 2; v++) {
@@ -171,7 +172,7 @@ NOINLINE void sum_in_float32(const Block *block, Workspace *w, const uint32_t *t
                              Range panels) {
   GemmShape s = block->shape;
   uint32_t any = 0;
-  for (long p = panels.begin; p < panels.end; p++) {
+  for (int64_t p = panels.begin; p < panels.end; p++) {
     any |= tiles[p];
   }
   Range rows = {__builtin_ctz(any) * MR, min(s.rows, (32 - __builtin_clz(any)) * MR)};
@@ -184,9 +185,9 @@ NOINLINE void sum_in_float32(const Block *block, Workspace *w, const uint32_t *t
       .shape = {length(rows), s.depth, length(columns)},
   };
   KERNEL(serial_gemm)(&gemm, w->scratch, (Prefetch){0});
-  for (long i = rows.begin; i < rows.end; i++) {
+  for (int64_t i = rows.begin; i < rows.end; i++) {
     const float *sums = w->a + (i - rows.begin) * LINE_STRIDE;
-    for (long j = columns.begin; j < columns.end; j += LANES) {
+    for (int64_t j = columns.begin; j < columns.end; j += LANES) {
       if (tiles[j / NR] >> i / MR & 1) {
         add_to_output(block, i, j, columns.end - j, load_f32(sums + j - columns.begin));
       }
@@ -195,11 +196,11 @@ NOINLINE void sum_in_float32(const Block *block, Workspace *w, const uint32_t *t
 }
 
 // Takes neighbouring panels together, which then share the packing of A. Gives the tiles' number.
-INLINE long finish_in_float32(const Block *block, Workspace *w, const uint32_t *tiles) {
-  long panels = ceil_div(block->shape.columns, NR);
-  long count = 0;
-  for (long first = 0; first < panels;) {
-    long end = first;
+INLINE int64_t finish_in_float32(const Block *block, Workspace *w, const uint32_t *tiles) {
+  int64_t panels = ceil_div(block->shape.columns, NR);
+  int64_t count = 0;
+  for (int64_t first = 0; first < panels;) {
+    int64_t end = first;
     for (; end < min(panels, first + NC / NR) && tiles[end]; end++) {
       count += __builtin_popcount(tiles[end]);
     }
@@ -212,19 +213,19 @@ INLINE long finish_in_float32(const Block *block, Workspace *w, const uint32_t *
 }
 
 // B is packed. It prefetches `next_a`, and then `next_b`. Gives the number of float32 tiles.
-static long macrokernel(const Block *block, Workspace *w, const Scaled *panels, Prefetch next_a,
-                        Prefetch *next_b) {
+static int64_t macrokernel(const Block *block, Workspace *w, const Scaled *panels, Prefetch next_a,
+                           Prefetch *next_b) {
   GemmShape s = block->shape;
   pack_lines(block->a, s.rows, s.depth, (Packed){w->a, w->a_scales, false}, w->scratch);
   Scaled strips[BLOCK_ROWS / MR];
-  for (long i = 0; i < s.rows; i += MR) {
+  for (int64_t i = 0; i < s.rows; i += MR) {
     strips[i / MR] = scaled(w->a_scales + i, MR);
   }
   uint32_t inaccurate[BLOCK_PANELS] = {0};
-  for (long j = 0; j < s.columns; j += NR) {
-    for (long i = 0; i < s.rows; i += MR) {
-      long rows = min(MR, s.rows - i);
-      for (long row = i; row < i + rows; row++) {
+  for (int64_t j = 0; j < s.columns; j += NR) {
+    for (int64_t i = 0; i < s.rows; i += MR) {
+      int64_t rows = min(MR, s.rows - i);
+      for (int64_t row = i; row < i + rows; row++) {
         __builtin_prefetch(block->out_rows[row] + j + NR - 1, 1);
       }
       Tile tile = {w->a + i * LINE_STRIDE, w->b + j * BLOCK_WORDS, words_for(s.depth)};
@@ -244,21 +245,21 @@ static long macrokernel(const Block *block, Workspace *w, const Scaled *panels, 
 
 // A task is one part of the rows, in one part of the columns.
 typedef struct {
-  long row_parts;
-  long column_parts;
+  int64_t row_parts;
+  int64_t column_parts;
 } Grid;
 
 // The one with the least work for a thread, packing included.
-static Grid grid_of(GemmShape s, long threads) {
-  long fewest = ceil_div(s.columns, BLOCK_COLUMNS);
+static Grid grid_of(GemmShape s, int64_t threads) {
+  int64_t fewest = ceil_div(s.columns, BLOCK_COLUMNS);
   Grid best = {1, fewest};
-  long least_cost = -1;
-  for (long row_parts = 1; row_parts <= threads; row_parts++) {
+  int64_t least_cost = -1;
+  for (int64_t row_parts = 1; row_parts <= threads; row_parts++) {
     Grid grid = {row_parts, round_up(fewest, threads / row_parts)};
-    long rows = round_up(ceil_div(s.rows, grid.row_parts), MR);
-    long columns = round_up(ceil_div(s.columns, grid.column_parts), NR);
-    long rounds = ceil_div(grid.row_parts * grid.column_parts, threads);
-    long cost = rounds * (rows * columns + PACKING_COST * (rows + columns));
+    int64_t rows = round_up(ceil_div(s.rows, grid.row_parts), MR);
+    int64_t columns = round_up(ceil_div(s.columns, grid.column_parts), NR);
+    int64_t rounds = ceil_div(grid.row_parts * grid.column_parts, threads);
+    int64_t cost = rounds * (rows * columns + PACKING_COST * (rows + columns));
     if (least_cost < 0 || cost < least_cost) {
       best = grid;
       least_cost = cost;
@@ -272,19 +273,19 @@ typedef struct {
   Matrix b;
   const float *bias;
   Matrix out;
-  long out_rows;
+  int64_t out_rows;
   GemmShape shape;
   Grid grid;
   Workspace *workspaces;
-  long *float32_tiles;
+  int64_t *float32_tiles;
 } Int16Gemm;
 
-INLINE Range columns_of(const Int16Gemm *g, long task) {
+INLINE Range columns_of(const Int16Gemm *g, int64_t task) {
   return split_aligned(g->shape.columns, NR, task % g->grid.column_parts, g->grid.column_parts);
 }
 
-INLINE Range depth_of(const Int16Gemm *g, long index) {
-  long blocks = ceil_div(g->shape.depth, BLOCK_DEPTH);
+INLINE Range depth_of(const Int16Gemm *g, int64_t index) {
+  int64_t blocks = ceil_div(g->shape.depth, BLOCK_DEPTH);
   return split_aligned(g->shape.depth, 32, index % blocks, blocks);
 }
 
@@ -293,26 +294,26 @@ INLINE Prefetch prefetch_block(Matrix m, Range rows, Range columns) {
 }
 
 // Adds the product over one block of the depth to the output.
-static long multiply_panels(const Int16Gemm *g, Workspace *w, Range rows, Range depth,
-                            Range columns, Range next_depth, Prefetch next_b) {
+static int64_t multiply_panels(const Int16Gemm *g, Workspace *w, Range rows, Range depth,
+                               Range columns, Range next_depth, Prefetch next_b) {
   Block block = {.b = submatrix(g->b, depth.begin, columns.begin)};
   Packed packed = {w->b, w->b_scales, true};
   pack_lines(transposed(block.b), length(columns), length(depth), packed, w->scratch);
   Scaled panels[BLOCK_PANELS];
-  for (long j = 0; j < length(columns); j += NR) {
+  for (int64_t j = 0; j < length(columns); j += NR) {
     panels[j / NR] = scaled(w->b_scales + j, NR);
   }
   const float *bias = g->bias ? g->bias + columns.begin : NULL;
-  long float32_tiles = 0;
-  for (long top = rows.begin; top < rows.end; top += BLOCK_ROWS) {
-    long bottom = min(rows.end, top + BLOCK_ROWS);
+  int64_t float32_tiles = 0;
+  for (int64_t top = rows.begin; top < rows.end; top += BLOCK_ROWS) {
+    int64_t bottom = min(rows.end, top + BLOCK_ROWS);
     block.a = submatrix(g->a, top, depth.begin);
     block.shape = (GemmShape){bottom - top, length(depth), length(columns)};
-    for (long i = 0; i < bottom - top; i++) {
+    for (int64_t i = 0; i < bottom - top; i++) {
       block.out_rows[i] = (float *)g->out.data + row_offset(g->out, top + i) + columns.begin;
       block.addend_rows[i] = depth.begin ? block.out_rows[i] : bias;
     }
-    long next = bottom < rows.end ? bottom : rows.begin;
+    int64_t next = bottom < rows.end ? bottom : rows.begin;
     Prefetch next_a = prefetch_block(g->a, (Range){next, min(rows.end, next + BLOCK_ROWS)},
                                      bottom < rows.end ? depth : next_depth);
     bool is_near_end = rows.end - top <= 3 * BLOCK_ROWS;
@@ -321,7 +322,7 @@ static long multiply_panels(const Int16Gemm *g, Workspace *w, Range rows, Range 
   return float32_tiles;
 }
 
-static void gemm_task(const void *args, long task, long thread) {
+static void gemm_task(const void *args, int64_t task, int64_t thread) {
   const Int16Gemm *g = args;
   Range rows = split_aligned(g->shape.rows, MR, task / g->grid.column_parts, g->grid.row_parts);
   Range columns = columns_of(g, task);
@@ -332,9 +333,9 @@ static void gemm_task(const void *args, long task, long thread) {
   if (length(rows) == 0 || length(columns) == 0) {
     return;
   }
-  long blocks = ceil_div(g->shape.depth, BLOCK_DEPTH);
-  long float32_tiles = 0;
-  for (long k = 0; k < blocks; k++) {
+  int64_t blocks = ceil_div(g->shape.depth, BLOCK_DEPTH);
+  int64_t float32_tiles = 0;
+  for (int64_t k = 0; k < blocks; k++) {
     Range next_depth = depth_of(g, k + 1);
     Prefetch next_b = prefetch_block(g->b, next_depth, columns_of(g, task + (k + 1 == blocks)));
     float32_tiles += multiply_panels(g, g->workspaces + thread, rows, depth_of(g, k), columns,
@@ -345,12 +346,12 @@ static void gemm_task(const void *args, long task, long thread) {
 
 typedef struct {
   const Int16Gemm *gemm;
-  long first;
-  long *failed;
+  int64_t first;
+  int64_t *failed;
 } Probes;
 
 // One of `count` places, by a hash: even steps might all miss a pattern that repeats.
-INLINE long place_of(uint32_t draw, long count) {
+INLINE int64_t place_of(uint32_t draw, int64_t count) {
   for (int round = 0; round < 3; round++) {
     draw = (draw + 1) * 2654435761u;
     draw ^= draw >> 15;
@@ -358,14 +359,14 @@ INLINE long place_of(uint32_t draw, long count) {
   return (uint64_t)draw * count >> 32;
 }
 
-static void probe_task(const void *args, long task, long thread) {
+static void probe_task(const void *args, int64_t task, int64_t thread) {
   const Probes *probes = args;
   const Int16Gemm *g = probes->gemm;
   Workspace *w = g->workspaces + thread;
   GemmShape s = g->shape;
-  long probe = probes->first + task;
-  long top = place_of(3 * probe, ceil_div(s.rows, MR)) * MR;
-  long left = place_of(3 * probe + 1, ceil_div(s.columns, NR)) * NR;
+  int64_t probe = probes->first + task;
+  int64_t top = place_of(3 * probe, ceil_div(s.rows, MR)) * MR;
+  int64_t left = place_of(3 * probe + 1, ceil_div(s.columns, NR)) * NR;
   Range depth = depth_of(g, place_of(3 * probe + 2, ceil_div(s.depth, BLOCK_DEPTH)));
   pack_lines(submatrix(g->a, top, depth.begin), min(MR, s.rows - top), length(depth),
              (Packed){w->a, w->a_scales, false}, w->scratch);
@@ -380,9 +381,9 @@ static void probe_task(const void *args, long task, long thread) {
 }
 
 // A small product takes fewer probes, unless one of them fails.
-static bool often_needs_float32(const Int16Gemm *g, long threads) {
-  long failed = 0;
-  long count = min(
+static bool often_needs_float32(const Int16Gemm *g, int64_t threads) {
+  int64_t failed = 0;
+  int64_t count = min(
       PROBES, FEWEST_PROBES + g->shape.rows * g->shape.depth * g->shape.columns / MACS_PER_PROBE);
   parallel_tasks(probe_task, &(Probes){g, 0, &failed}, count, threads);
   if (failed && count < PROBES) {
@@ -391,13 +392,13 @@ static bool often_needs_float32(const Int16Gemm *g, long threads) {
   return failed > MOST_FAILED_PROBES;
 }
 
-long KERNEL(int16_gemm_workspace)(long threads) {
+int64_t KERNEL(int16_gemm_workspace)(int64_t threads) {
   return threads * sizeof(Workspace);
 }
 
-double KERNEL(int16_gemm)(Matrix a, Matrix b, const float *bias, float *out, long out_rows,
-                          GemmShape shape, void *workspace, long threads) {
-  long float32_tiles = 0;
+double KERNEL(int16_gemm)(Matrix a, Matrix b, const float *bias, float *out, int64_t out_rows,
+                          GemmShape shape, void *workspace, int64_t threads) {
+  int64_t float32_tiles = 0;
   Int16Gemm g = {
       .a = a,
       .b = b,
@@ -415,6 +416,6 @@ double KERNEL(int16_gemm)(Matrix a, Matrix b, const float *bias, float *out, lon
   }
   g.out.row_index = a.row_index;
   parallel_tasks(gemm_task, &g, g.grid.row_parts * g.grid.column_parts, threads);
-  long tiles = ceil_div(shape.rows, MR) * ceil_div(shape.columns, NR);
+  int64_t tiles = ceil_div(shape.rows, MR) * ceil_div(shape.columns, NR);
   return (double)float32_tiles / (tiles * ceil_div(shape.depth, BLOCK_DEPTH));
 }

@@ -13,7 +13,7 @@ enum {
 
 // A word pairs two values that are LANES apart in depth, which takes no shuffle. So the depth is
 // filled up with zeros to whole pairs of vectors.
-INLINE long words_for(long depth) {
+INLINE int64_t words_for(int64_t depth) {
   return round_up(depth, 2 * LANES) / 2;
 }
 
@@ -24,13 +24,14 @@ typedef struct {
   bool is_b;
 } Packed;
 
-INLINE float *first_word(Packed p, long line) {
+INLINE float *first_word(Packed p, int64_t line) {
   return p.words + (p.is_b ? line / NR * NR * BLOCK_WORDS + line % NR : line * LINE_STRIDE);
 }
 
 // It prefetches `next` meanwhile.
-INLINE void round_line(const float *line, const float *next, long depth, vfloat factor, float *to) {
-  long k = 0;
+INLINE void round_line(const float *line, const float *next, int64_t depth, vfloat factor,
+                       float *to) {
+  int64_t k = 0;
   for (; k + 2 * LANES <= depth; k += 2 * LANES, to += LANES) {
     __builtin_prefetch(next + k);
     *(vword *)to = to_int16_pairs(load_f32(line + k), load_f32(line + k + LANES), factor);
@@ -42,14 +43,14 @@ INLINE void round_line(const float *line, const float *next, long depth, vfloat 
 }
 
 // Lines that are contiguous in depth.
-NOINLINE void pack_along(Matrix m, long lines, long padded_lines, long depth, Packed to,
+NOINLINE void pack_along(Matrix m, int64_t lines, int64_t padded_lines, int64_t depth, Packed to,
                          float *buffer) {
-  long words = words_for(depth);
-  for (long first = 0; first < padded_lines; first += LANES) {
+  int64_t words = words_for(depth);
+  for (int64_t first = 0; first < padded_lines; first += LANES) {
     vfloat factors =
         choose_scales(extents_of(submatrix(m, first, 0), lines - first, depth), to.scales + first);
     float *rows = to.is_b ? buffer : first_word(to, first);
-    for (long i = 0; i < LANES; i++) {
+    for (int64_t i = 0; i < LANES; i++) {
       if (first + i >= lines) {
         memset(rows + i * LINE_STRIDE, 0, words * sizeof(Word));
         continue;
@@ -58,20 +59,20 @@ NOINLINE void pack_along(Matrix m, long lines, long padded_lines, long depth, Pa
       const float *next = (const float *)m.data + row_offset(m, min(first + i + LANES, lines - 1));
       round_line(line, next, depth, splat(factors[i]), rows + i * LINE_STRIDE);
     }
-    for (long w = 0; w < words && to.is_b; w += LANES) {
+    for (int64_t w = 0; w < words && to.is_b; w += LANES) {
       transpose_lanes(rows + w, LINE_STRIDE, first_word(to, first) + w * NR, NR);
     }
   }
 }
 
 // Copies a strip into [depth][STRIP_LINES]. Where it lies, its rows compete for a few cache sets.
-INLINE void copy_strip(Matrix m, long count, long depth, float *to, Extents *extents) {
+INLINE void copy_strip(Matrix m, int64_t count, int64_t depth, float *to, Extents *extents) {
   enum {
     VECTORS = STRIP_LINES / LANES,
     AHEAD = 12,
   };
   Extents own[VECTORS] = {0};
-  for (long k = 0; k < depth; k++, to += STRIP_LINES) {
+  for (int64_t k = 0; k < depth; k++, to += STRIP_LINES) {
     const float *from = (const float *)m.data + column_offset(m, k);
     const float *next = (const float *)m.data + column_offset(m, min(k + AHEAD, depth - 1));
     UNROLL
@@ -93,22 +94,22 @@ INLINE void copy_strip(Matrix m, long count, long depth, float *to, Extents *ext
 }
 
 // Lines that lie side by side.
-NOINLINE void pack_across(Matrix m, long lines, long padded_lines, long depth, Packed to,
+NOINLINE void pack_across(Matrix m, int64_t lines, int64_t padded_lines, int64_t depth, Packed to,
                           float *buffer) {
-  for (long first = 0; first < padded_lines; first += STRIP_LINES) {
+  for (int64_t first = 0; first < padded_lines; first += STRIP_LINES) {
     Extents extents[STRIP_LINES / LANES];
     vfloat factors[STRIP_LINES / LANES];
-    long count = min(STRIP_LINES, padded_lines - first);
+    int64_t count = min(STRIP_LINES, padded_lines - first);
     if (first + STRIP_LINES <= lines) {
       copy_strip(submatrix(m, first, 0), STRIP_LINES, depth, buffer, extents);
     } else {
       copy_strip(submatrix(m, first, 0), lines - first, depth, buffer, extents);
     }
-    for (long i = 0; i < count; i += LANES) {
+    for (int64_t i = 0; i < count; i += LANES) {
       factors[i / LANES] = choose_scales(extents[i / LANES], to.scales + first + i);
     }
-    for (long w = 0; w < words_for(depth); w += LANES) {
-      for (long i = 0; i < count; i += LANES) {
+    for (int64_t w = 0; w < words_for(depth); w += LANES) {
+      for (int64_t i = 0; i < count; i += LANES) {
         float square[LANES * NR];
         float *words = to.is_b ? first_word(to, first + i) + w * NR : square;
         const float *low = buffer + 2 * w * STRIP_LINES + i;
@@ -127,8 +128,8 @@ NOINLINE void pack_across(Matrix m, long lines, long padded_lines, long depth, P
 }
 
 // The lines are the rows of `m`. They are filled up with zeros to whole register tiles.
-INLINE void pack_lines(Matrix m, long lines, long depth, Packed to, float *buffer) {
-  long padded_lines = round_up(lines, to.is_b ? NR : MR);
+INLINE void pack_lines(Matrix m, int64_t lines, int64_t depth, Packed to, float *buffer) {
+  int64_t padded_lines = round_up(lines, to.is_b ? NR : MR);
   if (m.column_stride == 1 && !m.column_index) {
     pack_along(m, lines, padded_lines, depth, to, buffer);
   } else {

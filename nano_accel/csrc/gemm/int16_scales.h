@@ -43,9 +43,9 @@ INLINE vfloat choose_scales(Extents e, float *scales) {
   return (vfloat)((vint)(1 / scale) & is_in_range);
 }
 
-INLINE Extents extents_along(const float *line, long depth) {
+INLINE Extents extents_along(const float *line, int64_t depth) {
   Extents parts[4] = {0};
-  long k = 0;
+  int64_t k = 0;
   for (; k + 4 * LANES <= depth; k += 4 * LANES) {
     UNROLL
     for (int v = 0; v < 4; v++) {
@@ -64,10 +64,10 @@ INLINE Extents extents_along(const float *line, long depth) {
 }
 
 // Of `count` contiguous lines, which are at most LANES.
-INLINE Extents extents_of(Matrix m, long count, long depth) {
+INLINE Extents extents_of(Matrix m, int64_t count, int64_t depth) {
   float squares[2][LANES * LANES];
   float largest[2][LANES * LANES];
-  for (long i = 0; i < LANES; i++) {
+  for (int64_t i = 0; i < LANES; i++) {
     Extents own = {0};
     if (i < count) {
       own = extents_along((const float *)m.data + row_offset(m, i), depth);

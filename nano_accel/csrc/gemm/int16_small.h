@@ -19,49 +19,50 @@ enum {
 typedef struct {
   float *scales;
   float *words;
-  long line_stride;
-  long depth_stride;
+  int64_t line_stride;
+  int64_t depth_stride;
 } Rounded;
 
-INLINE long rounded_floats(long lines, long depth) {
+INLINE int64_t rounded_floats(int64_t lines, int64_t depth) {
   return round_up(lines, PANEL_WIDTH) * (1 + ceil_div(depth, 2));
 }
 
 // The next three lay a factor out in `room`. Here A has contiguous rows, and 16 divides the depth.
-INLINE Rounded rows_in(float *room, long rows) {
+INLINE Rounded rows_in(float *room, int64_t rows) {
   return (Rounded){room, room + round_up(rows, PANEL_WIDTH), RUN, rows * RUN};
 }
 
 // A is transposed, and 16 divides its rows.
-INLINE Rounded transposed_rows_in(float *room, long rows) {
+INLINE Rounded transposed_rows_in(float *room, int64_t rows) {
   return (Rounded){room, room + rows, 1, rows};
 }
 
 // B, whose columns 16 divides.
-INLINE Rounded panels_in(float *room, long columns, long depth) {
+INLINE Rounded panels_in(float *room, int64_t columns, int64_t depth) {
   return (Rounded){room, room + columns, PANEL_WIDTH * ceil_div(depth, 2), PANEL_WIDTH};
 }
 
-INLINE Rounded from_row(Rounded a, long row) {
+INLINE Rounded from_row(Rounded a, int64_t row) {
   a.scales += row;
   a.words += row * a.line_stride;
   return a;
 }
 
-INLINE Rounded from_column_on(Rounded b, long column) {
+INLINE Rounded from_column_on(Rounded b, int64_t column) {
   b.scales += column;
   b.words += column / PANEL_WIDTH * b.line_stride + column % PANEL_WIDTH;
   return b;
 }
 
-NOINLINE void round_rows(const float *from, long stride, long rows, long depth, Rounded to) {
-  for (long first = 0; first < rows; first += LANES) {
+NOINLINE void round_rows(const float *from, int64_t stride, int64_t rows, int64_t depth,
+                         Rounded to) {
+  for (int64_t first = 0; first < rows; first += LANES) {
     Matrix lines = row_major(from + first * stride, stride, false);
     vfloat factors = choose_scales(extents_of(lines, rows - first, depth), to.scales + first);
-    for (long i = first; i < min(rows, first + LANES); i++) {
+    for (int64_t i = first; i < min(rows, first + LANES); i++) {
       float *words = to.words + i * to.line_stride;
       vfloat factor = splat(factors[i - first]);
-      for (long k = 0; k < depth; k += 2 * RUN, words += to.depth_stride) {
+      for (int64_t k = 0; k < depth; k += 2 * RUN, words += to.depth_stride) {
         if (__builtin_expect(factor[0] == 0, 0)) {
           memset(words, 0, RUN * sizeof(Word));
         } else {
@@ -73,12 +74,12 @@ NOINLINE void round_rows(const float *from, long stride, long rows, long depth, 
 }
 
 // PANEL_WIDTH lines that lie side by side.
-NOINLINE void round_panel(const float *from, long stride, long depth, Rounded to) {
+NOINLINE void round_panel(const float *from, int64_t stride, int64_t depth, Rounded to) {
   enum {
     VECTORS = PANEL_WIDTH / LANES
   };
   Extents extents[2][VECTORS] = {0};
-  for (long k = 0; k < depth; k += 2) {
+  for (int64_t k = 0; k < depth; k += 2) {
     UNROLL
     for (int v = 0; v < VECTORS; v++) {
       include(extents[0] + v, load_f32(from + k * stride + v * LANES));
@@ -94,7 +95,7 @@ NOINLINE void round_panel(const float *from, long stride, long depth, Rounded to
                     max_int(extents[0][v].largest, extents[1][v].largest)};
     factors[v] = choose_scales(both, to.scales + v * LANES);
   }
-  for (long k = 0; k < depth; k += 2, from += 2 * stride, to.words += to.depth_stride) {
+  for (int64_t k = 0; k < depth; k += 2, from += 2 * stride, to.words += to.depth_stride) {
     UNROLL
     for (int v = 0; v < VECTORS; v++) {
       vfloat high = k + 1 < depth ? load_f32(from + stride + v * LANES) : (vfloat){0};
@@ -104,16 +105,16 @@ NOINLINE void round_panel(const float *from, long stride, long depth, Rounded to
   }
 }
 
-INLINE void round_transposed_rows(const float *from, long stride, long rows, long depth,
+INLINE void round_transposed_rows(const float *from, int64_t stride, int64_t rows, int64_t depth,
                                   Rounded to) {
-  for (long i = 0; i < rows; i += PANEL_WIDTH) {
+  for (int64_t i = 0; i < rows; i += PANEL_WIDTH) {
     round_panel(from + i, stride, depth, from_row(to, i));
   }
 }
 
-INLINE void round_columns(const float *from, long stride, long panel_stride, long columns,
-                          long depth, Rounded to) {
-  for (long j = 0; j < columns; j += PANEL_WIDTH, from += panel_stride) {
+INLINE void round_columns(const float *from, int64_t stride, int64_t panel_stride, int64_t columns,
+                          int64_t depth, Rounded to) {
+  for (int64_t j = 0; j < columns; j += PANEL_WIDTH, from += panel_stride) {
     round_panel(from, stride, depth, from_column_on(to, j));
   }
 }
@@ -121,11 +122,11 @@ INLINE void round_columns(const float *from, long stride, long panel_stride, lon
 // As the arguments of `small_gemm`, with the factors in both forms.
 typedef struct {
   Operands floats;
-  long panel_stride;
+  int64_t panel_stride;
   Rounded a;
   Rounded b;
-  long rows;
-  long columns;
+  int64_t rows;
+  int64_t columns;
   float *out;
   bool accumulate;
   // If there is `noise`, which is shaped like `out`, each result adds its rounding error's variance
@@ -134,8 +135,8 @@ typedef struct {
   float gain;
 } SmallProduct;
 
-INLINE void add_word(vuint sums[MR][2], int rows, const Word *a, long line_stride, const float *b,
-                     long second) {
+INLINE void add_word(vuint sums[MR][2], int rows, const Word *a, int64_t line_stride,
+                     const float *b, int64_t second) {
   vuint columns[2] = {*(const vword *)b, *(const vword *)(b + second)};
   UNROLL
   for (int i = 0; i < rows; i++) {
@@ -144,7 +145,7 @@ INLINE void add_word(vuint sums[MR][2], int rows, const Word *a, long line_strid
 }
 
 // `rows` and `is_transposed` are constants.
-INLINE void sum_words(Rounded a, bool is_transposed, const float *b, long second, long words,
+INLINE void sum_words(Rounded a, bool is_transposed, const float *b, int64_t second, int64_t words,
                       int rows, Prefetch *prefetch, vuint to[MR][2]) {
   vuint sums[MR][2];
   UNROLL
@@ -199,8 +200,8 @@ typedef struct {
 } Doubts;
 
 // Those in which no sum is large.
-INLINE Doubts doubts_left(Doubts doubts, vuint sums[MR][2], long rows) {
-  for (long i = 0; i < rows; i++) {
+INLINE Doubts doubts_left(Doubts doubts, vuint sums[MR][2], int64_t rows) {
+  for (int64_t i = 0; i < rows; i++) {
     uint32_t large = 0;
     UNROLL
     for (int v = 0; v < 2; v++) {
@@ -214,15 +215,15 @@ INLINE Doubts doubts_left(Doubts doubts, vuint sums[MR][2], long rows) {
 
 // For a tile in which some line has only small sums. That does no harm if the line is all zeros,
 // or meets only zeros, or if large terms cancel in it, which the parts of its sums show.
-NOINLINE bool is_accurate(vuint sums[MR][2], Rounded a, Rounded b, long second, long words,
-                          long rows, long vectors) {
+NOINLINE bool is_accurate(vuint sums[MR][2], Rounded a, Rounded b, int64_t second, int64_t words,
+                          int64_t rows, int64_t vectors) {
   Doubts doubts = {0};
   bool is_rounded = true;
-  for (long i = 0; i < rows; i++) {
+  for (int64_t i = 0; i < rows; i++) {
     doubts.rows |= (uint32_t)(a.scales[i] != 0) << i;
     is_rounded &= a.scales[i] == a.scales[i];
   }
-  for (long v = 0; v < vectors; v++) {
+  for (int64_t v = 0; v < vectors; v++) {
     vfloat scales = load_f32(b.scales + v * LANES);
     doubts.columns |= sign_bits((vint)scales != 0) << v * LANES;
     is_rounded &= !sign_bits(is_nan(scales));
@@ -232,14 +233,14 @@ NOINLINE bool is_accurate(vuint sums[MR][2], Rounded a, Rounded b, long second, 
   }
   doubts = doubts_left(doubts, sums, rows);
   bool is_transposed = a.line_stride == 1;
-  for (long first = 0; first < words && (doubts.rows | doubts.columns); first += RUN) {
+  for (int64_t first = 0; first < words && (doubts.rows | doubts.columns); first += RUN) {
     const Word *run =
         (const Word *)a.words + (is_transposed ? first : first / RUN) * a.depth_stride;
     vuint parts[MR][2];
-    for (long i = 0; i < rows; i++) {
+    for (int64_t i = 0; i < rows; i++) {
       vuint own[MR][2];
       own[0][0] = own[0][1] = (vuint){0};
-      for (long k = 0; k < min(RUN, words - first); k++) {
+      for (int64_t k = 0; k < min(RUN, words - first); k++) {
         const Word *word = run + i * a.line_stride + k * (is_transposed ? a.depth_stride : 1);
         add_word(own, 1, word, 0, b.words + (first + k) * PANEL_WIDTH, second);
       }
@@ -250,26 +251,26 @@ NOINLINE bool is_accurate(vuint sums[MR][2], Rounded a, Rounded b, long second, 
   return !(doubts.rows | doubts.columns);
 }
 
-INLINE long vectors_at(const SmallProduct *p, long left) {
+INLINE int64_t vectors_at(const SmallProduct *p, int64_t left) {
   return LANES < PANEL_WIDTH || left + LANES < p->columns ? 2 : 1;
 }
 
 // False if the tile needs float32. A lone last vector is summed twice.
-INLINE bool int16_tile(const SmallProduct *p, bool is_transposed, long top, long left, int rows,
-                       Prefetch *prefetch) {
+INLINE bool int16_tile(const SmallProduct *p, bool is_transposed, int64_t top, int64_t left,
+                       int rows, Prefetch *prefetch) {
   Rounded a = from_row(p->a, top);
   Rounded b = from_column_on(p->b, left);
-  long vectors = vectors_at(p, left);
-  long second = LANES < PANEL_WIDTH ? LANES : (vectors - 1) * b.line_stride;
+  int64_t vectors = vectors_at(p, left);
+  int64_t second = LANES < PANEL_WIDTH ? LANES : (vectors - 1) * b.line_stride;
   vuint sums[MR][2];
-  long words =
+  int64_t words =
       is_transposed ? ceil_div(p->floats.depth, 2) : round_up(p->floats.depth, 2 * RUN) / 2;
   sum_words(a, is_transposed, b.words, second, words, rows, prefetch, sums);
   if (__builtin_expect(!all_lines_are_large(sums, rows), 0) &&
       !is_accurate(sums, a, b, second, words, rows, vectors)) {
     return false;
   }
-  long stride = p->columns;
+  int64_t stride = p->columns;
   float *out = p->out + top * stride + left;
   bool accumulate = p->accumulate;
   vfloat scales[2] = {load_f32(b.scales), load_f32(b.scales + (vectors - 1) * LANES)};
@@ -289,7 +290,7 @@ INLINE bool int16_tile(const SmallProduct *p, bool is_transposed, long top, long
   }
   if (p->noise) {
     float *noise = p->noise + top * stride + left;
-    for (long v = 0; v < vectors; v++) {
+    for (int64_t v = 0; v < vectors; v++) {
       vfloat unit = scales[v] * (p->gain * LARGEST_NORM * 0.41f);  // over the root of 6
       UNROLL
       for (int i = 0; i < rows; i++) {
@@ -301,7 +302,7 @@ INLINE bool int16_tile(const SmallProduct *p, bool is_transposed, long top, long
   return true;
 }
 
-NOINLINE void float32_tiles(const SmallProduct *p, long top, long left, long rows) {
+NOINLINE void float32_tiles(const SmallProduct *p, int64_t top, int64_t left, int64_t rows) {
   Operands in = p->floats;
   in.prefetch = NULL;
   in.bf16_pairs = false;
@@ -317,12 +318,12 @@ NOINLINE void float32_tiles(const SmallProduct *p, long top, long left, long row
 }
 
 INLINE bool int16_tiles(const SmallProduct *p, bool is_transposed, Prefetch *prefetch) {
-  long failures = 0;
-  for (long left = 0; left < p->columns; left += NR) {
-    long top = 0;
+  int64_t failures = 0;
+  for (int64_t left = 0; left < p->columns; left += NR) {
+    int64_t top = 0;
     while (top < p->rows && failures < MOST_FAILURES) {
-      long rows = p->rows - top;
-      long height = rows >= MR && rows != MR + 2 ? MR : rows >= 4 ? 4 : 2;
+      int64_t rows = p->rows - top;
+      int64_t height = rows >= MR && rows != MR + 2 ? MR : rows >= 4 ? 4 : 2;
       bool is_done = height == MR  ? int16_tile(p, is_transposed, top, left, MR, prefetch)
                      : height == 4 ? int16_tile(p, is_transposed, top, left, 4, prefetch)
                                    : int16_tile(p, is_transposed, top, left, 2, prefetch);

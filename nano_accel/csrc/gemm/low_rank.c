@@ -16,7 +16,7 @@ enum {
 
 // The inputs' side of the term or the outputs', with what is read and written there.
 typedef struct {
-  long width;
+  int64_t width;
   Matrix weight;        // [rank][width]
   float *packed;        // the same, filled up with zeros to whole tiles
   const float *values;  // that are multiplied by the weight, or summed into its gradient
@@ -24,18 +24,18 @@ typedef struct {
   float mask_scale;
 } Side;
 
-INLINE long padded(long width) {
+INLINE int64_t padded(int64_t width) {
   return round_up(width, VECTORS * LANES) + LINE_FLOATS;  // or rows compete for one cache set
 }
 
-INLINE vfloat masked(const Side *s, vfloat value, long index, long count) {
+INLINE vfloat masked(const Side *s, vfloat value, int64_t index, int64_t count) {
   if (!s->mask) {
     return value;
   }
   return value * (CONVERT(load_bytes(s->mask + index, count), vfloat) * s->mask_scale);
 }
 
-INLINE vfloat load_values(const Side *s, long index, long count) {
+INLINE vfloat load_values(const Side *s, int64_t index, int64_t count) {
   return masked(s, load_partial(s->values, index, count, false), index, count);
 }
 
@@ -50,45 +50,45 @@ typedef struct {
   const float *base;
   float *out;  // may be null
   float *buffers;
-  long threads;
+  int64_t threads;
 } Chain;
 
-INLINE long row_at(const LowRank *t, long place) {
+INLINE int64_t row_at(const LowRank *t, int64_t place) {
   return t->index ? t->index[place] : place;
 }
 
-static void pack_side(const Side *s, long rank, long thread, long threads) {
-  long stride = padded(s->width);
+static void pack_side(const Side *s, int64_t rank, int64_t thread, int64_t threads) {
+  int64_t stride = padded(s->width);
   Range own = split(stride, thread, threads);
-  for (long r = 0; r < round_up(rank, RANKS); r++) {
+  for (int64_t r = 0; r < round_up(rank, RANKS); r++) {
     const float *from = (const float *)s->weight.data + r * s->weight.row_stride;
     float *to = s->packed + r * stride;
-    long j = own.begin;
-    for (long end = r < rank ? min(own.end, s->width) : 0; j < end; j++) {
+    int64_t j = own.begin;
+    for (int64_t end = r < rank ? min(own.end, s->width) : 0; j < end; j++) {
       to[j] = from[j * s->weight.column_stride];
     }
     memset(to + j, 0, (own.end - j) * sizeof(float));
   }
 }
 
-static void pack_thread(const void *args, long thread) {
+static void pack_thread(const void *args, int64_t thread) {
   const Chain *c = args;
   pack_side(&c->from, c->term.rank, thread, c->threads);
   pack_side(&c->to, c->term.rank, thread, c->threads);
 }
 
 // `count` is a constant, here and in `expand`.
-INLINE void project(const Chain *c, const long *rows, int count, float *buffer) {
+INLINE void project(const Chain *c, const int64_t *rows, int count, float *buffer) {
   Side s = c->from;
-  long stride = padded(s.width);
+  int64_t stride = padded(s.width);
   for (int i = 0; i < count; i++) {
-    for (long j = 0; j < s.width; j += LANES) {
+    for (int64_t j = 0; j < s.width; j += LANES) {
       store_f32(buffer + i * stride + j, load_values(&s, rows[i] * s.width + j, s.width - j));
     }
   }
-  for (long first = 0; first < c->term.rank; first += RANKS) {
+  for (int64_t first = 0; first < c->term.rank; first += RANKS) {
     vfloat sums[ROWS][RANKS] = {0};
-    for (long j = 0; j < s.width; j += LANES) {
+    for (int64_t j = 0; j < s.width; j += LANES) {
       UNROLL
       for (int r = 0; r < RANKS; r++) {
         vfloat weight = load_f32(s.packed + (first + r) * stride + j);
@@ -112,10 +112,10 @@ INLINE void project(const Chain *c, const long *rows, int count, float *buffer) 
 }
 
 // `left` is a constant in all but a row's last tile.
-INLINE void expand_tile(const Chain *c, const long *rows, int count, long j, long left) {
+INLINE void expand_tile(const Chain *c, const int64_t *rows, int count, int64_t j, int64_t left) {
   const Side *s = &c->to;
   vfloat sums[ROWS][VECTORS] = {0};
-  for (long r = 0; r < c->term.rank; r++) {
+  for (int64_t r = 0; r < c->term.rank; r++) {
     UNROLL
     for (int i = 0; i < count; i++) {
       vfloat factor = splat(c->hidden[rows[i] * c->term.rank + r]);
@@ -129,7 +129,7 @@ INLINE void expand_tile(const Chain *c, const long *rows, int count, long j, lon
   for (int i = 0; i < count; i++) {
     UNROLL
     for (int v = 0; v < VECTORS; v++) {
-      long index = rows[i] * s->width + j + v * LANES;
+      int64_t index = rows[i] * s->width + j + v * LANES;
       vfloat value = masked(s, sums[i][v] * c->to_scale, index, left - v * LANES);
       if (c->base) {
         value += load_partial(c->base, index, left - v * LANES, false);
@@ -139,9 +139,9 @@ INLINE void expand_tile(const Chain *c, const long *rows, int count, long j, lon
   }
 }
 
-INLINE void expand(const Chain *shared, const long *rows, int count) {
+INLINE void expand(const Chain *shared, const int64_t *rows, int count) {
   const Chain c = *shared;  // a store may alias the original
-  long j = 0;
+  int64_t j = 0;
   for (; j + VECTORS * LANES <= c.to.width; j += VECTORS * LANES) {
     expand_tile(&c, rows, count, j, VECTORS * LANES);
   }
@@ -150,8 +150,8 @@ INLINE void expand(const Chain *shared, const long *rows, int count) {
   }
 }
 
-INLINE void chain_rows(const Chain *c, long first, int count, float *buffer) {
-  long rows[ROWS];
+INLINE void chain_rows(const Chain *c, int64_t first, int count, float *buffer) {
+  int64_t rows[ROWS];
   UNROLL
   for (int i = 0; i < count; i++) {
     rows[i] = row_at(&c->term, first + i);
@@ -162,20 +162,21 @@ INLINE void chain_rows(const Chain *c, long first, int count, float *buffer) {
   }
 }
 
-static void zero_unlisted(const LowRank *t, float *data, long width, long thread, long threads) {
+static void zero_unlisted(const LowRank *t, float *data, int64_t width, int64_t thread,
+                          int64_t threads) {
   if (t->index && data) {
     Matrix matrix = {data, width, 1, false, t->index};
     zero_unlisted_rows(matrix, t->listed, t->rows, thread, threads);
   }
 }
 
-static void chain_thread(const void *args, long thread) {
+static void chain_thread(const void *args, int64_t thread) {
   const Chain *c = args;
   float *buffer = c->buffers + thread * ROWS * padded(c->from.width);
   Range own = split(c->term.listed, thread, c->threads);
   zero_unlisted(&c->term, c->out, c->to.width, thread, c->threads);
   zero_unlisted(&c->term, c->hidden, c->term.rank, thread, c->threads);
-  long first = own.begin;
+  int64_t first = own.begin;
   for (; first + ROWS <= own.end; first += ROWS) {
     chain_rows(c, first, ROWS, buffer);
   }
@@ -184,16 +185,16 @@ static void chain_thread(const void *args, long thread) {
   }
 }
 
-INLINE long packed_floats(LowRank t, long width) {
+INLINE int64_t packed_floats(LowRank t, int64_t width) {
   return round_up(t.rank, RANKS) * padded(width);
 }
 
-INLINE long chain_floats(LowRank t, long threads) {
+INLINE int64_t chain_floats(LowRank t, int64_t threads) {
   return packed_floats(t, t.inputs) + packed_floats(t, t.outputs) +
          threads * ROWS * padded(max(t.inputs, t.outputs));
 }
 
-static Chain forward_chain(LowRank t, float *workspace, long threads) {
+static Chain forward_chain(LowRank t, float *workspace, int64_t threads) {
   float *packed_up = workspace + packed_floats(t, t.inputs);
   return (Chain){
       .term = t,
@@ -211,12 +212,12 @@ static void run_chain(const Chain *c) {
   parallel_threads(chain_thread, c, c->threads);
 }
 
-long KERNEL(low_rank_forward_workspace)(LowRank term, long threads) {
+int64_t KERNEL(low_rank_forward_workspace)(LowRank term, int64_t threads) {
   return chain_floats(term, threads) * sizeof(float);
 }
 
 void KERNEL(low_rank_forward)(LowRank term, const float *base, float *hidden, float *out,
-                              void *workspace, long threads) {
+                              void *workspace, int64_t threads) {
   Chain c = forward_chain(term, workspace, threads);
   c.hidden = hidden;
   c.base = base;
@@ -232,16 +233,16 @@ typedef struct {
   Matrix grad;  // [rank][width]; it may have no data
 } WeightGradient;
 
-INLINE long tiles_of(const WeightGradient *w, long rank) {
+INLINE int64_t tiles_of(const WeightGradient *w, int64_t rank) {
   return w->grad.data ? ceil_div(w->side.width, STRIP) * ceil_div(rank, RANKS) : 0;
 }
 
 // `left` is a constant in all but the last strip.
-INLINE void sum_tile(const LowRank *t, const Side *s, const long *rows, long count,
-                     const float *factors, long j, long left, float *sums) {
+INLINE void sum_tile(const LowRank *t, const Side *s, const int64_t *rows, int64_t count,
+                     const float *factors, int64_t j, int64_t left, float *sums) {
   vfloat own[RANKS][2] = {0};
-  for (long i = 0; i < count; i++, factors += round_up(t->rank, RANKS)) {
-    long index = rows[i] * s->width + j;
+  for (int64_t i = 0; i < count; i++, factors += round_up(t->rank, RANKS)) {
+    int64_t index = rows[i] * s->width + j;
     __builtin_prefetch(s->values + index + 2 * STRIP);
     UNROLL
     for (int v = 0; v < 2; v++) {
@@ -263,25 +264,25 @@ INLINE void sum_tile(const LowRank *t, const Side *s, const long *rows, long cou
 
 static void sum_tiles(const LowRank *t, const WeightGradient *w, Range tiles) {
   const Side s = w->side;
-  long groups = ceil_div(t->rank, RANKS);
-  long stride = padded(s.width);
-  for (long n = tiles.begin; n < tiles.end; n++) {
-    for (long r = n % groups * RANKS; r < (n % groups + 1) * RANKS; r++) {
+  int64_t groups = ceil_div(t->rank, RANKS);
+  int64_t stride = padded(s.width);
+  for (int64_t n = tiles.begin; n < tiles.end; n++) {
+    for (int64_t r = n % groups * RANKS; r < (n % groups + 1) * RANKS; r++) {
       memset(s.packed + r * stride + n / groups * STRIP, 0, STRIP * sizeof(float));
     }
   }
-  long rows[SUMMED_ROWS];
+  int64_t rows[SUMMED_ROWS];
   float factors[SUMMED_ROWS][groups * RANKS];
   memset(factors, 0, sizeof factors);
-  for (long top = 0; top < t->listed && length(tiles) > 0; top += SUMMED_ROWS) {
-    long count = min(SUMMED_ROWS, t->listed - top);
-    for (long i = 0; i < count; i++) {
+  for (int64_t top = 0; top < t->listed && length(tiles) > 0; top += SUMMED_ROWS) {
+    int64_t count = min(SUMMED_ROWS, t->listed - top);
+    for (int64_t i = 0; i < count; i++) {
       rows[i] = row_at(t, top + i);
       memcpy(factors[i], w->factors + rows[i] * t->rank, t->rank * sizeof(float));
     }
-    for (long n = tiles.begin; n < tiles.end; n++) {
-      long j = n / groups * STRIP;
-      long r = n % groups * RANKS;
+    for (int64_t n = tiles.begin; n < tiles.end; n++) {
+      int64_t j = n / groups * STRIP;
+      int64_t r = n % groups * RANKS;
       float *sums = s.packed + r * stride + j;
       if (j + STRIP <= s.width) {
         sum_tile(t, &s, rows, count, factors[0] + r, j, STRIP, sums);
@@ -290,11 +291,11 @@ static void sum_tiles(const LowRank *t, const WeightGradient *w, Range tiles) {
       }
     }
   }
-  for (long n = tiles.begin; n < tiles.end; n++) {
+  for (int64_t n = tiles.begin; n < tiles.end; n++) {
     Range columns = {n / groups * STRIP, min(s.width, (n / groups + 1) * STRIP)};
-    for (long r = n % groups * RANKS; r < min(t->rank, (n % groups + 1) * RANKS); r++) {
+    for (int64_t r = n % groups * RANKS; r < min(t->rank, (n % groups + 1) * RANKS); r++) {
       float *to = (float *)w->grad.data + r * w->grad.row_stride;
-      for (long j = columns.begin; j < columns.end; j++) {
+      for (int64_t j = columns.begin; j < columns.end; j++) {
         to[j * w->grad.column_stride] = s.packed[r * stride + j] * w->scale;
       }
     }
@@ -305,24 +306,24 @@ typedef struct {
   LowRank term;
   WeightGradient down;
   WeightGradient up;
-  long threads;
+  int64_t threads;
 } WeightGradients;
 
-static void weights_thread(const void *args, long thread) {
+static void weights_thread(const void *args, int64_t thread) {
   const WeightGradients *w = args;
-  long first = tiles_of(&w->down, w->term.rank);
+  int64_t first = tiles_of(&w->down, w->term.rank);
   Range own = split(first + tiles_of(&w->up, w->term.rank), thread, w->threads);
   sum_tiles(&w->term, &w->down, (Range){own.begin, min(own.end, first)});
   sum_tiles(&w->term, &w->up, (Range){max(own.begin - first, 0), own.end - first});
 }
 
-long KERNEL(low_rank_backward_workspace)(LowRank term, long threads) {
+int64_t KERNEL(low_rank_backward_workspace)(LowRank term, int64_t threads) {
   return (chain_floats(term, threads) + term.rows * term.rank) * sizeof(float);
 }
 
 void KERNEL(low_rank_backward)(LowRank term, const float *hidden, const float *grad_output,
                                float *grad_x, float *grad_down, float *grad_up, void *workspace,
-                               long threads) {
+                               int64_t threads) {
   Chain forward = forward_chain(term, workspace, threads);
   Chain c = forward;
   c.from = forward.to;

@@ -4,7 +4,7 @@
 #include "api/gemm.h"
 #include "arch/prefetch.h"
 
-INLINE Matrix row_major(const void *data, long columns, bool bf16) {
+INLINE Matrix row_major(const void *data, int64_t columns, bool bf16) {
   return (Matrix){data, columns, 1, bf16};
 }
 
@@ -17,15 +17,15 @@ INLINE Matrix transposed(Matrix m) {
   return (Matrix){m.data, m.column_stride, m.row_stride, m.bf16, m.column_index, m.row_index};
 }
 
-INLINE long row_offset(Matrix m, long row) {
+INLINE int64_t row_offset(Matrix m, int64_t row) {
   return (m.row_index ? m.row_index[row] : row) * m.row_stride;
 }
 
-INLINE long column_offset(Matrix m, long column) {
+INLINE int64_t column_offset(Matrix m, int64_t column) {
   return (m.column_index ? m.column_index[column] : column) * m.column_stride;
 }
 
-INLINE Matrix submatrix(Matrix m, long row, long column) {
+INLINE Matrix submatrix(Matrix m, int64_t row, int64_t column) {
   if (m.row_index) {
     m.row_index += row;
     row = 0;
@@ -48,8 +48,8 @@ INLINE Matrix without_index(Matrix m) {
   return (Matrix){m.data, m.row_stride, m.column_stride, m.bf16};
 }
 
-INLINE Prefetch prefetch_matrix(Matrix m, long rows, long columns) {
-  long size = element_size(m.bf16);
+INLINE Prefetch prefetch_matrix(Matrix m, int64_t rows, int64_t columns) {
+  int64_t size = element_size(m.bf16);
   if (rows <= 0 || columns <= 0) {
     return (Prefetch){0};
   }

@@ -23,11 +23,11 @@ enum {
 // k * b_stride.
 typedef struct {
   const float *a;
-  long a_row_stride;
-  long a_depth_stride;
+  int64_t a_row_stride;
+  int64_t a_depth_stride;
   const float *b[2];
-  long b_stride;
-  long depth;
+  int64_t b_stride;
+  int64_t depth;
   bool bf16_pairs;
   Prefetch *prefetch;  // may be null
 } Operands;
@@ -35,9 +35,9 @@ typedef struct {
 // out = addend + A B. The addend may be null.
 typedef struct {
   const float *addend;
-  long addend_stride;
+  int64_t addend_stride;
   void *out;
-  long out_stride;
+  int64_t out_stride;
   bool out_bf16;
 } Epilogue;
 
@@ -103,7 +103,7 @@ INLINE void microkernel(Operands in, int rows, int vectors, Epilogue to) {
       sums[i][v] = (vfloat){0};
     }
   }
-  long remaining = in.depth;
+  int64_t remaining = in.depth;
   for (; remaining >= 4; remaining -= 4) {
     UNROLL
     for (int k = 0; k < 4; k++) {
@@ -135,11 +135,11 @@ INLINE void microkernel(Operands in, int rows, int vectors, Epilogue to) {
 }
 
 // One column of tiles. Two equal tiles keep the multipliers busier than a tall and a flat one.
-INLINE void tile_column(Operands in, long rows, int vectors, float *out, long stride,
+INLINE void tile_column(Operands in, int64_t rows, int vectors, float *out, int64_t stride,
                         bool accumulate) {
   while (rows > 0) {
     Epilogue to = {accumulate ? out : NULL, stride, out, stride, false};
-    long height;
+    int64_t height;
     if (rows >= MR && rows != MR + 2 && (MR < 8 || rows != 16)) {
       height = MR;
       microkernel(in, MR, vectors, to);
@@ -161,10 +161,10 @@ INLINE void tile_column(Operands in, long rows, int vectors, float *out, long st
 
 // out = A B, or out += A B, for an even number of rows. B begins at `in.b[0]`, and is in panels of
 // PANEL_WIDTH columns that are `panel_stride` apart.
-INLINE void small_gemm(Operands in, long panel_stride, long rows, long columns, float *out,
+INLINE void small_gemm(Operands in, int64_t panel_stride, int64_t rows, int64_t columns, float *out,
                        bool accumulate) {
   const float *b = in.b[0];
-  for (long j = 0; j < columns; j += NR) {
+  for (int64_t j = 0; j < columns; j += NR) {
     in.b[0] = b + j / PANEL_WIDTH * panel_stride + j % PANEL_WIDTH;
     in.b[1] = in.b[0] + (LANES == PANEL_WIDTH ? panel_stride : LANES);
     if (LANES < PANEL_WIDTH || j + LANES < columns) {

@@ -21,14 +21,14 @@ enum {
 typedef struct {
   Matrix a;
   const float *b;
-  long b_stride;
+  int64_t b_stride;
   Matrix addend;
   Matrix out;
   GemmShape shape;
 } Panel;
 
 // `height` and `vectors` are constants. Rows past the last repeat it, and are not stored.
-INLINE void tile(const Panel *p, long top, int height, int vectors) {
+INLINE void tile(const Panel *p, int64_t top, int height, int vectors) {
   vfloat sums[TILE_ROWS][TILE_VECTORS];
   const float *a[TILE_ROWS];
   UNROLL
@@ -40,9 +40,9 @@ INLINE void tile(const Panel *p, long top, int height, int vectors) {
     }
   }
   const float *b = p->b;
-  long a_step = p->a.column_stride;
-  long b_step = p->b_stride;
-  for (long k = p->shape.depth, at = 0; k; k--, at += a_step, b += b_step) {
+  int64_t a_step = p->a.column_stride;
+  int64_t b_step = p->b_stride;
+  for (int64_t k = p->shape.depth, at = 0; k; k--, at += a_step, b += b_step) {
     vfloat row[TILE_VECTORS];
     UNROLL
     for (int v = 0; v < vectors; v++) {
@@ -60,15 +60,15 @@ INLINE void tile(const Panel *p, long top, int height, int vectors) {
   }
   const float *addend = p->addend.data;
   float *out = (float *)p->out.data;
-  long addend_stride = p->addend.row_stride;
-  long out_stride = p->out.row_stride;
-  long rows = p->shape.rows - top;
-  long last = p->shape.columns - (vectors - 1) * LANES;
+  int64_t addend_stride = p->addend.row_stride;
+  int64_t out_stride = p->out.row_stride;
+  int64_t rows = p->shape.rows - top;
+  int64_t last = p->shape.columns - (vectors - 1) * LANES;
   UNROLL
   for (int i = 0; i < height; i++) {
     UNROLL
     for (int v = 0; v < vectors; v++) {
-      long count = v + 1 < vectors ? LANES : last;
+      int64_t count = v + 1 < vectors ? LANES : last;
       if (i < rows && addend) {
         sums[i][v] += load_partial(addend, (top + i) * addend_stride + v * LANES, count, false);
       }
@@ -80,7 +80,7 @@ INLINE void tile(const Panel *p, long top, int height, int vectors) {
 }
 
 INLINE void tiles(const Panel *p, int vectors) {
-  long top = 0;
+  int64_t top = 0;
   for (; p->shape.rows - top > 4; top += TILE_ROWS) {
     tile(p, top, TILE_ROWS, vectors);
   }
@@ -92,7 +92,7 @@ INLINE void tiles(const Panel *p, int vectors) {
 }
 
 NOINLINE void multiply_panel(const Panel *p) {
-  long vectors = ceil_div(p->shape.columns, LANES);
+  int64_t vectors = ceil_div(p->shape.columns, LANES);
   if (vectors == TILE_VECTORS) {
     tiles(p, TILE_VECTORS);
   } else if (vectors == 1) {
@@ -105,21 +105,21 @@ NOINLINE void multiply_panel(const Panel *p) {
 }
 
 // Into [depth, padded][PANEL], with zeros up to a whole vector.
-static void pack_panel(Matrix b, long depth, long columns, float *to) {
+static void pack_panel(Matrix b, int64_t depth, int64_t columns, float *to) {
   const float *from = b.data;
-  for (long j = 0; j < columns; j += LANES) {
-    for (long k = 0; b.column_stride == 1 && k < depth; k++) {
+  for (int64_t j = 0; j < columns; j += LANES) {
+    for (int64_t k = 0; b.column_stride == 1 && k < depth; k++) {
       store_f32(to + k * PANEL + j, load_partial(from, k * b.row_stride + j, columns - j, false));
     }
-    for (long k = 0; b.column_stride != 1 && k < depth; k += LANES) {
+    for (int64_t k = 0; b.column_stride != 1 && k < depth; k += LANES) {
       const float *corner = from + j * b.column_stride + k;
       if (j + LANES <= columns && k + LANES <= depth) {
         transpose_square(corner, b.column_stride, to + k * PANEL + j, PANEL);
         continue;
       }
       float edge[LANES * LANES];
-      for (long i = 0; i < LANES; i++) {
-        long count = j + i < columns ? depth - k : 0;
+      for (int64_t i = 0; i < LANES; i++) {
+        int64_t count = j + i < columns ? depth - k : 0;
         store_f32(edge + i * LANES, load_partial(corner, i * b.column_stride, count, false));
       }
       transpose_square(edge, LANES, to + k * PANEL + j, PANEL);
@@ -129,8 +129,8 @@ static void pack_panel(Matrix b, long depth, long columns, float *to) {
 
 static void direct_gemm(const Gemm *g, float *workspace) {
   GemmShape s = g->shape;
-  for (long j = 0; j < s.columns; j += PANEL) {
-    for (long k = 0; k < s.depth; k += DEPTH) {
+  for (int64_t j = 0; j < s.columns; j += PANEL) {
+    for (int64_t k = 0; k < s.depth; k += DEPTH) {
       Matrix b = submatrix(g->b, k, j);
       Panel p = {.a = submatrix(g->a, 0, k),
                  .b = b.data,
@@ -150,12 +150,12 @@ static void direct_gemm(const Gemm *g, float *workspace) {
   }
 }
 
-INLINE Matrix stepped(Matrix m, long elements) {
+INLINE Matrix stepped(Matrix m, int64_t elements) {
   m.data = m.data ? element(m.data, elements, false) : NULL;
   return m;
 }
 
-INLINE Gemm one_of(const Products *p, long n) {
+INLINE Gemm one_of(const Products *p, int64_t n) {
   Matrix out = stepped(p->out, n * p->steps[3]);
   return (Gemm){.a = stepped(p->a, n * p->steps[0]),
                 .b = stepped(p->b, n * p->steps[1]),
@@ -172,11 +172,11 @@ INLINE bool is_direct(GemmShape s) {
 typedef struct {
   const Products *products;
   float *workspace;
-  long parts;  // of each product
+  int64_t parts;  // of each product
 } Tasks;
 
 // Rows are shared as the pointwise passes around it share them, so that they stay in their cache.
-static void product_task(const void *args, long task, long thread) {
+static void product_task(const void *args, int64_t task, int64_t thread) {
   const Tasks *t = args;
   Gemm g = one_of(t->products, task / t->parts);
   GemmShape s = g.shape;
@@ -198,10 +198,10 @@ static void product_task(const void *args, long task, long thread) {
 
 // A small output with a deep sum, as a weight's gradient is, goes in parts of the depth. So each
 // thread reads the rows that it has written.
-INLINE long depth_parts(const Products *p) {
+INLINE int64_t depth_parts(const Products *p) {
   GemmShape s = p->shape;
-  long most = min(MOST_DEPTH_PARTS, KC * NC / (s.rows * s.columns));
-  long parts = min(most, s.depth / (2 * DEPTH));
+  int64_t most = min(MOST_DEPTH_PARTS, KC * NC / (s.rows * s.columns));
+  int64_t parts = min(most, s.depth / (2 * DEPTH));
   return p->count == 1 && most == MOST_DEPTH_PARTS ? parts & -2 : 0;
 }
 
@@ -209,10 +209,10 @@ typedef struct {
   Gemm whole;
   float *workspace;
   float *outputs;
-  long parts;
+  int64_t parts;
 } DeepTasks;
 
-static void depth_task(const void *args, long part, long thread) {
+static void depth_task(const void *args, int64_t part, int64_t thread) {
   const DeepTasks *t = args;
   Gemm g = t->whole;
   Range k = split(g.shape.depth, part, t->parts);
@@ -226,15 +226,15 @@ static void depth_task(const void *args, long part, long thread) {
   direct_gemm(&g, t->workspace + thread * GEMM_WORKSPACE_FLOATS);
 }
 
-static void deep_gemm(Gemm g, long parts, float *workspace, long threads) {
+static void deep_gemm(Gemm g, int64_t parts, float *workspace, int64_t threads) {
   DeepTasks tasks = {g, workspace, workspace + threads * GEMM_WORKSPACE_FLOATS, parts};
   parallel_tasks(depth_task, &tasks, parts, min(threads, parts));
   GemmShape s = g.shape;
-  for (long i = 0; i < s.rows; i++) {
+  for (int64_t i = 0; i < s.rows; i++) {
     float *out = (float *)g.out.data + i * g.out.row_stride;
-    for (long j = 0; j < s.columns; j += LANES) {
+    for (int64_t j = 0; j < s.columns; j += LANES) {
       vfloat sum = load_partial(out, j, s.columns - j, false);
-      for (long part = 1; part < parts; part++) {
+      for (int64_t part = 1; part < parts; part++) {
         sum +=
             load_partial(tasks.outputs, (part * s.rows + i) * s.columns + j, s.columns - j, false);
       }
@@ -243,16 +243,16 @@ static void deep_gemm(Gemm g, long parts, float *workspace, long threads) {
   }
 }
 
-void KERNEL(products)(const Products *p, float *workspace, long threads) {
+void KERNEL(products)(const Products *p, float *workspace, int64_t threads) {
   GemmShape s = p->shape;
-  long macs = p->count * s.rows * s.depth * round_up(s.columns, LANES);
-  long values = p->count * max(s.depth * max(s.rows, s.columns), s.rows * s.columns);
+  int64_t macs = p->count * s.rows * s.depth * round_up(s.columns, LANES);
+  int64_t values = p->count * max(s.depth * max(s.rows, s.columns), s.rows * s.columns);
   threads = values < VALUES_FOR_THREADS ? 1 : max(1, min(threads, macs / MACS_FOR_THREAD));
-  long parts = s.depth >= 4 * DEPTH && threads <= MOST_DEPTH_PARTS ? depth_parts(p) : 0;
+  int64_t parts = s.depth >= 4 * DEPTH && threads <= MOST_DEPTH_PARTS ? depth_parts(p) : 0;
   if (parts) {
     deep_gemm(one_of(p, 0), parts, workspace, threads);
   } else if (threads == 1 && is_direct(s)) {
-    for (long n = 0; n < p->count; n++) {
+    for (int64_t n = 0; n < p->count; n++) {
       Gemm g = one_of(p, n);
       direct_gemm(&g, workspace);
     }
@@ -260,13 +260,13 @@ void KERNEL(products)(const Products *p, float *workspace, long threads) {
     Tasks tasks = {p, workspace, is_direct(s) ? ceil_div(threads, p->count) : 1};
     parallel_tasks(product_task, &tasks, p->count * tasks.parts, threads);
   } else {
-    for (long n = 0; n < p->count; n++) {
+    for (int64_t n = 0; n < p->count; n++) {
       KERNEL(parallel_gemm)(one_of(p, n), s.rows, workspace, threads);
     }
   }
 }
 
-long KERNEL(products_workspace)(long threads) {
+int64_t KERNEL(products_workspace)(int64_t threads) {
   return threads * (GEMM_WORKSPACE_FLOATS + KC * NC) * sizeof(float);
 }
 

@@ -11,8 +11,8 @@ typedef struct {
   Matrix addend;
   Matrix out;
   GemmShape shape;
-  long count;
-  long steps[4];  // from one product to the next, for each of the four matrices
+  int64_t count;
+  int64_t steps[4];  // from one product to the next, for each of the four matrices
 } Products;
 
-void KERNEL(products)(const Products *products, float *workspace, long threads);
+void KERNEL(products)(const Products *products, float *workspace, int64_t threads);

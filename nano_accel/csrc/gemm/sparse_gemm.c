@@ -33,8 +33,8 @@ INLINE bool is_nonzero(float value) {
   return bits << 1 != 0;
 }
 
-long KERNEL(percent_nonzero)(const float *values, long count) {
-  long found = 0;
+int64_t KERNEL(percent_nonzero)(const float *values, int64_t count) {
+  int64_t found = 0;
   for (uint32_t n = 0; n < SAMPLES; n++) {
     found += is_nonzero(values[(uint64_t)(n * 2654435761u) * count >> 32]);
   }
@@ -42,23 +42,23 @@ long KERNEL(percent_nonzero)(const float *values, long count) {
 }
 
 // Into rows that are `stride` apart. It writes whole squares of vectors.
-static void pack(Matrix m, long rows, long columns, float *to, long stride) {
+static void pack(Matrix m, int64_t rows, int64_t columns, float *to, int64_t stride) {
   if (m.column_stride == 1) {
-    for (long i = 0; i < rows; i++) {
-      for (long j = 0; j < columns; j += LANES) {
+    for (int64_t i = 0; i < rows; i++) {
+      for (int64_t j = 0; j < columns; j += LANES) {
         store_f32(to + i * stride + j,
                   load_partial(m.data, i * m.row_stride + j, columns - j, false));
       }
     }
     return;
   }
-  for (long j = 0; j < columns; j += LANES) {
-    for (long i = 0; i < rows; i += LANES) {
+  for (int64_t j = 0; j < columns; j += LANES) {
+    for (int64_t i = 0; i < rows; i += LANES) {
       float edge[LANES * LANES];
       const float *square = element(m.data, j * m.column_stride + i, false);
       bool is_whole = i + LANES <= rows && j + LANES <= columns;
-      for (long c = 0; c < LANES && !is_whole; c++) {
-        long count = j + c < columns ? rows - i : 0;
+      for (int64_t c = 0; c < LANES && !is_whole; c++) {
+        int64_t count = j + c < columns ? rows - i : 0;
         store_f32(edge + c * LANES, load_partial(square, c * m.column_stride, count, false));
       }
       transpose_square(is_whole ? square : edge, is_whole ? m.column_stride : LANES,
@@ -67,18 +67,18 @@ static void pack(Matrix m, long rows, long columns, float *to, long stride) {
   }
 }
 
-static void compress(Matrix a, long rows, long depth, Csr to) {
+static void compress(Matrix a, int64_t rows, int64_t depth, Csr to) {
   enum {
     ROWS = 16
   };
   float values[ROWS * PANEL_DEPTH];
-  long count = 0;
-  for (long top = 0; top < rows; top += ROWS) {
-    long height = min(ROWS, rows - top);
+  int64_t count = 0;
+  for (int64_t top = 0; top < rows; top += ROWS) {
+    int64_t height = min(ROWS, rows - top);
     pack(submatrix(a, top, 0), height, depth, values, PANEL_DEPTH);
-    for (long i = 0; i < height; i++) {
+    for (int64_t i = 0; i < height; i++) {
       // Without a branch: a zero is written too, and then overwritten.
-      for (long k = 0; k < depth; k++) {
+      for (int64_t k = 0; k < depth; k++) {
         float value = values[i * PANEL_DEPTH + k];
         to.nonzeros[count] = (Nonzero){value, k * PANEL_COLUMNS};
         count += is_nonzero(value);
@@ -88,9 +88,9 @@ static void compress(Matrix a, long rows, long depth, Csr to) {
   }
 }
 
-static bool is_finite(const float *panel, long depth) {
+static bool is_finite(const float *panel, int64_t depth) {
   vuint found = {0};
-  for (long row = 0; row < depth * PANEL_COLUMNS; row += PANEL_COLUMNS) {
+  for (int64_t row = 0; row < depth * PANEL_COLUMNS; row += PANEL_COLUMNS) {
     UNROLL
     for (int v = 0; v < PANEL_COLUMNS; v += LANES) {
       found |= (vuint)(load_f32(panel + row + v) * 0.0f);
@@ -100,10 +100,10 @@ static bool is_finite(const float *panel, long depth) {
 }
 
 // out = addend + a panel.
-NOINLINE void multiply_panel(Csr a, long rows, const float *panel, const float *addend,
-                             long addend_stride, float *out, long out_stride, Prefetch next) {
+NOINLINE void multiply_panel(Csr a, int64_t rows, const float *panel, const float *addend,
+                             int64_t addend_stride, float *out, int64_t out_stride, Prefetch next) {
   const Nonzero *nonzero = a.nonzeros;
-  for (long i = 0; i < rows; i++, addend += addend_stride, out += out_stride) {
+  for (int64_t i = 0; i < rows; i++, addend += addend_stride, out += out_stride) {
     vfloat sums[PANEL_VECTORS];
     UNROLL
     for (int v = 0; v < PANEL_VECTORS; v++) {
@@ -139,37 +139,37 @@ typedef struct {
   const float *bias;
   float *out;
   GemmShape shape;
-  long row_blocks;
-  long depth_blocks;
-  long panels;
+  int64_t row_blocks;
+  int64_t depth_blocks;
+  int64_t panels;
   float *partial_sums;  // [threads][BLOCK_ROWS][PANEL_COLUMNS]
   Csr blocks;
   bool *b_is_finite;
-  long threads;
+  int64_t threads;
 } SparseGemm;
 
-INLINE Csr block_at(const SparseGemm *g, Range rows, long k) {
+INLINE Csr block_at(const SparseGemm *g, Range rows, int64_t k) {
   return (Csr){g->blocks.nonzeros + rows.begin * g->shape.depth + k * length(rows),
                g->blocks.row_ends + k / PANEL_DEPTH * g->shape.rows + rows.begin};
 }
 
-static void compress_thread(const void *args, long thread) {
+static void compress_thread(const void *args, int64_t thread) {
   const SparseGemm *g = args;
   Range own = split(g->row_blocks * g->depth_blocks, thread, g->threads);
-  for (long block = own.begin; block < own.end; block++) {
+  for (int64_t block = own.begin; block < own.end; block++) {
     Range rows = split(g->shape.rows, block / g->depth_blocks, g->row_blocks);
-    long k = block % g->depth_blocks * PANEL_DEPTH;
+    int64_t k = block % g->depth_blocks * PANEL_DEPTH;
     compress(submatrix(g->a, rows.begin, k), length(rows), min(PANEL_DEPTH, g->shape.depth - k),
              block_at(g, rows, k));
   }
 }
 
-static void multiply_task(const void *args, long task, long thread) {
+static void multiply_task(const void *args, int64_t task, int64_t thread) {
   const SparseGemm *g = args;
   GemmShape s = g->shape;
   Range rows = split(s.rows, task / g->panels, g->row_blocks);
-  long j = task % g->panels * PANEL_COLUMNS;
-  long width = min(PANEL_COLUMNS, s.columns - j);
+  int64_t j = task % g->panels * PANEL_COLUMNS;
+  int64_t width = min(PANEL_COLUMNS, s.columns - j);
   bool is_edge = width < PANEL_COLUMNS;
   _Alignas(LINE_BYTES) float panel[PANEL_DEPTH * PANEL_COLUMNS];
   _Alignas(LINE_BYTES) float bias[PANEL_COLUMNS];
@@ -178,19 +178,19 @@ static void multiply_task(const void *args, long task, long thread) {
   if (is_edge) {
     memset(panel, 0, sizeof panel);
   }
-  for (long v = 0; v < PANEL_COLUMNS; v += LANES) {
+  for (int64_t v = 0; v < PANEL_COLUMNS; v += LANES) {
     store_f32(bias + v, g->bias ? load_partial(g->bias, j + v, width - v, false) : (vfloat){0});
   }
-  for (long k = 0; k < s.depth; k += PANEL_DEPTH) {
-    long depth = min(PANEL_DEPTH, s.depth - k);
+  for (int64_t k = 0; k < s.depth; k += PANEL_DEPTH) {
+    int64_t depth = min(PANEL_DEPTH, s.depth - k);
     bool ends_sum = k + depth == s.depth;
     bool to_out = ends_sum && !is_edge;
     pack(submatrix(g->b, k, j), depth, width, panel, PANEL_COLUMNS);
     if (!is_finite(panel, depth)) {
       __atomic_store_n(g->b_is_finite, false, __ATOMIC_RELAXED);
     }
-    long next_k = ends_sum ? 0 : k + depth;
-    long next_j = ends_sum ? j + PANEL_COLUMNS : j;
+    int64_t next_k = ends_sum ? 0 : k + depth;
+    int64_t next_j = ends_sum ? j + PANEL_COLUMNS : j;
     Prefetch next =
         prefetch_matrix(submatrix(g->b, next_k, next_j), min(PANEL_DEPTH, s.depth - next_k),
                         min(PANEL_COLUMNS, s.columns - next_j));
@@ -198,20 +198,20 @@ static void multiply_task(const void *args, long task, long thread) {
                    k ? PANEL_COLUMNS : 0, to_out ? out : sums, to_out ? s.columns : PANEL_COLUMNS,
                    next);
   }
-  for (long i = 0; is_edge && i < length(rows); i++) {
+  for (int64_t i = 0; is_edge && i < length(rows); i++) {
     memcpy(out + i * s.columns, sums + i * PANEL_COLUMNS, width * sizeof(float));
   }
 }
 
-long KERNEL(sparse_gemm_workspace)(GemmShape shape, long threads) {
-  long partial_sums = threads * BLOCK_ROWS * PANEL_COLUMNS * sizeof(float);
-  long nonzeros = shape.rows * shape.depth * sizeof(Nonzero);
-  long row_ends = shape.rows * ceil_div(shape.depth, PANEL_DEPTH) * sizeof(int32_t);
+int64_t KERNEL(sparse_gemm_workspace)(GemmShape shape, int64_t threads) {
+  int64_t partial_sums = threads * BLOCK_ROWS * PANEL_COLUMNS * sizeof(float);
+  int64_t nonzeros = shape.rows * shape.depth * sizeof(Nonzero);
+  int64_t row_ends = shape.rows * ceil_div(shape.depth, PANEL_DEPTH) * sizeof(int32_t);
   return partial_sums + nonzeros + row_ends;
 }
 
 bool KERNEL(sparse_gemm)(Matrix a, Matrix b, const float *bias, float *out, GemmShape shape,
-                         void *workspace, long threads) {
+                         void *workspace, int64_t threads) {
   bool b_is_finite = true;
   float *partial_sums = workspace;
   Nonzero *nonzeros = (Nonzero *)(partial_sums + threads * BLOCK_ROWS * PANEL_COLUMNS);

@@ -13,7 +13,7 @@ typedef struct {
   float *normalizers;
 } Forward;
 
-INLINE vfloat logits_at(const float *row, long j, long classes) {
+INLINE vfloat logits_at(const float *row, int64_t j, int64_t classes) {
   if (j + LANES <= classes) {
     return load_f32(row + j);
   }
@@ -21,13 +21,13 @@ INLINE vfloat logits_at(const float *row, long j, long classes) {
   return select_float(first_lanes(classes - j), part, splat(-__builtin_inff()));
 }
 
-INLINE float row_maximum(const float *row, long classes) {
+INLINE float row_maximum(const float *row, int64_t classes) {
   vfloat largest[4];
   UNROLL
   for (int n = 0; n < 4; n++) {
     largest[n] = splat(-__builtin_inff());
   }
-  for (long j = 0; j < classes; j += 4 * LANES) {
+  for (int64_t j = 0; j < classes; j += 4 * LANES) {
     UNROLL
     for (int n = 0; n < 4; n++) {
       vfloat value = logits_at(row, j + n * LANES, classes);
@@ -41,7 +41,7 @@ INLINE float row_maximum(const float *row, long classes) {
   return reduce_max(largest[0])[0];
 }
 
-static void forward_row(const void *args, long i, long thread) {
+static void forward_row(const void *args, int64_t i, int64_t thread) {
   Forward f = *(const Forward *)args;
   CrossEntropy p = f.problem;
   const float *row = p.logits + i * p.row_stride;
@@ -53,10 +53,10 @@ static void forward_row(const void *args, long i, long thread) {
   float maximum = row_maximum(row, p.classes);
   double exponentials = 0;
   double logits = 0;
-  for (long start = 0; start < p.classes; start += BLOCK) {
+  for (int64_t start = 0; start < p.classes; start += BLOCK) {
     vfloat of_exponentials = {0};
     vfloat of_logits = {0};
-    for (long j = start; j < min(p.classes, start + BLOCK); j += LANES) {
+    for (int64_t j = start; j < min(p.classes, start + BLOCK); j += LANES) {
       vfloat shifted = logits_at(row, j, p.classes) - maximum;
       of_exponentials += vexp_nonpositive(shifted);
       if (p.smoothing) {
@@ -75,13 +75,13 @@ static void forward_row(const void *args, long i, long thread) {
   }
 }
 
-static long row_cost(const void *args, long i) {
+static int64_t row_cost(const void *args, int64_t i) {
   const CrossEntropy *p = args;
   return p->labels[i] == p->ignore_index && p->skips_ignored ? 1 : 16;
 }
 
 // `args` starts with the problem.
-static void each_row(TaskBody *body, const void *args, long threads) {
+static void each_row(TaskBody *body, const void *args, int64_t threads) {
   const CrossEntropy *p = args;
   if (p->classes < BLOCK) {  // weighing such rows would take as long as they do
     parallel_tasks(body, args, p->rows, threads);
@@ -91,7 +91,7 @@ static void each_row(TaskBody *body, const void *args, long threads) {
 }
 
 void KERNEL(cross_entropy_forward)(CrossEntropy problem, float *losses, float *normalizers,
-                                   long threads) {
+                                   int64_t threads) {
   each_row(forward_row, &(Forward){problem, losses, normalizers}, threads);
 }
 
@@ -99,11 +99,11 @@ typedef struct {
   CrossEntropy problem;
   const float *normalizers;
   const float *grad_losses;
-  long grad_stride;
+  int64_t grad_stride;
   float *grad_logits;
 } Backward;
 
-static void backward_row(const void *args, long i, long thread) {
+static void backward_row(const void *args, int64_t i, int64_t thread) {
   Backward b = *(const Backward *)args;
   CrossEntropy p = b.problem;
   const float *row = p.logits + i * p.row_stride;
@@ -117,7 +117,7 @@ static void backward_row(const void *args, long i, long thread) {
   }
   float grad = is_ignored ? 0 : b.grad_losses[i * b.grad_stride];
   float uniform = p.smoothing / p.classes;
-  for (long j = 0; j < p.classes; j += LANES) {
+  for (int64_t j = 0; j < p.classes; j += LANES) {
     vfloat probability = vexp_nonpositive(logits_at(row, j, p.classes) - maximum - log_sum);
     store_partial(out, j, (probability - uniform) * grad, p.classes - j, false);
   }
@@ -127,8 +127,8 @@ static void backward_row(const void *args, long i, long thread) {
 }
 
 void KERNEL(cross_entropy_backward)(CrossEntropy problem, const float *normalizers,
-                                    const float *grad_losses, long grad_stride, float *grad_logits,
-                                    long threads) {
+                                    const float *grad_losses, int64_t grad_stride,
+                                    float *grad_logits, int64_t threads) {
   Backward b = {problem, normalizers, grad_losses, grad_stride, grad_logits};
   each_row(backward_row, &b, threads);
 }

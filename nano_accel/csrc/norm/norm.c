@@ -19,21 +19,21 @@ typedef struct {
 } Job;
 
 // Each activation has code of its own.
-#define TASK(name, body)                                       \
-  static void name(const void *args, long task, long thread) { \
-    Job job = *(const Job *)args;                              \
-    switch (job.layer.activation.kind) {                       \
-      case NONE:                                               \
-        return body(job, task, NONE);                          \
-      case RELU:                                               \
-        return body(job, task, RELU);                          \
-      case OPEN_CLAMP:                                         \
-        return body(job, task, OPEN_CLAMP);                    \
-      case SILU:                                               \
-        return body(job, task, SILU);                          \
-      default:                                                 \
-        return body(job, task, HARDSWISH);                     \
-    }                                                          \
+#define TASK(name, body)                                             \
+  static void name(const void *args, int64_t task, int64_t thread) { \
+    Job job = *(const Job *)args;                                    \
+    switch (job.layer.activation.kind) {                             \
+      case NONE:                                                     \
+        return body(job, task, NONE);                                \
+      case RELU:                                                     \
+        return body(job, task, RELU);                                \
+      case OPEN_CLAMP:                                               \
+        return body(job, task, OPEN_CLAMP);                          \
+      case SILU:                                                     \
+        return body(job, task, SILU);                                \
+      default:                                                       \
+        return body(job, task, HARDSWISH);                           \
+    }                                                                \
   }
 
 INLINE vfloat activated(Activation a, int kind, vfloat x) {
@@ -71,19 +71,19 @@ typedef struct {
 } Coefficients;
 
 // `table` is [rows][images][channels].
-INLINE vfloat by_channel(const float *table, long row, NormShape s, long image, long c) {
+INLINE vfloat by_channel(const float *table, int64_t row, NormShape s, int64_t image, int64_t c) {
   return load_partial(table, (row * s.images + image) * s.channels + c, s.channels - c, false);
 }
 
-INLINE Coefficients coefficients_of(NormLayer l, NormShape s, long image, long c) {
+INLINE Coefficients coefficients_of(NormLayer l, NormShape s, int64_t image, int64_t c) {
   return (Coefficients){by_channel(l.coefficients, 0, s, image, c),
                         by_channel(l.coefficients, 1, s, image, c),
                         by_channel(l.coefficients, 2, s, image, c)};
 }
 
 // What the activation is given.
-INLINE vfloat normalised(NormLayer l, Coefficients k, vfloat centred, long pixel, long c,
-                         long left) {
+INLINE vfloat normalised(NormLayer l, Coefficients k, vfloat centred, int64_t pixel, int64_t c,
+                         int64_t left) {
   vfloat y = centred * k.scale + k.shift;
   if (l.activation.follows_residual) {
     y += load_pixel(l.residual, pixel, c, left);
@@ -91,14 +91,14 @@ INLINE vfloat normalised(NormLayer l, Coefficients k, vfloat centred, long pixel
   return y;
 }
 
-INLINE void forward(Job j, long task, int kind) {
+INLINE void forward(Job j, int64_t task, int kind) {
   NormShape s = j.sweep.shape;
   NormLayer l = j.layer;
   Range pixels = pixels_of(j.sweep, task);
-  long image = task / j.sweep.parts;
+  int64_t image = task / j.sweep.parts;
   bool adds_last = l.residual.data && !l.activation.follows_residual;
-  for (long pixel = pixels.begin; pixel < pixels.end; pixel++) {
-    for (long c = 0, left = s.channels; left > 0; c += LANES, left -= LANES) {
+  for (int64_t pixel = pixels.begin; pixel < pixels.end; pixel++) {
+    for (int64_t c = 0, left = s.channels; left > 0; c += LANES, left -= LANES) {
       Coefficients k = coefficients_of(l, s, image, c);
       vfloat centred = load_pixel(l.input, pixel, c, left) - k.mean;
       vfloat y = activated(l.activation, kind, normalised(l, k, centred, pixel, c, left));
@@ -112,24 +112,24 @@ INLINE void forward(Job j, long task, int kind) {
 
 TASK(forward_task, forward)
 
-void KERNEL(norm_forward)(NormLayer layer, Pixels output, NormShape shape, long threads) {
+void KERNEL(norm_forward)(NormLayer layer, Pixels output, NormShape shape, int64_t threads) {
   Job job = {sweep_of(shape, NULL, threads), layer, .result = output};
   run_sweep(forward_task, &job, job.sweep);
 }
 
-INLINE void gradient_sums(Job j, long task, int kind) {
+INLINE void gradient_sums(Job j, int64_t task, int kind) {
   NormShape s = j.sweep.shape;
   NormLayer l = j.layer;
   Range pixels = pixels_of(j.sweep, task);
-  long image = task / j.sweep.parts;
+  int64_t image = task / j.sweep.parts;
   double *sums = zeroed_sums(j.sweep, task);
-  for (long first = pixels.begin; first < pixels.end; first += BLOCK_PIXELS) {
-    long end = min(pixels.end, first + BLOCK_PIXELS);
-    for (long c = 0, left = s.channels; left > 0; c += LANES, left -= LANES) {
+  for (int64_t first = pixels.begin; first < pixels.end; first += BLOCK_PIXELS) {
+    int64_t end = min(pixels.end, first + BLOCK_PIXELS);
+    for (int64_t c = 0, left = s.channels; left > 0; c += LANES, left -= LANES) {
       Coefficients k = coefficients_of(l, s, image, c);
       vfloat of_scale = {0};
       vfloat of_shift = {0};
-      for (long pixel = first; pixel < end; pixel++) {
+      for (int64_t pixel = first; pixel < end; pixel++) {
         prefetch_next_block(l.input, pixel, c);
         prefetch_next_block(j.grad_output, pixel, c);
         vfloat centred = load_pixel(l.input, pixel, c, left) - k.mean;
@@ -152,30 +152,30 @@ INLINE void gradient_sums(Job j, long task, int kind) {
 
 TASK(gradient_sums_task, gradient_sums)
 
-long KERNEL(norm_gradient_sums_workspace)(NormShape shape, long threads) {
+int64_t KERNEL(norm_gradient_sums_workspace)(NormShape shape, int64_t threads) {
   return sums_bytes(shape, threads);
 }
 
 void KERNEL(norm_gradient_sums)(NormLayer layer, Pixels grad_output, Pixels grad_norm, float *sums,
-                                NormShape shape, void *workspace, long threads) {
+                                NormShape shape, void *workspace, int64_t threads) {
   Job job = {sweep_of(shape, workspace, threads), layer, grad_output, .result = grad_norm};
   run_sweep(gradient_sums_task, &job, job.sweep);
-  for (long image = 0; image < shape.images; image++) {
+  for (int64_t image = 0; image < shape.images; image++) {
     const double *total = total_of(job.sweep, image);
-    for (long c = 0; c < shape.channels; c++) {
+    for (int64_t c = 0; c < shape.channels; c++) {
       sums[image * shape.channels + c] = total[c];
       sums[(shape.images + image) * shape.channels + c] = total[job.sweep.row + c];
     }
   }
 }
 
-INLINE void input_gradient(Job j, long task, int kind) {
+INLINE void input_gradient(Job j, int64_t task, int kind) {
   NormShape s = j.sweep.shape;
   NormLayer l = j.layer;
   Range pixels = pixels_of(j.sweep, task);
-  long image = task / j.sweep.parts;
-  for (long pixel = pixels.begin; pixel < pixels.end; pixel++) {
-    for (long c = 0, left = s.channels; left > 0; c += LANES, left -= LANES) {
+  int64_t image = task / j.sweep.parts;
+  for (int64_t pixel = pixels.begin; pixel < pixels.end; pixel++) {
+    for (int64_t c = 0, left = s.channels; left > 0; c += LANES, left -= LANES) {
       Coefficients k = coefficients_of(l, s, image, c);
       vfloat centred = load_pixel(l.input, pixel, c, left) - k.mean;
       vfloat grad = before_activation(l.activation, kind, normalised(l, k, centred, pixel, c, left),
@@ -193,7 +193,7 @@ INLINE void input_gradient(Job j, long task, int kind) {
 TASK(input_gradient_task, input_gradient)
 
 void KERNEL(norm_input_gradient)(NormLayer layer, Pixels grad_output, const float *corrections,
-                                 Pixels grad_input, NormShape shape, long threads) {
+                                 Pixels grad_input, NormShape shape, int64_t threads) {
   Job job = {sweep_of(shape, NULL, threads), layer, grad_output, corrections, grad_input};
   run_sweep(input_gradient_task, &job, job.sweep);
 }

@@ -9,20 +9,20 @@ typedef struct {
 } Moments;
 
 // Sums x - origin, and its square.
-static void moments_task(const void *args, long task, long thread) {
+static void moments_task(const void *args, int64_t task, int64_t thread) {
   Moments m = *(const Moments *)args;
   Sweep s = m.sweep;
   double *sums = zeroed_sums(s, task);
   const float *origin = m.origins + task / s.parts * s.row;
   Range pixels = pixels_of(s, task);
-  for (long first = pixels.begin; first < pixels.end; first += BLOCK_PIXELS) {
-    long count = min(BLOCK_PIXELS, pixels.end - first);
-    for (long c = 0, left = s.shape.channels; left > 0; c += LANES, left -= LANES) {
+  for (int64_t first = pixels.begin; first < pixels.end; first += BLOCK_PIXELS) {
+    int64_t count = min(BLOCK_PIXELS, pixels.end - first);
+    for (int64_t c = 0, left = s.shape.channels; left > 0; c += LANES, left -= LANES) {
       // Squares are taken around a nearby value, or a large mean would swallow the variance.
       vfloat centre = load_pixel(m.input, first, c, left);
       vfloat linear = {0};
       vfloat quadratic = {0};
-      for (long pixel = first; pixel < first + count; pixel++) {
+      for (int64_t pixel = first; pixel < first + count; pixel++) {
         prefetch_next_block(m.input, pixel, c);
         vfloat centred = load_pixel(m.input, pixel, c, left) - centre;
         linear += centred;
@@ -37,7 +37,7 @@ static void moments_task(const void *args, long task, long thread) {
   }
 }
 
-INLINE void record(double mean, double variance, double count, long c, long channels,
+INLINE void record(double mean, double variance, double count, int64_t c, int64_t channels,
                    float *statistics, RunningStatistics running) {
   statistics[c] = mean;
   statistics[channels + c] = variance;
@@ -50,63 +50,63 @@ INLINE void record(double mean, double variance, double count, long c, long chan
       momentum * variance * count / (count - 1) + (1 - momentum) * running.variance[c];
 }
 
-long KERNEL(norm_statistics_workspace)(NormShape shape, long threads) {
-  long origins = shape.images * round_up(shape.channels, LANES);
+int64_t KERNEL(norm_statistics_workspace)(NormShape shape, int64_t threads) {
+  int64_t origins = shape.images * round_up(shape.channels, LANES);
   return sums_bytes(shape, threads) + origins * sizeof(float);
 }
 
-void KERNEL(norm_statistics)(Pixels input, long group_size, float *statistics,
+void KERNEL(norm_statistics)(Pixels input, int64_t group_size, float *statistics,
                              RunningStatistics running, NormShape shape, void *workspace,
-                             long threads) {
+                             int64_t threads) {
   Sweep s = sweep_of(shape, workspace, threads);
   float *origins = (float *)((char *)workspace + sums_bytes(shape, threads));
   double count = (double)shape.pixels * group_size;
   // The sums are taken around a group's first value, so that equal values have no variance at all.
-  for (long image = 0; image < shape.images; image++) {
+  for (int64_t image = 0; image < shape.images; image++) {
     float *origin = memset(origins + image * s.row, 0, s.row * sizeof(float));
-    for (long first = 0; first < shape.channels; first += group_size) {
+    for (int64_t first = 0; first < shape.channels; first += group_size) {
       float value = load_pixel(input, image * shape.pixels, first, 1)[0];
-      for (long c = first; c < first + group_size; c++) {
+      for (int64_t c = first; c < first + group_size; c++) {
         origin[c] = __builtin_isfinite(value) ? value : 0;
       }
     }
   }
   run_sweep(moments_task, &(Moments){s, input, origins}, s);
-  for (long image = 0; image < shape.images; image++) {
+  for (int64_t image = 0; image < shape.images; image++) {
     const double *sums = total_of(s, image);
     float *own = statistics + image * 2 * shape.channels;
-    for (long first = 0; first < shape.channels; first += group_size) {
+    for (int64_t first = 0; first < shape.channels; first += group_size) {
       double sum = 0;
       double sum_of_squares = 0;
-      for (long c = first; c < first + group_size; c++) {
+      for (int64_t c = first; c < first + group_size; c++) {
         sum += sums[c];
         sum_of_squares += sums[s.row + c];
       }
       double offset = sum / count;
       double mean = origins[image * s.row + first] + offset;
       double variance = sum_of_squares / count - offset * offset;
-      for (long c = first; c < first + group_size; c++) {
+      for (int64_t c = first; c < first + group_size; c++) {
         record(mean, variance < 0 ? 0 : variance, count, c, shape.channels, own, running);
       }
     }
   }
 }
 
-void KERNEL(norm_merge_statistics)(const float *shard_statistics, const long *shard_pixels,
-                                   long shards, float *statistics, RunningStatistics running,
-                                   long channels) {
-  long count = 0;
-  for (long n = 0; n < shards; n++) {
+void KERNEL(norm_merge_statistics)(const float *shard_statistics, const int64_t *shard_pixels,
+                                   int64_t shards, float *statistics, RunningStatistics running,
+                                   int64_t channels) {
+  int64_t count = 0;
+  for (int64_t n = 0; n < shards; n++) {
     count += shard_pixels[n];
   }
-  for (long c = 0; c < channels; c++) {
+  for (int64_t c = 0; c < channels; c++) {
     double mean = 0;
     double variance = 0;
-    for (long n = 0; n < shards; n++) {
+    for (int64_t n = 0; n < shards; n++) {
       mean += (double)shard_statistics[2 * n * channels + c] * shard_pixels[n];
     }
     mean /= count;
-    for (long n = 0; n < shards; n++) {
+    for (int64_t n = 0; n < shards; n++) {
       double offset = shard_statistics[2 * n * channels + c] - mean;
       variance +=
           (shard_statistics[(2 * n + 1) * channels + c] + offset * offset) * shard_pixels[n];

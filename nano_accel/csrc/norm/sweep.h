@@ -13,19 +13,19 @@ enum {
 // Each task has a part of one image, and two sums for each channel.
 typedef struct {
   NormShape shape;
-  long row;  // the channels, padded to whole vectors
-  long parts;
-  long threads;
+  int64_t row;  // the channels, padded to whole vectors
+  int64_t parts;
+  int64_t threads;
   double *sums;  // [images][parts][2][row]
 } Sweep;
 
-INLINE Sweep sweep_of(NormShape s, double *sums, long threads) {
-  long tasks = tasks_for(s.images * s.pixels * s.channels, TASK_SIZE, threads);
-  long parts = min(ceil_div(tasks, s.images), ceil_div(s.pixels, BLOCK_PIXELS));
+INLINE Sweep sweep_of(NormShape s, double *sums, int64_t threads) {
+  int64_t tasks = tasks_for(s.images * s.pixels * s.channels, TASK_SIZE, threads);
+  int64_t parts = min(ceil_div(tasks, s.images), ceil_div(s.pixels, BLOCK_PIXELS));
   return (Sweep){s, round_up(s.channels, LANES), parts, tasks > 1 ? threads : 1, sums};
 }
 
-INLINE long sums_bytes(NormShape shape, long threads) {
+INLINE int64_t sums_bytes(NormShape shape, int64_t threads) {
   Sweep s = sweep_of(shape, NULL, threads);
   return shape.images * s.parts * 2 * s.row * sizeof(double);
 }
@@ -35,22 +35,22 @@ INLINE void run_sweep(TaskBody *body, const void *args, Sweep s) {
 }
 
 // They are counted through all the images.
-INLINE Range pixels_of(Sweep s, long task) {
-  long first = task / s.parts * s.shape.pixels;
+INLINE Range pixels_of(Sweep s, int64_t task) {
+  int64_t first = task / s.parts * s.shape.pixels;
   Range within = split(s.shape.pixels, task % s.parts, s.parts);
   return (Range){first + within.begin, first + within.end};
 }
 
-INLINE double *zeroed_sums(Sweep s, long task) {
+INLINE double *zeroed_sums(Sweep s, int64_t task) {
   return memset(s.sums + task * 2 * s.row, 0, 2 * s.row * sizeof(double));
 }
 
 // Adds up an image's parts, once.
-INLINE const double *total_of(Sweep s, long image) {
+INLINE const double *total_of(Sweep s, int64_t image) {
   double *sums = s.sums + image * s.parts * 2 * s.row;
-  for (long part = 1; part < s.parts; part++) {
+  for (int64_t part = 1; part < s.parts; part++) {
 #pragma omp simd
-    for (long c = 0; c < 2 * s.row; c++) {
+    for (int64_t c = 0; c < 2 * s.row; c++) {
       sums[c] += sums[part * 2 * s.row + c];
     }
   }
@@ -58,15 +58,15 @@ INLINE const double *total_of(Sweep s, long image) {
 }
 
 // The channels from `c` on, of which there are `count`.
-INLINE vfloat load_pixel(Pixels p, long pixel, long c, long count) {
+INLINE vfloat load_pixel(Pixels p, int64_t pixel, int64_t c, int64_t count) {
   return load_partial(p.data, pixel * p.stride + c, count, p.bf16);
 }
 
-INLINE void store_pixel(Pixels p, long pixel, long c, long count, vfloat values) {
+INLINE void store_pixel(Pixels p, int64_t pixel, int64_t c, int64_t count, vfloat values) {
   store_partial((void *)p.data, pixel * p.stride + c, values, count, p.bf16);
 }
 
 // For a sweep that goes down a block's pixels, which the CPU would not foresee.
-INLINE void prefetch_next_block(Pixels p, long pixel, long c) {
+INLINE void prefetch_next_block(Pixels p, int64_t pixel, int64_t c) {
   __builtin_prefetch(element(p.data, (pixel + BLOCK_PIXELS) * p.stride + c, p.bf16));
 }

@@ -19,7 +19,7 @@ enum {
   FEWEST_BLOCKS = 4,        // in each part of a tensor, or else the tasks take turns to begin
 };
 
-long KERNEL(adam_block_size)(void) {
+int64_t KERNEL(adam_block_size)(void) {
   return BLOCK;
 }
 
@@ -51,7 +51,7 @@ INLINE Coefficients coefficients(AdamOptions o, double step) {
 }
 
 // The lanes that are not `kept` become 0.
-INLINE void update_lanes(StepTensors t, Coefficients c, long index, long count, vint kept) {
+INLINE void update_lanes(StepTensors t, Coefficients c, int64_t index, int64_t count, vint kept) {
   vfloat param = load_partial(t.param, index, count, false);
   vfloat grad = load_partial(t.grad, index, count, false);
   vfloat exp_avg = load_partial(t.exp_avg, index, count, false);
@@ -72,21 +72,21 @@ INLINE void update_lanes(StepTensors t, Coefficients c, long index, long count, 
   store_partial(t.exp_avg_sq, index, (vfloat)((vint)exp_avg_sq & kept), count, false);
 }
 
-INLINE void update(StepTensors t, Coefficients c, long index, long count) {
+INLINE void update(StepTensors t, Coefficients c, int64_t index, int64_t count) {
   update_lanes(t, c, index, count, ~(vint){0});
 }
 
-INLINE void update_block(StepTensors t, Coefficients c, long start) {
+INLINE void update_block(StepTensors t, Coefficients c, int64_t start) {
   UNROLL
   for (int i = 0; i < BLOCK; i += LANES) {
     update(t, c, start + i, LANES);
   }
 }
 
-INLINE bool is_idle(StepTensors t, long start) {
+INLINE bool is_idle(StepTensors t, int64_t start) {
   vuint all = {0};
   UNROLL
-  for (long i = start; i < start + BLOCK; i += LANES) {
+  for (int64_t i = start; i < start + BLOCK; i += LANES) {
     all |= (vuint)load_f32(t.grad + i) | (vuint)load_f32(t.exp_avg + i) |
            (vuint)load_f32(t.exp_avg_sq + i);
   }
@@ -101,19 +101,19 @@ INLINE void prefetch_block(const float *block) {
 }
 
 // This and `step_block` give whether the parameter has changed.
-INLINE bool decay_block(StepTensors t, Coefficients c, long start) {
+INLINE bool decay_block(StepTensors t, Coefficients c, int64_t start) {
   if (c.decay_factor == 1) {
     return false;
   }
-  for (long i = start; i < start + BLOCK; i += LANES) {
+  for (int64_t i = start; i < start + BLOCK; i += LANES) {
     store_f32(t.param + i, load_f32(t.param + i) * c.decay_factor);
   }
   return true;
 }
 
-INLINE bool step_block(StepTensors t, Coefficients c, long start) {
+INLINE bool step_block(StepTensors t, Coefficients c, int64_t start) {
   if (start + BLOCK > t.count) {
-    for (long i = start; i < t.count; i += LANES) {
+    for (int64_t i = start; i < t.count; i += LANES) {
       update(t, c, i, t.count - i);
     }
     return true;
@@ -121,7 +121,7 @@ INLINE bool step_block(StepTensors t, Coefficients c, long start) {
   prefetch_block(t.grad + start + PREFETCH_DISTANCE);
   prefetch_block(t.exp_avg + start + PREFETCH_DISTANCE);
   prefetch_block(t.exp_avg_sq + start + PREFETCH_DISTANCE);
-  long nearer = start + PREFETCH_DISTANCE / 2;
+  int64_t nearer = start + PREFETCH_DISTANCE / 2;
   if (nearer < t.count && t.exp_avg_sq[nearer]) {
     prefetch_block(t.param + nearer);
   }
@@ -132,8 +132,8 @@ INLINE bool step_block(StepTensors t, Coefficients c, long start) {
   return true;
 }
 
-INLINE void step_flagged_block(StepTensors t, Coefficients c, long start) {
-  long later = start + 2 * PREFETCH_DISTANCE;
+INLINE void step_flagged_block(StepTensors t, Coefficients c, int64_t start) {
+  int64_t later = start + 2 * PREFETCH_DISTANCE;
   if (later < t.count && !t.idle_flags[later / BLOCK]) {
     prefetch_block(t.grad + later);
     prefetch_block(t.param + later);
@@ -149,24 +149,24 @@ INLINE void step_flagged_block(StepTensors t, Coefficients c, long start) {
   }
 }
 
-INLINE void update_kept(StepTensors t, Coefficients c, long index, long count) {
+INLINE void update_kept(StepTensors t, Coefficients c, int64_t index, int64_t count) {
   update_lanes(t, c, index, count, load_bytes(t.mask + index, count) > 0);
 }
 
 // It first lists the vectors that need a step, since a branch on each would be mispredicted. One
 // whose pruned values are not zero is among them.
-INLINE void step_masked_block(StepTensors t, Coefficients c, long start) {
+INLINE void step_masked_block(StepTensors t, Coefficients c, int64_t start) {
   int listed[MASKED_BLOCK / LANES];
-  long count = 0;
+  int64_t count = 0;
   for (int line = 0; line < MASKED_BLOCK; line += LINE_FLOATS) {
-    long ahead = start + line + PREFETCH_DISTANCE;
+    int64_t ahead = start + line + PREFETCH_DISTANCE;
     __builtin_prefetch(t.grad + ahead);
     __builtin_prefetch(t.param + ahead);
     __builtin_prefetch(t.exp_avg + ahead);
     __builtin_prefetch(t.exp_avg_sq + ahead);
     UNROLL
     for (int part = 0; part < LINE_FLOATS; part += LANES) {
-      long i = start + line + part;
+      int64_t i = start + line + part;
       vuint all = (vuint)load_bytes(t.mask + i, LANES) | (vuint)load_f32(t.param + i) |
                   (vuint)load_f32(t.exp_avg + i) | (vuint)load_f32(t.exp_avg_sq + i);
       listed[count] = line + part;
@@ -177,13 +177,13 @@ INLINE void step_masked_block(StepTensors t, Coefficients c, long start) {
 #endif
     }
   }
-  for (long n = 0; n < count; n++) {
+  for (int64_t n = 0; n < count; n++) {
     update_kept(t, c, start + listed[n], LANES);
   }
 }
 
 NOINLINE void step_masked(StepTensors t, Coefficients c, Range own) {
-  long start = own.begin;
+  int64_t start = own.begin;
   for (; start + MASKED_BLOCK <= own.end; start += MASKED_BLOCK) {
     step_masked_block(t, c, start);
   }
@@ -194,25 +194,25 @@ NOINLINE void step_masked(StepTensors t, Coefficients c, Range own) {
 
 typedef struct {
   const StepTensors *tensors;
-  long count;
+  int64_t count;
   AdamOptions options;
-  long parts;  // of each tensor
+  int64_t parts;  // of each tensor
 } Step;
 
 // The blocks that are left over go to the tasks from `*next` on, so that small tensors even out.
-INLINE Range dealt_part(long count, long task, long parts, long *next) {
-  long each = ceil_div(count, BLOCK) / parts;
-  long over = ceil_div(count, BLOCK) % parts;
-  long place = (task + parts - *next) % parts;
-  long first = place * each + min(place, over);
+INLINE Range dealt_part(int64_t count, int64_t task, int64_t parts, int64_t *next) {
+  int64_t each = ceil_div(count, BLOCK) / parts;
+  int64_t over = ceil_div(count, BLOCK) % parts;
+  int64_t place = (task + parts - *next) % parts;
+  int64_t first = place * each + min(place, over);
   *next = (*next + over) % parts;
   return (Range){min(count, first * BLOCK), min(count, (first + each + (place < over)) * BLOCK)};
 }
 
-static void step_task(const void *args, long task, long thread) {
+static void step_task(const void *args, int64_t task, int64_t thread) {
   const Step *step = args;
-  long dealt = 0;
-  for (long n = 0; n < step->count; n++) {
+  int64_t dealt = 0;
+  for (int64_t n = 0; n < step->count; n++) {
     StepTensors t = step->tensors[n];
     bool is_small = t.count < FEWEST_BLOCKS * BLOCK * step->parts;
     Range own = is_small ? dealt_part(t.count, task, step->parts, &dealt)
@@ -225,7 +225,7 @@ static void step_task(const void *args, long task, long thread) {
       step_masked(t, c, own);
       continue;
     }
-    for (long start = own.begin; start < own.end; start += BLOCK) {
+    for (int64_t start = own.begin; start < own.end; start += BLOCK) {
       if (t.idle_flags && start + BLOCK <= t.count) {
         step_flagged_block(t, c, start);
       } else {
@@ -235,14 +235,15 @@ static void step_task(const void *args, long task, long thread) {
   }
 }
 
-void KERNEL(adam_step)(const StepTensors *tensors, long count, AdamOptions options, long threads) {
-  long values = 0;
-  for (long n = 0; n < count; n++) {
+void KERNEL(adam_step)(const StepTensors *tensors, int64_t count, AdamOptions options,
+                       int64_t threads) {
+  int64_t values = 0;
+  for (int64_t n = 0; n < count; n++) {
     *tensors[n].step += 1;
     values += tensors[n].count;
   }
-  long turns = max(1, min(TASKS_PER_THREAD, values / TASK_SIZE / threads));
-  long tasks = values < FEWEST_VALUES ? 1 : turns * threads;
+  int64_t turns = max(1, min(TASKS_PER_THREAD, values / TASK_SIZE / threads));
+  int64_t tasks = values < FEWEST_VALUES ? 1 : turns * threads;
   parallel_tasks(step_task, &(Step){tensors, count, options, tasks}, tasks,
                  tasks > 1 ? threads : 1);
 }
@@ -251,40 +252,40 @@ void KERNEL(adam_step)(const StepTensors *tensors, long count, AdamOptions optio
 typedef struct {
   float *blocks;
   BlockIndex *indices;
-  long capacity;
+  int64_t capacity;
 } Message;
 
-INLINE Message message_in(const void *buffer, long bytes) {
-  long capacity = bytes / (BLOCK * sizeof(float) + sizeof(BlockIndex));
+INLINE Message message_in(const void *buffer, int64_t bytes) {
+  int64_t capacity = bytes / (BLOCK * sizeof(float) + sizeof(BlockIndex));
   float *blocks = (float *)buffer;
   return (Message){blocks, (BlockIndex *)(blocks + capacity * BLOCK), capacity};
 }
 
 typedef struct {
   Step step;
-  long rank;
-  long world_size;
+  int64_t rank;
+  int64_t world_size;
   BlockIndex *progress;
   Message message;
 } ShardedStep;
 
-static void step_shard_thread(const void *args, long thread) {
+static void step_shard_thread(const void *args, int64_t thread) {
   ShardedStep s = *(const ShardedStep *)args;
-  long threads = s.step.parts;
+  int64_t threads = s.step.parts;
   Range unused = split(s.message.capacity, thread, threads);
   BlockIndex next = s.progress[thread];
   for (; next.tensor < s.step.count; next = (BlockIndex){next.tensor + 1, 0}) {
     StepTensors t = s.step.tensors[next.tensor];
     Coefficients c = coefficients(s.step.options, *t.step);
     Range own = split_aligned(t.count, BLOCK, s.rank * threads + thread, s.world_size * threads);
-    long start = max(own.begin, (long)next.block * BLOCK);
+    int64_t start = max(own.begin, (int64_t)next.block * BLOCK);
     for (; start < own.end && length(unused) > 0; start += BLOCK) {
       if (!step_block(t, c, start)) {
         continue;
       }
       float *block = s.message.blocks + unused.begin * BLOCK;
       UNROLL
-      for (long i = 0; i < BLOCK; i += LANES) {
+      for (int64_t i = 0; i < BLOCK; i += LANES) {
         store_f32(block + i, load_partial(t.param, start + i, t.count - start - i, false));
       }
       s.message.indices[unused.begin] = (BlockIndex){next.tensor, start / BLOCK};
@@ -299,9 +300,9 @@ static void step_shard_thread(const void *args, long thread) {
   s.progress[thread] = next;
 }
 
-void KERNEL(adam_step_shard)(const StepTensors *tensors, long count, AdamOptions options, long rank,
-                             long world_size, BlockIndex *progress, void *message,
-                             long message_bytes, long threads) {
+void KERNEL(adam_step_shard)(const StepTensors *tensors, int64_t count, AdamOptions options,
+                             int64_t rank, int64_t world_size, BlockIndex *progress, void *message,
+                             int64_t message_bytes, int64_t threads) {
   ShardedStep s = {{tensors, count, options, threads},
                    rank,
                    world_size,
@@ -313,37 +314,37 @@ void KERNEL(adam_step_shard)(const StepTensors *tensors, long count, AdamOptions
 typedef struct {
   const StepTensors *tensors;
   Message message;
-  long threads;
+  int64_t threads;
 } Receive;
 
-static void receive_thread(const void *args, long thread) {
+static void receive_thread(const void *args, int64_t thread) {
   Receive r = *(const Receive *)args;
   Range own = split(r.message.capacity, thread, r.threads);
-  for (long n = own.begin; n < own.end; n++) {
+  for (int64_t n = own.begin; n < own.end; n++) {
     BlockIndex index = r.message.indices[n];
     BlockIndex later = r.message.indices[min(n + 8, r.message.capacity - 1)];
     if (index.tensor < 0) {
       continue;
     }
     if (later.tensor >= 0) {
-      float *block = r.tensors[later.tensor].param + (long)later.block * BLOCK;
+      float *block = r.tensors[later.tensor].param + (int64_t)later.block * BLOCK;
       UNROLL
       for (int i = 0; i < BLOCK; i += LINE_FLOATS) {
         __builtin_prefetch(block + i, 1);
       }
     }
     StepTensors t = r.tensors[index.tensor];
-    long start = (long)index.block * BLOCK;
+    int64_t start = (int64_t)index.block * BLOCK;
     UNROLL
-    for (long i = 0; i < BLOCK; i += LANES) {
+    for (int64_t i = 0; i < BLOCK; i += LANES) {
       store_partial(t.param, start + i, load_f32(r.message.blocks + n * BLOCK + i),
                     t.count - start - i, false);
     }
   }
 }
 
-void KERNEL(adam_receive_shard)(const StepTensors *tensors, const void *message, long message_bytes,
-                                long threads) {
+void KERNEL(adam_receive_shard)(const StepTensors *tensors, const void *message,
+                                int64_t message_bytes, int64_t threads) {
   parallel_threads(receive_thread, &(Receive){tensors, message_in(message, message_bytes), threads},
                    threads);
 }

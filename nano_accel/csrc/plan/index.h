@@ -6,13 +6,13 @@
 
 // False at an index that is out of range.
 INLINE bool index_row(const IndexNode *node, const int64_t *index, float *walked, float *picked) {
-  long columns = node->sizes[3];
-  long index_step = node->strides[0][3];
-  long walked_step = node->strides[1][3];
-  long picked_step = node->strides[2][3];
-  long run = index_step == 0 && walked_step == 1 && picked_step == 1 ? columns : 1;
-  for (long j = 0; j < columns; j += run) {
-    long place = index[j * index_step];
+  int64_t columns = node->sizes[3];
+  int64_t index_step = node->strides[0][3];
+  int64_t walked_step = node->strides[1][3];
+  int64_t picked_step = node->strides[2][3];
+  int64_t run = index_step == 0 && walked_step == 1 && picked_step == 1 ? columns : 1;
+  for (int64_t j = 0; j < columns; j += run) {
+    int64_t place = index[j * index_step];
     float *own = walked + j * walked_step;
     if (place == node->ignored) {
       memset(own, 0, node->is_scatter ? 0 : run * sizeof(float));
@@ -27,7 +27,7 @@ INLINE bool index_row(const IndexNode *node, const int64_t *index, float *walked
       node->is_scatter ? (*other += *own) : (*own = *other);
       continue;
     }
-    for (long n = 0; n < run; n += LANES) {
+    for (int64_t n = 0; n < run; n += LANES) {
       vfloat values = load_partial(other, n, run - n, false);
       if (node->is_scatter) {
         store_partial(other, n, values + load_partial(own, n, run - n, false), run - n, false);
@@ -40,10 +40,10 @@ INLINE bool index_row(const IndexNode *node, const int64_t *index, float *walked
 }
 
 INLINE bool run_index(const IndexNode *node, const int64_t *index, float *walked, float *picked) {
-  for (long a = 0; a < node->sizes[0]; a++) {
-    for (long b = 0; b < node->sizes[1]; b++) {
-      for (long c = 0; c < node->sizes[2]; c++) {
-        long at[3];
+  for (int64_t a = 0; a < node->sizes[0]; a++) {
+    for (int64_t b = 0; b < node->sizes[1]; b++) {
+      for (int64_t c = 0; c < node->sizes[2]; c++) {
+        int64_t at[3];
         UNROLL
         for (int n = 0; n < 3; n++) {
           at[n] = a * node->strides[n][0] + b * node->strides[n][1] + c * node->strides[n][2];

@@ -15,7 +15,7 @@ INLINE ProgramCall call_of(const ProgramNode *node, void *const *addresses) {
 }
 
 INLINE Products products_of(const ProductNode *node, void *const *addresses, bool has_addend) {
-  const long (*strides)[3] = node->strides;
+  const int64_t (*strides)[3] = node->strides;
   return (Products){
       .a = {addresses[0], strides[0][1], strides[0][2]},
       .b = {addresses[1], strides[1][1], strides[1][2]},
@@ -27,8 +27,8 @@ INLINE Products products_of(const ProductNode *node, void *const *addresses, boo
   };
 }
 
-long KERNEL(segment_scratch)(const PlanNode *nodes, long count) {
-  long bytes = 0;
+int64_t KERNEL(segment_scratch)(const PlanNode *nodes, int64_t count) {
+  int64_t bytes = 0;
   for (const PlanNode *node = nodes; node < nodes + count; node++) {
     if (node->kind == PROGRAM) {
       bytes = max(bytes, KERNEL(run_program_workspace)(call_of(node->own, 0), node->threads));
@@ -39,10 +39,10 @@ long KERNEL(segment_scratch)(const PlanNode *nodes, long count) {
   return bytes;
 }
 
-long KERNEL(run_segment)(const Segment *segment) {
+int64_t KERNEL(run_segment)(const Segment *segment) {
   for (const PlanNode *node = segment->nodes; node < segment->nodes + segment->count; node++) {
     void *addresses[node->place_count];
-    for (long n = 0; n < node->place_count; n++) {
+    for (int64_t n = 0; n < node->place_count; n++) {
       addresses[n] = (char *)segment->buffers[node->places[n].buffer] + node->places[n].offset;
     }
     if (node->kind == PROGRAM) {

@@ -10,17 +10,17 @@ enum {
 // Defines a function that masks one block, and gives whether it had to write.
 // clang-format off
 #define DEFINE_MASK_BLOCK(name, Word)                               \
-  INLINE bool name(Word *values, const uint8_t *mask, long count) { \
+  INLINE bool name(Word *values, const uint8_t *mask, int64_t count) { \
     Word stray = 0;                                                 \
     _Pragma("omp simd reduction(|:stray)")                          \
-    for (long i = 0; i < count; i++) {                              \
+    for (int64_t i = 0; i < count; i++) {                              \
       stray |= values[i] & ((Word)(mask[i] != 0) - 1);              \
     }                                                               \
     if (!stray) {                                                   \
       return false;                                                 \
     }                                                               \
     _Pragma("omp simd")                                             \
-    for (long i = 0; i < count; i++) {                              \
+    for (int64_t i = 0; i < count; i++) {                              \
       values[i] &= -(Word)(mask[i] != 0);                           \
     }                                                               \
     return true;                                                    \
@@ -34,19 +34,19 @@ DEFINE_MASK_BLOCK(mask_block_64, uint64_t)
 typedef struct {
   char *values;
   const uint8_t *mask;
-  long count;
-  long item_size;
+  int64_t count;
+  int64_t item_size;
   bool *changed;
-  long threads;
+  int64_t threads;
 } ApplyMask;
 
-static void mask_thread(const void *args, long thread) {
+static void mask_thread(const void *args, int64_t thread) {
   ApplyMask a = *(const ApplyMask *)args;
   Range own = split_aligned(a.count, BLOCK, thread, a.threads);
   bool changed = false;
-  for (long start = own.begin; start < own.end; start += BLOCK) {
+  for (int64_t start = own.begin; start < own.end; start += BLOCK) {
     void *block = a.values + start * a.item_size;
-    long size = min(BLOCK, own.end - start);
+    int64_t size = min(BLOCK, own.end - start);
     if (a.item_size == 2) {
       changed |= mask_block_16(block, a.mask + start, size);
     } else if (a.item_size == 4) {
@@ -60,8 +60,8 @@ static void mask_thread(const void *args, long thread) {
   }
 }
 
-bool KERNEL(apply_mask)(void *values, const uint8_t *mask, long count, long item_size,
-                        long threads) {
+bool KERNEL(apply_mask)(void *values, const uint8_t *mask, int64_t count, int64_t item_size,
+                        int64_t threads) {
   bool changed = false;
   ApplyMask a = {values, mask, count, item_size, &changed, count > SMALLEST_PARALLEL ? threads : 1};
   parallel_threads(mask_thread, &a, a.threads);

@@ -22,9 +22,9 @@ INLINE uint32_t twist_word(uint32_t own, uint32_t next, uint32_t far) {
 }
 
 // Appends `count` words to the state that `stream` begins with.
-static void twist(uint32_t *stream, long count) {
+static void twist(uint32_t *stream, int64_t count) {
 #pragma omp simd safelen(64)
-  for (long i = 0; i < count; i++) {
+  for (int64_t i = 0; i < count; i++) {
     stream[i + N] = twist_word(stream[i], stream[i + 1], stream[i + M]);
   }
 }
@@ -36,31 +36,31 @@ INLINE uint32_t temper(uint32_t y) {
   return y ^ y >> 18;
 }
 
-INLINE uint8_t is_below(uint32_t first, uint32_t second, long threshold) {
-  return ((long)(temper(first) & 0x1fffff) << 32 | temper(second)) < threshold;
+INLINE uint8_t is_below(uint32_t first, uint32_t second, int64_t threshold) {
+  return ((int64_t)(temper(first) & 0x1fffff) << 32 | temper(second)) < threshold;
 }
 
 // From pairs of words. The first of a pair nearly always decides.
-static void draw(const uint32_t *words, long count, long threshold, uint8_t *mask) {
+static void draw(const uint32_t *words, int64_t count, int64_t threshold, uint8_t *mask) {
   int32_t high = threshold >> 32;
   int32_t ties = 0;
 #pragma omp simd reduction(| : ties)
-  for (long i = 0; i < count; i++) {
+  for (int64_t i = 0; i < count; i++) {
     int32_t first = temper(words[2 * i]) & 0x1fffff;
     mask[i] = first < high;
     ties |= first == high;
   }
-  for (long i = 0; ties && i < count; i++) {
+  for (int64_t i = 0; ties && i < count; i++) {
     mask[i] = is_below(words[2 * i], words[2 * i + 1], threshold);
   }
 }
 
-void KERNEL(bernoulli)(void *generator_state, uint8_t *mask, long count, long threshold) {
+void KERNEL(bernoulli)(void *generator_state, uint8_t *mask, int64_t count, int64_t threshold) {
   Mt19937 *state = generator_state;
   // Several states in a row, so that the loops are long and a pair may lie across two.
   uint32_t stream[(STATES + 1) * N];
-  long next = N - (state->left - 1);
-  long end = N;
+  int64_t next = N - (state->left - 1);
+  int64_t end = N;
   for (int i = 0; i < N; i++) {
     stream[i] = state->words[i];
   }
@@ -69,7 +69,7 @@ void KERNEL(bernoulli)(void *generator_state, uint8_t *mask, long count, long th
     next -= end - N;
     end = N + min(STATES, ceil_div(max(0, next + 2 * count - N), N)) * N;
     twist(stream, end - N);
-    long samples = min(count, (end - next) / 2);
+    int64_t samples = min(count, (end - next) / 2);
     draw(stream + next, samples, threshold, mask);
     next += 2 * samples;
     mask += samples;

@@ -13,8 +13,8 @@ typedef uint32_t Word __attribute__((aligned(1), may_alias));
 
 typedef struct {
   const char *data;
-  long blocks;
-  long tasks;
+  int64_t blocks;
+  int64_t tasks;
   uint64_t *total;
   uint32_t keys[BLOCK_WORDS];
 } Checksum;
@@ -27,29 +27,29 @@ INLINE uint64_t mix(uint64_t x) {
   return x ^ x >> 32;
 }
 
-INLINE uint64_t block_sum(const Word *words, const uint32_t *keys, long position) {
+INLINE uint64_t block_sum(const Word *words, const uint32_t *keys, int64_t position) {
   uint64_t sum = 0;
-  for (long i = 0; i < BLOCK_WORDS; i++) {
+  for (int64_t i = 0; i < BLOCK_WORDS; i++) {
     sum += (uint64_t)words[i] * keys[i];
   }
   return mix(sum + mix(position + 1));
 }
 
-static void sum_task(const void *args, long task, long thread) {
+static void sum_task(const void *args, int64_t task, int64_t thread) {
   const Checksum *c = args;
   Range blocks = split(c->blocks, task, c->tasks);
   uint64_t sum = 0;
-  for (long n = blocks.begin; n < blocks.end; n++) {
+  for (int64_t n = blocks.begin; n < blocks.end; n++) {
     sum += block_sum((const Word *)(c->data + n * BLOCK_BYTES), c->keys, n);
   }
   __atomic_fetch_add(c->total, sum, __ATOMIC_RELAXED);
 }
 
-long KERNEL(checksum)(const void *data, long bytes, long threads) {
-  long blocks = bytes / BLOCK_BYTES;
+int64_t KERNEL(checksum)(const void *data, int64_t bytes, int64_t threads) {
+  int64_t blocks = bytes / BLOCK_BYTES;
   uint64_t total = 0;
   Checksum c = {data, blocks, tasks_for(blocks, TASK_BLOCKS, threads), &total};
-  for (long i = 0; i < BLOCK_WORDS; i++) {
+  for (int64_t i = 0; i < BLOCK_WORDS; i++) {
     c.keys[i] = mix(i + 1) | 1;
   }
   parallel_tasks(sum_task, &c, c.tasks, threads);

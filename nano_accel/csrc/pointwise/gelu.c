@@ -11,14 +11,14 @@ typedef struct {
   const void *input;
   const void *grad_output;  // null in the forward pass
   void *result;
-  long count;
+  int64_t count;
   bool bf16;
 } Gelu;
 
-static void gelu_task(const void *args, long task, long thread) {
+static void gelu_task(const void *args, int64_t task, int64_t thread) {
   Gelu g = *(const Gelu *)args;
-  long end = min(g.count, (task + 1) * TASK_SIZE);
-  for (long i = task * TASK_SIZE; i < end; i += LANES) {
+  int64_t end = min(g.count, (task + 1) * TASK_SIZE);
+  for (int64_t i = task * TASK_SIZE; i < end; i += LANES) {
     vfloat x = load(g.input, i, g.bf16);
     if (g.grad_output) {
       store(g.result, i, load(g.grad_output, i, g.bf16) * vgelu_derivative(x), g.bf16);
@@ -28,8 +28,8 @@ static void gelu_task(const void *args, long task, long thread) {
   }
 }
 
-void KERNEL(gelu)(const void *input, const void *grad_output, void *result, long count, bool bf16,
-                  long threads) {
+void KERNEL(gelu)(const void *input, const void *grad_output, void *result, int64_t count,
+                  bool bf16, int64_t threads) {
   Gelu g = {input, grad_output, result, count, bf16};
   parallel_tasks(gelu_task, &g, ceil_div(count, TASK_SIZE), threads);
 }

@@ -69,9 +69,9 @@ enum {
   POINTWISE(AS_NUMBER) OTHERS(AS_NUMBER) OPERATIONS
 };
 
-long KERNEL(program_operation)(const char *name) {
+int64_t KERNEL(program_operation)(const char *name) {
   static const char *const names[] = {POINTWISE(AS_TEXT) OTHERS(AS_TEXT)};
-  for (long operation = 0; operation < OPERATIONS; operation++) {
+  for (int64_t operation = 0; operation < OPERATIONS; operation++) {
     if (strcmp(name, names[operation]) == 0) {
       return operation;
     }
@@ -83,22 +83,22 @@ long KERNEL(program_operation)(const char *name) {
 // value that repeats along its row fills one vector.
 typedef struct {
   float *data;
-  long row_stride;
-  long step;  // LANES or 0
+  int64_t row_stride;
+  int64_t step;  // LANES or 0
 } Register;
 
 typedef struct {
   const Instruction *code;
-  long length;
-  long stores;
+  int64_t length;
+  int64_t stores;
   Space space;
   const Operand *operands;
   void *const *addresses;
-  long rows;
-  long tasks;
-  long column_parts;
-  const long *cuts;  // of the rows, if some are skipped
-  long register_floats;
+  int64_t rows;
+  int64_t tasks;
+  int64_t column_parts;
+  const int64_t *cuts;  // of the rows, if some are skipped
+  int64_t register_floats;
   float *registers;  // [threads][registers][register_floats]
   double *sums;      // [tasks][sums, padded], so that it doesn't matter who runs a task
 } Program;
@@ -106,19 +106,19 @@ typedef struct {
 // Neighbours in the last dimension of rows, and some of their columns.
 typedef struct {
   const Program *program;
-  long position[DIMENSIONS];
-  long rows;
-  long column;
-  long columns;
-  long width;  // the columns, padded to whole vectors
+  int64_t position[DIMENSIONS];
+  int64_t rows;
+  int64_t column;
+  int64_t columns;
+  int64_t width;  // the columns, padded to whole vectors
   Register *registers;
   float *storage;
   double *sums;
-  long prefetched;  // operands
+  int64_t prefetched;  // operands
 } Tile;
 
-INLINE long offset_in(const Tile *t, const Operand *o) {
-  long offset = t->column * o->column_stride;
+INLINE int64_t offset_in(const Tile *t, const Operand *o) {
+  int64_t offset = t->column * o->column_stride;
   UNROLL
   for (int d = 0; d < DIMENSIONS; d++) {
     offset += t->position[d] * o->strides[d];
@@ -136,42 +136,44 @@ INLINE bool is_direct(const Tile *t, const Operand *o) {
 
 // Whether a row's last vector ends before the next row does. No result depends on its other lanes.
 INLINE bool may_read_on(const Tile *t, const Operand *o) {
-  long rows_left = t->program->space.sizes[DIMENSIONS - 1] - t->position[DIMENSIONS - 1] - t->rows;
+  int64_t rows_left =
+      t->program->space.sizes[DIMENSIONS - 1] - t->position[DIMENSIONS - 1] - t->rows;
   return has_float_rows(o) && rows_left * o->strides[DIMENSIONS - 1] >= t->width - t->columns;
 }
 
-INLINE Register in_memory(const Tile *t, long operand) {
+INLINE Register in_memory(const Tile *t, int64_t operand) {
   const Operand *o = t->program->operands + operand;
   float *data = (float *)t->program->addresses[operand] + offset_in(t, o);
   return (Register){data, o->strides[DIMENSIONS - 1], LANES};
 }
 
-INLINE Register in_storage(const Tile *t, long index, bool varies_by_row, bool varies_by_column) {
-  long width = varies_by_column ? t->width : LANES;
+INLINE Register in_storage(const Tile *t, int64_t index, bool varies_by_row,
+                           bool varies_by_column) {
+  int64_t width = varies_by_column ? t->width : LANES;
   return (Register){t->storage + index * t->program->register_floats, varies_by_row ? width : 0,
                     varies_by_column ? LANES : 0};
 }
 
-INLINE long rows_of(const Tile *t, Register r) {
+INLINE int64_t rows_of(const Tile *t, Register r) {
   return r.row_stride ? t->rows : 1;
 }
 
-INLINE vfloat vector_at(Register r, long row, long column) {
+INLINE vfloat vector_at(Register r, int64_t row, int64_t column) {
   return load_f32(r.data + row * r.row_stride + (r.step ? column : 0));
 }
 
-INLINE float value_at(Register r, long row, long column) {
+INLINE float value_at(Register r, int64_t row, int64_t column) {
   return r.data[row * r.row_stride + (r.step ? column : 0)];
 }
 
-INLINE vfloat load_items(const void *from, long index, long count, long item_bytes) {
+INLINE vfloat load_items(const void *from, int64_t index, int64_t count, int64_t item_bytes) {
   if (item_bytes == 1) {
     return CONVERT(load_bytes((const uint8_t *)from + index, count), vfloat);
   }
   return load_partial(from, index, count, item_bytes == 2);
 }
 
-INLINE float load_item(const void *from, long index, long item_bytes) {
+INLINE float load_item(const void *from, int64_t index, int64_t item_bytes) {
   if (item_bytes == 2) {
     return from_bf16((vushort){((const uint16_t *)from)[index]})[0];
   }
@@ -180,22 +182,22 @@ INLINE float load_item(const void *from, long index, long item_bytes) {
 
 // `item_bytes` is a constant.
 INLINE void load_rows(const Tile *t, const char *from, const Operand *o, Register r,
-                      long item_bytes) {
-  long stride = o->column_stride;
-  long count = t->columns;
-  long row_bytes = o->strides[DIMENSIONS - 1] * item_bytes;
-  long ahead = row_bytes ? t->rows * row_bytes : count * item_bytes;
-  for (long i = rows_of(t, r); i; i--, from += row_bytes, r.data += r.row_stride) {
+                      int64_t item_bytes) {
+  int64_t stride = o->column_stride;
+  int64_t count = t->columns;
+  int64_t row_bytes = o->strides[DIMENSIONS - 1] * item_bytes;
+  int64_t ahead = row_bytes ? t->rows * row_bytes : count * item_bytes;
+  for (int64_t i = rows_of(t, r); i; i--, from += row_bytes, r.data += r.row_stride) {
     if (stride == 0) {
       store_f32(r.data, splat(load_item(from, 0, item_bytes)));
     } else if (stride == 1) {
-      for (long j = 0; j < count; j += LANES) {
+      for (int64_t j = 0; j < count; j += LANES) {
         __builtin_prefetch(from + ahead + j * item_bytes, 0, 2);
         store_f32(r.data + j, load_items(from, j, count - j, item_bytes));
       }
     } else {
       store_f32(r.data + (count - 1) / LANES * LANES, (vfloat){0});
-      for (long j = 0; j < count; j++) {
+      for (int64_t j = 0; j < count; j++) {
         r.data[j] = load_item(from, j * stride, item_bytes);
       }
     }
@@ -206,13 +208,13 @@ INLINE void load_rows(const Tile *t, const char *from, const Operand *o, Registe
 static void load_transposed(const Tile *t, const void *from, const Operand *o, Register to) {
   float columns[LANES * LANES];
   float rows[LANES * LANES];
-  for (long top = 0; top < t->rows; top += LANES) {
-    long height = min(LANES, t->rows - top);
+  for (int64_t top = 0; top < t->rows; top += LANES) {
+    int64_t height = min(LANES, t->rows - top);
     // A whole vector of bytes is read faster than a part of one.
-    long readable = t->program->space.sizes[DIMENSIONS - 1] - t->position[DIMENSIONS - 1] - top;
-    for (long left = 0; left < t->columns; left += LANES) {
-      for (long j = 0; j < LANES; j++) {
-        long index = top + (left + j) * o->column_stride;
+    int64_t readable = t->program->space.sizes[DIMENSIONS - 1] - t->position[DIMENSIONS - 1] - top;
+    for (int64_t left = 0; left < t->columns; left += LANES) {
+      for (int64_t j = 0; j < LANES; j++) {
+        int64_t index = top + (left + j) * o->column_stride;
         vfloat column = {0};
         if (left + j < t->columns) {
           column = load_items(from, index, o->item_bytes == 1 ? readable : height, o->item_bytes);
@@ -220,7 +222,7 @@ static void load_transposed(const Tile *t, const void *from, const Operand *o, R
         store_f32(columns + j * LANES, column);
       }
       transpose_square(columns, LANES, rows, LANES);
-      for (long i = 0; i < height; i++) {
+      for (int64_t i = 0; i < height; i++) {
         store_f32(to.data + (top + i) * to.row_stride + left, load_f32(rows + i * LANES));
       }
     }
@@ -232,7 +234,7 @@ static Register load_operand(const Tile *t, Instruction in) {
   if (is_direct(t, o) || may_read_on(t, o)) {
     return in_memory(t, in.memory);
   }
-  long row_stride = o->strides[DIMENSIONS - 1];
+  int64_t row_stride = o->strides[DIMENSIONS - 1];
   const char *first = (char *)t->program->addresses[in.memory] + offset_in(t, o) * o->item_bytes;
   Register r = in_storage(t, in.result, row_stride, o->column_stride);
   if (row_stride == 1 && o->column_stride > 1 && min(t->rows, t->columns) >= LANES / 4) {
@@ -248,11 +250,11 @@ static Register load_operand(const Tile *t, Instruction in) {
 }
 
 // Each is 1 unless its value is 0.
-static void store_bytes(const Tile *t, Register r, long operand) {
+static void store_bytes(const Tile *t, Register r, int64_t operand) {
   const Operand *o = t->program->operands + operand;
   uint8_t *to = (uint8_t *)t->program->addresses[operand] + offset_in(t, o);
-  for (long i = 0; i < t->rows; i++, to += o->strides[DIMENSIONS - 1]) {
-    long j = 0;
+  for (int64_t i = 0; i < t->rows; i++, to += o->strides[DIMENSIONS - 1]) {
+    int64_t j = 0;
     for (; o->column_stride == 1 && j + LANES <= t->columns; j += LANES) {
       *(vbyte *)(to + j) = CONVERT((vector_at(r, i, j) != 0) & 1, vbyte);
     }
@@ -263,26 +265,26 @@ static void store_bytes(const Tile *t, Register r, long operand) {
 }
 
 // `bf16` is a constant.
-INLINE void store_rows(const Tile *t, Register r, long operand, bool bf16) {
+INLINE void store_rows(const Tile *t, Register r, int64_t operand, bool bf16) {
   const Operand *o = t->program->operands + operand;
-  long stride = o->column_stride;
-  long count = t->columns;
-  long row_stride = o->strides[DIMENSIONS - 1];
-  long ahead = row_stride ? t->rows * row_stride : count;
+  int64_t stride = o->column_stride;
+  int64_t count = t->columns;
+  int64_t row_stride = o->strides[DIMENSIONS - 1];
+  int64_t ahead = row_stride ? t->rows * row_stride : count;
   void *to = element(t->program->addresses[operand], offset_in(t, o), bf16);
-  for (long i = 0, rows = t->rows; i < rows; i++, to = element(to, row_stride, bf16)) {
-    for (long j = 0; stride == 1 && j < count; j += LANES) {
+  for (int64_t i = 0, rows = t->rows; i < rows; i++, to = element(to, row_stride, bf16)) {
+    for (int64_t j = 0; stride == 1 && j < count; j += LANES) {
       __builtin_prefetch(element(to, ahead + j, bf16), 1, 2);
       store_partial(to, j, vector_at(r, i, j), count - j, bf16);
     }
-    for (long j = 0; stride != 1 && j < (stride ? count : 1); j++) {
+    for (int64_t j = 0; stride != 1 && j < (stride ? count : 1); j++) {
       store_partial(to, j * stride, splat(value_at(r, i, j)), 1, bf16);
     }
   }
 }
 
-static void store_operand(const Tile *t, Register r, long operand) {
-  long item_bytes = t->program->operands[operand].item_bytes;
+static void store_operand(const Tile *t, Register r, int64_t operand) {
+  int64_t item_bytes = t->program->operands[operand].item_bytes;
   if (item_bytes == 1) {
     store_bytes(t, r, operand);
   } else if (item_bytes == 2) {
@@ -334,8 +336,8 @@ INLINE Register map(Tile *t, Instruction in, int operation, int count) {
   }
   bool is_stored = in.memory >= 0 && is_direct(t, t->program->operands + in.memory);
   Register out = is_stored ? in_memory(t, in.memory) : in_storage(t, in.result, by_row, by_column);
-  long rows = rows_of(t, out);
-  long width = out.step ? t->width : LANES;
+  int64_t rows = rows_of(t, out);
+  int64_t width = out.step ? t->width : LANES;
   bool is_flat = out.row_stride == width;
   UNROLL
   for (int n = 0; n < count; n++) {
@@ -348,7 +350,7 @@ INLINE Register map(Tile *t, Instruction in, int operation, int count) {
   Register ahead = out.step && (out.row_stride || t->rows == 1) ? next_to_prefetch(t, out) : out;
   vfloat low = splat(in.low);
   vfloat high = splat(in.high);
-  for (long i = 0; i < rows; i++) {
+  for (int64_t i = 0; i < rows; i++) {
     const float *next[4];
     UNROLL
     for (int n = 0; n < count; n++) {
@@ -356,7 +358,7 @@ INLINE Register map(Tile *t, Instruction in, int operation, int count) {
     }
     float *to = out.data + i * out.row_stride;
     UNROLL_TWICE
-    for (long j = 0; j < width; j += LANES) {
+    for (int64_t j = 0; j < width; j += LANES) {
       vfloat values[4] = {0};
       UNROLL
       for (int n = 0; n < count; n++) {
@@ -374,9 +376,9 @@ INLINE Register map(Tile *t, Instruction in, int operation, int count) {
 }
 
 // With four sums at a time, which hides their latency and rounds less.
-INLINE vfloat sum_of_row(const Tile *t, Register r, long row) {
+INLINE vfloat sum_of_row(const Tile *t, Register r, int64_t row) {
   vfloat sums[4] = {0};
-  long j = 0;
+  int64_t j = 0;
   for (; j + 4 * LANES <= t->columns; j += 4 * LANES) {
     UNROLL
     for (int n = 0; n < 4; n++) {
@@ -390,9 +392,9 @@ INLINE vfloat sum_of_row(const Tile *t, Register r, long row) {
 }
 
 // Most rows differ within their first vector, so this costs little.
-INLINE bool is_constant_row(const Tile *t, Register r, long row) {
+INLINE bool is_constant_row(const Tile *t, Register r, int64_t row) {
   vfloat first = splat(value_at(r, row, 0));
-  for (long j = 0; j < t->columns; j += LANES) {
+  for (int64_t j = 0; j < t->columns; j += LANES) {
     if (any_bit((vuint)((vector_at(r, row, j) != first) & first_lanes(t->columns - j)))) {
       return false;
     }
@@ -402,7 +404,7 @@ INLINE bool is_constant_row(const Tile *t, Register r, long row) {
 
 // The sum over `count`. The mean of equal values must be that value, which a rounded sum would
 // miss: their norm is then zero, however small its epsilon.
-INLINE vfloat mean_of_row(const Tile *t, Register r, long row, float count) {
+INLINE vfloat mean_of_row(const Tile *t, Register r, int64_t row, float count) {
   if (is_constant_row(t, r, row)) {
     return splat((double)value_at(r, row, 0) * t->columns / count);
   }
@@ -410,9 +412,9 @@ INLINE vfloat mean_of_row(const Tile *t, Register r, long row, float count) {
 }
 
 // It passes over NaNs.
-INLINE vfloat max_of_row(const Tile *t, Register r, long row) {
+INLINE vfloat max_of_row(const Tile *t, Register r, int64_t row) {
   vfloat largest = splat(-__builtin_inff());
-  for (long j = 0; j < t->columns; j += LANES) {
+  for (int64_t j = 0; j < t->columns; j += LANES) {
     vfloat value = vector_at(r, row, j);
     largest = select_float((value > largest) & first_lanes(t->columns - j), value, largest);
   }
@@ -422,7 +424,7 @@ INLINE vfloat max_of_row(const Tile *t, Register r, long row) {
 static Register reduce_rows(const Tile *t, Instruction in) {
   Register from = t->registers[in.a];
   Register out = in_storage(t, in.result, from.row_stride, false);
-  for (long i = 0; i < rows_of(t, out); i++) {
+  for (int64_t i = 0; i < rows_of(t, out); i++) {
     store_f32(out.data + i * LANES, in.operation == OP_row_sum    ? sum_of_row(t, from, i)
                                     : in.operation == OP_row_mean ? mean_of_row(t, from, i, in.low)
                                                                   : max_of_row(t, from, i));
@@ -434,11 +436,11 @@ static Register reduce_rows(const Tile *t, Instruction in) {
 static Register rotate_half(const Tile *t, Instruction in) {
   Register from = t->registers[in.a];
   Register out = in_storage(t, in.result, from.row_stride, true);
-  long half = t->columns / 2;
-  for (long i = 0; i < rows_of(t, out); i++) {
+  int64_t half = t->columns / 2;
+  for (int64_t i = 0; i < rows_of(t, out); i++) {
     float *to = out.data + i * out.row_stride;
     store_f32(to + t->width - LANES, (vfloat){0});
-    for (long j = 0; j < half; j += LANES) {
+    for (int64_t j = 0; j < half; j += LANES) {
       const float *row = from.data + i * from.row_stride;
       vfloat first = from.step ? load_partial(row, j, half - j, false) : load_f32(row);
       vfloat second = from.step ? load_partial(row, half + j, half - j, false) : first;
@@ -450,9 +452,9 @@ static Register rotate_half(const Tile *t, Instruction in) {
 }
 
 // Adds some rows' first `vectors` vectors to `sums`.
-INLINE void add_columns(const float *from, Register r, long rows, int vectors, double *sums) {
+INLINE void add_columns(const float *from, Register r, int64_t rows, int vectors, double *sums) {
   vfloat own[4] = {0};
-  for (long i = 0; i < rows; i++, from += r.row_stride) {
+  for (int64_t i = 0; i < rows; i++, from += r.row_stride) {
     UNROLL
     for (int v = 0; v < vectors; v++) {
       own[v] += load_f32(from + v * r.step);
@@ -468,18 +470,18 @@ INLINE void add_columns(const float *from, Register r, long rows, int vectors, d
 static void accumulate(const Tile *t, Instruction in) {
   const Operand *o = t->program->operands + in.memory;
   Register from = t->registers[in.a];
-  long row_stride = o->strides[DIMENSIONS - 1];
-  long together = row_stride ? 1 : t->rows;
+  int64_t row_stride = o->strides[DIMENSIONS - 1];
+  int64_t together = row_stride ? 1 : t->rows;
   double *sums = t->sums + o->sums_start + offset_in(t, o);
   if (o->column_stride == 0) {
-    for (long i = 0; i < t->rows; i++) {
+    for (int64_t i = 0; i < t->rows; i++) {
       sums[i * row_stride] += sum_of_row(t, from, i)[0];
     }
     return;
   }
-  for (long first = 0; first < t->rows; first += together, sums += row_stride) {
+  for (int64_t first = 0; first < t->rows; first += together, sums += row_stride) {
     const float *row = from.data + first * from.row_stride;
-    long j = 0;
+    int64_t j = 0;
     for (; o->column_stride == 1 && j + 4 * LANES <= t->columns; j += 4 * LANES) {
       add_columns(row + (from.step ? j : 0), from, together, 4, sums + j);
     }
@@ -489,12 +491,12 @@ static void accumulate(const Tile *t, Instruction in) {
     if (o->column_stride == 1 && j < t->columns) {
       double last[LANES] = {0};
       add_columns(row + (from.step ? j : 0), from, together, 1, last);
-      for (long lane = 0; j < t->columns; j++) {
+      for (int64_t lane = 0; j < t->columns; j++) {
         sums[j] += last[lane++];
       }
     }
     for (; j < t->columns; j++) {
-      for (long i = 0; i < together; i++) {
+      for (int64_t i = 0; i < together; i++) {
         sums[j * o->column_stride] += value_at(from, first + i, j);
       }
     }
@@ -508,7 +510,7 @@ static void accumulate(const Tile *t, Instruction in) {
 
 static void run_tile(Tile *t) {
   t->prefetched = 0;
-  for (long n = 0; n < t->program->length; n++) {
+  for (int64_t n = 0; n < t->program->length; n++) {
     Instruction in = t->program->code[n];
     Register *result = t->registers + in.result;
     switch (in.operation) {
@@ -541,11 +543,11 @@ INLINE bool is_stored(Instruction in) {
 
 static void zero_tile(const Tile *t) {
   float zeros[LANES] = {0};
-  for (long n = 0; n < t->program->length; n++) {
+  for (int64_t n = 0; n < t->program->length; n++) {
     Instruction in = t->program->code[n];
     if (is_stored(in) && has_float_rows(t->program->operands + in.memory)) {
       Register to = in_memory(t, in.memory);
-      for (long i = 0; i < t->rows; i++) {
+      for (int64_t i = 0; i < t->rows; i++) {
         memset(to.data + i * to.row_stride, 0, t->columns * sizeof(float));
       }
     } else if (is_stored(in)) {
@@ -562,7 +564,7 @@ static bool keep_like_rows(Tile *t) {
   }
   const Operand *o = p->operands + p->space.live;
   const uint8_t *live = (const uint8_t *)p->addresses[p->space.live] + offset_in(t, o);
-  long rows = 1;
+  int64_t rows = 1;
   while (rows < t->rows && live[rows * o->strides[DIMENSIONS - 1]] == live[0]) {
     rows++;
   }
@@ -570,25 +572,25 @@ static bool keep_like_rows(Tile *t) {
   return live[0];
 }
 
-INLINE long tile_width(const Program *p) {
+INLINE int64_t tile_width(const Program *p) {
   if (p->rows == 1) {
     return TILE;
   }
-  long widest = p->space.sums ? SUMMED_TILE_WIDTH : TILE_WIDTH;
+  int64_t widest = p->space.sums ? SUMMED_TILE_WIDTH : TILE_WIDTH;
   if (p->space.columns <= widest) {
     return widest;
   }
   return round_up(ceil_div(p->space.columns, ceil_div(p->space.columns, widest)), LINE_FLOATS);
 }
 
-INLINE long sums_stride(Space s) {
+INLINE int64_t sums_stride(Space s) {
   return round_up(s.sums, LINE_FLOATS);
 }
 
-static long row_cost(const void *args, long row) {
+static int64_t row_cost(const void *args, int64_t row) {
   const Program *p = args;
   const uint8_t *live = p->addresses[p->space.live];
-  for (long d = DIMENSIONS - 1; row; row /= p->space.sizes[d--]) {
+  for (int64_t d = DIMENSIONS - 1; row; row /= p->space.sizes[d--]) {
     live += row % p->space.sizes[d] * p->operands[p->space.live].strides[d];
   }
   return p->stores + (*live ? p->length : 0);
@@ -596,18 +598,18 @@ static long row_cost(const void *args, long row) {
 
 static void run_block(const Program *p, Range rows, Range columns, float *storage, double *sums) {
   Space s = p->space;
-  long widest = s.whole_rows ? s.columns : min(length(columns), tile_width(p));
+  int64_t widest = s.whole_rows ? s.columns : min(length(columns), tile_width(p));
   Register registers[s.registers];
   Tile t = {.program = p, .registers = registers, .storage = storage, .sums = sums};
   if (widest == 0) {
     return;
   }
-  long tallest = max(1, TILE / round_up(widest, LANES));
-  for (long d = DIMENSIONS - 1, rest = rows.begin; rest; rest /= s.sizes[d--]) {
+  int64_t tallest = max(1, TILE / round_up(widest, LANES));
+  for (int64_t d = DIMENSIONS - 1, rest = rows.begin; rest; rest /= s.sizes[d--]) {
     t.position[d] = rest % s.sizes[d];
   }
-  for (long row = rows.begin; row < rows.end; row += t.rows) {
-    long *last = t.position + DIMENSIONS - 1;
+  for (int64_t row = rows.begin; row < rows.end; row += t.rows) {
+    int64_t *last = t.position + DIMENSIONS - 1;
     t.rows = min(min(tallest, rows.end - row), s.sizes[DIMENSIONS - 1] - *last);
     bool is_live = keep_like_rows(&t);
     for (t.column = columns.begin; t.column < columns.end; t.column += widest) {
@@ -616,17 +618,17 @@ static void run_block(const Program *p, Range rows, Range columns, float *storag
       is_live ? run_tile(&t) : zero_tile(&t);
     }
     *last += t.rows;
-    for (long d = DIMENSIONS - 1; d > 0 && t.position[d] == s.sizes[d]; d--) {
+    for (int64_t d = DIMENSIONS - 1; d > 0 && t.position[d] == s.sizes[d]; d--) {
       t.position[d] = 0;
       t.position[d - 1]++;
     }
   }
 }
 
-static void run_task(const void *args, long task, long thread) {
+static void run_task(const void *args, int64_t task, int64_t thread) {
   const Program *p = args;
   Space s = p->space;
-  long part = task / p->column_parts;
+  int64_t part = task / p->column_parts;
   Range rows = p->cuts ? (Range){p->cuts[part], p->cuts[part + 1]}
                        : split(p->rows, part, p->tasks / p->column_parts);
   Range columns = split_aligned(s.columns, LINE_FLOATS, task % p->column_parts, p->column_parts);
@@ -634,28 +636,28 @@ static void run_task(const void *args, long task, long thread) {
   run_block(p, rows, columns, p->registers + thread * s.registers * p->register_floats, sums);
 }
 
-INLINE void store_sums(const Program *p, long operand, Range own) {
+INLINE void store_sums(const Program *p, int64_t operand, Range own) {
   const double *sums = p->sums + p->operands[operand].sums_start;
   float *to = p->addresses[operand];
 #pragma omp simd
-  for (long j = own.begin; j < own.end; j++) {
+  for (int64_t j = own.begin; j < own.end; j++) {
     to[j] = sums[j];
   }
 }
 
 typedef struct {
   const Program *program;
-  long parts;
+  int64_t parts;
 } Totals;
 
-static void total_task(const void *args, long part, long thread) {
+static void total_task(const void *args, int64_t part, int64_t thread) {
   const Program *p = ((const Totals *)args)->program;
-  for (long n = 0; n < p->space.operands; n++) {
+  for (int64_t n = 0; n < p->space.operands; n++) {
     Range own = split(p->operands[n].sums, part, ((const Totals *)args)->parts);
     double *sums = p->sums + p->operands[n].sums_start;
-    for (long task = 1; task < p->tasks; task++) {
+    for (int64_t task = 1; task < p->tasks; task++) {
 #pragma omp simd
-      for (long j = own.begin; j < own.end; j++) {
+      for (int64_t j = own.begin; j < own.end; j++) {
         sums[j] += sums[task * sums_stride(p->space) + j];
       }
     }
@@ -664,16 +666,16 @@ static void total_task(const void *args, long part, long thread) {
 }
 
 // Padded, or all the registers would compete for the same cache sets.
-INLINE long register_floats(Space s) {
+INLINE int64_t register_floats(Space s) {
   return round_up(max(TILE, s.whole_rows ? s.columns : 0), LINE_FLOATS) + 5 * LINE_FLOATS;
 }
 
-static Program plan(ProgramCall call, long threads) {
+static Program plan(ProgramCall call, int64_t threads) {
   Space s = *call.space;
-  long rows = s.sizes[0] * s.sizes[1] * s.sizes[2] * s.sizes[3];
-  long tasks = tasks_for(rows * s.columns, max(TASK_SIZE, 2 * s.sums), threads);
-  long row_parts = 1;
-  long column_parts = 1;
+  int64_t rows = s.sizes[0] * s.sizes[1] * s.sizes[2] * s.sizes[3];
+  int64_t tasks = tasks_for(rows * s.columns, max(TASK_SIZE, 2 * s.sums), threads);
+  int64_t row_parts = 1;
+  int64_t column_parts = 1;
   if (tasks > 1) {
     // The sums take no more memory than an operand.
     tasks = max(1, min(tasks, rows * s.columns / max(1, 2 * s.sums)));
@@ -691,7 +693,7 @@ static Program plan(ProgramCall call, long threads) {
                    .register_floats = register_floats(s)};
 }
 
-long KERNEL(program_block_floats)(const Space *space) {
+int64_t KERNEL(program_block_floats)(const Space *space) {
   return space->registers * register_floats(*space);
 }
 
@@ -700,12 +702,12 @@ void KERNEL(program_block)(const ProgramCall *call, Range rows, Range columns, f
   run_block(&p, rows, columns, scratch, NULL);
 }
 
-long KERNEL(run_program_workspace)(ProgramCall call, long threads) {
+int64_t KERNEL(run_program_workspace)(ProgramCall call, int64_t threads) {
   return threads * KERNEL(program_block_floats)(call.space) * sizeof(float) +
          plan(call, threads).tasks * sums_stride(*call.space) * sizeof(double);
 }
 
-void KERNEL(run_program)(ProgramCall call, void *workspace, long threads) {
+void KERNEL(run_program)(ProgramCall call, void *workspace, int64_t threads) {
   const Space *space = call.space;
   Program p = plan(call, threads);
   p.registers = workspace;
@@ -713,14 +715,14 @@ void KERNEL(run_program)(ProgramCall call, void *workspace, long threads) {
   if (p.tasks == 1) {  // a tiny program would notice the queues and the divisions
     memset(p.sums, 0, space->sums * sizeof(double));
     run_block(&p, (Range){0, p.rows}, (Range){0, space->columns}, p.registers, p.sums);
-    for (long n = 0; space->sums && n < space->operands; n++) {
+    for (int64_t n = 0; space->sums && n < space->operands; n++) {
       store_sums(&p, n, (Range){0, p.operands[n].sums});
     }
     return;
   }
-  long cuts[p.tasks + 1];
+  int64_t cuts[p.tasks + 1];
   if (space->live >= 0 && threads > NEIGHBOURS + 1) {  // among fewer, stealing evens it out
-    for (long n = 0; n < p.length; n++) {
+    for (int64_t n = 0; n < p.length; n++) {
       p.stores += is_stored(p.code[n]);
     }
     split_by_cost(row_cost, &p, p.rows, p.tasks / p.column_parts, cuts);
@@ -728,7 +730,7 @@ void KERNEL(run_program)(ProgramCall call, void *workspace, long threads) {
   }
   parallel_tasks(run_task, &p, p.tasks, threads);
   if (space->sums) {
-    long parts = min(threads, tasks_for(space->sums * p.tasks, TASK_SIZE, threads));
+    int64_t parts = min(threads, tasks_for(space->sums * p.tasks, TASK_SIZE, threads));
     parallel_tasks(total_task, &(Totals){&p, parts}, parts, parts > 1 ? threads : 1);
   }
 }

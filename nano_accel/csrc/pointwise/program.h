@@ -5,7 +5,7 @@
 #include "arch/base.h"
 
 // The scratch memory of one thread.
-long KERNEL(program_block_floats)(const Space *space);
+int64_t KERNEL(program_block_floats)(const Space *space);
 
 // The program has no sums, and needs no whole rows.
 void KERNEL(program_block)(const ProgramCall *call, Range rows, Range columns, float *scratch);

@@ -11,11 +11,11 @@ enum {
   GATES
 };
 
-INLINE float *product_of(const Recurrence *r, Sequence s, Lanes at, long gate) {
+INLINE float *product_of(const Recurrence *r, Sequence s, Lanes at, int64_t gate) {
   return s.products + gate * padded_size(r->shape) + at.column;
 }
 
-INLINE vfloat recurrent_sum(const Recurrence *r, Sequence s, Lanes at, long gate) {
+INLINE vfloat recurrent_sum(const Recurrence *r, Sequence s, Lanes at, int64_t gate) {
   vfloat sum = load_f32(product_of(r, s, at, gate));
   if (r->operands.bias) {
     sum += load_partial(r->operands.bias, (GATES + gate) * at.size + at.column, at.count, false);
@@ -51,7 +51,7 @@ INLINE void state_vector(const Recurrence *r, Sequence s, Lanes at) {
 }
 
 // In two passes: a sigmoid and then a tanh are too long a chain for the CPU to overlap vectors.
-static void forward_cell(const Recurrence *r, long row, Sequence s) {
+static void forward_cell(const Recurrence *r, int64_t row, Sequence s) {
   for_each_vector(gates_vector, r, row, s);
   for_each_vector(state_vector, r, row, s);
 }
@@ -76,48 +76,48 @@ INLINE void backward_vector(const Recurrence *r, Sequence s, Lanes at) {
   store_factor(s, at, CANDIDATE, d_inner);
 }
 
-static void backward_cell(const Recurrence *r, long row, Sequence s) {
+static void backward_cell(const Recurrence *r, int64_t row, Sequence s) {
   for_each_vector(backward_vector, r, row, s);
 }
 
 typedef struct {
   RnnGradients grads;
-  long size;
-  long threads;
+  int64_t size;
+  int64_t threads;
 } Reordering;
 
 // The gradients come in the order of `grad_sums`, in which the candidate's recurrent part is first.
-static void reorder_thread(const void *args, long thread) {
+static void reorder_thread(const void *args, int64_t thread) {
   Reordering o = *(const Reordering *)args;
-  long size = o.size;
+  int64_t size = o.size;
   Range units = split(size, thread, o.threads);
   float *weight = o.grads.weight_hh;
-  long gate = size * size;
-  for (long i = units.begin * size; weight && i < units.end * size; i++) {
+  int64_t gate = size * size;
+  for (int64_t i = units.begin * size; weight && i < units.end * size; i++) {
     float inner = weight[i];
     weight[RESET * gate + i] = weight[(1 + RESET) * gate + i];
     weight[UPDATE * gate + i] = weight[(1 + UPDATE) * gate + i];
     weight[CANDIDATE * gate + i] = inner;
   }
   float *bias = o.grads.bias;
-  for (long i = units.begin; bias && i < units.end; i++) {
+  for (int64_t i = units.begin; bias && i < units.end; i++) {
     float inner = bias[i];
-    for (long g = 0; g < GATES; g++) {
+    for (int64_t g = 0; g < GATES; g++) {
       bias[g * size + i] = bias[(1 + g) * size + i];
     }
-    for (long g = 0; g < GATES; g++) {
+    for (int64_t g = 0; g < GATES; g++) {
       bias[(GATES + g) * size + i] = g == CANDIDATE ? inner : bias[g * size + i];
     }
   }
 }
 
-long KERNEL(gru_forward_workspace)(RnnShape shape, long threads) {
+int64_t KERNEL(gru_forward_workspace)(RnnShape shape, int64_t threads) {
   return KERNEL(layer_workspace)(shape, GATES, false, threads);
 }
 
 void KERNEL(gru_forward)(RnnOperands operands, RnnState first, void *output, RnnState last,
                          float *tape, bool keeps_tape, RnnShape shape, void *workspace,
-                         long threads) {
+                         int64_t threads) {
   Recurrence r = {.cell = forward_cell,
                   .gates = GATES,
                   .carries_hidden = true,
@@ -130,13 +130,13 @@ void KERNEL(gru_forward)(RnnOperands operands, RnnState first, void *output, Rnn
   KERNEL(layer_forward)(&r, workspace, threads);
 }
 
-long KERNEL(gru_backward_workspace)(RnnShape shape, long threads) {
+int64_t KERNEL(gru_backward_workspace)(RnnShape shape, int64_t threads) {
   return KERNEL(layer_workspace)(shape, GATES, true, threads);
 }
 
 void KERNEL(gru_backward)(RnnOperands operands, const float *tape, const void *grad_output,
                           RnnState grad_last, RnnGradients grads, RnnState grad_first,
-                          RnnShape shape, void *workspace, long threads) {
+                          RnnShape shape, void *workspace, int64_t threads) {
   Recurrence r = {.cell = backward_cell,
                   .gates = GATES,
                   .carries_hidden = true,

@@ -12,11 +12,11 @@ typedef struct {
   const Recurrence *recurrence;
   RnnGradients grads;
   float *workspace;
-  long threads;
+  int64_t threads;
 } Layer;
 
 // One thread's part of out = addend + a b.
-static void multiply_part(const Layer *layer, long thread, Matrix a, Matrix b, Matrix addend,
+static void multiply_part(const Layer *layer, int64_t thread, Matrix a, Matrix b, Matrix addend,
                           float *out, GemmShape shape) {
   GemmGrid grid = KERNEL(gemm_grid)(shape, layer->threads);
   Range rows = split_aligned(shape.rows, MR, thread / grid.columns, grid.rows);
@@ -37,7 +37,7 @@ static void multiply_part(const Layer *layer, long thread, Matrix a, Matrix b, M
   KERNEL(serial_gemm)(&gemm, layer->workspace + thread * GEMM_WORKSPACE_FLOATS, (Prefetch){0});
 }
 
-static void project_thread(const void *args, long thread) {
+static void project_thread(const void *args, int64_t thread) {
   const Layer *layer = args;
   const Recurrence *r = layer->recurrence;
   RnnShape s = r->shape;
@@ -48,32 +48,33 @@ static void project_thread(const void *args, long thread) {
                 r->tape.gates, shape);
 }
 
-static void sum_columns(const float *matrix, long rows, long stride, Range columns, float *sums) {
-  for (long first = columns.begin; first < columns.end; first += NC) {
-    long width = min(NC, columns.end - first);
+static void sum_columns(const float *matrix, int64_t rows, int64_t stride, Range columns,
+                        float *sums) {
+  for (int64_t first = columns.begin; first < columns.end; first += NC) {
+    int64_t width = min(NC, columns.end - first);
     vdouble totals[NC / LANES] = {0};
-    for (long top = 0; top < rows; top += SUMMED_ROWS) {
-      for (long c = 0; c < width; c += LANES) {
+    for (int64_t top = 0; top < rows; top += SUMMED_ROWS) {
+      for (int64_t c = 0; c < width; c += LANES) {
         vfloat sum = {0};
-        for (long row = top; row < min(rows, top + SUMMED_ROWS); row++) {
+        for (int64_t row = top; row < min(rows, top + SUMMED_ROWS); row++) {
           sum += load_partial(matrix, row * stride + first + c, width - c, false);
         }
         totals[c / LANES] += CONVERT(sum, vdouble);
       }
     }
-    for (long c = 0; c < width; c += LANES) {
+    for (int64_t c = 0; c < width; c += LANES) {
       store_partial(sums, first + c, CONVERT(totals[c / LANES], vfloat), width - c, false);
     }
   }
 }
 
-static void gradients_thread(const void *args, long thread) {
+static void gradients_thread(const void *args, int64_t thread) {
   const Layer *layer = args;
   const Recurrence *r = layer->recurrence;
   RnnShape s = r->shape;
   RnnGradients grads = layer->grads;
-  long sums = r->gates * s.hidden_size;
-  long stride = GRAD_SUMS * s.hidden_size;
+  int64_t sums = r->gates * s.hidden_size;
+  int64_t stride = GRAD_SUMS * s.hidden_size;
   Matrix of_hidden = row_major(r->grad_sums, stride, false);
   Matrix of_input = submatrix(of_hidden, 0, stride - sums);
   Matrix none = {0};
@@ -100,23 +101,23 @@ static void gradients_thread(const void *args, long thread) {
 }
 
 // They come first in backward's workspace. The GEMMs and the loop take turns with the rest.
-INLINE long grad_sums_floats(RnnShape shape) {
+INLINE int64_t grad_sums_floats(RnnShape shape) {
   return round_up(shape.rows * GRAD_SUMS * shape.hidden_size, LINE_FLOATS);
 }
 
-long KERNEL(layer_workspace)(RnnShape shape, long gates, bool is_backward, long threads) {
-  long gemms = threads * GEMM_WORKSPACE_FLOATS * sizeof(float);
-  long loop = KERNEL(recurrence_workspace)(shape, gates, is_backward, threads);
+int64_t KERNEL(layer_workspace)(RnnShape shape, int64_t gates, bool is_backward, int64_t threads) {
+  int64_t gemms = threads * GEMM_WORKSPACE_FLOATS * sizeof(float);
+  int64_t loop = KERNEL(recurrence_workspace)(shape, gates, is_backward, threads);
   return is_backward * grad_sums_floats(shape) * sizeof(float) + max(gemms, loop);
 }
 
-void KERNEL(layer_forward)(const Recurrence *r, void *workspace, long threads) {
+void KERNEL(layer_forward)(const Recurrence *r, void *workspace, int64_t threads) {
   Layer layer = {.recurrence = r, .workspace = workspace, .threads = threads};
   parallel_threads(project_thread, &layer, threads);
   KERNEL(recurrence)(r, workspace, threads);
 }
 
-void KERNEL(layer_backward)(Recurrence r, RnnGradients grads, void *workspace, long threads) {
+void KERNEL(layer_backward)(Recurrence r, RnnGradients grads, void *workspace, int64_t threads) {
   r.is_backward = true;
   r.grad_sums = workspace;
   Layer layer = {&r, grads, r.grad_sums + grad_sums_floats(r.shape), threads};

@@ -37,7 +37,7 @@ INLINE void forward_vector(const Recurrence *r, Sequence s, Lanes at) {
   store_hidden(r, s, at, gate[OUTPUT] * vtanh(cell));
 }
 
-static void forward_cell(const Recurrence *r, long row, Sequence s) {
+static void forward_cell(const Recurrence *r, int64_t row, Sequence s) {
   for_each_vector(forward_vector, r, row, s);
 }
 
@@ -67,17 +67,17 @@ INLINE void backward_vector(const Recurrence *r, Sequence s, Lanes at) {
   }
 }
 
-static void backward_cell(const Recurrence *r, long row, Sequence s) {
+static void backward_cell(const Recurrence *r, int64_t row, Sequence s) {
   for_each_vector(backward_vector, r, row, s);
 }
 
-long KERNEL(lstm_forward_workspace)(RnnShape shape, long threads) {
+int64_t KERNEL(lstm_forward_workspace)(RnnShape shape, int64_t threads) {
   return KERNEL(layer_workspace)(shape, GATES, false, threads);
 }
 
 void KERNEL(lstm_forward)(RnnOperands operands, RnnState first, void *output, RnnState last,
                           float *tape, bool keeps_tape, RnnShape shape, void *workspace,
-                          long threads) {
+                          int64_t threads) {
   Recurrence r = {.cell = forward_cell,
                   .gates = GATES,
                   .shape = shape,
@@ -89,13 +89,13 @@ void KERNEL(lstm_forward)(RnnOperands operands, RnnState first, void *output, Rn
   KERNEL(layer_forward)(&r, workspace, threads);
 }
 
-long KERNEL(lstm_backward_workspace)(RnnShape shape, long threads) {
+int64_t KERNEL(lstm_backward_workspace)(RnnShape shape, int64_t threads) {
   return KERNEL(layer_workspace)(shape, GATES, true, threads);
 }
 
 void KERNEL(lstm_backward)(RnnOperands operands, const float *tape, const void *grad_output,
                            RnnState grad_last, RnnGradients grads, RnnState grad_first,
-                           RnnShape shape, void *workspace, long threads) {
+                           RnnShape shape, void *workspace, int64_t threads) {
   Recurrence r = {.cell = backward_cell,
                   .gates = GATES,
                   .shape = shape,

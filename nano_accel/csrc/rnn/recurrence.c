@@ -11,19 +11,19 @@ enum {
 // holds that weight in panels, and then each thread's sequences.
 typedef struct {
   const Recurrence *recurrence;
-  long groups;
-  long group_rows;  // even
-  long depth;
-  long words;  // in the depth
-  long columns;
-  long carried_stride;
-  long factor_stride;  // padded, or all the factors would compete for one cache set
+  int64_t groups;
+  int64_t group_rows;  // even
+  int64_t depth;
+  int64_t words;  // in the depth
+  int64_t columns;
+  int64_t carried_stride;
+  int64_t factor_stride;  // padded, or all the factors would compete for one cache set
   bool bf16;
   float *workspace;
-  long threads;
+  int64_t threads;
 } Plan;
 
-static Plan plan(RnnShape s, long gates, bool is_backward, long threads) {
+static Plan plan(RnnShape s, int64_t gates, bool is_backward, int64_t threads) {
   Plan p = {.carried_stride = padded_size(s), .bf16 = s.bf16, .threads = min(threads, s.batch)};
   p.groups = round_up(ceil_div(s.batch, LARGEST_GROUP), p.threads);
   p.group_rows = round_up(ceil_div(s.batch, p.groups), 2);
@@ -35,17 +35,17 @@ static Plan plan(RnnShape s, long gates, bool is_backward, long threads) {
 }
 
 // Where a thread's part of the workspace begins, in floats.
-INLINE long thread_offset(const Plan *p, long thread) {
-  long sequence = p->columns + p->carried_stride + p->factor_stride;
+INLINE int64_t thread_offset(const Plan *p, int64_t thread) {
+  int64_t sequence = p->columns + p->carried_stride + p->factor_stride;
   return p->words * p->columns + thread * p->group_rows * sequence;
 }
 
 // Into [words][PANEL_WIDTH]. Value (k, c) is at k * depth_stride + c * column_stride.
-INLINE void pack_panel(const void *from, long depth_stride, long column_stride, long depth,
-                       long width, bool bf16, float *panel) {
-  for (long k = 0; k < depth; k++) {
-    long first = bf16 ? k / 2 * 2 * PANEL_WIDTH + k % 2 : k * PANEL_WIDTH;
-    for (long c = 0; c < width; c++) {
+INLINE void pack_panel(const void *from, int64_t depth_stride, int64_t column_stride, int64_t depth,
+                       int64_t width, bool bf16, float *panel) {
+  for (int64_t k = 0; k < depth; k++) {
+    int64_t first = bf16 ? k / 2 * 2 * PANEL_WIDTH + k % 2 : k * PANEL_WIDTH;
+    for (int64_t c = 0; c < width; c++) {
       memcpy(element(panel, first + (c << bf16), bf16),
              element(from, k * depth_stride + c * column_stride, bf16), element_size(bf16));
     }
@@ -53,17 +53,17 @@ INLINE void pack_panel(const void *from, long depth_stride, long column_stride, 
 }
 
 // Forward multiplies by the weight's transpose, and backward by the weight.
-static void pack_thread(const void *args, long thread) {
+static void pack_thread(const void *args, int64_t thread) {
   const Plan *p = args;
   const Recurrence *r = p->recurrence;
-  long size = r->shape.hidden_size;
-  long depth_stride = r->is_backward ? size : 1;
-  long column_stride = r->is_backward ? 1 : size;
+  int64_t size = r->shape.hidden_size;
+  int64_t depth_stride = r->is_backward ? size : 1;
+  int64_t column_stride = r->is_backward ? 1 : size;
   Range columns = split_aligned(p->columns, PANEL_WIDTH, thread, p->threads);
-  for (long j = columns.begin; j < columns.end; j += PANEL_WIDTH) {
-    long gate = j / padded_size(r->shape);
-    long unit = j % padded_size(r->shape);
-    long width = min(PANEL_WIDTH, size - unit);
+  for (int64_t j = columns.begin; j < columns.end; j += PANEL_WIDTH) {
+    int64_t gate = j / padded_size(r->shape);
+    int64_t unit = j % padded_size(r->shape);
+    int64_t width = min(PANEL_WIDTH, size - unit);
     const void *from =
         element(r->operands.weight_hh, (gate * size + unit) * column_stride, p->bf16);
     float *panel = p->workspace + j * p->words;
@@ -81,16 +81,16 @@ static void pack_thread(const void *args, long thread) {
 
 // The sequences `first`, `first + stride` and so on.
 typedef struct {
-  long first;
-  long stride;
-  long count;
+  int64_t first;
+  int64_t stride;
+  int64_t count;
   float *products;
   float *carried;
   float *factors;
 } Group;
 
 // Packed sequences are dealt in turn, so that each group has long and short ones.
-static Group group_of(const Plan *p, long task, long thread) {
+static Group group_of(const Plan *p, int64_t task, int64_t thread) {
   RnnShape s = p->recurrence->shape;
   Range own = split(s.batch, task, p->groups);
   Group g = {own.begin, 1, length(own)};
@@ -103,30 +103,30 @@ static Group group_of(const Plan *p, long task, long thread) {
   return g;
 }
 
-INLINE Sequence sequence_of(const Plan *p, Group g, long i) {
+INLINE Sequence sequence_of(const Plan *p, Group g, int64_t i) {
   return (Sequence){g.products + i * p->columns, g.carried + i * p->carried_stride,
                     g.factors + i * p->factor_stride};
 }
 
 // The group's first row at a step, and how many of its sequences have that step.
 typedef struct {
-  long row;
-  long count;
+  int64_t row;
+  int64_t count;
 } Step;
 
-INLINE Step step_of(RnnShape s, Group g, long step) {
+INLINE Step step_of(RnnShape s, Group g, int64_t step) {
   if (step < 0 || step >= s.steps) {
     return (Step){0, 0};
   }
   if (!s.first_rows) {
     return (Step){step * s.batch + g.first, g.count};
   }
-  long running = s.first_rows[step + 1] - s.first_rows[step];
+  int64_t running = s.first_rows[step + 1] - s.first_rows[step];
   return (Step){s.first_rows[step] + g.first, ceil_div(max(running - g.first, 0), g.stride)};
 }
 
 // Of an odd number of rows it computes one more.
-NOINLINE void multiply(const Plan *p, const Group *g, long count, Prefetch next) {
+NOINLINE void multiply(const Plan *p, const Group *g, int64_t count, Prefetch next) {
   Operands in = {.a = g->factors,
                  .a_row_stride = p->factor_stride,
                  .a_depth_stride = 1,
@@ -143,29 +143,29 @@ NOINLINE void multiply(const Plan *p, const Group *g, long count, Prefetch next)
 }
 
 INLINE Prefetch prefetch_gates(const Recurrence *r, Group g, Step step) {
-  long bytes = r->gates * r->shape.hidden_size * sizeof(float);
+  int64_t bytes = r->gates * r->shape.hidden_size * sizeof(float);
   return prefetch_rows((char *)r->tape.gates + step.row * bytes, step.count, bytes,
                        g.stride * bytes);
 }
 
-INLINE vfloat load_state(const float *state, long index, long count) {
+INLINE vfloat load_state(const float *state, int64_t index, int64_t count) {
   return state ? load_partial(state, index, count, false) : (vfloat){0};
 }
 
-INLINE void store_state(float *state, long index, vfloat value, long count) {
+INLINE void store_state(float *state, int64_t index, vfloat value, int64_t count) {
   if (state) {
     store_partial(state, index, value, count, false);
   }
 }
 
-INLINE long state_index(RnnShape s, long sequence, bool is_last) {
+INLINE int64_t state_index(RnnShape s, int64_t sequence, bool is_last) {
   return ((is_last ? s.direction * s.batch : 0) + sequence) * s.hidden_size;
 }
 
-static void begin_sequence(const Recurrence *r, long sequence, Sequence s) {
-  long size = r->shape.hidden_size;
-  for (long c = 0; c < size; c += LANES) {
-    long index = state_index(r->shape, sequence, r->is_backward) + c;
+static void begin_sequence(const Recurrence *r, int64_t sequence, Sequence s) {
+  int64_t size = r->shape.hidden_size;
+  for (int64_t c = 0; c < size; c += LANES) {
+    int64_t index = state_index(r->shape, sequence, r->is_backward) + c;
     vfloat hidden = load_state(r->from.hidden, index, size - c);
     vfloat cell = load_state(r->from.cell, index, size - c);
     if (r->is_backward) {
@@ -178,10 +178,10 @@ static void begin_sequence(const Recurrence *r, long sequence, Sequence s) {
   }
 }
 
-static void end_sequence(const Recurrence *r, long sequence, Sequence s) {
-  long size = r->shape.hidden_size;
-  for (long c = 0; c < size; c += LANES) {
-    long index = state_index(r->shape, sequence, !r->is_backward) + c;
+static void end_sequence(const Recurrence *r, int64_t sequence, Sequence s) {
+  int64_t size = r->shape.hidden_size;
+  for (int64_t c = 0; c < size; c += LANES) {
+    int64_t index = state_index(r->shape, sequence, !r->is_backward) + c;
     vfloat carried = load_f32(s.carried + c);
     vfloat hidden;
     if (!r->is_backward) {
@@ -196,15 +196,15 @@ static void end_sequence(const Recurrence *r, long sequence, Sequence s) {
   }
 }
 
-static void run_group(const void *args, long task, long thread) {
+static void run_group(const void *args, int64_t task, int64_t thread) {
   const Plan *p = args;
   const Recurrence *r = p->recurrence;
   RnnShape shape = r->shape;
   Group g = group_of(p, task, thread);
   memset(g.factors, 0, p->group_rows * p->factor_stride * sizeof(float));
-  long advance = shape.direction == r->is_backward ? 1 : -1;
-  long begun = 0;
-  for (long t = advance > 0 ? 0 : shape.steps - 1; t >= 0 && t < shape.steps; t += advance) {
+  int64_t advance = shape.direction == r->is_backward ? 1 : -1;
+  int64_t begun = 0;
+  for (int64_t t = advance > 0 ? 0 : shape.steps - 1; t >= 0 && t < shape.steps; t += advance) {
     Step step = step_of(shape, g, t);
     Step next = step_of(shape, g, t + advance);
     for (; begun < step.count; begun++) {
@@ -213,24 +213,25 @@ static void run_group(const void *args, long task, long thread) {
     if (!r->is_backward) {
       multiply(p, &g, step.count, prefetch_gates(r, g, step));
     }
-    for (long i = 0; i < step.count; i++) {
+    for (int64_t i = 0; i < step.count; i++) {
       r->cell(r, step.row + i * g.stride, sequence_of(p, g, i));
     }
     if (r->is_backward) {
       multiply(p, &g, step.count, prefetch_gates(r, g, next));
     }
-    for (long i = next.count; i < step.count; i++) {
+    for (int64_t i = next.count; i < step.count; i++) {
       end_sequence(r, g.first + i * g.stride, sequence_of(p, g, i));
     }
   }
 }
 
-long KERNEL(recurrence_workspace)(RnnShape shape, long gates, bool is_backward, long threads) {
+int64_t KERNEL(recurrence_workspace)(RnnShape shape, int64_t gates, bool is_backward,
+                                     int64_t threads) {
   Plan p = plan(shape, gates, is_backward, threads);
   return thread_offset(&p, p.threads) * sizeof(float);
 }
 
-void KERNEL(recurrence)(const Recurrence *r, void *workspace, long threads) {
+void KERNEL(recurrence)(const Recurrence *r, void *workspace, int64_t threads) {
   Plan p = plan(r->shape, r->gates, r->is_backward, threads);
   p.recurrence = r;
   p.workspace = workspace;

@@ -28,11 +28,11 @@ typedef struct {
 typedef struct Recurrence Recurrence;
 
 // One step of one sequence.
-typedef void Cell(const Recurrence *r, long row, Sequence sequence);
+typedef void Cell(const Recurrence *r, int64_t row, Sequence sequence);
 
 struct Recurrence {
   Cell *cell;
-  long gates;
+  int64_t gates;
   bool carries_hidden;  // as a GRU does; an LSTM carries its cell
   bool is_backward;
   RnnShape shape;
@@ -44,41 +44,42 @@ struct Recurrence {
   float *grad_sums;
 };
 
-long KERNEL(recurrence_workspace)(RnnShape shape, long gates, bool is_backward, long threads);
-void KERNEL(recurrence)(const Recurrence *r, void *workspace, long threads);
+int64_t KERNEL(recurrence_workspace)(RnnShape shape, int64_t gates, bool is_backward,
+                                     int64_t threads);
+void KERNEL(recurrence)(const Recurrence *r, void *workspace, int64_t threads);
 
 // From one gate to the next in a sequence's `products`.
-INLINE long padded_size(RnnShape shape) {
+INLINE int64_t padded_size(RnnShape shape) {
   return round_up(shape.hidden_size, LINE_FLOATS);
 }
 
 // The lanes of a vector at `column` of one row. The row may end before the vector does.
 typedef struct {
-  long row;
-  long column;
-  long count;
-  long size;
+  int64_t row;
+  int64_t column;
+  int64_t count;
+  int64_t size;
   bool bf16;
 } Lanes;
 
 // In a tensor of [rows][parts][hidden_size].
-INLINE long index_of(Lanes at, long parts, long part) {
+INLINE int64_t index_of(Lanes at, int64_t parts, int64_t part) {
   return (at.row * parts + part) * at.size + at.column;
 }
 
-INLINE vfloat load_part(const float *data, Lanes at, long parts, long part) {
+INLINE vfloat load_part(const float *data, Lanes at, int64_t parts, int64_t part) {
   return load_partial(data, index_of(at, parts, part), at.count, false);
 }
 
-INLINE void store_part(float *data, Lanes at, long parts, long part, vfloat value) {
+INLINE void store_part(float *data, Lanes at, int64_t parts, int64_t part, vfloat value) {
   store_partial(data, index_of(at, parts, part), value, at.count, false);
 }
 
-INLINE long output_index(const Recurrence *r, Lanes at) {
+INLINE int64_t output_index(const Recurrence *r, Lanes at) {
   return index_of(at, r->shape.directions, r->shape.direction);
 }
 
-INLINE void store_factor(Sequence s, Lanes at, long part, vfloat value) {
+INLINE void store_factor(Sequence s, Lanes at, int64_t part, vfloat value) {
   store_partial(s.factor, part * at.size + at.column, value, at.count, at.bf16);
 }
 
@@ -100,10 +101,10 @@ INLINE vfloat load_grad_hidden(const Recurrence *r, Sequence s, Lanes at) {
 typedef void VectorBody(const Recurrence *r, Sequence s, Lanes at);
 
 // Whole vectors of float32 get code of their own, without a branch or a call.
-INLINE void for_each_vector(VectorBody *body, const Recurrence *given, long row, Sequence s) {
+INLINE void for_each_vector(VectorBody *body, const Recurrence *given, int64_t row, Sequence s) {
   const Recurrence r = *given;  // a store may alias the original
-  long size = r.shape.hidden_size;
-  long column = 0;
+  int64_t size = r.shape.hidden_size;
+  int64_t column = 0;
   for (; !r.shape.bf16 && column + LANES <= size; column += LANES) {
     body(&r, s, (Lanes){row, column, LANES, size, false});
   }

@@ -7,29 +7,29 @@ enum {
   COUNTERS_PER_EDGE = 8,   // bounds the sort's workspace, whatever the number of threads
 };
 
-INLINE long threads_for(long edges, long threads) {
+INLINE int64_t threads_for(int64_t edges, int64_t threads) {
   return edges > FEWEST_EDGES ? threads : 1;
 }
 
-INLINE int64_t index_at(Indices indices, long edge) {
-  long at = edge * indices.stride;
+INLINE int64_t index_at(Indices indices, int64_t edge) {
+  int64_t at = edge * indices.stride;
   return indices.int64 ? ((const int64_t *)indices.data)[at] : ((const int32_t *)indices.data)[at];
 }
 
 typedef struct {
   Indices indices;
   int32_t *copy;
-  long edges;
-  long nodes;
+  int64_t edges;
+  int64_t nodes;
   bool *passed;
-  long threads;
+  int64_t threads;
 } Scan;
 
-static void copy_thread(const void *args, long thread) {
+static void copy_thread(const void *args, int64_t thread) {
   Scan s = *(const Scan *)args;
   Range own = split(s.edges, thread, s.threads);
   bool is_outside = false;
-  for (long edge = own.begin; edge < own.end; edge++) {
+  for (int64_t edge = own.begin; edge < own.end; edge++) {
     int64_t index = index_at(s.indices, edge);
     is_outside |= (uint64_t)index >= (uint64_t)s.nodes;
     s.copy[edge] = index;
@@ -39,7 +39,8 @@ static void copy_thread(const void *args, long thread) {
   }
 }
 
-bool KERNEL(copy_indices)(Indices indices, int32_t *copy, long edges, long nodes, long threads) {
+bool KERNEL(copy_indices)(Indices indices, int32_t *copy, int64_t edges, int64_t nodes,
+                          int64_t threads) {
   bool passed = true;
   Scan s = {indices, copy, edges, nodes, &passed, threads_for(edges, threads)};
   parallel_threads(copy_thread, &s, s.threads);
@@ -49,18 +50,18 @@ bool KERNEL(copy_indices)(Indices indices, int32_t *copy, long edges, long nodes
 INLINE bool differs(Indices indices, const int32_t *copy, Range edges) {
   int64_t bits = 0;
 #pragma omp simd reduction(| : bits)
-  for (long edge = edges.begin; edge < edges.end; edge++) {
+  for (int64_t edge = edges.begin; edge < edges.end; edge++) {
     bits |= index_at(indices, edge) ^ copy[edge];
   }
   return bits != 0;
 }
 
-static void compare_thread(const void *args, long thread) {
+static void compare_thread(const void *args, int64_t thread) {
   Scan s = *(const Scan *)args;
   Range own = split(s.edges, thread, s.threads);
   bool is_usual = s.indices.int64 && s.indices.stride == 1;
   Indices usual = {s.indices.data, 1, true};
-  for (long first = own.begin; first < own.end; first += FEWEST_EDGES) {
+  for (int64_t first = own.begin; first < own.end; first += FEWEST_EDGES) {
     Range block = {first, min(first + FEWEST_EDGES, own.end)};
     if (is_usual ? differs(usual, s.copy, block) : differs(s.indices, s.copy, block)) {
       __atomic_store_n(s.passed, false, __ATOMIC_RELAXED);
@@ -69,7 +70,7 @@ static void compare_thread(const void *args, long thread) {
   }
 }
 
-bool KERNEL(same_indices)(Indices indices, const int32_t *copy, long edges, long threads) {
+bool KERNEL(same_indices)(Indices indices, const int32_t *copy, int64_t edges, int64_t threads) {
   bool passed = true;
   Scan s = {indices, (int32_t *)copy, edges, 0, &passed, threads_for(edges, threads)};
   parallel_threads(compare_thread, &s, s.threads);
@@ -80,35 +81,35 @@ bool KERNEL(same_indices)(Indices indices, const int32_t *copy, long edges, long
 typedef struct {
   const int32_t *ends;
   EdgeCsr csr;
-  long edges;
-  long nodes;
+  int64_t edges;
+  int64_t nodes;
   int32_t *counters;
-  long parts;
+  int64_t parts;
 } Sort;
 
-static long sort_parts(long edges, long nodes, long threads) {
+static int64_t sort_parts(int64_t edges, int64_t nodes, int64_t threads) {
   return min(threads_for(edges, threads), ceil_div(COUNTERS_PER_EDGE * edges, nodes));
 }
 
-static void count_thread(const void *args, long part) {
+static void count_thread(const void *args, int64_t part) {
   Sort s = *(const Sort *)args;
   Range own = split(s.edges, part, s.parts);
   int32_t *counters = s.counters + part * s.nodes;
   memset(counters, 0, s.nodes * sizeof(int32_t));
-  for (long edge = own.begin; edge < own.end; edge++) {
+  for (int64_t edge = own.begin; edge < own.end; edge++) {
     counters[s.ends[edge]]++;
   }
 }
 
 // Each counter becomes the count of the parts before it, and `starts` gets the nodes' degrees.
-static void offset_thread(const void *args, long thread) {
+static void offset_thread(const void *args, int64_t thread) {
   Sort s = *(const Sort *)args;
   Range own = split(s.nodes, thread, s.parts);
   int32_t *degrees = s.csr.starts + 1;
   memset(degrees + own.begin, 0, length(own) * sizeof(int32_t));
-  for (long part = 0; part < s.parts; part++) {
+  for (int64_t part = 0; part < s.parts; part++) {
     int32_t *counters = s.counters + part * s.nodes;
-    for (long node = own.begin; node < own.end; node++) {
+    for (int64_t node = own.begin; node < own.end; node++) {
       int32_t count = counters[node];
       counters[node] = degrees[node];
       degrees[node] += count;
@@ -116,27 +117,27 @@ static void offset_thread(const void *args, long thread) {
   }
 }
 
-static void place_thread(const void *args, long part) {
+static void place_thread(const void *args, int64_t part) {
   Sort s = *(const Sort *)args;
   Range own = split(s.edges, part, s.parts);
   int32_t *counters = s.counters + part * s.nodes;
-  for (long edge = own.begin; edge < own.end; edge++) {
-    long node = s.ends[edge];
+  for (int64_t edge = own.begin; edge < own.end; edge++) {
+    int64_t node = s.ends[edge];
     s.csr.order[s.csr.starts[node] + counters[node]++] = edge;
   }
 }
 
-long KERNEL(sort_edges_workspace)(long edges, long nodes, long threads) {
+int64_t KERNEL(sort_edges_workspace)(int64_t edges, int64_t nodes, int64_t threads) {
   return sort_parts(edges, nodes, threads) * nodes * sizeof(int32_t);
 }
 
-void KERNEL(sort_edges)(const int32_t *ends, EdgeCsr csr, long edges, long nodes, void *workspace,
-                        long threads) {
+void KERNEL(sort_edges)(const int32_t *ends, EdgeCsr csr, int64_t edges, int64_t nodes,
+                        void *workspace, int64_t threads) {
   Sort s = {ends, csr, edges, nodes, workspace, sort_parts(edges, nodes, threads)};
   parallel_threads(count_thread, &s, s.parts);
   parallel_threads(offset_thread, &s, s.parts);
   csr.starts[0] = 0;
-  for (long node = 0; node < nodes; node++) {
+  for (int64_t node = 0; node < nodes; node++) {
     csr.starts[node + 1] += csr.starts[node];
   }
   parallel_threads(place_thread, &s, s.parts);

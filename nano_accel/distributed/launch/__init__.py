@@ -21,8 +21,9 @@ from nano_accel.engine import execute
 from nano_accel.engine.job import Job
 from nano_accel.errors import ConfigError, NanoAccelWarning
 from nano_accel.report import WHOLE_BATCHES
+from nano_accel.system import operating_system
 
-__all__ = ["as_rank", "repeats_function", "run", "settled", "shutdown", "team"]
+__all__ = ["as_rank", "fit_to_the_system", "repeats_function", "run", "settled", "shutdown", "team"]
 
 
 def settled(config: Config) -> Config:
@@ -34,6 +35,28 @@ def settled(config: Config) -> Config:
         config = dataclasses.replace(config, num_processes=rank_info.size, counted_by="launcher")
     check_cores(config.num_processes, config.cpu_for_each_process)
     return config
+
+
+def fit_to_the_system(job: Job) -> None:
+    """Workers need Linux. In split mode one process gives the same result, so it stands in."""
+    if operating_system.IS_LINUX:
+        return
+    config, system = job.config, operating_system.NAME
+    is_launched = config.counted_by == "launcher" and config.num_processes > 1
+    if is_launched or config.distributed_backend in ("ray", "k8s"):
+        raise ConfigError(
+            f"torchrun, Ray and Kubernetes need Linux here, and this is {system}.\n"
+            "Run the script with plain python, and leave `distributed_backend` out."
+        )
+    if job.mode == WHOLE_BATCHES:
+        raise ConfigError(
+            "Whole-batch mode (auto_lr=True, split_batches=False or a DistributedSampler) needs "
+            f"Linux, and this is {system}.\nLeave these out, or pass num_processes=1."
+        )
+    if config.num_processes > 1 or config.counted_by == "measuring" or config.cpu_for_each_process:
+        job.report.why_one_process = f"workers and pinning need Linux, and this is {system}"
+        alone = {"num_processes": 1, "counted_by": "user", "cpu_for_each_process": None}
+        job.config = dataclasses.replace(config, **alone)  # type: ignore[arg-type]
 
 
 def repeats_function(job: Job) -> bool:

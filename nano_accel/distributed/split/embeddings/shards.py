@@ -14,8 +14,6 @@ from torch import Tensor, nn
 from nano_accel.ops.adam import IdleRows
 from nano_accel.system import aliases
 
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _NAN_VALUES = 1 << 14
 _PIECE_BYTES = 16 << 20
 
@@ -116,4 +114,5 @@ def _free(values: Tensor) -> None:
     first = -(-values.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
     end = (values.data_ptr() + values.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
     if end > first and values.is_contiguous():
-        _madvise(first, end - first, mmap.MADV_DONTNEED)
+        span = ctypes.c_void_p(first), ctypes.c_size_t(end - first)
+        ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED)

@@ -1,10 +1,10 @@
 #define _GNU_SOURCE
-#include "arch/imports.h"
+#include "os/linux_imports.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "arch/elf.h"
+#include "os/linux_elf.h"
 
 static void **find_import(const Object *object, const char *name, Elf64_Sxword table_tag,
                           Elf64_Sxword size_tag) {

@@ -13,8 +13,8 @@
 #include <malloc.h>
 #include <stdlib.h>
 
-#include "api/arch.h"
-#include "arch/imports.h"
+#include "api/os.h"
+#include "os/linux_imports.h"
 
 enum {
   ALIGNMENT = 64,

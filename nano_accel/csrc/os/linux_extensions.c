@@ -1,7 +1,8 @@
 // Finds native extensions that take tensors from Python, past all of PyTorch's hooks.
 #define _GNU_SOURCE
-#include "api/arch.h"
-#include "arch/elf.h"
+#include "api/os.h"
+#include "os/linux_elf.h"
+#include "os/tensor_access.h"
 
 static bool links_to_python_bindings(const Object *object, const char *names) {
   const Elf64_Phdr *segment = find_segment(object, PT_DYNAMIC, NULL);
@@ -20,7 +21,7 @@ static bool imports_tensor_access(const Object *object, Elf64_Sxword table, Elf6
   const Elf64_Rela *relocations = dynamic_table(object, table);
   for (size_t i = 0; i < dynamic_value(object, size) / sizeof(Elf64_Rela); i++) {
     const char *name = names + symbols[ELF64_R_SYM(relocations[i].r_info)].st_name;
-    if (strstr(name, "THPVariable") || strstr(name, "type_casterIN2at6Tensor")) {
+    if (is_tensor_access(name)) {
       return true;
     }
   }
@@ -34,9 +35,7 @@ typedef struct {
 
 static int check(Object *object, size_t size, void *data) {
   Search *search = data;
-  const char *trusted = search->trusted;
-  if ((trusted && strncmp(object->dlpi_name, trusted, strlen(trusted)) == 0) ||
-      !find_segment(object, PT_DYNAMIC, NULL) ||
+  if (is_trusted(object->dlpi_name, search->trusted) || !find_segment(object, PT_DYNAMIC, NULL) ||
       !links_to_python_bindings(object, dynamic_table(object, DT_STRTAB))) {
     return 0;
   }
@@ -54,12 +53,12 @@ const char *nano_tensor_extension(const char *trusted) {
 }
 
 static int read_count(Object *object, size_t size, void *count) {
-  *(long *)count = object->dlpi_adds;
+  *(int64_t *)count = object->dlpi_adds;
   return 1;
 }
 
-long nano_objects_loaded(void) {
-  long count = 0;
+int64_t nano_objects_loaded(void) {
+  int64_t count = 0;
   dl_iterate_phdr(read_count, &count);
   return count;
 }

@@ -4,9 +4,9 @@
 // layers, a library's custom functions and scripted code.
 #include <time.h>
 
-#include "api/arch.h"
-#include "arch/imports.h"
+#include "api/os.h"
 #include "gemm/products.h"
+#include "os/linux_imports.h"
 
 typedef void Sgemm(const char *, const char *, const int *, const int *, const int *, const float *,
                    const float *, const int *, const float *, const int *, const float *, float *,
@@ -32,14 +32,14 @@ static double now(void) {
 
 // BLAS is column-major, so its C = A B is C' = B' A' in rows. False if it is left to them.
 static bool multiply(bool a_transposed, bool b_transposed, GemmShape shape, float alpha,
-                     const float *a, long a_stride, const float *b, long b_stride, float beta,
-                     float *c, long c_stride, long count, const long steps[3]) {
+                     const float *a, int64_t a_stride, const float *b, int64_t b_stride, float beta,
+                     float *c, int64_t c_stride, int64_t count, const int64_t steps[3]) {
   const BlasUse use = own;
   if (!use.kernel || *use.calls < 0 || alpha != 1 || (beta != 0 && beta != 1) || shape.depth < 1 ||
       min(shape.rows, shape.columns) < NARROWEST || ((int (*)(void))theirs.in_parallel)()) {
     return false;
   }
-  long threads = ((int (*)(void))theirs.get_max_threads)();
+  int64_t threads = ((int (*)(void))theirs.get_max_threads)();
   if (threads > use.most_threads) {
     return false;
   }
@@ -52,7 +52,7 @@ static bool multiply(bool a_transposed, bool b_transposed, GemmShape shape, floa
                        count,
                        {steps[1], steps[0], steps[2], steps[2]}};
   *use.seconds -= now();
-  ((void (*)(const Products *, float *, long))use.kernel)(&products, use.scratch, threads);
+  ((void (*)(const Products *, float *, int64_t))use.kernel)(&products, use.scratch, threads);
   *use.seconds += now();
   ++*use.calls;
   return true;
@@ -62,7 +62,7 @@ static void sgemm(const char *a_form, const char *b_form, const int *m, const in
                   const float *alpha, const float *a, const int *lda, const float *b,
                   const int *ldb, const float *beta, float *c, const int *ldc) {
   if (!multiply((*a_form | ' ') != 'n', (*b_form | ' ') != 'n', (GemmShape){*n, *k, *m}, *alpha, a,
-                *lda, b, *ldb, *beta, c, *ldc, 1, (long[3]){0})) {
+                *lda, b, *ldb, *beta, c, *ldc, 1, (int64_t[3]){0})) {
     ((Sgemm *)theirs.sgemm)(a_form, b_form, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);
   }
 }
@@ -72,12 +72,12 @@ static void sgemm_batch(int layout, const int *a_form, const int *b_form, const 
                         const int *lda, const float **b, const int *ldb, const float *beta,
                         float **c, const int *ldc, int groups, const int *count) {
   const float *const *matrices[] = {a, b, (const float *const *)c};
-  long steps[3] = {0};
+  int64_t steps[3] = {0};
   bool is_even = layout == COLUMN_MAJOR && groups == 1 && *count > 0;
   for (int which = 0; is_even && which < 3; which++) {
     const float *const *starts = matrices[which];
     steps[which] = *count > 1 ? starts[1] - starts[0] : 0;
-    for (long index = 2; index < *count; index++) {
+    for (int64_t index = 2; index < *count; index++) {
       is_even &= starts[index] - starts[index - 1] == steps[which];
     }
   }
