@@ -294,6 +294,7 @@ def _reported(job: Job, said: set[str]) -> Iterator[None]:
         earlier_notes.update(job.notes)
         if job.counted is not None:
             report.tuned = {"num_processes": job.counted, **report.tuned}
+        report.steps = report.steps or job.backward_passes
         report.seconds, report.advice = time.perf_counter() - started, advice.for_job(job)
     if (reason := advice.why_nothing_gained(job)) and reason not in said:
         said.add(reason)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import math
@@ -14,14 +13,13 @@ from typing import Any, NamedTuple, Unpack
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import Dataset
 
 from nano_accel import api
 from nano_accel.config.flags import Flags
 from nano_accel.config.validator import Setting
 from nano_accel.engine import discover
-from nano_accel.optim.counting import is_inner_step
+from nano_accel.engine.step_limit import StepLimit
 from nano_accel.report import Report
 from nano_accel.system import interrupts, object_graph, pytree, torch_private, usercode
 from nano_accel.system.rollback import Rollback
@@ -29,6 +27,8 @@ from nano_accel.system.snapshot import Names
 
 # The first round pays for tuning, and for starting workers.
 _ROUNDS = 2
+# So many values of two tensors tell whether they are the same weight.
+_SAMPLE = 512
 
 
 @dataclasses.dataclass
@@ -39,6 +39,7 @@ class Comparison:
     plain_seconds: float
     seconds: float
     # The largest difference, in the weights after those steps and in what the function returned.
+    # NaN if it has neither weights that learn nor numbers to return.
     difference: float
     # That of the first step's gradients, as a share of the largest. None if there was no step.
     gradient_difference: float | None
@@ -49,13 +50,19 @@ class Comparison:
         return self.plain_seconds / self.seconds
 
     def __str__(self) -> str:
-        times = f"{self.seconds * 1e3:.3g} ms, against plain's {self.plain_seconds * 1e3:.3g}"
+        times = f"{_duration(self.seconds)}, against plain's {_duration(self.plain_seconds)}"
         speed = f"{self.ratio:.2f} times as fast: a {'step' if self.steps > 1 else 'call'} takes"
         difference = f"largest difference: {self.difference:.1e}"
-        if self.gradient_difference is not None:
+        if math.isnan(self.difference):
+            difference = "nothing was compared: no weight learned, and no number was returned"
+        elif self.gradient_difference is not None:
             difference += f" after {self.steps} steps, and {self.gradient_difference:.1e} of "
             difference += "the largest gradient in the first"
         return f"{speed} {times}\n{difference}"
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
 
 
 def compare(
@@ -81,12 +88,17 @@ def compare(
             interrupts.held(restore)
     theirs, ours = runs[-2:]
     largest = _distance(theirs.gradients, map(torch.zeros_like, theirs.gradients))
+    results = (
+        [*theirs.weights, *theirs.returned],
+        [*_paired(ours.weights, theirs.weights), *ours.returned],
+    )
+    gradients = theirs.gradients, _paired(ours.gradients, theirs.gradients)
     comparison = Comparison(
         ours.steps,
         min(run.seconds for run in runs[::2]),
         min(run.seconds for run in runs[1::2]),
-        _distance(theirs.results, ours.results),
-        _distance(theirs.gradients, ours.gradients) / (largest or 1) if ours.steps else None,
+        _distance(*results) if any(results) else math.nan,
+        _distance(*gradients) / (largest or 1) if ours.steps else None,
         fast.report,
     )
     print(comparison)
@@ -97,44 +109,43 @@ class _Run(NamedTuple):
     steps: int
     seconds: float
     gradients: list[Tensor]
-    results: list[Tensor]
-
-
-class _Enough(BaseException):
-    """Not an Exception, which the loop might catch."""
+    weights: list[Tensor]
+    returned: list[Tensor]
 
 
 def _first_steps(function: Callable[..., Any], steps: int, *args: Any) -> _Run:
-    clock: list[float] = []
-    gradients: list[Tensor] = []
-    weights: dict[int, Tensor] = {}
-    returned = None
-
-    def after_step(optimizer: Optimizer, *_: Any) -> None:
-        if is_inner_step(optimizer):
-            return
-        own = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        if not clock:
-            gradients.extend(_copy(each.grad) for each in own if each.grad is not None)
-        weights.update(zip(map(id, own), own, strict=True))
-        clock.append(time.perf_counter())
-        if len(clock) == steps:
-            raise _Enough
-
-    started = time.perf_counter()
-    with register_optimizer_step_post_hook(after_step), contextlib.suppress(_Enough):
+    limit, returned, started = StepLimit(steps), None, time.perf_counter()
+    with limit.in_force():
         returned = function(*args)
-    seconds = time.perf_counter() - started
+    seconds, clock = time.perf_counter() - started, limit.clock
     if len(clock) > 1:
         seconds = (clock[-1] - clock[0]) / (len(clock) - 1)
-    found = [*weights.values()] or _weights_of(function, args)
-    return _Run(len(clock), seconds, gradients, [*map(_copy, (*found, *_numbers(returned)))])
+    weights = [*limit.weights.values()] or _weights_of(function, args)
+    copies = ([*map(_copy, each)] for each in (weights, _numbers(returned)))
+    return _Run(len(clock), seconds, limit.gradients, *copies)
 
 
 def _weights_of(function: Callable[..., Any], args: Any) -> list[Tensor]:
-    """For a loop that updates them without an optimizer."""
+    """For a loop that updates them without `backward`."""
     objects = discover.objects(discover.roots(function, args, {}))
     return [p for each in objects if isinstance(each, nn.Module) for p in each.parameters()]
+
+
+def _paired(tensors: list[Tensor], models: list[Tensor]) -> list[Tensor]:
+    """Each in the place of the model that it is nearest to. Two runs may meet them in any order."""
+
+    def sample(tensor: Tensor) -> Tensor:
+        return tensor.flatten()[:: -(-tensor.numel() // _SAMPLE) or 1].to(torch.complex128)
+
+    left, found = dict(enumerate(map(sample, tensors))), []
+    for model in models:
+        wanted, alike = sample(model), [n for n in left if tensors[n].shape == model.shape]
+        if not alike:
+            return tensors
+        nearest = min(alike, key=lambda n: (left[n] - wanted).abs().nansum().item())
+        found.append(tensors[nearest])
+        del left[nearest]
+    return found + [tensors[n] for n in left]
 
 
 def _numbers(returned: Any) -> list[Tensor]:

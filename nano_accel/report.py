@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import html
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,7 +20,7 @@ _PARTS = {
 }
 # Passes that only serve the others.
 _BACKGROUND = "allocator", "tuning", "timing", "loss_scale"
-_MOST_LINES, _WIDEST = 15, 160
+_MOST_LINES, _WIDEST, _MOST_CUTS = 15, 160, 3
 
 SINGLE, SPLIT, WHOLE_BATCHES = "one process", "split", "whole batches"
 
@@ -35,9 +36,10 @@ class ModelCalls:
     reason: str | None = None
 
     def __str__(self) -> str:
+        if not self.shared:
+            return self.reason or "no call was shared"
         text = f"{self.shared} calls shared, {self.whole} whole"
-        if self.shared:
-            text += f"; at most {self.largest_share} of {self.largest_batch} rows in a worker"
+        text += f"; at most {self.largest_share} of {self.largest_batch} rows in a worker"
         return f"{text}; {self.reason}" if self.reason else text
 
 
@@ -62,7 +64,7 @@ class Report:
     models: dict[str, ModelCalls] = dataclasses.field(default_factory=dict)
     tuned: dict[str, str] = dataclasses.field(default_factory=dict)
     seconds: float = 0.0
-    # Optimizer steps, and worker 0's seconds in each part of the loop. Waiting counts as exchange.
+    # The loop's steps, and worker 0's seconds in each part of the loop. Waiting counts as exchange.
     steps: int = 0
     spent: dict[str, float] = dataclasses.field(default_factory=lambda: dict.fromkeys(_PARTS, 0.0))
     # For each operator in which one of our kernels raised, and PyTorch's ran instead: the error.
@@ -72,6 +74,10 @@ class Report:
     uses: dict[str, int] = dataclasses.field(default_factory=dict)
     # The seconds of forward and backward that those kernels took.
     in_kernels: float = 0.0
+    # For each model that has been timed both ways: how many times as fast as plain it ran with us.
+    gains: dict[str, float] = dataclasses.field(default_factory=dict)
+    # How often each line needed a value in the middle of a model's call, which ends a record.
+    cuts: dict[str, int] = dataclasses.field(default_factory=dict)
     # What would help most, best first.
     advice: list[str] = dataclasses.field(default_factory=list)
 
@@ -85,7 +91,11 @@ class Report:
 
     def include(self, other: Report) -> None:
         """Adds what another thread of the call did. This one is taken to have waited for it."""
-        for own, more in ((self.operators, other.operators), (self.uses, other.uses)):
+        for own, more in (
+            (self.operators, other.operators),
+            (self.uses, other.uses),
+            (self.cuts, other.cuts),
+        ):
             own.update({name: own.get(name, 0) + count for name, count in more.items()})
         for name in other.applied.keys() - self.applied.keys():
             self.applied[name] = other.applied[name]
@@ -96,7 +106,7 @@ class Report:
         self.steps += other.steps
         self.in_kernels += other.in_kernels
         self.models, self.tuned = other.models | self.models, other.tuned | self.tuned
-        self.failed = other.failed | self.failed
+        self.failed, self.gains = other.failed | self.failed, other.gains | self.gains
 
     def acting_passes(self) -> list[str]:
         """Those that changed how the loop ran, less the operators."""
@@ -114,6 +124,7 @@ class Report:
         last = [*self._times(), *(("try", each) for each in self.advice[:2])]
         notes = [
             *(("failed", f"our {name}: {error}") for name, error in self.failed.items()),
+            *(("measured", f"{name}: {_gain(gain)}") for name, gain in self.gains.items()),
             *(("model", f"{name}: {calls}") for name, calls in self.models.items()),
         ]
         room = _MOST_LINES - 1 - len(rows) - len(last)
@@ -139,6 +150,9 @@ class Report:
             yield "operators", ", ".join(self.operators) + share
         if passes := self.acting_passes():
             yield "applied", ", ".join(passes)
+        if lines := sorted(self.cuts, key=self.cuts.__getitem__, reverse=True)[:_MOST_CUTS]:
+            named = (f"{os.path.basename(x)} ({_counted(self.cuts[x], 'time')})" for x in lines)
+            yield "cut at", ", ".join(named)
 
     def _times(self) -> Iterable[tuple[str, str]]:
         tuning = self.spent["tuning"]
@@ -166,6 +180,14 @@ class Report:
         )
         pieces = (piece.format(part, share, _PARTS[part]) for part, share in self.shares().items())
         return f'<div style="display:flex;width:36em">{"".join(pieces)}</div>'
+
+
+def _gain(gain: float) -> str:
+    if gain < 1:
+        return (
+            f"with our kernels, forward and backward took {1 / gain:.2f} times as long as plain's"
+        )
+    return f"with our kernels, forward and backward ran {gain:.2f} times as fast as plain's"
 
 
 def _counted(count: int, noun: str) -> str:

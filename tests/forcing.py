@@ -9,7 +9,7 @@ from nano_accel.config.flags import parse
 from nano_accel.graph import cache, recorder
 from nano_accel.graph.rewrites import attention, dtypes, epilogue
 from nano_accel.graph.rules import images, layers, movement, pointwise
-from nano_accel.ops import catalog, gemm, linear
+from nano_accel.ops import arithmetic, catalog, gemm, linear
 from nano_accel.passes import channels_last, fused, image_dtype
 from nano_accel.system import native_library
 from nano_accel.system.patching import patched
@@ -89,11 +89,14 @@ def _force(turn, lowered):
         known = {name for names in TURNS.values() for name in names} | {
             "PyTorch",
             "NCHW",
-            *trial.CHOICES,
+            *(way for kind in trial.Trial.__subclasses__() for way in (kind.usual, kind.rival)),
+            trial.IN_TURN,
             *loop.CHOICES,
             *image_dtype.CHOICES,
         }
-        assert known >= set(candidates), f"give each of {candidates} a turn"
+        assert all(name in known or arithmetic.of(name) for name in candidates), (
+            f"give each of {candidates} a turn"
+        )
         choice = next((name for name in TURNS[turn] if name in candidates), candidates[0])
         tuner.choices[key] = choice
         return choice

@@ -1,4 +1,5 @@
 import copy
+import math
 import random
 
 import numpy as np
@@ -80,3 +81,50 @@ def test_an_error_passes_and_nothing_is_changed():
 def test_bad_settings_are_refused_before_anything_runs(wrong):
     with pytest.raises(ConfigError):
         compare(pytest.fail, **wrong)
+
+
+def by_hand(passes_a_step=1):
+    model = mlp()
+    weights, (x, _) = [*model.parameters()], next(iter(batches()))
+    for _ in range(50):
+        model.zero_grad()
+        for _ in range(passes_a_step):
+            model(x).square().mean().backward()
+        for weight in weights:
+            weight.data -= 0.1 * weight.grad
+
+
+def with_an_optimizer_for_each_weight():
+    model, (x, _) = mlp(), next(iter(batches()))
+    optimizers = [torch.optim.SGD([weight], 0.1) for weight in model.parameters()]
+    for _ in range(50):
+        model.zero_grad()
+        model(x).square().mean().backward()
+        random.SystemRandom().shuffle(optimizers)
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore:This CPU has no native", "ignore:Nothing in this call")
+@pytest.mark.parametrize("steps", [1, 4, 40])
+@pytest.mark.parametrize("call", [(by_hand,), (by_hand, 3), (with_an_optimizer_for_each_weight,)])
+def test_it_finds_the_steps_and_the_weights_of_any_loop(call, steps):
+    same, other = (compare(*call, steps=steps, precision=each) for each in (None, "bf16"))
+    assert same.steps == other.steps == steps
+    assert same.difference < 1e-5 < other.difference < 0.1
+    assert same.gradient_difference < 1e-5 < other.gradient_difference < 0.1
+
+
+@pytest.mark.filterwarnings("ignore:Nothing in this call")
+@pytest.mark.parametrize("function", [by_hand, with_an_optimizer_for_each_weight])
+def test_the_report_counts_the_steps_of_any_loop(function):
+    (fast := accelerate(function))()
+    assert fast.report.steps == 50
+
+
+@pytest.mark.filterwarnings("ignore:Nothing in this call")
+def test_it_says_when_it_has_compared_nothing():
+    found = compare(lambda: None)
+    assert math.isnan(found.difference) and "nothing was compared" in str(found)
+    found.seconds = 2.0
+    assert "takes 2.00 s" in str(found)

@@ -1,4 +1,5 @@
 import dataclasses
+import inspect
 import json
 import re
 
@@ -91,3 +92,19 @@ def test_a_call_accounts_for_every_pass_once():
     fast()
     named = [*fast.report.applied, *fast.report.skipped]
     assert sorted(named) == sorted(each.name for each in BUILT_IN)
+
+
+@pytest.mark.usefixtures("kernels")
+def test_it_names_the_lines_at_which_the_record_is_cut():
+    class Model(nn.Linear):
+        def forward(self, x):
+            for _ in range(3):
+                x = super().forward(x).tanh()
+                self.largest, self.line = x.max().item(), inspect.currentframe().f_lineno
+            return super().forward(x).tanh()
+
+    fast = accelerate(lambda: model(torch.ones(512, 256)))
+    model = Model(256, 256)
+    fast()
+    assert fast.report.cuts == {f"{__file__}:{model.line}": 3}
+    assert f"test_report.py:{model.line} (3 times)" in str(fast.report)

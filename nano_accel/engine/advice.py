@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import torch
-
 from nano_accel.engine.job import Job
 from nano_accel.ops import arithmetic
 from nano_accel.system import native_library
 
 # A part of the step that is smaller than this is not worth a change to the program.
 _LARGE_SHARE = 0.25
+# A loader's workers cost about a millisecond for each batch, and more for each epoch.
+_SLOW_LOADING_SECONDS = 0.01
 
 
 def for_job(job: Job) -> list[str]:
@@ -17,20 +17,27 @@ def for_job(job: Job) -> list[str]:
     report, found = job.report, []
     shares = dict.fromkeys(report.spent, 0.0) | report.shares()
     in_models = shares["forward"] + shares["backward"]
-    if shares["data"] > _LARGE_SHARE:
+    is_slow = report.spent["data"] > _SLOW_LOADING_SECONDS * report.steps > 0
+    if shares["data"] > _LARGE_SHARE and is_slow:
         advice = f"more num_workers for the DataLoader: loading is {shares['data']:.0%} of a step"
         found.append((shares["data"], advice))
     if report.num_processes > 1 and shares["exchange"] > _LARGE_SHARE:
         advice = f"fewer processes: exchange and waiting are {shares['exchange']:.0%} of a step"
         found.append((shares["exchange"], advice))
     multiplies = not {"matmul", "convolution"}.isdisjoint(report.operators)
-    if job.config.precision is None and (fast := arithmetic.fast_here()) and multiplies:
+    is_bound = report.in_kernels > sum(report.spent[part] for part in report.shares()) / 2
+    if (
+        job.config.precision is None
+        and (fast := arithmetic.fast_here())
+        and multiplies
+        and is_bound
+    ):
         names = " and ".join(fast)
         advice = (
             f'precision="auto": this CPU has {names}, and the model is {in_models:.0%} of a step'
         )
         saved = in_models / (2 if arithmetic.BF16 in fast else 4)
-        found += [(saved, advice)] * (in_models > 2 * _LARGE_SHARE)
+        found.append((saved, advice))
     if report.steps and shares["other"] > 2 * _LARGE_SHARE:
         advice = f"a profiler: {shares['other']:.0%} of the time is in code that is not training"
         found.append((shares["other"] / 2, advice))
@@ -41,16 +48,17 @@ def why_nothing_gained(job: Job) -> str | None:
     report = job.report
     if report.operators or report.acting_passes() or report.num_processes > 1 or job.warned:
         return None
-    if reason := next((calls.reason for calls in report.models.values() if calls.reason), None):
-        return f"{next(iter(report.models))}: {reason}."
-    if not job.dtypes:
+    why_not = job.why_no_kernels()
+    if why_not and job.dtypes:
+        return f"{why_not}.\nTry precision=32."
+    for name, calls in report.models.items():
+        if calls.reason and not (job.dtypes and calls.reason.endswith("not the CPU")):
+            return f"{name}: {calls.reason}."
+    if why_not:
         return (
-            "it called no torch.nn.Module that has parameters.\n"
+            f"{why_not}.\n"
             "Accelerate the code that runs the model, and call `model(x)`, not `model.forward(x)`."
         )
-    if job.dtypes.isdisjoint((torch.float32, torch.bfloat16)):
-        names = ", ".join(sorted(str(dtype).removeprefix("torch.") for dtype in job.dtypes))
-        return f"our kernels are for float32 and bf16, and the model is {names}.\nTry precision=32."
     if missing := native_library.why_missing():
         return f"{missing}."
     return (

@@ -161,7 +161,7 @@ class Running:
 def _report_plain(report: Report, module: nn.Module, reason: str) -> None:
     calls = report.models.setdefault(type(module).__name__, ModelCalls())
     calls.whole += 1
-    calls.reason = f"it ran as in the plain call, since {reason}"
+    calls.reason = f"it ran as in the plain call where {reason}"
 
 
 # A worker has one call at a time.

@@ -22,7 +22,11 @@ from nano_accel.config.flags import Config
 from nano_accel.distributed.comm.group import Group
 from nano_accel.errors import NanoAccelWarning
 from nano_accel.hooks import Hooks
+from nano_accel.optim.counting import Rounds
 from nano_accel.system import usercode
+
+# Python's, and that of PyTorch's allocator.
+_OUT_OF_MEMORY = "MemoryError", "can't allocate memory", "not enough memory"
 
 
 @dataclasses.dataclass
@@ -76,6 +80,8 @@ class Job:
         # Those of them under which this worker has come to hold everything after all.
         self.gathered: set[str] = set()
         self.join = Join()
+        # For the report's steps. A loop without an optimizer has one for each backward pass.
+        self._rounds, self.backward_passes = Rounds(), 0
         # What computes the shared calls, where the function runs only in the caller.
         self.team: Any = None
         # By the id of each table of which workers get only some rows: what is told how many.
@@ -167,6 +173,18 @@ class Job:
                 self.report.applied.pop(name, None)
                 self.report.skipped[name] = reason if isinstance(reason, str) else reason()
 
+    def count_step(self, optimizer: Optimizer) -> None:
+        self.report.steps += self._rounds.begins_with(optimizer, self.backward_passes)
+
+    def why_no_kernels(self) -> str | None:
+        """What has kept all the model calls from our kernels, whatever their size."""
+        if not self.dtypes:
+            return "no call of a torch.nn.Module that has parameters was seen on the CPU"
+        if self.dtypes.isdisjoint((torch.float32, torch.bfloat16)):
+            names = ", ".join(sorted(str(dtype).removeprefix("torch.") for dtype in self.dtypes))
+            return f"our kernels are for float32 and bf16, and the model is {names}"
+        return None
+
     def warn(self, message: str) -> None:
         """Warns once in a call, at the user's own line."""
         if message not in self.warned:
@@ -179,7 +197,11 @@ class Job:
 def record_failure(job: Job, operator: str, error: str) -> None:
     """One of our kernels has raised where PyTorch's did not."""
     job.report.failed.setdefault(operator, error)
+    if any(words in error for words in _OUT_OF_MEMORY):
+        cause, advice = "Memory ran out in a nano_accel kernel", "A smaller batch needs less."
+    else:
+        cause, advice = "A nano_accel kernel failed", "Please report this bug."
     job.warn(
-        f"A nano_accel kernel failed, so PyTorch's {operator} ran instead: {error}\n"
-        "The result is right, but slower. Please report this bug."
+        f"{cause}, so PyTorch's {operator} ran instead: {error}\n"
+        f"The result is right, but slower. {advice}"
     )

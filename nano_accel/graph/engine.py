@@ -33,6 +33,8 @@ class Call(Protocol):
 
     def note(self, operator: str) -> None: ...
 
+    def was_cut(self) -> None: ...
+
     def failed(self, operator: str, error: Exception) -> None: ...
 
 
@@ -100,6 +102,7 @@ class Model:
             self._engine.host.failed(operator, error)
 
     def compute(self, recording: Recording, is_last: bool) -> None:
+        self._engine.host.was_cut()
         self._engine.timed("forward", self._compute, recording, is_last)
 
     def _compute(self, recording: Recording, is_last: bool) -> None:

@@ -25,7 +25,14 @@ Proceed = Callable[[Any, Args, Kwargs], Any]
 Wrapper = Callable[[Proceed, Any, Args, Kwargs], Any]
 
 # These only make a call faster, so a call in which they find nothing to do may go past them.
-_OPTIONAL = {Order.TIMING, Order.BACK_OFF, Order.GRAPH, Order.CHANNELS_LAST, Order.KERNELS}
+_OPTIONAL = {
+    Order.TIMING,
+    Order.SPLIT_IF_FASTER,
+    Order.BACK_OFF,
+    Order.GRAPH,
+    Order.CHANNELS_LAST,
+    Order.KERNELS,
+}
 _MOST_KINDS = 1000
 _numel = operator.methodcaller("numel")
 

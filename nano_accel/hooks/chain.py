@@ -31,6 +31,8 @@ class Order(enum.IntEnum):
     EMBEDDINGS = enum.auto()
     DATA_PARALLEL = enum.auto()
     AUTOCAST = enum.auto()
+    # Stands in for SPLIT where a trial decides whether a model's calls are shared.
+    SPLIT_IF_FASTER = enum.auto()
     # A share of its recording goes down the rest of the list, with hooks of its own.
     SPLIT = enum.auto()
     COMPILE = enum.auto()

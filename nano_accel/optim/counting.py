@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
+import weakref
 from typing import Any
 
 from torch import optim
@@ -40,6 +41,25 @@ def start(optimizer: optim.Optimizer) -> None:
     if _COUNT in group and _HOOKED not in vars(optimizer):
         vars(optimizer)[_HOOKED] = True
         optimizer.register_step_post_hook(_count)
+
+
+class Rounds:
+    """A loop's step is a round of its optimizers, of which Pyro has one for each parameter."""
+
+    def __init__(self) -> None:
+        self.members: weakref.WeakSet[optim.Optimizer] = weakref.WeakSet()
+        self._passes = 0
+
+    def begins_with(self, optimizer: optim.Optimizer, backward_passes: int = 0) -> bool:
+        """Is told of each optimizer's step. Where they are counted, a backward pass ends a round."""
+        members, passes, self._passes = self.members, self._passes, backward_passes
+        is_member = optimizer in members
+        if members and not is_member and passes == backward_passes:
+            members.add(optimizer)
+            return False
+        if not is_member or len(members) > 1:
+            self.members = weakref.WeakSet([optimizer])
+        return True
 
 
 def is_inner_step(optimizer: optim.Optimizer) -> bool:

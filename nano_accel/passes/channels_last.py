@@ -101,7 +101,7 @@ class ChannelsLast(Pass):
 
         calls.models.add(Order.CHANNELS_LAST, call)
         with job.reporting_use(
-            self.name, "no 2-D convolution gained; oneDNN has no float64 kernels"
+            self.name, lambda: job.why_no_kernels() or "no 2-D convolution gained"
         ):
             yield "convolutions and the layers between them run in NHWC"
 

@@ -24,7 +24,7 @@ from nano_accel.ops.candidates import Candidates
 from nano_accel.passes.image_dtype import ImageDtype
 from nano_accel.passes.interface import Automatic
 from nano_accel.passes.no_op_cache import NoOpCache
-from nano_accel.system import native_library
+from nano_accel.system import native_library, usercode
 
 # The graph does these too, but they are no operators.
 _OTHER_USES = "channels_last", "skipped_rows"
@@ -46,7 +46,7 @@ class Graph(Automatic):
             job.hooks.calls.models.add(Order.GRAPH, host.call)
             job.hooks.settle, job.hooks.update_barriers = host.settle, patched.update
             patched.enter_context(barriers.guarded(host.settle))
-            with job.reporting_use(self.name, lambda: host.reason):
+            with job.reporting_use(self.name, lambda: job.why_no_kernels() or host.reason):
                 try:
                     yield "model calls are recorded, fused, and spared the rows that nothing reads"
                 finally:
@@ -162,6 +162,11 @@ class _Host:
     def note(self, operator: str) -> None:
         self._has_fused = True
         self._job.report.count(operator, is_operator=operator not in _OTHER_USES)
+
+    def was_cut(self) -> None:
+        if self._recorder is not None:
+            cuts, line = self._job.report.cuts, usercode.calling_line()
+            cuts[line] = cuts.get(line, 0) + 1
 
     def failed(self, operator: str, error: Exception) -> None:
         record_failure(self._job, operator, f"{type(error).__name__}: {error}")

@@ -48,7 +48,8 @@ class Kernel(Automatic):
             calls.models.add(Order.KERNELS, dispatcher.call)
             calls.fastest = dispatcher.run_fastest
         calls.kernels[operator.function] = operator
-        with job.reporting_use(self.name, "no model ran one that is faster in another kernel"):
+        reason = "no model ran one that is faster in another kernel"
+        with job.reporting_use(self.name, lambda: job.why_no_kernels() or reason):
             yield operator.does if native_library.loaded() else operator.does_without_ours
 
 

@@ -13,6 +13,7 @@ from nano_accel.capture.loop import Owner
 from nano_accel.capture.steps import Steps
 from nano_accel.engine.job import Job
 from nano_accel.hooks import patches, seats
+from nano_accel.hooks.chain import Order
 from nano_accel.passes.graph import Graph
 from nano_accel.passes.interface import Automatic
 
@@ -24,7 +25,7 @@ class Plans(Automatic):
         config = job.config
         if Graph.name not in job.report.applied:
             return "it needs the graph"
-        if job.group is not None or job.team is not None or job.is_a_share:
+        if job.group is not None or job.is_a_share or Order.SPLIT in job.hooks.calls.models:
             return "it is for one process"
         is_changed = config.passes or config.sparsity or config.precision not in (None, "auto")
         return "a flag changes the model's calls" if is_changed else None
@@ -40,7 +41,10 @@ class Plans(Automatic):
             host.settle()
 
         hooks.settle = settle
-        with _PATCH.held(), job.reporting_use(self.name, lambda: host.reason):
+        with (
+            _PATCH.held(),
+            job.reporting_use(self.name, lambda: job.why_no_kernels() or host.reason),
+        ):
             try:
                 yield "a small model's whole step runs by a plan, with its loss and backward"
             finally:
@@ -60,6 +64,7 @@ class _Host:
     def ran(self, seconds_in_backward: float) -> None:
         report = self._job.report
         report.count(Plans.name)
+        self._job.backward_passes += 1
         report.spent["backward"] += seconds_in_backward
         report.spent["other"] -= seconds_in_backward
 

@@ -40,6 +40,7 @@ class Shortcut:
         # By their ids, the optimizers that have had an ordinary step, all of it in our kernels.
         self.fitting: dict[int, weakref.ref[optim.Optimizer]] = {}
         self._report, self._hooks, self._name = job.report, job.hooks, name
+        self._count_step = job.count_step
 
     def step(self, optimizer: optim.Optimizer, plain: Callable[..., Any]) -> Any:
         hooks, known = self._hooks, self.fitting.get(id(optimizer))
@@ -57,7 +58,8 @@ class Shortcut:
             del self.fitting[id(optimizer)]
             with patched(optimizer, "param_groups", groups[done:]):
                 return plain(optimizer)
-        self._report.steps += hooks.timed is not None
+        if hooks.timed:
+            self._count_step(optimizer)
         self._report.count(self._name)
         return None
 

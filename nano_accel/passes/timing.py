@@ -13,11 +13,9 @@ from typing import Any
 from torch.optim import Optimizer
 
 from nano_accel.engine.job import Job
-from nano_accel.hooks import patches, seats
-from nano_accel.hooks.calls import Calls
+from nano_accel.hooks import backward, patches, seats
 from nano_accel.hooks.chain import Order
 from nano_accel.passes.interface import Automatic
-from nano_accel.report import Report
 from nano_accel.system import native_library, torch_private
 from nano_accel.system.patching import patched
 
@@ -27,9 +25,9 @@ class Timing(Automatic):
 
     @contextlib.contextmanager
     def apply(self, job: Job) -> Iterator[str]:
-        clock, hooks = _Clock(job.report, job.hooks.calls), job.hooks
+        clock, hooks = _Clock(job), job.hooks
         hooks.calls.models.add(Order.TIMING, functools.partial(clock.run, "forward"))
-        hooks.backward.add(Order.TIMING, functools.partial(clock.run, "backward"))
+        hooks.backward.add(Order.TIMING, clock.backward)
         hooks.steps.add(Order.TIMING, clock.step)
         hooks.timed = job.tuner.timed = clock.run
         job.on_thread.append(clock.resume)
@@ -64,8 +62,8 @@ def _operations(kind: Any) -> list[str]:
 class _Clock:
     """Each moment counts for the innermost part that is running."""
 
-    def __init__(self, report: Report, calls: Calls) -> None:
-        self._report, self._calls = report, calls
+    def __init__(self, job: Job) -> None:
+        self._job, self._report, self._calls = job, job.report, job.hooks.calls
         self._part = self._outside_step = "other"
         self.resume()
 
@@ -99,12 +97,16 @@ class _Clock:
 
         return timing
 
+    def backward(self, proceed: backward.Proceed, request: backward.Request) -> Any:
+        self._job.backward_passes += request.accumulates and self._part != "backward"
+        return self.run("backward", proceed, request)
+
     def step(self, optimizer: Optimizer, has_closure: bool) -> _Clock:
+        self._job.count_step(optimizer)
         return self
 
     def __enter__(self) -> None:
         self._outside_step = self.switch("optimizer")
 
     def __exit__(self, *error: object) -> None:
-        self._report.steps += 1
         self.switch(self._outside_step)

@@ -11,7 +11,7 @@ from nano_accel.autotune import Tuner, cache
 from nano_accel.distributed.comm.group import Group
 from nano_accel.engine.job import Job
 from nano_accel.hooks.chain import Order
-from nano_accel.passes.back_off import BackOff
+from nano_accel.passes import back_off
 from nano_accel.passes.interface import Automatic
 
 
@@ -23,7 +23,7 @@ class Tuning(Automatic):
         if job.group is not None and not job.group.alone and not job.tuner.workers:
             _agree(job.tuner, job.group)
         if _may_back_off(job):
-            job.hooks.calls.models.add(Order.BACK_OFF, BackOff(job).call)
+            job.hooks.calls.models.add(Order.BACK_OFF, back_off.BackOff(job).call)
         at_once = job.tuner.fixed is None
         with job.tuner.measuring():
             try:
@@ -32,6 +32,7 @@ class Tuning(Automatic):
                 )
             finally:
                 job.report.tuned.update(job.tuner.choices)
+                job.report.gains.update(back_off.gains(job))
 
 
 def _may_back_off(job: Job) -> bool:

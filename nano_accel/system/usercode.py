@@ -16,6 +16,7 @@ Namespace = dict[str, Any]
 # The folder of nano_accel itself.
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARY_FOLDERS = (sysconfig.get_paths()["stdlib"] + os.sep, PACKAGE)
+_BENEATH = {"nano_accel", "torch", "contextlib", "functools"}
 _GLOBAL_OPERATIONS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
 
 
@@ -75,6 +76,14 @@ def named_globals(function: types.FunctionType) -> Iterator[tuple[Namespace, tup
             if is_user_namespace(vars(value)):
                 yield vars(value), every
                 values += [vars(value).get(name) for name in every]
+
+
+def calling_line() -> str:
+    """The innermost line that is neither ours, PyTorch's nor Python's. It may be a library's."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _BENEATH:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def current_line() -> str:

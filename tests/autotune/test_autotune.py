@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from nano_accel import accelerate, all_gather, autotune
 from nano_accel.autotune import Tuner, cache, contention, timer
 from nano_accel.distributed.split import team
+from nano_accel.distributed.split.split_calls import AgainstOneProcess
 from nano_accel.engine import execute, process_count
 from nano_accel.ops import arithmetic
 from nano_accel.passes import dry_run
@@ -313,6 +314,7 @@ def test_auto_is_one_process_where_the_model_cant_be_tried(monkeypatch):
 
 def test_the_report_accounts_for_each_part_of_a_step(monkeypatch):
     monkeypatch.setattr(team, "_LEAST_RATIO", 1e-9)
+    monkeypatch.setattr(AgainstOneProcess, "is_rivals_turn", lambda *_: True)
     report = outcome(num_processes=2)[1].report
     assert report.steps == 2
     assert [*report.spent] == [

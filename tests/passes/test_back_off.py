@@ -8,7 +8,10 @@ from torch import nn
 
 from nano_accel import accelerate, checkpoint
 from nano_accel.autotune import Tuner
-from nano_accel.autotune.trial import ACCELERATED, IN_TURN, PLAIN, Trial
+from nano_accel.autotune.trial import IN_TURN
+from nano_accel.passes.back_off import AgainstPlain as Trial
+
+ACCELERATED, PLAIN = Trial.usual, Trial.rival
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -23,7 +26,7 @@ def ways(ours, plain, in_kernels=0.0, steps=18, trial=None):
     trial, tuner, taken = trial or Trial("model"), Tuner(), ""
     with tuner.measuring():
         for _ in range(steps):
-            taken += "p" if (is_plain := trial.is_plain(tuner)) else "a"
+            taken += "p" if (is_plain := trial.is_rivals_turn(tuner)) else "a"
             if trial.choice == IN_TURN:
                 trial.add(is_plain, plain if is_plain else ours, in_kernels * (not is_plain))
     return taken
@@ -59,8 +62,8 @@ def test_a_slow_first_step_of_plain_does_not_decide():
     trial, tuner = Trial("model"), Tuner()
     with tuner.measuring():
         for seconds in (9, 2, 2, 30, 1):
-            trial.add(trial.is_plain(tuner), seconds, 0)
-        assert trial.is_plain(tuner) and trial.choice == PLAIN
+            trial.add(trial.is_rivals_turn(tuner), seconds, 0)
+        assert trial.is_rivals_turn(tuner) and trial.choice == PLAIN
 
 
 def test_a_model_of_many_small_operations_is_recorded_only_once(tmp_path):
@@ -107,6 +110,7 @@ def test_the_slower_way_ends_and_the_report_says_so(choice):
     assert fast.report.uses["graph"] == (3 if choice == PLAIN else 10)
     assert choice in fast.report.tuned.values()
     assert ("measured faster" in str(fast.report)) == (choice == PLAIN)
+    assert fast.report.gains["Sequential"] > 0 and "as plain's" in str(fast.report)
 
 
 @pytest.mark.parametrize("choice", [PLAIN], indirect=True)

@@ -7,12 +7,14 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Iterator
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nano_accel import report
+from nano_accel.autotune.trial import IN_TURN, Trial
 from nano_accel.distributed.split import partition, shared_stage
 from nano_accel.distributed.split import team as teams
 from nano_accel.distributed.split.partition import Plan
@@ -20,6 +22,7 @@ from nano_accel.distributed.split.recorder import Recorder
 from nano_accel.distributed.split.stage import Stage, Step
 from nano_accel.distributed.split.team import Team
 from nano_accel.engine.job import Job, record_failure
+from nano_accel.engine.trials import Trials
 from nano_accel.graph import barriers, deferred
 from nano_accel.graph.recording import Recording
 from nano_accel.hooks import backward
@@ -30,9 +33,20 @@ from nano_accel.system.patching import patched
 
 _TOO_SMALL = "it is too small to gain from more processes, so it runs on all the cores"
 _NO_ROWS = "none of its operations has a sharding rule and a row for each process"
+_SLOWER = "one process measured faster on its own steps"
+_UNTRIED = "its first two steps are timed in one process"
 _SECOND = "its backward is differentiated again, which one process does faster"
 # A model that was too small is recorded again once its input has grown so much, or less.
 _MOST_GROWTH = 8
+
+
+class AgainstOneProcess(Trial):
+    usual, rival = "one process", "shared"
+    margins = MappingProxyType({2: None, 4: 1.05, 10: 1.0})
+    # The first one starts the workers, and tunes for their rows.
+    rivals_steps = 2, 3, 5, 7, 9
+    # Each accelerated call also moves the weights into shared memory and back.
+    handicap = 1.05
 
 
 @dataclasses.dataclass
@@ -51,10 +65,15 @@ class SplitCalls:
         self.job, self.team, self.goes_everywhere = job, team, False
         self.tunes = "tuning" not in job.config.disable
         self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        setting = f", for {team.size} processes over {job.report.exchange}"
+        self._trials = Trials(job, AgainstOneProcess, Order.SPLIT_IF_FASTER, setting)
+        # Ranks must all take one path, and a sharded table is there to be shared.
+        self._has_trials = self.tunes and job.group is None and not job.config.shard_embeddings
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
-        self.job.hooks.calls.models.add(Order.SPLIT, self._call)
+        order = Order.SPLIT_IF_FASTER if self._has_trials else Order.SPLIT
+        self.job.hooks.calls.models.add(order, self._call)
         self.job.hooks.backward.add(Order.SPLIT, self._backward)
         with barriers.Barriers() as self._barriers:
             yield
@@ -73,12 +92,31 @@ class SplitCalls:
         counts = self._counts(module)
         inputs = pytree.operands(args, kwargs) or pytree.tensors((args, kwargs))
         call = _Call(self, module, self._names[module], inputs)
-        if reason := call.known_obstacle() or self._obstacle(module):
+        if reason := call.known_obstacle():
             output, call.reason = proceed(module, args, kwargs), reason
+        elif reason := self._obstacle(module):
+            output, call.reason = proceed(module, args, kwargs), reason
+            hooks.calls.worked = True  # the next call may be free of it
+        elif self._has_trials:
+            output = self._on_trial(call, proceed, module, args, kwargs)
         else:
             output = self._recorded(call, proceed, module, args, kwargs)
         call.count(counts)
         return output
+
+    def _on_trial(
+        self, call: _Call, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs
+    ) -> Any:
+        trial, calls = self._trials.of(module, args, kwargs), self.job.hooks.calls
+
+        def whole(*arguments: Any) -> Any:
+            output = proceed(*arguments)
+            call.reason = _UNTRIED if trial.choice == IN_TURN else _SLOWER
+            calls.worked |= trial.choice == IN_TURN
+            return output
+
+        shared = functools.partial(self._recorded, call, proceed)
+        return self._trials.call(trial, (whole, shared), module, args, kwargs)
 
     def _recorded(
         self, call: _Call, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs
@@ -104,6 +142,7 @@ class SplitCalls:
             if recorder.recording is not None:
                 recorder.recording.resolve()
         call.remember()
+        hooks.calls.worked = True
         return output
 
     def _obstacle(self, module: nn.Module) -> str | None:
@@ -181,7 +220,8 @@ class _Call:
             counts.largest_share = -(-counts.largest_batch // self.team.size)
         else:
             counts.whole += 1
-            counts.reason = None if counts.shared else self.reason
+            if self.reason == _SLOWER or not counts.shared:
+                counts.reason = self.reason
 
     def failed(self, cause: str) -> None:
         record_failure(self._job, "whole batch", cause)

@@ -12,6 +12,7 @@ from zoo.parts import ConvNet, batches, classify, descend, fit, mlp, samples
 
 import nano_accel
 from nano_accel import accelerate
+from nano_accel.distributed.split.split_calls import AgainstOneProcess
 
 
 def sharing(workers, **flags):
@@ -58,19 +59,53 @@ def test_a_small_call_starts_no_worker_and_the_report_says_why():
     fast = accelerate(lambda *args: (fit(*args), psutil.Process().children()), num_processes=2)
     before = psutil.Process().children()
     assert fast(*classify(mlp())[1:])[1] == before
-    assert "0 calls shared, 8 whole; it is too small to gain" in str(fast.report)
+    assert "Sequential: it is too small to gain" in str(fast.report)
 
 
-def test_a_model_is_shared_once_its_batch_is_large_enough():
-    def run(model, batches):
-        return [model(x).square().mean().backward() for x in batches]
+@pytest.fixture
+def faster(request, monkeypatch, tmp_path):
+    """What the clock is taken to say of one process and of sharing."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    lead = 0.5 if request.param == "shared" else 2.0
+    monkeypatch.setattr(AgainstOneProcess, "lead", lambda trial: lead)
+    return request.param
 
-    model = nn.Sequential(nn.Linear(8, 768), nn.Linear(768, 768), nn.Linear(768, 1))
-    plain, data = copy.deepcopy(model), [torch.randn(rows, 8) for rows in (16, 16, 8192, 16)]
-    fast = accelerate(run, num_processes=2)
-    fast(model, data), run(plain, data)
+
+def wide():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 768), nn.Linear(768, 768), nn.Linear(768, 1))
+
+
+def backward_on(model, batches):
+    for x in batches:
+        model(x).square().mean().backward()
+
+
+@pytest.mark.parametrize("faster", ["shared", "one process"], indirect=True)
+def test_large_calls_are_shared_only_if_that_measures_faster(faster):
+    model, plain = wide(), wide()
+    data = [torch.randn(rows, 8) for rows in (16, *[8192] * 6, 16)]
+    fast = accelerate(backward_on, num_processes=2)
+    fast(model, data), backward_on(plain, data)
     calls = fast.report.models["Sequential"]
-    assert (calls.shared, calls.whole, calls.largest_share, calls.reason) == (1, 3, 4096, None)
+    assert (calls.shared, calls.largest_share) == (4 if faster == "shared" else 2, 4096)
+    assert ("one process measured faster" in str(fast.report)) == (faster != "shared")
+    oracle.assert_same(model, plain, 1e-4)
+    fast(again := wide(), data)
+    oracle.assert_same(again, model, 0)
+    fast(model, data[1:3])
+    assert fast.report.models["Sequential"].shared == (2 if faster == "shared" else 0)
+
+
+@pytest.mark.usefixtures("kernels")
+def test_a_small_model_has_its_plan_with_processes_asked_for():
+    def run(model):
+        backward_on(model, [torch.ones(8, 6)] * 24)
+
+    fast = accelerate(run, num_processes=2)
+    plain = copy.deepcopy(model := mlp().eval())
+    fast(model), run(plain)
+    assert fast.report.uses["plans"]
     oracle.assert_same(model, plain, 1e-4)
 
 
