@@ -51,7 +51,7 @@ class Rounds:
         self._passes = 0
 
     def begins_with(self, optimizer: optim.Optimizer, backward_passes: int = 0) -> bool:
-        """Is told of each optimizer's step. Where they are counted, a backward pass ends a round."""
+        """Is told of each optimizer's step. A backward pass, where they count, ends a round."""
         members, passes, self._passes = self.members, self._passes, backward_passes
         is_member = optimizer in members
         if members and not is_member and passes == backward_passes:
