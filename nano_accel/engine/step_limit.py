@@ -18,10 +18,10 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from nano_accel.hooks import patches
 from nano_accel.hooks.backward import Request
 from nano_accel.optim.counting import Rounds, is_inner_step
 from nano_accel.system import torch_private
-from nano_accel.system.patching import patched
 
 # Weights are looked for in so many backward passes. Later ones may have a plan, and no graph.
 _SEARCHED_PASSES = 12
@@ -50,7 +50,7 @@ class StepLimit:
         with (
             register_optimizer_step_pre_hook(self._before_step),
             register_optimizer_step_post_hook(self._after_step),
-            patched(Tensor, "backward", backward),
+            patches.wrap("Tensor.backward", lambda _: backward),
             contextlib.suppress(_Enough),
         ):
             yield

@@ -44,7 +44,7 @@ def test_inference_that_gains_only_one_product_is_not_recorded_again(as_plain, m
         return [model(torch.ones(rows, 8)) for model in models for rows in range(9, 17)]
 
     started, start = [], engine.Model.start
-    monkeypatch.setattr(engine.Model, "start", lambda own: started.append(own) or start(own))
+    monkeypatch.setattr(engine.Model, "start", lambda *given: started.append(1) or start(*given))
     as_plain(function, nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 8), nn.GELU()))
     assert len(started) == 1 + 8
 

@@ -172,11 +172,13 @@ def test_one_step_of_a_convolution_of_ones_is_exact():
     [
         (nn.Linear(2, 2), True, "no 2-D convolution"),
         (nn.Conv2d(1, 1, 1), False, "channels_last=False"),
-        (nn.Conv2d(1, 1, 1).double(), "auto", "no float64 kernels"),
+        (nn.Conv2d(1, 1, 1).double(), "auto", "the model is float64"),
     ],
 )
 def test_the_report_says_why_it_was_skipped(model, flag, reason):
-    fast = accelerate(lambda model: None, channels_last=flag)
+    fast = accelerate(
+        lambda model: model(torch.ones(1, 1, 2, 2).to(model.weight)), channels_last=flag
+    )
     fast(model)
     assert reason in fast.report.skipped["channels_last"]
 

@@ -172,7 +172,9 @@ def test_a_flag_takes_a_whole_number_with_a_point_as_the_runners_keys_do():
 
 
 def test_the_runner_imports_only_public_names_and_the_shared_parts():
-    shared = "runner|config.reader|config.validator|system.random_state|optim.scaler"
+    shared = (
+        "runner|config.(?:reader|validator)|system.(?:random_state|operating_system)|optim.scaler"
+    )
     allowed = rf"nano_accel\.((?:{shared})\b.*|checkpoint\.(\w+)|(\w+))"
     for path in Path(nano_accel.runner.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
