@@ -1,4 +1,4 @@
-"""Trains a CNN on handwritten digits twice from one seed: in plain PyTorch, then accelerated.
+"""Trains a CNN and a small MLP on handwritten digits: in plain PyTorch, then accelerated.
 
     make demo
 
@@ -37,10 +37,15 @@ def load(path: Path) -> TensorDataset:
     return TensorDataset((images - images.mean()) / images.std(), rows[:, -1].long())
 
 
-def network() -> nn.Module:
+def cnn() -> nn.Module:
     features = [nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)]
     hidden = [nn.Dropout(0.25), nn.Flatten(), nn.Linear(64 * 12 * 12, 128), nn.ReLU()]
     return nn.Sequential(*features, *hidden, nn.Dropout(0.5), nn.Linear(128, 10))
+
+
+def small_mlp() -> nn.Module:
+    hidden = [nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU()]
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(64, 10))
 
 
 def train(model: nn.Module, loader: Loader, epochs: int, title: str | None) -> None:
@@ -66,18 +71,24 @@ def accuracy(model: nn.Module, test: Images) -> float:
     return torch.cat(right).float().mean().item()
 
 
-def run(name: str, function: Callable[..., None], seen: Images, test: Images, epochs: int) -> float:
-    torch.manual_seed(0)
-    model, loader = network(), DataLoader(seen, BATCH, shuffle=True, drop_last=True)
-    started = time.perf_counter()
-    function(model, loader, epochs, name)
-    seconds = time.perf_counter() - started
-    print(f"{name}: {seconds:.1f} s, test accuracy {accuracy(model, test):.1%}", flush=True)
-    return seconds
+def race(network: Callable[[], nn.Module], seen: Images, test: Images, epochs: int) -> None:
+    """Trains twice from one seed."""
+    print(f"\n{network.__name__}, {epochs} epochs")
+    # So that neither timed run pays for PyTorch's own start-up. Ours does pay for its tuning.
+    train(network(), DataLoader(seen, BATCH, sampler=range(BATCH)), 1, None)
+    fast, seconds = accelerate(train), []
+    for name, function in (("plain", train), ("accelerated", fast)):
+        torch.manual_seed(0)
+        model, loader = network(), DataLoader(seen, BATCH, shuffle=True, drop_last=True)
+        started = time.perf_counter()
+        function(model, loader, epochs, name)
+        seconds.append(time.perf_counter() - started)
+        print(f"{name}: {seconds[-1]:.1f} s, test accuracy {accuracy(model, test):.1%}", flush=True)
+    print(f"{seconds[0] / seconds[1]:.1f} times as fast\n\n{fast.report}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Trains a CNN on MNIST, plain and accelerated.")
+    parser = argparse.ArgumentParser(description="Trains on MNIST, plain and accelerated.")
     parser.add_argument("--data", type=Path, default=DIGITS, help="a gzipped CSV file of images")
     parser.add_argument("--epochs", type=int, default=8)
     args = parser.parse_args()
@@ -88,13 +99,9 @@ def main() -> None:
 
     torch.manual_seed(0)
     seen, test = random_split(load(args.data), [0.8, 0.2])
-    print(f"{len(seen):,} images to train on, {len(test):,} to test; {args.epochs} epochs")
-    # So that neither timed run pays for PyTorch's own start-up. Ours does pay for its tuning.
-    train(network(), DataLoader(seen, BATCH, sampler=range(BATCH)), 1, None)
-    fast = accelerate(train)
-    plain = run("plain", train, seen, test, args.epochs)
-    accelerated = run("accelerated", fast, seen, test, args.epochs)
-    print(f"\n{plain / accelerated:.1f} times as fast\n\n{fast.report}")
+    print(f"{len(seen):,} images to train on, {len(test):,} to test")
+    race(cnn, seen, test, args.epochs)
+    race(small_mlp, seen, test, 5 * args.epochs)
 
 
 if __name__ == "__main__":

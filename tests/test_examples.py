@@ -82,9 +82,9 @@ def test_the_demo_learns_the_same_plain_and_accelerated_and_says_so(images, tmp_
     (tmp_path / "images.csv.gz").write_bytes(gzip.compress(text.encode(), 1))
     done = run("demo.py", "--epochs 2 --data", tmp_path / "images.csv.gz")
     found = re.findall(r"(\w+): [\d.]+ s, test accuracy ([\d.]+)%", done.stdout)
-    assert [name for name, _ in found] == ["plain", "accelerated"]
-    plain, fast = (float(percent) for _, percent in found)
-    assert plain > 50 and fast == pytest.approx(plain, abs=2)
+    assert [name for name, _ in found] == ["plain", "accelerated"] * 2
+    percents = [float(percent) for _, percent in found]
+    assert min(percents) > 50 and percents[1::2] == pytest.approx(percents[::2], abs=2)
     assert "plain: 100%" in done.stderr and "accelerated: 100%" in done.stderr
     assert re.search(r"(?s)times as fast.*applied", done.stdout) and "Warning" not in done.stderr
 

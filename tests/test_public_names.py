@@ -49,7 +49,7 @@ def described(name, value):
         yield from (f"{name}.{f.name}" for f in dataclasses.fields(value) if f.name[0] != "_")
     else:
         yield f"{name}{inspect.signature(value)}".replace("'", "")
-    for kind in ours[:1]:
+    for kind in ours if name == "sparse.SparsityAlgorithm" else ours[:1]:
         for member, own in vars(kind).items():
             if member == "step" and issubclass(kind, torch.optim.Optimizer):
                 continue  # PyTorch's, which it wraps in each class when the first one is made

@@ -1,8 +1,8 @@
 """Sparse training, with or without `accelerate`. docs/sparsity.md is the manual."""
 
 from nano_accel.sparse.algorithms import GMP, SET, RigL, Static
-from nano_accel.sparse.attachment import attached, finalize
-from nano_accel.sparse.base import SparsityAlgorithm
+from nano_accel.sparse.attachment import finalize
+from nano_accel.sparse.base import SparsityAlgorithm, attached
 from nano_accel.sparse.compaction import compact
 from nano_accel.sparse.config import Group, configure
 

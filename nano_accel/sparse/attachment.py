@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -12,16 +13,9 @@ from nano_accel.errors import ConfigError
 from nano_accel.sparse import links, saved, selection
 from nano_accel.sparse.loading import DenseLoading
 from nano_accel.sparse.masked import ALGORITHM, Masked, unhook
-
-if TYPE_CHECKING:
-    from nano_accel.sparse.base import SparsityAlgorithm
+from nano_accel.sparse.masking import Masking
 
 M = TypeVar("M", bound=nn.Module)
-
-
-def attached(model: nn.Module) -> SparsityAlgorithm | None:
-    """The algorithm that the model carries, if any: `sparse.attached(model).summary()`."""
-    return next(iter(within(model)), None)
 
 
 def finalize(model: M) -> M:
@@ -36,14 +30,15 @@ def finalize(model: M) -> M:
     return model
 
 
-def within(model: nn.Module) -> list[SparsityAlgorithm]:
+def within(model: nn.Module) -> list[Any]:
+    """The algorithms that the model and its parts carry."""
     if not isinstance(model, nn.Module):
         raise ConfigError(f"Expected a model, and got a {type(model).__name__}.")
     return [vars(module)[ALGORITHM] for module in model.modules() if ALGORITHM in vars(module)]
 
 
 @torch.no_grad()
-def attach(algorithm: SparsityAlgorithm, *targets: nn.Module | Optimizer) -> list[str]:
+def attach(algorithm: Masking, *targets: nn.Module | Optimizer) -> list[str]:
     """Gives the warnings."""
     messages: list[str] = []
     models = [target for target in targets if isinstance(target, nn.Module)]
@@ -78,7 +73,7 @@ def attach(algorithm: SparsityAlgorithm, *targets: nn.Module | Optimizer) -> lis
     return messages
 
 
-def _mask(algorithm: SparsityAlgorithm, model: nn.Module, messages: list[str]) -> None:
+def _mask(algorithm: Masking, model: nn.Module, messages: list[str]) -> None:
     members = algorithm._members()
     chosen = selection.select(model, [member._settings for member in members], messages)
     if algorithm._pending is not None:
@@ -114,7 +109,7 @@ def _mask(algorithm: SparsityAlgorithm, model: nn.Module, messages: list[str]) -
 
 
 def _first_masks(
-    members: list[SparsityAlgorithm], chosen: list[list[Masked]], messages: list[str]
+    members: Sequence[Masking], chosen: list[list[Masked]], messages: list[str]
 ) -> None:
     """No weight is changed here, so an `init_method` that fails leaves the model as it was."""
     every = [
@@ -143,7 +138,7 @@ def _first_masks(
         raise
 
 
-def _surprises(member: SparsityAlgorithm, layers: list[Masked], brought: list[Masked]) -> list[str]:
+def _surprises(member: Masking, layers: list[Masked], brought: list[Masked]) -> list[str]:
     messages = []
     stuck = [masked.name for masked in brought if not _is_on_target(masked)]
     if stuck and member._settings.updates == (0,):
@@ -166,7 +161,7 @@ def _is_on_target(masked: Masked) -> bool:
     return bool(masked.pattern.counts(table, masked.target).sum() == table.count_nonzero())
 
 
-def _detach(algorithm: SparsityAlgorithm) -> list[Masked]:
+def _detach(algorithm: Masking) -> list[Masked]:
     layers = algorithm._all()
     for masked in layers:
         unhook(masked.parameter)

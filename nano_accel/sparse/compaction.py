@@ -31,7 +31,7 @@ def compact(model: M, example_input: Any) -> M:
     A tuple is taken as the model's arguments, and a dict as its keywords. A warning names each
     layer that has pruned neurons and had to stay whole.
     """
-    was_sparse = attachment.attached(model) is not None
+    was_sparse = bool(attachment.within(model))
     small = attachment.finalize(copy.deepcopy(model))
     modes = {module: module.training for module in small.modules()}
     small.eval()

@@ -15,6 +15,7 @@ from nano_accel.errors import ConfigError
 from nano_accel.sparse import settings
 from nano_accel.sparse.algorithms import GMP, SET, RigL, Static
 from nano_accel.sparse.base import SparsityAlgorithm
+from nano_accel.sparse.masking import Masking
 
 _BY_NAME: dict[str, Any] = {"static": Static, "gmp": GMP, "set": SET, "rigl": RigL}
 
@@ -38,7 +39,7 @@ class Group(SparsityAlgorithm):
         for member in self._entries:
             member.update(optimizer)
 
-    def _members(self) -> list[SparsityAlgorithm]:
+    def _members(self) -> list[Masking]:
         return self._entries
 
 

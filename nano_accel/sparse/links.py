@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from nano_accel.optim.counting import is_inner_step
-
-if TYPE_CHECKING:
-    from nano_accel.sparse.base import SparsityAlgorithm
+from nano_accel.sparse.masking import Masking
 
 # Only the optimizer holds a link, so a model's copy or pickle has no optimizer in it.
 _ATTRIBUTE = "_sparsity_links"
 _known: weakref.WeakSet[Link] = weakref.WeakSet()
 # The algorithms that an accelerated call drives, in place of their hooks.
-driven: weakref.WeakSet[SparsityAlgorithm] = weakref.WeakSet()
+driven: weakref.WeakSet[Masking] = weakref.WeakSet()
 
 
 class Link:
-    def __init__(self, algorithm: SparsityAlgorithm, optimizer: Optimizer) -> None:
+    def __init__(self, algorithm: Masking, optimizer: Optimizer) -> None:
         self.algorithm, self.optimizer = algorithm, optimizer
         self._handles: list[RemovableHandle] = []
         vars(optimizer)[_ATTRIBUTE] = [*of(optimizer), self]
@@ -63,9 +61,9 @@ def of(optimizer: Optimizer) -> list[Link]:
     return vars(optimizer).get(_ATTRIBUTE, [])
 
 
-def to(algorithm: SparsityAlgorithm) -> list[Link]:
+def to(algorithm: Masking) -> list[Link]:
     return [link for link in _known if link.algorithm is algorithm and link in of(link.optimizer)]
 
 
-def exists(algorithm: SparsityAlgorithm, optimizer: Optimizer) -> bool:
+def exists(algorithm: Masking, optimizer: Optimizer) -> bool:
     return any(link.algorithm is algorithm for link in of(optimizer))

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-if TYPE_CHECKING:
-    from nano_accel.sparse.base import SparsityAlgorithm
+from nano_accel.sparse.masking import Masking
 
 
 class DenseLoading:
     """A hook on every module above a mask, since any of them may be the one that is loaded."""
 
-    def __init__(self, algorithm: SparsityAlgorithm, model: nn.Module) -> None:
+    def __init__(self, algorithm: Masking, model: nn.Module) -> None:
         self._algorithm = algorithm
         owners = {id(module) for masked in algorithm._all() for module, _ in masked.places}
         self._handles: list[RemovableHandle] = [

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nano_accel.config.validator import Setting
 from nano_accel.errors import ConfigError
-
-if TYPE_CHECKING:
-    from nano_accel.sparse.base import SparsityAlgorithm
+from nano_accel.sparse.masking import Masking
 
 FORMAT_VERSION = 1
 
 
-def dump(algorithm: SparsityAlgorithm) -> dict[str, Any]:
+def dump(algorithm: Masking) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "step": algorithm.step,
@@ -56,7 +54,7 @@ def check_fit(state: dict[str, Any], names: list[str], entries: int) -> None:
         )
 
 
-def restore(algorithm: SparsityAlgorithm, state: dict[str, Any]) -> None:
+def restore(algorithm: Masking, state: dict[str, Any]) -> None:
     for member, random in zip(algorithm._members(), state["random"], strict=True):
         member._seed, member._draws = random["seed"], random["draws"]
         for masked in member.masked():
