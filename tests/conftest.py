@@ -25,6 +25,11 @@ settings.load_profile("seeded")
 providers._get_local_constants = lambda: providers._local_constants
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("needs Linux")
+
+
 @pytest.fixture(scope="session", params=[2, 3], ids="{} workers".format)
 def workers(request):
     """Session scope orders the tests by this count, so each pool starts once."""

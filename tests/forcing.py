@@ -3,6 +3,8 @@
 import contextlib
 import sys
 
+import pytest
+
 from nano_accel.autotune import Tuner, trial
 from nano_accel.capture import loop
 from nano_accel.config.flags import parse
@@ -46,6 +48,8 @@ _in_force = contextlib.ExitStack()
 @contextlib.contextmanager
 def forced(turn, workers=1, lowered=True):
     """In this process, and in that many warm workers."""
+    if workers > 1 and sys.platform != "linux":
+        pytest.skip("workers need Linux")
     with contextlib.ExitStack() as stack:
         for count in {1, workers}:
             stack.callback(_on_each, count, _release)

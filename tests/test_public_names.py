@@ -74,6 +74,7 @@ def test_each_has_a_docstring_and_is_in_the_docs():
     assert [name for name, _ in everything() if name.split(".")[-1] not in docs] == []
 
 
+@pytest.mark.linux
 def test_importing_changes_nothing_in_the_process_and_loads_no_extra():
     script = """
 import logging, os, random, signal, sys, threading, warnings
@@ -119,6 +120,7 @@ assert not hasattr(nano_accel, "accelerated")
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.linux
 def test_a_type_checker_sees_the_functions_own_signature_and_the_flags(tmp_path, monkeypatch):
     from mypy import api
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from nano_accel.engine.job import Job
 from nano_accel.hooks import seats
+from nano_accel.system import torch_private
 
 
 @dataclasses.dataclass
@@ -18,6 +19,26 @@ class _Follower:
     job: Job
     thread: threading.Thread
     seat: seats.Seat
+
+
+class _AtThreadsEnd:
+    """Takes our modes off a thread as Python lets go of it.
+
+    Otherwise PyTorch frees them later, and asks for the GIL then. On Windows it holds the loader's
+    lock meanwhile, which deadlocks with a thread that is starting another.
+    """
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def __del__(self) -> None:
+        if threading.get_ident() == self._thread:
+            for mode in torch_private.function_modes():
+                if isinstance(mode, torch_private.FunctionMode):
+                    torch_private.remove_function_mode(mode)
+
+
+_local = threading.local()
 
 
 class Followers:
@@ -52,6 +73,8 @@ class Followers:
         with self._lock:
             if not self._is_open:
                 return
+            if not hasattr(_local, "at_end"):
+                _local.at_end = _AtThreadsEnd()
             ended = next((each for each in self._all if not each.thread.is_alive()), None)
             if ended is None:
                 job = self._new_job()

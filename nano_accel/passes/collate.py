@@ -53,7 +53,7 @@ def _stacked(arrays: Sequence[Any]) -> Tensor | None:
             return None
     elif _handler(type(first)) != "collate_numpy_scalar_fn" or first.dtype.char == "?":
         return None  # some versions of PyTorch refuse NumPy's bools
-    if first.dtype.char not in "?bBhilefd" or not first.dtype.isnative:
+    if first.dtype.char not in "?bBhilqefd" or not first.dtype.isnative:
         return None
     # The clone has PyTorch's own memory, which no array can reach.
     return torch.from_numpy(numpy.array(arrays)).clone(memory_format=torch.contiguous_format)

@@ -126,6 +126,7 @@ def test_workers_without_a_cache_follow_worker_0_from_the_next_call(tmp_path, mo
     assert [fast(), fast()] == [["none", "none"], ["0", "0"]]
 
 
+@pytest.mark.linux
 def test_a_folder_that_others_can_write_is_not_used():
     cache.folder().chmod(0o777)
     assert cache.folder() is None
@@ -226,6 +227,7 @@ def test_workers_make_one_choice_on_a_busy_machine(busy_ranks):
 @pytest.mark.parametrize(
     ("waited", "worker_ran", "is_busy"), [(0.1, 0, False), (0.5, 0, True), (0.5, 0.5, False)]
 )
+@pytest.mark.linux
 def test_waiting_is_busy_unless_our_own_workers_had_the_core(
     waited, worker_ran, is_busy, monkeypatch
 ):

@@ -163,7 +163,7 @@ def test_the_data_is_on_disk_before_the_name_is(tmp_path, monkeypatch):
     seen = []
     monkeypatch.setattr(os, "fsync", lambda _: seen.append((tmp_path / "a.pt").exists()))
     checkpoint.save(tmp_path / "a.pt", epoch=1)
-    assert seen == [False, True]
+    assert seen == ([False] if os.name == "nt" else [False, True])  # there a folder has no sync
 
 
 @settings(max_examples=25)

@@ -119,6 +119,7 @@ def test_a_folder_that_can_not_be_listed_is_not_empty(tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.linux
 def test_a_link_to_a_missing_disk_is_not_passed_over(tmp_path):
     (tmp_path / "checkpoint_5.pt").symlink_to(tmp_path / "unmounted" / "checkpoint_5.pt")
     with pytest.raises(FileNotFoundError, match="checkpoint_5.pt"):

@@ -72,7 +72,11 @@ def test_top_level_code_gets_the_flags_and_its_own_settings_and_a_report(tmp_pat
         (["missing.py"], "no file 'missing.py'"),
         (["-m", "missing"], "no module 'missing'"),
         (["--precison", "64", "train.py"], "--precison"),
-        (["--num_processes", "2", "--auto-lr", "train.py"], "in a function"),
+        pytest.param(
+            ["--num_processes", "2", "--auto-lr", "train.py"],
+            "in a function",
+            marks=pytest.mark.linux,
+        ),
     ],
 )
 def test_a_mistake_is_named(tmp_path, words, said):

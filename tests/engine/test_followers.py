@@ -68,6 +68,22 @@ def test_threads_that_a_call_starts_have_its_flags_and_are_in_its_report(flags, 
     assert (report.steps, "fused" in report.applied) == (6, True)
 
 
+def test_a_thread_ends_with_no_mode_for_pytorch_to_free():
+    class Last:
+        def __del__(self):
+            left.append(torch._C._len_torch_function_stack())
+
+    def work():
+        observed()
+        local.last = Last()
+
+    left, local = [], threading.local()
+    with accelerate(precision=64):
+        (thread := threading.Thread(target=work)).start()
+        thread.join()
+    assert left == [0]
+
+
 @pytest.mark.usefixtures("kernels")
 def test_an_older_thread_follows_only_for_the_calls_model_and_only_during_it():
     model, x = nn.Linear(8, 8), torch.randn(8, 8)

@@ -1,4 +1,5 @@
 import copy
+import shutil
 import warnings
 
 import pytest
@@ -140,6 +141,7 @@ def test_every_optimizer_trains_and_counts_as_without_the_decorator(processes):
             assert_same(trained(kind, True), trained(kind, False))
 
 
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 def test_neither_new_masks_nor_a_new_rate_compile_again(monkeypatch):
     def annealed(model, optimizer, loader):
         norms, counts = [], []

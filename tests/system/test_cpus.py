@@ -26,6 +26,7 @@ def machine(root, threads):
     return cpus.physical_cores(range(len(threads)), root)
 
 
+@pytest.mark.linux
 def test_ten_cores_give_three_processes_three_each(tmp_path):
     cores = machine(tmp_path, [(0, str(cpu)) for cpu in range(10)])
     assert cpus.partition(cores, 3) == [(0, 1, 2), (3, 4, 5), (6, 7, 8)]
@@ -35,15 +36,18 @@ def test_ten_cores_give_three_processes_three_each(tmp_path):
     ("siblings", "core_sets"),
     [(["0,2", "1,3", "0,2", "1,3"], [(0,), (1,)]), (["0-1", "0-1", "2-3", "2-3"], [(0,), (2,)])],
 )
+@pytest.mark.linux
 def test_two_workers_never_get_the_threads_of_one_core(tmp_path, siblings, core_sets):
     assert cpus.partition(machine(tmp_path, [(0, each) for each in siblings]), 2) == core_sets
 
 
+@pytest.mark.linux
 def test_a_cpuset_may_hold_only_the_second_thread_of_a_core(tmp_path):
     machine(tmp_path, [(0, "0,2"), (0, "1,3"), (0, "0,2"), (0, "1,3")])
     assert cpus.physical_cores([1, 2, 3], tmp_path) == [Core(0, 1), Core(0, 2)]
 
 
+@pytest.mark.linux
 def test_each_worker_stays_in_one_numa_node(tmp_path):
     cores = machine(tmp_path, [(cpu % 2, str(cpu)) for cpu in range(10)])
     assert cpus.partition(cores, 2) == [(0, 2, 4, 6, 8), (1, 3, 5, 7, 9)]
@@ -103,6 +107,7 @@ def test_the_tightest_cgroup_quota_counts(tmp_path, membership, files, cores):
         ("", False),
     ],
 )
+@pytest.mark.linux
 def test_features_are_read_on_x86_and_arm(tmp_path, monkeypatch, cpuinfo, bf16):
     write(tmp_path, {"proc/cpuinfo": cpuinfo})
     monkeypatch.setattr(cpus, "ROOT", tmp_path)
@@ -112,6 +117,7 @@ def test_features_are_read_on_x86_and_arm(tmp_path, monkeypatch, cpuinfo, bf16):
     assert cpus.name()
 
 
+@pytest.mark.linux
 def test_each_kind_of_arm_core_has_a_name_of_its_own(tmp_path, monkeypatch):
     monkeypatch.setattr(cpus, "ROOT", tmp_path)
     for cached in ("_cpuinfo", "_arm_cores"):

@@ -54,6 +54,7 @@ def test_the_environment_can_name_a_variant(monkeypatch):
 
 
 @needs_library
+@pytest.mark.linux
 def test_every_declared_kernel_is_in_every_variant():
     library = Library(native_library.PATH)
     for variant in library.manifest["variants"]:
@@ -64,6 +65,7 @@ def test_every_declared_kernel_is_in_every_variant():
 
 @needs_library
 @pytest.mark.parametrize("kept", [0, 40, 5000, -100_000, -1])
+@pytest.mark.linux
 def test_a_library_that_is_cut_short_is_not_loaded(kept, tmp_path, monkeypatch):
     (tmp_path / "cut.so").write_bytes(native_library.PATH.read_bytes()[:kept])
     monkeypatch.setattr(native_library, "PATH", tmp_path / "cut.so")
