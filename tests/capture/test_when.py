@@ -120,7 +120,7 @@ def test_a_loop_that_calls_no_model_gets_a_plan_from_zero_grad_on():
 
 def test_so_does_a_model_in_eval_and_a_closure_of_lbfgs():
     def fit(model, _):
-        x, optimizer = torch.randn(16, 8), torch.optim.LBFGS(model.parameters(), 0.1, max_iter=30)
+        x, optimizer = torch.randn(16, 8), torch.optim.LBFGS(model.parameters(), 0.1, max_iter=24)
 
         def closure():
             optimizer.zero_grad()
@@ -131,8 +131,8 @@ def test_so_does_a_model_in_eval_and_a_closure_of_lbfgs():
         return model(x)
 
     fast = accelerate(fit)
-    torch.testing.assert_close(fast(*make()), fit(*make()), atol=1e-2, rtol=0)
-    assert fast.report.uses["plans"] == 30 - 16
+    torch.testing.assert_close(fast(*make()), fit(*make()), atol=1e-3, rtol=0)
+    assert fast.report.uses["plans"] == 24 - 16
 
 
 @pytest.mark.parametrize("wrap", ["module", "function"])

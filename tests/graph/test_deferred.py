@@ -281,6 +281,7 @@ def test_a_run_that_is_interrupted_goes_on_when_its_value_is_read(as_plain, monk
     assert kept[0] == "interrupted"
 
 
+@pytest.mark.linux
 def test_nothing_is_deferred_beside_an_extension_that_takes_tensors(tmp_path):
     (tmp_path / "own.c").write_text(
         "extern void *THPVariableClass; void *f(void) { return THPVariableClass; }"

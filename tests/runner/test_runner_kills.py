@@ -47,6 +47,7 @@ def kill_in_a_save(processes, folder):
                 return
 
 
+@pytest.mark.linux
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
     "processes, kills",

@@ -348,7 +348,10 @@ class Signal:
         if run.global_step >= 3 and not self.sent:
             self.sent = True
             if not self.pid or is_main():  # a second Ctrl-C would not wait
-                os.kill(self.pid or os.getpid(), self.number)
+                if self.pid in (False, os.getpid()):  # on Windows, `kill` gives no signal
+                    signal.raise_signal(self.number)
+                else:
+                    os.kill(self.pid, self.number)
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ set-up)
       --platform win-64 python=3.11
     wine winecfg -v win10
     install torch==2.13.0 expecttest hypothesis ipykernel matplotlib nbclient numpy optuna \
-      pandas pytest pytest-timeout pytest-xdist tensorboard dist/*win_amd64.whl
+      pandas pytest pytest-timeout pytest-xdist tensorboard transformers dist/*win_amd64.whl
     touch "$home/.ready"
   fi
   install --no-deps --reinstall dist/*win_amd64.whl
@@ -50,7 +50,7 @@ test)
   cp -r tests benchmarks docs examples pyproject.toml "$home/suite"
   cp nano_accel/csrc/build.py "$home/python/Lib/site-packages/nano_accel/csrc"
   cd "$home/suite"
-  python -m pytest --numprocesses 2 --dist worksteal \
+  python -m pytest --numprocesses 2 --dist worksteal --timeout 600 \
     -m "not slow" "${@:-@tests/systems/one_process.txt}"
   ;;
 python)
