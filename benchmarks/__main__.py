@@ -99,7 +99,7 @@ def show(given: argparse.Namespace) -> None:
 
 
 def publish(given: argparse.Namespace) -> None:
-    """Rewrite the tables of the README and docs/performance.md, and the chart."""
+    """Rewrite the tables of the README and the docs, and the chart."""
     record = _stored(given)
     if record.unfinished:
         raise SystemExit(f"A run has not done {', '.join(record.unfinished)}. Use `run --resume`.")

@@ -15,7 +15,7 @@ from benchmarks.reports.markdown import number, of_columns, paragraphs
 from benchmarks.reports.store import Record
 from benchmarks.timing.result import Row
 
-PAGES = ("README.md", "docs/performance.md")
+PAGES = ("README.md", "docs/performance.md", "docs/libraries.md")
 _SECTION = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _TITLES = {
     "tiny": "4 tiny loops",
@@ -108,17 +108,25 @@ def _steps(record: Record) -> str:
     return _table("ms a step", record, (*TINY, *WORKLOADS), cells)
 
 
+def _gain(own: str, other: str) -> Cell:
+    def cell(row: Row) -> str | None:
+        ratio = ratios.Comparison([own], [other]).on(row)
+        return f"{ratio:.2f}" if ratio else None
+
+    return cell
+
+
 def _library(record: Record) -> str:
     cells = {
-        "plain": _time("plain", 1000),
-        "tuned": _time("tuned", 1000),
-        "ours, cold": _time("ours-cold", 1000),
-        "ours, warm": _time("ours", 1000),
-        "our peak memory, of plain's": _memory,
+        "plain's seconds": _time("plain", 1000),
+        "first run, over plain": _gain("ours-cold", "plain"),
+        "later runs, over plain": _gain("ours", "plain"),
+        "later runs, over `tuned`": _gain("ours", "tuned"),
+        "peak memory, of plain's": _memory,
         "our difference": _difference("ours", "ours-cold"),
-        "tuned's": _difference("tuned"),
+        "`tuned`'s": _difference("tuned"),
     }
-    return _table("s a run", record, LIBRARY, cells)
+    return _table("job", record, LIBRARY, cells)
 
 
 def _jax(record: Record) -> str:
