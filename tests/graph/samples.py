@@ -41,8 +41,10 @@ def name_of(function):
 def databases():
     """Importing them would forbid every later test to set a flag in `torch.backends`."""
     with getattr(torch.backends, "__allow_nonbracketed_mutation")():
+        from torch.testing._internal import common_utils
         from torch.testing._internal.common_methods_invocations import op_db
         from torch.testing._internal.common_modules import module_db
+    common_utils.extract_test_fn = lambda: None  # it reads the whole stack's files for each sample
     return op_db, module_db
 
 
