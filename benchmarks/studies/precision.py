@@ -1,7 +1,7 @@
-"""What `precision="int16"` gains over our own float32 in a matmul, and whether accuracy holds.
+"""What `precision="int16"` gains over our own float32 in a matmul, and the flag's accuracy.
 
 python -m benchmarks.studies.precision products
-python -m benchmarks.studies.precision accuracy cnn distilbert regression
+python -m benchmarks.studies.precision accuracy cnn distilbert lora regression
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.jobs import data, simple
+from benchmarks.jobs.library.pretrained import SMOLLM
 from benchmarks.reports.markdown import table
 from nano_accel import accelerate
 from nano_accel.autotune import timer
@@ -25,7 +26,7 @@ from nano_accel.ops import gemm, linear
 from nano_accel.system import cpus
 
 _SHAPES = (2048, 2048, 2048), (1024, 768, 3072), (256, 768, 3072), (1576, 192, 768)
-_SEEDS = 0, 1, 2
+_SEEDS = range(5)
 _DISTILBERT = "distilbert/distilbert-base-uncased"
 
 Scores = dict[str, float]
@@ -114,6 +115,28 @@ def distilbert() -> Scores:
     return _classified(logits, labels[:256])
 
 
+def lora() -> Scores:
+    """SmolLM2-135M learns `argparse`: 32 steps of 4 passages, and then 32 that were held out."""
+    import peft
+    import transformers
+
+    text = (Path(sysconfig.get_paths()["stdlib"]) / "argparse.py").read_text()
+    ids = transformers.AutoTokenizer.from_pretrained(SMOLLM)(text, verbose=False).input_ids
+    order = torch.randperm(256, generator=torch.Generator().manual_seed(0))
+    held_out, seen = torch.tensor(ids[: 256 * 48]).view(256, 48)[order].split([32, 224])
+    base = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    adapters = peft.LoraConfig(r=8, lora_dropout=0.05, target_modules="all-linear")
+    model = peft.get_peft_model(base, adapters).train()
+
+    def loss(output: Any, ids: Tensor) -> Tensor:
+        return F.cross_entropy(output.logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+
+    batches = seen[torch.randperm(len(seen))[: 32 * 4]].split(4)
+    _fit(model, zip(batches, batches, strict=True), len(batches), 2e-3, loss)
+    with torch.no_grad():
+        return {"loss": sum(loss(model.eval()(x), x).item() for x in held_out.split(4)) / 8}
+
+
 class _Regressor(nn.Module):
     """It takes raw features. Its first weights make up for their units, so all of them count."""
 
@@ -137,17 +160,23 @@ def regression() -> Scores:
         return {"squared error": F.mse_loss(model(x[:4096]), y[:4096]).item()}
 
 
-TASKS: dict[str, Callable[[], Scores]] = {f.__name__: f for f in (cnn, distilbert, regression)}
+TASKS: dict[str, Callable[[], Scores]] = {
+    f.__name__: f for f in (cnn, distilbert, lora, regression)
+}
 
 
 def accuracy(name: str) -> str:
     """Without tuning, int16 runs wherever it is offered, and so on any CPU."""
-    runs = []
-    for precision, seed in [*((None, seed) for seed in _SEEDS), ("int16", _SEEDS[0])]:
+    flags: dict[str, Any] = {"auto": {}, "bf16": {}, "int16": {"disable": "tuning"}}
+
+    def scores(seed: int, **flags: Any) -> Scores:
         torch.manual_seed(seed)
-        runs.append(accelerate(TASKS[name], precision=precision, disable="tuning")())
-    lines = [[score, *(f"{run[score]:.5g}" for run in runs)] for score in runs[0]]
-    return table([name, *(f"float32, seed {seed}" for seed in _SEEDS), "int16, seed 0"], lines)
+        return accelerate(TASKS[name], **flags)()
+
+    runs = {f"seed {seed}": scores(seed) for seed in _SEEDS}
+    runs |= {each: scores(_SEEDS[0], precision=each, **own) for each, own in flags.items()}
+    lines = [[score, *(f"{run[score]:.5g}" for run in runs.values())] for score in runs["auto"]]
+    return table([name, *runs], lines)
 
 
 def main(words: Sequence[str] | None = None) -> None:

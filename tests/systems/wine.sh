@@ -38,7 +38,7 @@ set-up)
       --platform win-64 python=3.11
     wine winecfg -v win10
     install torch==2.13.0 expecttest hypothesis ipykernel matplotlib nbclient numpy optuna \
-      pandas pytest pytest-timeout pytest-xdist tensorboard transformers dist/*win_amd64.whl
+      pandas pytest pytest-timeout pytest-xdist tensorboard dist/*win_amd64.whl
     touch "$home/.ready"
   fi
   install --no-deps --reinstall dist/*win_amd64.whl

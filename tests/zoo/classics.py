@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -170,8 +171,7 @@ def _fine_tune(model, optimizer, loader):
 
 
 def hugging_face_masked_model_with_padded_labels():
-    import transformers
-
+    transformers = pytest.importorskip("transformers")  # it does not load under Wine
     config = transformers.DistilBertConfig(
         vocab_size=30, n_layers=1, n_heads=2, dim=8, hidden_dim=16
     )
@@ -183,8 +183,7 @@ def hugging_face_masked_model_with_padded_labels():
 
 
 def hugging_face_decoder_that_picks_each_last_token():
-    import transformers
-
+    transformers = pytest.importorskip("transformers")  # it does not load under Wine
     config = transformers.GPT2Config(
         vocab_size=30, n_positions=16, n_embd=8, n_layer=1, n_head=2, pad_token_id=0
     )
