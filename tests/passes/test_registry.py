@@ -6,13 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import nbformat
 import pytest
 import torch
 from every_worker import in_workers
 from hypothesis import given
 from hypothesis import strategies as st
-from nbclient import NotebookClient
 from torch import nn
 
 from nano_accel import ConfigError, accelerate, all_gather, setup
@@ -198,7 +196,11 @@ def test_a_registered_pass_is_applied_in_every_worker_and_leaves_no_trace(worker
     assert not hasattr(model, "label")
 
 
+@pytest.mark.linux
 def test_a_pass_from_a_notebook_cell_reaches_workers_and_can_be_edited(tmp_path):
+    import nbformat  # it does not load under Wine
+    from nbclient import NotebookClient
+
     start = f"""
 import contextlib, sys
 sys.path.insert(0, {str(ROOT)!r})

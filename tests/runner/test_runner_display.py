@@ -5,9 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from nano_accel import NanoAccelError
@@ -92,7 +90,11 @@ def test_the_plot_has_a_panel_for_each_metric(tmp_path):
     assert (accuracy.get_title(), list(accuracy.lines[1].get_xdata())) == ("accuracy", [6, 12])
 
 
+@pytest.mark.linux
 def test_a_notebook_gets_a_bar_and_one_plot(tmp_path):
+    import nbformat  # it does not load under Wine
+    from nbclient import NotebookClient
+
     cell = f"""
 import sys
 sys.path.insert(0, {str(ROOT)!r})

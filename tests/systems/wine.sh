@@ -37,7 +37,7 @@ set-up)
     micromamba create --quiet --yes --prefix "$home/python" --channel conda-forge \
       --platform win-64 python=3.11
     wine winecfg -v win10
-    install torch==2.13.0 expecttest hypothesis ipykernel matplotlib nbclient numpy optuna \
+    install torch==2.13.0 expecttest hypothesis matplotlib numpy optuna \
       pandas pytest pytest-timeout pytest-xdist tensorboard dist/*win_amd64.whl
     touch "$home/.ready"
   fi
