@@ -12,6 +12,7 @@ export WINEPREFIX=$home/wine WINEDEBUG=${WINEDEBUG:--all}
 # Microsoft's runtime comes with that Python. With Wine's own, PyTorch's exceptions corrupt the heap.
 export WINEDLLOVERRIDES="mscoree,mshtml,winedbg.exe=;ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b"
 export KMP_AFFINITY=disabled  # Intel's OpenMP asks Wine for a topology that it does not have
+export MPLBACKEND=agg  # there is no display, but on Windows Matplotlib takes one for granted
 unset PYTHONDONTWRITEBYTECODE PYTHONPATH
 
 install() {
