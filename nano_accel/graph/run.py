@@ -39,10 +39,10 @@ class _Step(NamedTuple):
 
 class Plan:
     def __init__(self, graph: Graph) -> None:
+        # The same for the plans of one model's code, whatever the sizes. The rewrites go by those.
+        self.outline = hash(tuple(node.call.name for node in graph.nodes if node.call))
         rewrites.apply(graph)
         self.graph, self.can_skip = graph, demand.can_skip(graph)
-        # The same for the plans of one model's code, whatever the sizes.
-        self.outline = hash(tuple(node.call.name for node in graph.nodes if node.call))
         self.inputs = [node for node in graph.nodes if node.call is None]
         self.visible = [node for node in graph.nodes if node.is_visible]
         ends: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
