@@ -33,14 +33,17 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", params=[2, 3], ids="{} workers".format)
 def workers(request):
     """Session scope orders the tests by this count, so each pool starts once."""
-    if sys.platform != "linux":
-        pytest.skip("workers need Linux")
+    import forcing
+
+    forcing.need_workers()
     return request.param
 
 
 @pytest.fixture(autouse=sys.platform != "linux")
 def skipped_if_it_has_workers(monkeypatch):
     """tests/systems shows what happens to such a call."""
+    import forcing
+
     from nano_accel.distributed import launch
 
     def fit(job, usual=launch.fit_to_the_system):
@@ -50,7 +53,7 @@ def skipped_if_it_has_workers(monkeypatch):
             or config.counted_by == "measuring"
             or config.cpu_for_each_process
         ):
-            pytest.skip("workers need Linux")
+            forcing.need_workers()
         usual(job)
 
     monkeypatch.setattr(launch, "fit_to_the_system", fit)

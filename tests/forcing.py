@@ -45,11 +45,16 @@ TURNS = {
 _in_force = contextlib.ExitStack()
 
 
+def need_workers():
+    if sys.platform != "linux":
+        pytest.skip("workers need Linux")
+
+
 @contextlib.contextmanager
 def forced(turn, workers=1, lowered=True):
     """In this process, and in that many warm workers."""
-    if workers > 1 and sys.platform != "linux":
-        pytest.skip("workers need Linux")
+    if workers > 1:
+        need_workers()
     with contextlib.ExitStack() as stack:
         for count in {1, workers}:
             stack.callback(_on_each, count, _release)
@@ -95,6 +100,7 @@ def _force(turn, lowered):
             "NCHW",
             *(way for kind in trial.Trial.__subclasses__() for way in (kind.usual, kind.rival)),
             trial.IN_TURN,
+            *(name for kind in trial.Trial.__subclasses__() for name in kind("").later),
             *loop.CHOICES,
             *image_dtype.CHOICES,
         }

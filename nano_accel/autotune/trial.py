@@ -26,35 +26,42 @@ class Trial:
     rivals_steps: ClassVar[tuple[int, ...]]
     # The rival's times count so many times.
     handicap: ClassVar[float] = 1.0
+    # The first decision may put the rest off by one of these numbers of steps.
+    delays: ClassVar[tuple[int, ...]] = ()
 
     def __init__(self, key: str) -> None:
         self.key, self._choices = key, (self.usual, self.rival, IN_TURN)
+        self.later = {f"{IN_TURN} after {steps} steps": steps for steps in self.delays}
         self.restart(0)
 
     def restart(self, steps: int) -> None:
         """`steps` is how many it has had before, as in a run that is resumed."""
-        self.steps, self.choice, self._decided = steps, IN_TURN, 0
+        self.steps, self.choice, self._decided, self._delay = steps, IN_TURN, 0, 0
         # Seconds for each call of the model. The first step, which tunes, is left out.
         self.times: dict[bool, list[float]] = {False: [], True: []}
         self.in_kernels = 0.0
 
     def is_rivals_turn(self, tuner: Tuner) -> bool:
         """In the coming step."""
-        for step, margin in self.margins.items():
+        for number, margin in self.margins.items():
+            step = number if margin is None else number + self._delay
+            choices = *self._choices, *(self.later if margin is None else ())
             if self.choice != IN_TURN or step <= self._decided:
                 continue
-            key = f"{self.key}, step {step}"
+            key = f"{self.key}, step {number}"
             if step > self.steps:
                 if self._decided:
-                    tuner.watch(key, self._choices)
+                    tuner.watch(key, choices)
                 break
-            if not (self.times[margin is not None] or tuner.knows(key, self._choices)):
+            if not (self.times[margin is not None] or tuner.knows(key, choices)):
                 self.steps = self._decided  # its measurements were made in another process
                 break
             measure = functools.partial(self._measured, margin)
-            self.choice, self._decided = tuner.choose(key, self._choices, measure), step
+            self.choice, self._decided = tuner.choose(key, choices, measure), step
+            if self.choice in self.later:
+                self.choice, self._delay = IN_TURN, self.later[self.choice]
         if self.choice == IN_TURN:
-            return self._decided > 0 and self.steps in self.rivals_steps
+            return self._decided > 0 and self.steps - self._delay in self.rivals_steps
         return self.choice == self.rival
 
     def add(self, is_rivals: bool, seconds: float, in_kernels: float) -> None:
@@ -71,9 +78,15 @@ class Trial:
     def is_worth_trying(self) -> bool:
         return True
 
+    def steps_to_wait(self) -> float:
+        return 0
+
     def _measured(self, margin: float | None) -> str:
         if margin is None:
-            return IN_TURN if self.is_worth_trying() else self.usual
+            if not self.is_worth_trying():
+                return self.usual
+            wait = min(self.steps_to_wait(), max(self.delays, default=0))
+            return next(name for name, n in {IN_TURN: 0, **self.later}.items() if n >= wait)
         lead = (self.lead() or 1.0) * self.handicap
         if lead >= margin:
             return self.usual

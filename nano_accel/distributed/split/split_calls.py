@@ -34,10 +34,12 @@ from nano_accel.system.patching import patched
 _TOO_SMALL = "it is too small to gain from more processes, so it runs on all the cores"
 _NO_ROWS = "none of its operations has a sharding rule and a row for each process"
 _SLOWER = "one process measured faster on its own steps"
-_UNTRIED = "its first two steps are timed in one process"
+_UNTRIED = "sharing is tried only once the run is long enough to pay for starting the workers"
 _SECOND = "its backward is differentiated again, which one process does faster"
 # A model that was too small is recorded again once its input has grown so much, or less.
 _MOST_GROWTH = 8
+# What a trial of sharing costs if it loses, and the share of the run so far that this may be.
+_TRIAL_SECONDS, _TRIAL_STEPS, _TRIALS_SHARE = 4.0, 2, 0.05
 
 
 class AgainstOneProcess(Trial):
@@ -47,6 +49,11 @@ class AgainstOneProcess(Trial):
     rivals_steps = 2, 3, 5, 7, 9
     # Each accelerated call also moves the weights into shared memory and back.
     handicap = 1.05
+    delays = 64, 128, 256, 512, 1024, 2048
+
+    def steps_to_wait(self) -> float:
+        step = min(self.times[False])
+        return (_TRIAL_SECONDS + _TRIAL_STEPS * step) / (_TRIALS_SHARE * step)
 
 
 @dataclasses.dataclass

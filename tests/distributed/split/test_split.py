@@ -12,6 +12,7 @@ from zoo.parts import ConvNet, batches, classify, descend, fit, mlp, samples
 
 import nano_accel
 from nano_accel import accelerate
+from nano_accel.autotune import Tuner
 from nano_accel.distributed.split.split_calls import AgainstOneProcess
 
 
@@ -68,6 +69,7 @@ def faster(request, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     lead = 0.5 if request.param == "shared" else 2.0
     monkeypatch.setattr(AgainstOneProcess, "lead", lambda trial: lead)
+    monkeypatch.setattr(AgainstOneProcess, "delays", ())
     return request.param
 
 
@@ -95,6 +97,33 @@ def test_large_calls_are_shared_only_if_that_measures_faster(faster):
     oracle.assert_same(again, model, 0)
     fast(model, data[1:3])
     assert fast.report.models["Sequential"].shared == (2 if faster == "shared" else 0)
+
+
+@pytest.mark.parametrize(("seconds", "first"), [(0.001, 2050), (0.25, 514), (1, 130), (60, 66)])
+def test_sharing_is_tried_once_the_run_can_pay_for_it(seconds, first, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    def shared_steps(seconds, start=0):
+        trial, tuner, found = AgainstOneProcess("model"), Tuner(), []
+        trial.restart(start)
+        with tuner.measuring():
+            for step in range(start, 2100):
+                is_shared = trial.is_rivals_turn(tuner)
+                trial.add(is_shared, seconds * (1 + is_shared), 0)
+                found += [step] * is_shared
+        return found
+
+    assert shared_steps(seconds) == [first, first + 1]
+    assert shared_steps(7) == shared_steps(7, start=40) == [first, first + 1]  # whatever the clock
+
+
+def test_a_short_run_starts_no_worker(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    nano_accel.shutdown()
+    fast, before = accelerate(backward_on, num_processes=2), psutil.Process().children()
+    fast(wide(), [torch.randn(8192, 8)] * 4)
+    assert psutil.Process().children() == before
+    assert "once the run is long enough" in str(fast.report)
 
 
 @pytest.mark.usefixtures("kernels")
