@@ -137,6 +137,8 @@ class Steps(torch_private.FunctionMode):
         return None
 
     def _obstacle(self, module: nn.Module) -> str | None:
+        if self._calls.keeps_autocast(module):
+            return "your code sees a model's bf16 tensors"
         known = self._small.get(id(module))
         if known is None or known[0]() is not module:
             layers = torch_private.submodules(module)

@@ -27,6 +27,9 @@ Wrapper = Callable[[Proceed, Any, Args, Kwargs], Any]
 # These only make a call faster, so a call in which they find nothing to do may go past them.
 _OPTIONAL = {
     Order.TIMING,
+    Order.BACK_OFF_TO_FLOAT32,
+    Order.AUTOCAST,
+    Order.FLOAT32_FALLBACK,
     Order.SPLIT_IF_FASTER,
     Order.BACK_OFF,
     Order.GRAPH,
@@ -138,6 +141,8 @@ class Calls:
         self.layer: Proceed = _own_call
         # Is told of a model call that runs as in plain, and why.
         self.on_plain: Callable[[nn.Module, str], None] = lambda *_: None
+        # Whether a model's calls must stay under our autocast, however fast float32 is.
+        self.keeps_autocast: Callable[[nn.Module], bool] = lambda _: False
         self.inside = self.is_in_backward = False
         # An optional wrapper sets this if it has done anything, or may do in a call of that kind.
         self.worked = False
@@ -169,7 +174,7 @@ class Calls:
 
     @property
     def is_optional(self) -> bool:
-        """Whether a model's call may go past all the wrappers."""
+        """Whether a model's call may go past all the wrappers, unless it `keeps_autocast`."""
         return self.models.has_only(_OPTIONAL)
 
     def forget_idle(self) -> None:

@@ -30,6 +30,8 @@ class Order(enum.IntEnum):
     # Data parallelism must learn first of a table that is unsharded.
     EMBEDDINGS = enum.auto()
     DATA_PARALLEL = enum.auto()
+    # Stands in for BACK_OFF where the plain call is the one without our autocast.
+    BACK_OFF_TO_FLOAT32 = enum.auto()
     AUTOCAST = enum.auto()
     # Stands in for SPLIT where a trial decides whether a model's calls are shared.
     SPLIT_IF_FASTER = enum.auto()

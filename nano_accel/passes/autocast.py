@@ -20,12 +20,16 @@ from nano_accel.hooks.chain import Order
 from nano_accel.passes.float32_fallback import Float32Fallback
 from nano_accel.passes.float32_first import WIDER
 from nano_accel.passes.retry import LoopMode
-from nano_accel.system import pytree, torch_private
+from nano_accel.system import pytree, torch_private, usercode
 
 # Models ask for these all the time, and they never fail.
 _METADATA = {Tensor.size, Tensor.dim} | {
     getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")
 }
+_SHOW_THE_DTYPE = {Tensor.dtype.__get__, Tensor.type, Tensor.element_size, Tensor.__repr__}  # type: ignore[attr-defined]
+# After so many calls in which the user's code has seen no bf16, a model may be tried in float32.
+_UNSEEN_CALLS, _FOR_GOOD = 8, 1 << 40
+_CALLS_LEFT = "calls that must run under autocast"
 
 
 class Autocast:
@@ -41,6 +45,8 @@ class Autocast:
         # there has been one, the loop may use it or what is computed from it.
         self._left_behind: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._watches_loop = False
+        # The running model's, while it has calls left that must run under autocast.
+        self._notes: dict[Any, Any] | None = None
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
@@ -48,12 +54,19 @@ class Autocast:
         hooks.calls.models.add(Order.AUTOCAST, self._call)
         hooks.calls.models.add(Order.FLOAT32_FALLBACK, self._intercepted)
         hooks.backward.add(Order.RECOMPUTED_AUTOCAST, self._backward)
+        hooks.calls.keeps_autocast = self._is_kept
         try:
             yield
         finally:
             self._loop.end()
             self._fallback.mirrors.end()
             self._widen_kept_state()
+
+    def _is_kept(self, module: nn.Module) -> bool:
+        if not self._job.hooks.calls.about(module).has_parameters:
+            return False
+        left = self._job.notes_on(module).get(_CALLS_LEFT, _UNSEEN_CALLS)
+        return left > 0 or self._dtype is not torch.bfloat16
 
     def _call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         if may_run_again():
@@ -62,9 +75,14 @@ class Autocast:
                 "out of autocast's reach, so it runs in float32. Checkpoint inside `forward` "
                 "instead."
             )
+            self._job.hooks.calls.worked = True  # the next call may be within reach
             return proceed(module, args, kwargs)
         if self._watches_loop:
             torch_private.remove_function_mode(self._loop)
+        notes = self._job.notes_on(module)
+        left = notes.get(_CALLS_LEFT, _UNSEEN_CALLS)
+        notes[_CALLS_LEFT] = max(left - 1, 0)
+        self._notes = notes if 0 < left <= _UNSEEN_CALLS else None
         try:
             # For each call: around the loop, autocast would keep its first copy of the weights.
             with torch.autocast("cpu", dtype=self._dtype):
@@ -73,7 +91,10 @@ class Autocast:
             output = pytree.map_tensors(self._widened, output, objects=True)
             return output
         finally:
+            self._job.hooks.calls.worked = True
             self._watch_the_loop_if_needed()
+            if self._watches_loop:
+                notes[_CALLS_LEFT] = _FOR_GOOD
 
     def _widened(self, tensor: Tensor) -> Tensor:
         is_ours = tensor.dtype is self._dtype or (tensor.dtype in WIDER and tensor.is_complex())
@@ -112,6 +133,8 @@ class Autocast:
             self._fallback.is_recorded = False
 
     def _inside(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        if self._notes is not None and function in _SHOW_THE_DTYPE and _is_seen(args[0]):
+            self._notes[_CALLS_LEFT], self._notes = _FOR_GOOD, None
         if function in _METADATA:
             return proceed(function, args, kwargs)
         output = self._fallback.function(proceed, function, args, kwargs)
@@ -132,6 +155,13 @@ class Autocast:
         if self._job.hooks.calls.inside:  # autocast would mix the dtypes in PyTorch's formulas
             return _within(torch.autocast("cpu", enabled=False), proceed, request)
         return proceed(request)
+
+
+def _is_seen(tensor: Tensor) -> bool:
+    """Whether it has a low precision, and the caller is the user's own code."""
+    return tensor.dtype in WIDER and usercode.is_user_file(
+        usercode.calling_line().rpartition(":")[0]
+    )
 
 
 def _recorded_as_float32(run: Proceed, tensor: Tensor) -> Tensor:

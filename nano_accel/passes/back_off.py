@@ -35,13 +35,15 @@ class AgainstPlain(Trial):
 class BackOff:
     """One thread's."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, order: Order) -> None:
         self._job, self._calls = job, job.hooks.calls
-        self._trials = trials.Trials(job, AgainstPlain, Order.BACK_OFF)
+        setting = ", in bf16" * (order is Order.BACK_OFF_TO_FLOAT32)
+        self._trials = trials.Trials(job, AgainstPlain, order, setting)
 
     def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         calls = self._calls
-        if not calls.is_optional or calls.is_in_backward or Order.SPLIT in calls.functions:
+        is_needed = not calls.is_optional or calls.keeps_autocast(module)
+        if is_needed or calls.is_in_backward or Order.SPLIT in calls.functions:
             return proceed(module, args, kwargs)
         trial = self._trials.of(module, args, kwargs)
         output = self._trials.call(trial, (proceed, self._plain), module, args, kwargs)

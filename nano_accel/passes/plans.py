@@ -27,7 +27,9 @@ class Plans(Automatic):
             return "it needs the graph"
         if job.group is not None or job.is_a_share or Order.SPLIT in job.hooks.calls.models:
             return "it is for one process"
-        is_changed = config.passes or config.sparsity or config.precision not in (None, "auto")
+        may_be_float32 = Order.BACK_OFF_TO_FLOAT32 in job.hooks.calls.models
+        is_lowered = config.precision not in (None, "auto") and not may_be_float32
+        is_changed = config.passes or config.sparsity or is_lowered
         return "a flag changes the model's calls" if is_changed else None
 
     @contextlib.contextmanager

@@ -7,6 +7,8 @@ import os
 import socket
 from collections.abc import Iterator
 
+import torch
+
 from nano_accel.autotune import Tuner, cache
 from nano_accel.distributed.comm.group import Group
 from nano_accel.engine.job import Job
@@ -23,7 +25,9 @@ class Tuning(Automatic):
         if job.group is not None and not job.group.alone and not job.tuner.workers:
             _agree(job.tuner, job.group)
         if _may_back_off(job):
-            job.hooks.calls.models.add(Order.BACK_OFF, back_off.BackOff(job).call)
+            is_cast = job.config.precision is torch.bfloat16
+            order = Order.BACK_OFF_TO_FLOAT32 if is_cast else Order.BACK_OFF
+            job.hooks.calls.models.add(order, back_off.BackOff(job, order).call)
         at_once = job.tuner.fixed is None
         with job.tuner.measuring():
             try:

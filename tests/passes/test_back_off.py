@@ -9,6 +9,7 @@ from torch import nn
 from nano_accel import accelerate, checkpoint
 from nano_accel.autotune import Tuner
 from nano_accel.autotune.trial import IN_TURN
+from nano_accel.capture import loop
 from nano_accel.passes.back_off import AgainstPlain as Trial
 
 ACCELERATED, PLAIN = Trial.usual, Trial.rival
@@ -150,3 +151,44 @@ def test_flags_keep_it_accelerated(choice, flags):
     fast = accelerate(train, **flags)
     fast(*make(), 12)
     assert fast.report.uses["graph"] == 12
+
+
+def under_autocast(model, steps):
+    """For each step, whether its model's call ran under autocast."""
+    found = []
+    model[0].register_forward_hook(lambda *_: found.append(torch.is_autocast_enabled("cpu")))
+    for _ in range(steps):
+        model(torch.ones(8, 128)).sum().backward()
+    return found
+
+
+@pytest.mark.filterwarnings("ignore:This CPU has no native")
+class TestUnderBf16:
+    @pytest.mark.parametrize("choice", [PLAIN], indirect=True)
+    def test_a_model_ends_in_float32_where_that_is_faster(self, choice):
+        fast = accelerate(under_autocast, precision="bf16")
+        assert fast(make()[0], 14) == [True] * 11 + [False] * 3
+        assert "measured faster" in str(fast.report)
+
+    @pytest.mark.parametrize("choice", [PLAIN, ACCELERATED], indirect=True)
+    def test_a_small_model_gets_a_plan(self, choice, monkeypatch):
+        monkeypatch.setattr(loop.Loop, "_faster", lambda _: loop.PLAN)
+        fast, model, plain = accelerate(under_autocast, precision="bf16"), make()[0], make()[0]
+        fast(model, 16), model.zero_grad()
+        assert fast(model, 8) == under_autocast(plain, 8)
+        assert fast.report.uses["plans"] == 8
+        torch.testing.assert_close(model[0].weight.grad, plain[0].weight.grad)
+
+    @pytest.mark.parametrize("choice", [PLAIN], indirect=True)
+    @pytest.mark.parametrize(
+        "look", [lambda y: y.dtype, repr, lambda y: y], ids=["dtype", "repr", "kept"]
+    )
+    def test_a_model_whose_bf16_the_user_sees_keeps_it(self, choice, look):
+        model, seen = make()[0], []
+        model[0].register_forward_hook(lambda _, __, output: seen.append(look(output)))
+        assert all(accelerate(under_autocast, precision="bf16")(model, 30))
+
+    @pytest.mark.parametrize("choice", [PLAIN], indirect=True)
+    @pytest.mark.parametrize("flags", [{"disable": ["tuning"]}, {"precision": 16}], ids=str)
+    def test_flags_keep_autocast(self, choice, flags):
+        assert all(accelerate(under_autocast, **{"precision": "bf16"} | flags)(make()[0], 30))
