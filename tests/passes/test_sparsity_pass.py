@@ -1,4 +1,5 @@
 import copy
+import os
 import shutil
 import warnings
 
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from nano_accel import NanoAccelWarning, accelerate, local, no_sync, optim, setup, sparse
 from nano_accel.backends.torch_compile import compile_graphs
 from nano_accel.system import native_library, torch_private
+from nano_accel.system.operating_system import CPP_COMPILER
 
 pytestmark = pytest.mark.filterwarnings("error::nano_accel.NanoAccelWarning")
 RIGL = {"algorithm": "rigl", "sparsity": 0.7, "update": {"freq": 2}}
@@ -141,7 +143,9 @@ def test_every_optimizer_trains_and_counts_as_without_the_decorator(processes):
             assert_same(trained(kind, True), trained(kind, False))
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.skipif(
+    not shutil.which(os.environ.get("CXX", CPP_COMPILER)), reason="needs a C++ compiler"
+)
 def test_neither_new_masks_nor_a_new_rate_compile_again(monkeypatch):
     def annealed(model, optimizer, loader):
         norms, counts = [], []

@@ -16,7 +16,6 @@ from nano_accel.system import native_library, operating_system
 
 ROOT = Path(__file__).parents[2]
 SYSTEM = "macOS" if operating_system.IS_LINUX else operating_system.NAME
-on_linux = pytest.mark.skipif(not operating_system.IS_LINUX, reason="it stands in for a Mac")
 HIDING = """
 import fcntl, mmap, os, select, signal, socket, sys, tempfile
 tempfile._O_TMPFILE_WORKS = False
@@ -178,13 +177,13 @@ def test_weights_from_a_mapped_file_are_known_as_such(tmp_path):
     assert found == [operating_system.NAME != "macOS", False]
 
 
-@on_linux
+@pytest.mark.linux
 def test_building_from_source_needs_no_name_of_linuxs():
     script = f"{HIDING}\nimport runpy; runpy.run_path({build.__file__!r}, run_name='__main__')"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
-@on_linux
+@pytest.mark.linux
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(("cpu", "number"), [("aarch64", 0x0100000C), ("x86_64", 0x01000007)])

@@ -1,13 +1,12 @@
 """A short run of the benchmark that checks for leaks, hangs and torn models."""
 
-import sys
 
 import pytest
 
 from benchmarks.studies import soak
 from benchmarks.studies.soak_caller import STEPS
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+pytestmark = pytest.mark.linux
 
 
 @pytest.mark.slow

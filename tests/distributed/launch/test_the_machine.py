@@ -25,8 +25,6 @@ from nano_accel import ConfigError, all_gather
 from nano_accel.distributed.launch import claims
 from nano_accel.system import cpus
 
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
-
 
 def test_more_workers_than_the_memory_holds_are_refused_before_one_starts(monkeypatch):
     monkeypatch.setattr(cpus, "memory_limit", lambda: 4 << 30)
@@ -57,7 +55,7 @@ def test_a_nested_call_is_part_of_the_outer_one():
     assert in_workers(lambda: inner())() == [0, 1]
 
 
-@on_linux
+@pytest.mark.linux
 def test_shared_memory_is_anonymous_and_only_its_owner_may_open_it():
     pid = in_workers(lambda data: os.getpid())(torch.ones(1 << 20))
     shared = []
@@ -131,7 +129,7 @@ for _ in range(6):
 """
 
 
-@on_linux
+@pytest.mark.linux
 def test_jobs_that_start_together_claim_different_cores_until_they_end():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", CLAIMING], **pipes) as jobs:
@@ -142,7 +140,7 @@ def test_jobs_that_start_together_claim_different_cores_until_they_end():
     assert claims.taken()[1005] == 0
 
 
-@on_linux
+@pytest.mark.linux
 def test_a_pool_moves_off_the_cores_of_another_job(start_script):
     # This machine may have two cores, so the script is told of eight, and of a quota of two.
     script = start_script("""
@@ -206,7 +204,7 @@ assert double(torch.ones(20 << 20)).eq(2).all()
 """
 
 
-@on_linux
+@pytest.mark.linux
 def test_80_mb_go_there_and_back_with_a_64_mb_dev_shm():
     mounting = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", mounting, "sh"]
