@@ -15,7 +15,7 @@ from nano_accel.system import torch_private
 
 # No schema says that they write, or that they hand the memory out.
 _UNDECLARED = "batch_norm instance_norm embedding numpy array dlpack data_ptr storage reduce_ex"
-_PYTHON_MODULES = "torch._tensor", "torch.functional", "torch.nn.functional"
+_PYTHON_MODULES = "torch", "torch._tensor", "torch.functional", "torch.nn.functional"
 _NATIVE = (
     types.BuiltinFunctionType,
     types.MethodDescriptorType,

@@ -202,3 +202,11 @@ def test_attention_with_dropout_is_not_taken_for_dropout(as_plain, monkeypatch, 
         return then(F.scaled_dot_product_attention(x[:, :, :queries], x, x, dropout_p=0.2), x) / 30
 
     assert "graph" in as_plain(learn, Written(glimpse, ()), torch.randn(3, 2, 10, 8)).uses
+
+
+def test_an_assertion_cuts_no_graph(as_plain):
+    def function(x, w):
+        torch._assert(x.dim() == 2, "it is no matrix")
+        return gelu(x @ w)
+
+    assert not as_plain(learn, Written(function, (8, 8)), torch.randn(4, 8)).cuts
