@@ -170,6 +170,29 @@ def pair(value: Any, least: int) -> Pair | None:
     return (sizes[0], sizes[-1]) if min(sizes) >= least else None
 
 
+def is_safe_in_nhwc(
+    input: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    *_: Any,
+    **__: Any,
+) -> bool:
+    """Where it is not, oneDNN writes past its memory, though it is right in NCHW.
+
+    The first case is oneDNN's issue 6035, and the second its issue 5942. Arguments that PyTorch
+    will refuse count as unsafe too.
+    """
+    strides, zeros = pair(stride, 1), (0, 0) if isinstance(padding, str) else pair(padding, 0)
+    if strides is None or zeros is None or weight.dim() < 3:
+        return False
+    taps = weight.shape[2:]
+    if taps.numel() == 1 and max(strides) > 1 and min(weight.shape[:2]) < layouts.CHANNELS:
+        return False
+    return not (input.shape[-1] == 1 and zeros[-1] >= taps[-1])
+
+
 def is_dense_nhwc(x: Tensor) -> bool:
     return x.dim() == 4 and x.numel() > 0 and x.is_contiguous(memory_format=torch.channels_last)
 

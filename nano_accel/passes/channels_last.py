@@ -19,7 +19,7 @@ from nano_accel.config.flags import Config
 from nano_accel.engine.job import Job
 from nano_accel.hooks.calls import Args, Calls, Kwargs, Proceed, WeakTensorSet, can_replace
 from nano_accel.hooks.chain import Order
-from nano_accel.ops import interpolation, layouts, norm
+from nano_accel.ops import convolution, interpolation, layouts, norm
 from nano_accel.passes.interface import Pass
 from nano_accel.passes.no_op_cache import NoOpCache
 from nano_accel.system import native_library, pytree, torch_private
@@ -128,6 +128,7 @@ class _Layout:
         operands = pytree.operands(args, kwargs)
         converted = [tensor for tensor in operands if self._is_converted(tensor)]
         convolves = function in _CONVOLUTIONS and len(args) > 1 and args[0].dim() == 4
+        convolves = convolves and convolution.is_safe_in_nhwc(*args, **kwargs)
         if not (converted or convolves):
             return proceed(function, args, kwargs)
         if not (

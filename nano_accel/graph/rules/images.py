@@ -14,7 +14,7 @@ from nano_accel.graph.rules import signature
 from nano_accel.graph.rules.low_precision import AUTO, BF16_IMAGES
 from nano_accel.graph.rules.miniatures import Known, asked
 from nano_accel.graph.rules.signature import Rule, Signature, Site, are_floats, spelled
-from nano_accel.ops import fused_norm, interpolation, pooling
+from nano_accel.ops import convolution, fused_norm, interpolation, pooling
 
 _FEWEST_MACS = 1 << 22
 _FEWEST_VALUES = 1 << 15
@@ -38,6 +38,8 @@ def _convolution(
         return None
     is_in_order = site.tensors[0] is input and site.tensors[1] is weight  # keywords may not be
     if not (are_floats(input, weight, bias) and is_in_order):
+        return None
+    if not convolution.is_safe_in_nhwc(*site.args, **site.kwargs):
         return None
     names = ["stride", "padding", "dilation", "groups"]
     if "transpose" in name:

@@ -1,6 +1,5 @@
 """A short run of the benchmark that checks for leaks, hangs and torn models."""
 
-
 import pytest
 
 from benchmarks.studies import soak
