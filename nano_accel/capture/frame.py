@@ -12,6 +12,7 @@ from nano_accel.capture import following
 from nano_accel.capture.holders import Watch
 from nano_accel.capture.trace import START, Backward, Result, Trace
 from nano_accel.runtime.memory import Launch, Memory
+from nano_accel.system import autograd
 
 # It begins as PyTorch's does.
 _SECOND_BACKWARD = (
@@ -127,7 +128,7 @@ class Frame:
             values[slot] = None
 
 
-class _History(torch.autograd.Function):
+class _History(autograd.Function):
     """Gives a result a `grad_fn`. The plan does its backward, so this is reached only otherwise."""
 
     @staticmethod

@@ -8,6 +8,7 @@ another thread, its own `__torch_dispatch__` does so, or one of the barriers.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Iterable
 from typing import Any, Protocol
@@ -134,5 +135,10 @@ def _value_from_below(tensor: Tensor) -> Tensor:
 def _forward_gradient(leaf: Tensor, value: Tensor) -> bool:
     with torch_private.unobserved():
         if leaf.requires_grad:
-            Tensor.register_hook(leaf, lambda grad: value.backward(grad, retain_graph=True))
+            Tensor.register_hook(leaf, functools.partial(_backward, value))
         return leaf.requires_grad
+
+
+def _backward(value: Tensor, grad: Tensor | None) -> None:
+    if grad is not None:
+        value.backward(grad, retain_graph=True)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from nano_accel.graph.nodes import Meta, Node
 from nano_accel.ops import layouts
-from nano_accel.system import copy_on_write, torch_private
+from nano_accel.system import autograd, copy_on_write, torch_private
 
 
 def as_promised(node: Node, value: Tensor, operands: list[Tensor]) -> Tensor:
@@ -30,7 +29,7 @@ def unprofiled(node: Node, value: Tensor) -> tuple[Tensor, Tensor]:
         return own, own.view_as(own)
 
 
-class Promised(torch.autograd.Function):
+class Promised(autograd.Function):
     """If the value's own operator has saved it, backward reads what the user's copy has become."""
 
     @staticmethod

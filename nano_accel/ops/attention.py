@@ -20,7 +20,7 @@ from nano_accel.ops.candidates import Candidates, Implementation, Operator, are_
 from nano_accel.ops.dropout import dropped
 from nano_accel.ops.fallback import recomputed
 from nano_accel.ops.fused_attention import Attention, Scores, may_use_int16
-from nano_accel.system import torch_private
+from nano_accel.system import autograd, torch_private
 from nano_accel.system.backend_flags import BackendFlags
 
 _FEWEST_MACS = 1 << 22
@@ -191,7 +191,7 @@ def _with_float_mask(operands: Any) -> Any:
     return *operands[:3], None if operands[3] is None else operands[3].float()
 
 
-class _Flash(torch.autograd.Function):
+class _Flash(autograd.Function):
     """Saves what the flash kernel saves, and lays its results out as that does."""
 
     @staticmethod

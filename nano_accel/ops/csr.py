@@ -18,7 +18,7 @@ from nano_accel.autotune import magnitude
 from nano_accel.ops import gemm, layouts
 from nano_accel.ops.candidates import Candidates, gemm_dtype
 from nano_accel.ops.convolution_algorithms import ConvShape, plain_backward
-from nano_accel.system import native_library, torch_private
+from nano_accel.system import autograd, native_library, torch_private
 
 # With more nonzeros than this, the kernels are not even timed.
 _MOST_DENSITY = 0.5
@@ -135,7 +135,7 @@ def _linear(rows: Tensor | None, pruning: Pruning, x: Tensor, weight: Tensor, bi
     return torch_private.unsafe_view(output, (*x.shape[:-1], len(weight)))
 
 
-class _Linear(torch.autograd.Function):
+class _Linear(autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, rows: Tensor | None, pruning: Pruning, x: Tensor, weight: Tensor, bias: Any
@@ -182,7 +182,7 @@ def _image(pixels: Tensor, s: ConvShape) -> Tensor:
     return pixels.view(s.images, s.y.out_size, s.x.out_size, -1).permute(0, 3, 1, 2).detach()
 
 
-class _Pointwise(torch.autograd.Function):
+class _Pointwise(autograd.Function):
     """A 1x1 convolution of an NHWC image is a linear layer on its pixels."""
 
     @staticmethod

@@ -16,7 +16,7 @@ from torch import Tensor
 from nano_accel.ops import layouts
 from nano_accel.ops.fallback import FirstMemory, overwrite, recomputed
 from nano_accel.ops.rows import LiveRows, current
-from nano_accel.system import copy_on_write
+from nano_accel.system import autograd, copy_on_write
 from nano_accel.system.backend_flags import BackendFlags
 
 Gradients = Sequence[Tensor | None]
@@ -102,7 +102,7 @@ class Fusion:
         return [operands[place] for place in self.watched] + [output] * self.saves_output
 
 
-class _Fused(torch.autograd.Function):
+class _Fused(autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, given: tuple[Fusion, Any, Any, list[Forward]], *operands: Tensor

@@ -11,7 +11,7 @@ from torch import Tensor
 from nano_accel.autotune import magnitude
 from nano_accel.ops import layouts
 from nano_accel.ops.candidates import Candidates, Implementation, Operator, are_plain
-from nano_accel.system import native_library
+from nano_accel.system import autograd, native_library
 
 _FEWEST_VALUES = 1 << 17
 
@@ -28,7 +28,7 @@ def candidates(input: Tensor, *, approximate: str = "none") -> Candidates | None
     )
 
 
-class _Gelu(torch.autograd.Function):
+class _Gelu(autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         ctx.save_for_backward(x)

@@ -15,7 +15,7 @@ from nano_accel.ops import arithmetic, gemm, layouts
 from nano_accel.ops.candidates import Candidates, Implementation, Operator, gemm_dtype
 from nano_accel.ops.epilogue import Epilogue
 from nano_accel.ops.rows import LiveRows, current
-from nano_accel.system import native_library, torch_private
+from nano_accel.system import autograd, native_library, torch_private
 
 # Below these multiply-accumulates and sizes, the cost of a call outweighs a faster kernel.
 _FEWEST_MACS = 1 << 23
@@ -245,7 +245,7 @@ def _is_column_major(matrix: Tensor) -> bool:
     return matrix.stride() == (1, len(matrix))
 
 
-class _Linear(torch.autograd.Function):
+class _Linear(autograd.Function):
     """`multiply` is given matrices that are contiguous, or the transposes of such."""
 
     @staticmethod

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nano_accel.ops import layouts
 from nano_accel.ops.candidates import are_plain
-from nano_accel.system import native_library
+from nano_accel.system import autograd, native_library
 
 _MOST_INT32 = 2**31 - 1
 _MOST_CACHED = 32
@@ -67,7 +67,7 @@ def _is_index(tensor: Tensor) -> bool:
     )
 
 
-class Aggregate(torch.autograd.Function):
+class Aggregate(autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,

@@ -12,6 +12,7 @@ from nano_accel.ops import layouts
 from nano_accel.ops.candidates import Candidates, Operator, are_plain
 from nano_accel.ops.fallback import recomputed
 from nano_accel.ops.norm_stages import Layer, Stages
+from nano_accel.system import autograd
 
 # Below this, PyTorch's NCHW kernel is faster, with its copies.
 _FEWEST_VALUES = 1 << 14
@@ -107,7 +108,7 @@ def _normalised(ctx: Any, x: Tensor, weight: Any, bias: Any, found: Tensor) -> T
     return ctx.stages.forward(Layer(x, coefficients), x.dtype)
 
 
-class _BatchNorm(torch.autograd.Function):
+class _BatchNorm(autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, *others: Any) -> Tensor:
         (*running, ctx.training, momentum, ctx.eps), ctx.stages = others, Stages(x.shape)
@@ -130,7 +131,7 @@ class _BatchNorm(torch.autograd.Function):
         return *_gradients(ctx, x, weight, found, grad), *[None] * 5
 
 
-class _GroupNorm(torch.autograd.Function):
+class _GroupNorm(autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, groups: int, eps: float) -> Tensor:
         ctx.stages, ctx.groups, ctx.eps, ctx.training = Stages(x.shape, groups), groups, eps, True

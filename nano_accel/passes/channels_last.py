@@ -22,7 +22,7 @@ from nano_accel.hooks.chain import Order
 from nano_accel.ops import convolution, interpolation, layouts, norm
 from nano_accel.passes.interface import Pass
 from nano_accel.passes.no_op_cache import NoOpCache
-from nano_accel.system import native_library, pytree, torch_private
+from nano_accel.system import autograd, native_library, pytree, torch_private
 
 _NHWC = torch.channels_last
 # A recorded call is laid out when its recording runs.
@@ -290,7 +290,7 @@ def _as_nchw(grad: Tensor | None) -> Tensor | None:
     return grad if grad is None or _is_nchw(grad) else _nchw_copy(grad)
 
 
-class _NchwGradient(torch.autograd.Function):
+class _NchwGradient(autograd.Function):
     """The tensor itself, or a copy in NHWC, whose gradient is NCHW.
 
     It shares the original's version counter. So where it is saved, a change to the original

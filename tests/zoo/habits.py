@@ -260,3 +260,33 @@ def validation_on_the_main_worker_alone():
                     scores += [model(x).sum().item() for x, _ in loader]
 
     return train, *classify(mlp())[1:], []
+
+
+class _Stop(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None
+
+
+class _Probed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.norm, self.probe = ConvNet(), nn.LayerNorm(3), nn.Linear(3, 3)
+
+    def forward(self, x):
+        return self.probe(_Stop.apply(F.gelu(self.norm(self.body(x)))))
+
+
+def a_function_that_stops_the_gradient_with_none():
+    def train(model, optimizer, loader):
+        for x, y in loader:
+            descend(optimizer, F.cross_entropy(model(x), y))
+        return [each.grad is None for each in model.parameters()]
+
+    model = _Probed()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.1, weight_decay=0.5)
+    return train, model, optimizer, batches(shape=(2, 6, 6))

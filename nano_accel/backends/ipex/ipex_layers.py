@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nano_accel.backends.ipex import ipex_import
+from nano_accel.system import autograd
 
 LAYERS: dict[Any, Any] = {F.linear: nn.Linear, F.conv2d: nn.Conv2d, F.conv3d: nn.Conv3d}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -104,7 +105,7 @@ class StandIn:
         return [each if wants else None for each, wants in zip(found, wanted, strict=True)]
 
 
-class _Borrowing(torch.autograd.Function):
+class _Borrowing(autograd.Function):
     @staticmethod
     def forward(ctx: Any, layer: StandIn, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
         ctx.layer, ctx.loan = layer, object()

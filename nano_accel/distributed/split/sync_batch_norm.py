@@ -15,7 +15,7 @@ from nano_accel.engine.job import Join
 from nano_accel.hooks.calls import Args, Calls, Kwargs
 from nano_accel.ops import layouts, norm, norm_stages
 from nano_accel.ops.norm_stages import Layer, Stages
-from nano_accel.system import native_library
+from nano_accel.system import autograd, native_library
 
 
 class Peers(Protocol):
@@ -144,7 +144,7 @@ def _merged(
     return torch.stack([mean, variance]).to(dtype)
 
 
-class _Normalise(torch.autograd.Function):
+class _Normalise(autograd.Function):
     """`moments` is the mean and the variance, as two rows."""
 
     @staticmethod

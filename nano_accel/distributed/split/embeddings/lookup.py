@@ -14,7 +14,7 @@ from torch import Tensor
 from nano_accel.distributed.split.embeddings.owners import Owners
 from nano_accel.distributed.split.embeddings.shards import ShardedStorage, Table
 from nano_accel.errors import NanoAccelError
-from nano_accel.system import torch_private
+from nano_accel.system import autograd, torch_private
 
 FUNCTIONS = torch.nn.functional.embedding, torch.nn.functional.embedding_bag
 
@@ -48,7 +48,7 @@ def run(
     return function(places.to(ids.dtype), rows, **options)
 
 
-class _Rows(torch.autograd.Function):
+class _Rows(autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, weight: Tensor, owners: Owners, storage: ShardedStorage, ids: Tensor
