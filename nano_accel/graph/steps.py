@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel.graph.nodes import Call, Node
-from nano_accel.ops import arithmetic, convolution, layouts, linear
+from nano_accel.ops import arithmetic, convolution, layouts, linear, volumes
 from nano_accel.ops.candidates import Candidates
 from nano_accel.ops.cross_entropy import CrossEntropy
 from nano_accel.ops.epilogue import Epilogue
@@ -158,13 +158,15 @@ def _convolution(
     if x.shape[1] == 1:  # only its strides tell PyTorch that the result is to be NHWC
         x = x.squeeze(1).unsqueeze(-1).movedim(-1, 1)
     with _autocast_for(x):
-        if options["transposed"]:
+        if x.dim() == 5:
+            candidates = volumes.candidates(x, weight, bias, **settings)
+        elif options["transposed"]:
             candidates = convolution.transposed_candidates(x, weight, bias, **settings)
         else:
             candidates = convolution.candidates(x, weight, bias, **settings, margins=margins)
         output = context.fastest("convolution", candidates)
         if output is None:
-            plain = F.conv_transpose2d if options["transposed"] else F.conv2d
+            plain = _CONVOLUTIONS[x.dim(), options["transposed"]]
             weight = layouts.with_contiguous_gradient(weight)
             output = plain(F.pad(x, margins) if margins else x, weight, bias, **settings)
     context.note("channels_last")
@@ -200,6 +202,13 @@ def _native(node: Node, context: Context, rows: Any, *operands: Tensor) -> Tenso
     return output
 
 
+# By the input's dimensions, and whether it is transposed.
+_CONVOLUTIONS: dict[tuple[int, bool], Step] = {
+    (4, False): F.conv2d,
+    (4, True): F.conv_transpose2d,
+    (5, False): F.conv3d,
+    (5, True): F.conv_transpose3d,
+}
 _STEPS: dict[str, Step] = {
     "linear": _linear,
     "convolution": _convolution,

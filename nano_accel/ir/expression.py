@@ -118,6 +118,11 @@ def where(condition: Expression, yes: Term, no: Term) -> Expression:
     return make("if_greater", condition, 0.0, yes, no)
 
 
+def leaky(x: Expression, slope: Term) -> Expression:
+    """An infinity above 0 must not reach the gradient of a slope that is learned."""
+    return where(x, x, (where(x, 0.0, x) if isinstance(slope, Expression) else x) * slope)
+
+
 # Operations that only differ in their derivative from the one that runs.
 RUNS_AS = {"relu": "clamp", "open_clamp": "clamp"}
 

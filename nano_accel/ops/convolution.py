@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -33,8 +33,9 @@ from nano_accel.ops.convolution_algorithms import (
     Winograd,
     plain_backward,
 )
+from nano_accel.system import autograd
 
-# Below this, a call's fixed costs outweigh any kernel. A MAC in a thin filter costs as
+# Below this, a call's fixed costs outweigh its arithmetic. A MAC in a thin filter costs as
 # much as it would among 16 channels.
 _FEWEST_MACS = 1 << 22
 
@@ -60,7 +61,7 @@ def candidates(
     """
     margins = margins or _NO_MARGINS
     s = _shape(input, weight, bias, stride, padding, dilation, groups, margins)
-    return s and _offer(s, (input, weight, bias), groups, margins)
+    return s and _offer(s, (input, weight, bias), margins)
 
 
 def _shape(
@@ -74,7 +75,7 @@ def _shape(
     margins: Margins,
 ) -> ConvShape | None:
     dtype = gemm_dtype(input, weight, bias)
-    strides, gaps = pair(stride, 1), pair(dilation, 1)
+    strides, gaps = by_side(stride, 1), by_side(dilation, 1)
     if dtype is None or not (_are_images(input, weight) and strides and gaps):
         return None
     (images, inputs, height, width), (out, per_group, *taps) = input.shape, weight.shape
@@ -84,14 +85,26 @@ def _shape(
     left, right, top, bottom = map(operator.add, zeros, margins)
     y = Side.of(height, taps[0], strides[0], gaps[0], top, bottom)
     x = Side.of(width, taps[1], strides[1], gaps[1], left, right)
-    s = ConvShape(images, inputs, out, y, x, dtype is torch.bfloat16)
-    return s if _is_worth(s, per_group) and (bias is None or bias.shape == (out,)) else None
+    if (
+        out % groups
+        or min(y.out_size, x.out_size) < 1
+        or (bias is not None and bias.shape != (out,))
+    ):
+        return None
+    return ConvShape(images, inputs, out, y, x, dtype is torch.bfloat16, groups)
 
 
-def _offer(
-    s: ConvShape, operands: tuple[Any, ...], groups: int, margins: Margins
-) -> Candidates | None:
-    algorithms = _algorithms(s, groups)
+def _offer(s: ConvShape, operands: tuple[Any, ...], margins: Margins) -> Candidates | None:
+    found = _offered(s, margins, _is_worth(s), arithmetic.allowed(), torch.get_num_threads())
+    return found and Candidates(found[0], operands, *found[1:], lowers=True)
+
+
+@functools.lru_cache(maxsize=4096)
+def _offered(
+    s: ConvShape, margins: Margins, is_large: bool, *context: object
+) -> tuple[str, dict[str, Implementation], Collection[str]] | None:
+    """On a small one there is nothing to time: oneDNN's fixed costs are twice ours."""
+    algorithms = algorithms_for(s) if is_large else _general(s)
     if not algorithms:
         return None
     plain = functools.partial(
@@ -99,20 +112,37 @@ def _offer(
         stride=(s.y.stride, s.x.stride),
         padding=(s.y.padding - margins[2], s.x.padding - margins[0]),
         dilation=(s.y.dilation, s.x.dilation),
-        groups=groups,
+        groups=s.groups,
     )
-    implementations: dict[str, Implementation] = {
-        "PyTorch": functools.partial(_in_nhwc, plain, margins)
-    }
-    # Winograd's method gives up on such a weight by itself.
-    is_padded = any(side.padding > 0 or side.overhang > 0 for side in (s.y, s.x))
+    implementations = implementations_of(Convolution, algorithms, s, plain, margins)
+    if not is_large:
+        implementations = {name: implementations[name] for name in algorithms}
+    kind = "depthwise conv" if "depthwise" in algorithms else "conv"
+    if s.groups > 1 and "direct" in algorithms:
+        kind = f"conv in groups of {size_class(s.out_channels // s.groups, 4, 8, 16, 32)},"
+    return key_of(kind, s) + " with margins" * any(margins), implementations, algorithms
+
+
+def implementations_of(
+    function: type[autograd.Function],
+    algorithms: Mapping[str, Any],
+    s: Any,
+    plain: functools.partial[Tensor],
+    margins: Margins = _NO_MARGINS,
+) -> dict[str, Implementation]:
+    """PyTorch's, ours, and where that is allowed, oneDNN's in bf16."""
+    theirs = functools.partial(_in_nhwc, plain, margins)
+    found: dict[str, Implementation] = {"PyTorch": theirs}
+    is_transposed = function is TransposedConvolution
+    adds_zeros = is_transposed or any(side.padding > 0 or side.overhang > 0 for side in s.sides)
     for name, algorithm in algorithms.items():
-        stand_in = implementations["PyTorch"] if is_padded and "Winograd" not in name else None
-        implementations[name] = functools.partial(_convolve, Convolution, algorithm, s, stand_in)
-    if groups == 1:
-        implementations |= _onednn_in_bf16(s, plain, margins)
-    key = _key("depthwise conv" if groups > 1 else "conv", s) + " with margins" * any(margins)
-    return Candidates(key, operands, implementations, algorithms, lowers=True)
+        gives_up = algorithm in (Winograd, Int16Winograd)  # on a weight that is not finite
+        stand_in = theirs if adds_zeros and not gives_up else None
+        found[name] = functools.partial(_convolve, function, algorithm, s, stand_in)
+    if s.groups == 1 and not s.bf16 and arithmetic.BF16 in arithmetic.allowed():
+        coarse = functools.partial(arithmetic.in_bf16, plain)
+        found["bf16 oneDNN"] = functools.partial(_in_nhwc, coarse, margins)
+    return found
 
 
 def transposed_candidates(
@@ -127,47 +157,36 @@ def transposed_candidates(
 ) -> Candidates | None:
     """As `candidates`, for `conv_transpose2d`: the input's gradient of a convolution."""
     dtype = gemm_dtype(input, weight, bias)
-    strides, gaps = pair(stride, 1), pair(dilation, 1)
-    zeros, extra = pair(padding, 0), pair(output_padding, 0)
+    strides, gaps = by_side(stride, 1), by_side(dilation, 1)
+    zeros, extra = by_side(padding, 0), by_side(output_padding, 0)
     if dtype is None or not (_are_images(input, weight) and strides and gaps and zeros and extra):
         return None
     (images, inputs, *sizes), (filters, out, *taps) = input.shape, weight.shape
-    y, x = (
-        Side((size - 1) * step - 2 * zero + gap * (n - 1) + 1 + more, size, n, step, gap, zero)
-        for size, n, step, gap, zero, more in zip(
-            sizes, taps, strides, gaps, zeros, extra, strict=True
-        )
-    )
+    y, x = map(Side.transposed, sizes, taps, strides, gaps, zeros, extra)
     s = ConvShape(images, out, inputs, y, x, dtype is torch.bfloat16)
     if (
         (groups, filters) != (1, inputs)
         or extra[0] >= strides[0]
         or extra[1] >= strides[1]
-        or not (_is_worth(s, out) and Direct.fits(s))
+        or not (_is_worth(s) and Direct.fits(s))
         or (bias is not None and bias.shape != (out,))
     ):
         return None
     plain = functools.partial(
         F.conv_transpose2d, stride=strides, padding=zeros, output_padding=extra, dilation=gaps
     )
-    algorithms: dict[str, Transposable] = {"direct": Direct, **_coarse_gemms(s)}
-    theirs = functools.partial(_in_nhwc, plain, _NO_MARGINS)
-    implementations: dict[str, Implementation] = {"PyTorch": theirs}
-    for name, algorithm in algorithms.items():
-        implementations[name] = functools.partial(
-            _convolve, TransposedConvolution, algorithm, s, theirs
-        )
-    implementations |= _onednn_in_bf16(s, plain, _NO_MARGINS)
-    key = _key("transposed conv", s)
+    algorithms = algorithms_for(s, is_transposed=True)
+    implementations = implementations_of(TransposedConvolution, algorithms, s, plain)
+    key = key_of("transposed conv", s)
     return Candidates(key, (input, weight, bias), implementations, algorithms, lowers=True)
 
 
-def pair(value: Any, least: int) -> Pair | None:
+def by_side(value: Any, least: int, rank: int = 2) -> Any:
     """A size for each side of an image, however it was given. None if PyTorch is to judge it."""
-    sizes = value if isinstance(value, (tuple, list)) else (value,)
-    if len(sizes) not in (1, 2) or not type(sizes[0]) is type(sizes[-1]) is int:
+    sizes = tuple(value) if isinstance(value, (tuple, list)) else (value,)
+    if len(sizes) not in (1, rank) or {*map(type, sizes)} != {int}:
         return None
-    return (sizes[0], sizes[-1]) if min(sizes) >= least else None
+    return sizes * (rank // len(sizes)) if min(sizes) >= least else None
 
 
 def is_safe_in_nhwc(
@@ -176,21 +195,27 @@ def is_safe_in_nhwc(
     bias: Any = None,
     stride: Any = 1,
     padding: Any = 0,
+    dilation: Any = 1,
     *_: Any,
     **__: Any,
 ) -> bool:
-    """Where it is not, oneDNN writes past its memory, though it is right in NCHW.
+    """Where it is not, oneDNN gives wrong values or writes past its memory, but is right in NCHW.
 
-    The first case is oneDNN's issue 6035, and the second its issue 5942. Arguments that PyTorch
-    will refuse count as unsafe too.
+    It takes a transposed convolution's arguments too. Those that PyTorch will refuse are unsafe.
     """
-    strides, zeros = pair(stride, 1), (0, 0) if isinstance(padding, str) else pair(padding, 0)
-    if strides is None or zeros is None or weight.dim() < 3:
+    rank = max(weight.dim() - 2, 2)
+    strides, gaps = by_side(stride, 1, rank), by_side(dilation, 0, rank)
+    zeros = (0,) if isinstance(padding, str) else by_side(padding, 0, rank)
+    if not (strides and gaps and zeros) or weight.dim() < 3 or input.dim() < 2:
         return False
-    taps = weight.shape[2:]
+    taps, width = weight.shape[2:], input.shape[-1]
     if taps.numel() == 1 and max(strides) > 1 and min(weight.shape[:2]) < layouts.CHANNELS:
-        return False
-    return not (input.shape[-1] == 1 and zeros[-1] >= taps[-1])
+        return False  # its issue 6035
+    if width == 1 and zeros[-1] >= taps[-1]:
+        return False  # its issue 5942
+    windows = Side.of(width, taps[-1], strides[-1], gaps[-1], zeros[-1], zeros[-1]).out_size
+    is_one_column = width == 1 or (windows == 1 and input.shape[1] == 1)
+    return not (is_one_column and strides[-1] > 1 and weight.shape[1] == 1)
 
 
 def is_dense_nhwc(x: Tensor) -> bool:
@@ -203,7 +228,7 @@ def _are_images(input: Tensor, weight: Tensor) -> bool:
 
 def _zeros(padding: Any, taps: list[int], strides: Pair, gaps: Pair) -> Margins | None:
     if not isinstance(padding, str):
-        sizes = pair(padding, 0)
+        sizes = by_side(padding, 0)
         return (sizes[1], sizes[1], sizes[0], sizes[0]) if sizes else None
     if padding == "valid":
         return _NO_MARGINS
@@ -213,16 +238,25 @@ def _zeros(padding: Any, taps: list[int], strides: Pair, gaps: Pair) -> Margins 
     return (across // 2, across // 2, down // 2, down // 2) if is_even else None
 
 
-def _is_worth(s: ConvShape, per_group: int) -> bool:
+def _is_worth(s: ConvShape) -> bool:
     windows = s.images * s.y.out_size * s.x.out_size
-    cost = windows * s.taps * max(s.out_channels, 16) * max(per_group, 16)
-    return min(s.y.size, s.x.size, s.y.out_size, s.x.out_size) > 0 and cost >= _FEWEST_MACS
+    cost = windows * s.taps * max(s.out_channels, 16) * max(s.in_channels // s.groups, 16)
+    return min(s.y.size, s.x.size) > 0 and cost >= _FEWEST_MACS
 
 
-def _algorithms(s: ConvShape, groups: int) -> dict[str, Algorithm]:
+def _general(s: ConvShape) -> dict[str, Algorithm]:
+    """The one that takes any window."""
+    if 1 < s.groups == s.in_channels == s.out_channels:
+        return {"depthwise": Depthwise} if Depthwise.fits(s) else {}
+    return {"direct": Direct} if Direct.fits(s) else {}
+
+
+def algorithms_for(s: ConvShape, is_transposed: bool = False) -> dict[str, Algorithm]:
     offered: dict[str, Algorithm]
-    if groups > 1:
-        offered = {"depthwise": Depthwise} if groups == s.in_channels == s.out_channels else {}
+    if s.groups > 1:
+        return _general(s)
+    if is_transposed:
+        offered = {"direct": Direct, **_coarse_gemms(s)}
     else:
         offered = {"Winograd": Winograd} if Winograd.fits(s) else {"direct": Direct}
         if s.bf16:
@@ -243,7 +277,7 @@ def _coarse_gemms(s: ConvShape) -> dict[str, Transposable]:
     return {name: CoarseGemm(each) for name, each in gemm.coarse().items()}
 
 
-def _key(kind: str, s: ConvShape) -> str:
+def key_of(kind: str, s: ConvShape) -> str:
     """Layers of about the same size share a key, so that a deep network has few to time."""
     y, x = s.y, s.x
     dilated = " dilated" if max(y.dilation, x.dilation) > 1 else ""
@@ -259,15 +293,14 @@ def _dtype(s: ConvShape) -> torch.dtype:
 
 def _has_nhwc_strides(x: Tensor) -> bool:
     """Where a size is 1, only its stride tells PyTorch which layout to give a result."""
-    _, channels, height, width = x.shape
-    return x.stride() == (height * width * channels, 1, width * channels, channels)
+    return x.stride() == layouts.nhwc_strides(x.shape)
 
 
 def _with_nhwc_strides(x: Tensor) -> Tensor:
     if _has_nhwc_strides(x):
         return x
-    pixels = x.permute(0, 2, 3, 1)
-    return pixels.reshape(-1).view(pixels.shape).permute(0, 3, 1, 2)
+    pixels = x.movedim(1, -1)
+    return pixels.reshape(-1).view(pixels.shape).movedim(-1, 1)
 
 
 def _in_nhwc(
@@ -275,20 +308,11 @@ def _in_nhwc(
 ) -> Tensor:
     x = _with_nhwc_strides(x)
     y = function(F.pad(x, margins) if any(margins) else x, *weights)
-    return _with_nhwc_strides(y.contiguous(memory_format=torch.channels_last))
-
-
-def _onednn_in_bf16(
-    s: ConvShape, plain: Callable[..., Tensor], margins: Margins
-) -> dict[str, Implementation]:
-    if s.bf16 or arithmetic.BF16 not in arithmetic.allowed():
-        return {}
-    coarse = functools.partial(arithmetic.in_bf16, plain)
-    return {"bf16 oneDNN": functools.partial(_in_nhwc, coarse, margins)}
+    return _with_nhwc_strides(layouts.as_image(y))
 
 
 def _convolve(
-    function: type[torch.autograd.Function],
+    function: type[autograd.Function],
     algorithm: Algorithm,
     s: ConvShape,
     stand_in: Implementation | None,
@@ -302,7 +326,7 @@ def _convolve(
     return function.apply(algorithm, s, x.bfloat16() if s.bf16 else x, weight, bias)
 
 
-class Convolution(torch.autograd.Function):
+class Convolution(autograd.Function):
     """The result has the dtype of `x`, also where the weights are float32."""
 
     @staticmethod
@@ -328,7 +352,7 @@ class Convolution(torch.autograd.Function):
         return None, None, grad_x, grad_weight, gemm.bias_gradient(grad) if wanted[2] else None
 
 
-class TransposedConvolution(torch.autograd.Function):
+class TransposedConvolution(autograd.Function):
     """`s` is the shape of the convolution that maps the result to `x`."""
 
     @staticmethod
@@ -343,10 +367,9 @@ class TransposedConvolution(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), s, wanted = ctx.saved_tensors, ctx.shape, ctx.needs_input_grad[2:]
         if not layouts.can_take(grad):
-            y, across = s.y, s.x
-            steps = [y.stride, across.stride], [y.padding, across.padding]
-            extra = [side.padding - side.overhang for side in (y, across)]
-            options = [s.in_channels], *steps, [y.dilation, across.dilation], True, extra, 1, wanted
+            _, _, _, strides, gaps, zeros = zip(*s.sides, strict=True)
+            extra = [side.padding - side.overhang for side in s.sides]
+            options = [s.in_channels], strides, zeros, gaps, True, extra, 1, wanted
             grads = torch.ops.aten.convolution_backward(grad, x, weight.to(x.dtype), *options)
             return None, None, *grads
         grad, algorithm = layouts.as_image(grad), ctx.algorithm
@@ -368,10 +391,10 @@ def _conv2d_candidates(
 ) -> Candidates | None:
     """Only the calls to which PyTorch's own result is sure to be NHWC too."""
     s = _shape(input, weight, bias, stride, padding, dilation, groups, _NO_MARGINS)
-    if s is None or not _has_nhwc_strides(input) or min(s.y.size, s.x.size) == 1:
+    if s is None or not (_is_worth(s) and _has_nhwc_strides(input)) or min(s.y.size, s.x.size) == 1:
         return None
     is_one_pixel = s.y.out_size == s.x.out_size == 1  # its strides differ among the backends
-    return None if is_one_pixel else _offer(s, (input, weight, bias), groups, _NO_MARGINS)
+    return None if is_one_pixel else _offer(s, (input, weight, bias), _NO_MARGINS)
 
 
 OPERATORS = [

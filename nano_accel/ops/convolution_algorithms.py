@@ -46,6 +46,18 @@ class Side(NamedTuple):
         out_size = (size + before + after - dilation * (taps - 1) - 1) // stride + 1
         return cls(size, out_size, taps, stride, dilation, before)
 
+    @classmethod
+    def transposed(
+        cls, out_size: int, taps: int, stride: int, dilation: int, padding: int, extra: int
+    ) -> Side:
+        """Of the convolution whose input's gradient is a transposed one of `out_size` pixels."""
+        size = (out_size - 1) * stride - 2 * padding + dilation * (taps - 1) + 1 + extra
+        return cls(size, out_size, taps, stride, dilation, padding)
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self == (self.size, self.size, 1, 1, self.dilation, 0)
+
     @property
     def overhang(self) -> int:
         """How far the last window reaches past the image. Below 0, it leaves pixels unread."""
@@ -68,6 +80,7 @@ class ConvShape(NamedTuple):
     y: Side
     x: Side
     bf16: bool
+    groups: int = 1
 
     @property
     def input(self) -> tuple[int, int, int, int]:
@@ -76,6 +89,10 @@ class ConvShape(NamedTuple):
     @property
     def output(self) -> tuple[int, int, int, int]:
         return self.images, self.out_channels, self.y.out_size, self.x.out_size
+
+    @property
+    def sides(self) -> tuple[Side, ...]:
+        return self.y, self.x
 
     @property
     def taps(self) -> int:
@@ -121,16 +138,17 @@ def _packed(weight: Tensor, key: Hashable, pack: Callable[[Tensor | None], int])
 
 def _as_pytorch_pads(x: Tensor, s: ConvShape) -> tuple[Tensor, list[int]]:
     """PyTorch's convolution pads both ends alike, so any other padding is copied in."""
-    if s.y.extra_padding == s.x.extra_padding == 0:
-        return x, [s.y.padding, s.x.padding]
+    if not any(side.extra_padding for side in s.sides):
+        return x, [side.padding for side in s.sides]
     return F.pad(x, (s.x.padding, max(s.x.overhang, 0), s.y.padding, max(s.y.overhang, 0))), [0, 0]
 
 
 def plain_backward(x: Tensor, weight: Tensor, grad: Tensor, wanted: Any, s: ConvShape) -> Any:
     """PyTorch's gradients of `x`, `weight` and the bias, which can be differentiated again."""
     padded, padding = _as_pytorch_pads(x, s)
-    steps = [s.y.stride, s.x.stride], padding, [s.y.dilation, s.x.dilation]
-    options = [s.out_channels], *steps, False, [0, 0], s.in_channels // weight.shape[1], wanted
+    steps = [side.stride for side in s.sides], padding, [side.dilation for side in s.sides]
+    groups = s.in_channels // weight.shape[1]
+    options = [s.out_channels], *steps, False, [0] * len(padding), groups, wanted
     grad_x, *rest = torch.ops.aten.convolution_backward(grad, padded, weight.to(x.dtype), *options)
     if padded is not x and grad_x is not None:
         grad_x = grad_x.narrow(2, s.y.padding, s.y.size).narrow(3, s.x.padding, s.x.size)
@@ -213,7 +231,7 @@ class Int16Winograd(Winograd):
 
 
 class Direct:
-    """Any convolution of one group, in float32. It reads the weight in either dense layout."""
+    """Any convolution, in float32. It reads the weight in either dense layout."""
 
     @staticmethod
     def fits(s: ConvShape) -> bool:
@@ -250,6 +268,9 @@ def _direct_forms(weight: Tensor, s: ConvShape, backward: bool) -> tuple[Tensor,
     """In float32, whether that is channels-last, and packed if it is kept so."""
     floats = weight.float()
     dense = (floats, False) if floats.is_contiguous() else (layouts.as_image(floats), True)
+
+    if s.groups > 1:
+        return *dense, None
 
     def pack(to: Tensor | None) -> int:
         return native_library.call("direct_pack", *dense, to, s, backward)
@@ -331,7 +352,7 @@ class CoarseGemm:
 
 
 def _is_pointwise(s: ConvShape) -> bool:
-    return all(side == (side.size, side.size, 1, 1, side.dilation, 0) for side in (s.y, s.x))
+    return s.y.is_pointwise and s.x.is_pointwise
 
 
 def _by_pixel(images: Tensor, rows: int) -> Tensor:

@@ -75,8 +75,16 @@ def normalised(x: Expression) -> Expression:
     return make("normalise", x, *map(load, (_MEAN, _SCALE, _SHIFT)))
 
 
-def _usual_layer(root: Expression, x: int) -> tuple[int | None, Activation] | None:
-    """The place of the residual, and the activation, if nothing else follows the norm."""
+class _Usual(NamedTuple):
+    """An activation that the norm's own kernels have, and the places of what it reads."""
+
+    activation: Activation
+    residual: int | None
+    slopes: int | None
+
+
+def _usual_layer(root: Expression, x: int) -> _Usual | None:
+    """None if anything else follows the norm."""
 
     def without_residual(part: Expression) -> tuple[Expression, int | None]:
         for own, other in (part.arguments, part.arguments[::-1]) * (part.operation == "add"):
@@ -84,14 +92,28 @@ def _usual_layer(root: Expression, x: int) -> tuple[int | None, Activation] | No
                 return own, int(other.low)
         return part, None
 
-    (inner, place), activation = without_residual(root), Activation()
-    if inner.operation in ACTIVATIONS:
-        activation = Activation(ACTIVATIONS.index(inner.operation), inner.low, inner.high)
-        (inner,) = inner.arguments
-        if place is None:
-            inner, place = without_residual(inner)
-            activation = activation._replace(follows_residual=place is not None)
-    return (place, activation) if inner is normalised(load(x)) else None
+    inner, place = without_residual(root)
+    inner, activation, slopes = _without_activation(inner)
+    if activation.kind and place is None:
+        inner, place = without_residual(inner)
+        activation = activation._replace(follows_residual=place is not None)
+    return _Usual(activation, place, slopes) if inner is normalised(load(x)) else None
+
+
+def _without_activation(part: Expression) -> tuple[Expression, Activation, int | None]:
+    """Its argument, itself, and the place of any slopes that are learned."""
+    if part.operation in ACTIVATIONS:
+        kind = ACTIVATIONS.index(part.operation)
+        return part.arguments[0], Activation(kind, part.low, part.high), None
+    if part.operation == "if_greater" and part.arguments[-1].arguments:
+        (inner, *_, below), kind = part.arguments, ACTIVATIONS.index("leaky")
+        if part is expression.leaky(inner, below.low):
+            return inner, Activation(kind, below.low), None
+        if (slopes := below.arguments[-1]).operation == "load" and part is expression.leaky(
+            inner, slopes
+        ):
+            return inner, Activation(kind), int(slopes.low)
+    return part, Activation(), None
 
 
 class FusedNorm(pointwise.Pointwise):
@@ -155,7 +177,8 @@ class FusedNorm(pointwise.Pointwise):
         sums: Any = None
         if state is None:
             layer = self._layer(operands, coefficients)
-            if learning or is_corrected or layer.activation.follows_residual:
+            is_needed = layer.activation.follows_residual or layer.slopes is not None
+            if learning or is_corrected or is_needed:
                 sums, layer, grad = stages.gradient_sums(layer, grad)
         elif learning or is_corrected:
             slots = self._slots(coefficients, _MEAN)
@@ -172,8 +195,14 @@ class FusedNorm(pointwise.Pointwise):
         corrections = corrections if is_corrected else None
         if state is not None:
             grads = self._by_program(operands, coefficients, corrections, state, grad, wanted)
-        else:  # the only other operand is a residual
-            grads = {place: grad for place in self._operands if wanted[place]}
+        else:
+            assert self._usual is not None
+            _, residual, slopes = self._usual
+            grads = {residual: grad} if residual is not None and wanted[residual] else {}
+            if slopes is not None and wanted[slopes]:
+                grads[slopes] = (
+                    sums[2].sum_to_size(operands[slopes].numel()).view_as(operands[slopes])
+                )
             if wanted[norm.x]:
                 grads[norm.x] = stages.input_gradient(layer, grad, corrections)
         for place, each in zip(norm[1:3], affine, strict=False):
@@ -198,16 +227,19 @@ class FusedNorm(pointwise.Pointwise):
         return self.run_backward(expressions, slots, operands, state, grad, None)
 
     def _is_usual(self, operands: Sequence[Tensor]) -> bool:
-        if self._usual is None or self._usual[0] is None:
+        if self._usual is None or self._usual.residual is None:
             return self._usual is not None
-        residual = operands[self._usual[0]]
+        residual = operands[self._usual.residual]
         return residual.shape == self.shape and residual.is_floating_point()
 
     def _layer(self, operands: Sequence[Any], coefficients: Tensor) -> Layer:
         assert self._usual is not None
-        place, activation = self._usual
+        activation, place, of_slopes = self._usual
+        slopes = None
+        if of_slopes is not None:
+            slopes = operands[of_slopes].flatten().expand(self._stages.channels).contiguous()
         residual = None if place is None else operands[place]
-        return Layer(operands[self.norm.x], coefficients, residual, activation)
+        return Layer(operands[self.norm.x], coefficients, residual, activation, slopes)
 
     def replaying(self, state: Any) -> contextlib.AbstractContextManager[Any]:
         return patched(local, "replayed", state[1])

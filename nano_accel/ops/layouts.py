@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -9,11 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nano_accel.system import torch_private
+from nano_accel.ir.strides import dense_strides
+from nano_accel.system import autograd, torch_private
 
 DTYPES = (torch.float32, torch.bfloat16)
 # Most kernels need a multiple of this many channels.
 CHANNELS = 16
+# By the number of dimensions: for images, and for volumes.
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def floats(*shape: int) -> Tensor:
@@ -39,12 +43,18 @@ def is_image(tensor: Tensor) -> bool:
     )
 
 
+@functools.lru_cache(maxsize=1024)
+def nhwc_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return dense_strides(shape, (0, *range(2, len(shape)), 1))
+
+
 def as_image(tensor: Tensor) -> Tensor:
-    return tensor.resolve_neg().contiguous(memory_format=torch.channels_last)
+    return tensor.resolve_neg().contiguous(memory_format=CHANNELS_LAST[tensor.dim()])
 
 
 def new_image(like: Tensor, *shape: int) -> Tensor:
-    return torch.empty(shape, dtype=like.dtype, device="cpu", memory_format=torch.channels_last)
+    layout = CHANNELS_LAST[len(shape)]
+    return torch.empty(shape, dtype=like.dtype, device="cpu", memory_format=layout)
 
 
 def can_take(gradient: Tensor) -> bool:
@@ -55,7 +65,8 @@ def can_take(gradient: Tensor) -> bool:
 
 def channels_last(tensor: Tensor) -> Tensor:
     """A tensor of any rank with dimension 1 innermost. Its gradient returns to its own layout."""
-    if tensor.movedim(1, -1).is_contiguous():
+    is_image = tensor.dim() == 4 and tensor.is_contiguous(memory_format=torch.channels_last)
+    if is_image or tensor.movedim(1, -1).is_contiguous():
         return tensor
     return Relaid.apply(tensor, lambda x: x.movedim(1, -1).contiguous().movedim(-1, 1))
 
@@ -66,7 +77,7 @@ def with_contiguous_gradient(tensor: Tensor) -> Tensor:
     )
 
 
-class Relaid(torch.autograd.Function):
+class Relaid(autograd.Function):
     """The tensor itself, or `copy` of it. If the tensor is contiguous, so is its gradient.
 
     It shares the original's version counter. So where it is saved, a change to the original

@@ -18,7 +18,7 @@ from nano_accel.ops import layouts
 from nano_accel.system import native_library
 
 # As `Activation` in csrc/api/norm.h numbers them.
-ACTIVATIONS = None, "relu", "open_clamp", "silu", "hardswish"
+ACTIVATIONS = None, "relu", "open_clamp", "silu", "hardswish", "leaky"
 _NO_PIXELS = None, 0, False
 
 
@@ -36,6 +36,8 @@ class Layer(NamedTuple):
     coefficients: Tensor
     residual: Tensor | None = None
     activation: Activation = Activation()
+    # Of PReLU, for each channel.
+    slopes: Tensor | None = None
 
 
 class Stages:
@@ -69,11 +71,11 @@ class Stages:
         return y
 
     def gradient_sums(self, layer: Layer, grad: Tensor) -> tuple[Tensor, Layer, Tensor]:
-        """The gradients of the scale and the shift, and what to give `input_gradient`.
+        """The gradients of the scale, the shift and the slopes, and what to give `input_gradient`.
 
         The last is the residual's gradient too.
         """
-        sums, before = layouts.floats(2, self.images, self.channels), None
+        sums, before = layouts.floats(3, self.images, self.channels), None
         if layer.activation.follows_residual:
             before = self._new(grad.dtype)
         given = self._layer(layer), self._pixels(grad), self._pixels(before)
@@ -103,8 +105,8 @@ class Stages:
         return torch.empty_strided(self._shape, self._strides, dtype=dtype, device="cpu")
 
     def _layer(self, layer: Layer) -> tuple[Any, ...]:
-        x, coefficients, residual, activation = layer
-        return self._pixels(x), self._pixels(residual), coefficients, activation
+        x, coefficients, residual, activation, slopes = layer
+        return self._pixels(x), self._pixels(residual), coefficients, activation, slopes
 
     def _pixels(self, x: Tensor | None) -> tuple[Any, ...]:
         """As `Pixels`. Some channels of a wider image, as a `cat` has them, need no copy."""

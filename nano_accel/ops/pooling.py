@@ -17,9 +17,9 @@ from nano_accel.ops.candidates import (
     Operator,
     are_plain,
 )
-from nano_accel.ops.convolution import is_dense_nhwc, pair
+from nano_accel.ops.convolution import by_side, is_dense_nhwc
 from nano_accel.ops.convolution_algorithms import ConvShape, Side
-from nano_accel.system import native_library
+from nano_accel.system import autograd, native_library
 
 _FEWEST_VALUES = 1 << 17
 _MOST_TAPS = 256  # a maximum's place in its window is one byte
@@ -35,7 +35,7 @@ def candidates(
     return_indices: bool = False,
 ) -> Candidates | None:
     s = _shape(input, kernel_size, stride, padding, ceil_mode)
-    if s is None or return_indices or pair(dilation, 1) != (1, 1):
+    if s is None or return_indices or by_side(dilation, 1) != (1, 1):
         return None
     implementations: dict[str, Implementation] = {
         "PyTorch": functools.partial(F.max_pool2d, **_window(s), ceil_mode=ceil_mode),
@@ -70,8 +70,8 @@ def average_candidates(
 def _shape(x: Tensor, size: Any, stride: Any, padding: Any, ceil_mode: Any) -> ConvShape | None:
     if x.numel() < _FEWEST_VALUES or not (are_plain(x) and is_dense_nhwc(x)):
         return None
-    taps, zeros = pair(size, 1), pair(padding, 0)
-    strides = taps if stride is None or stride in ((), []) else pair(stride, 1)
+    taps, zeros = by_side(size, 1), by_side(padding, 0)
+    strides = taps if stride is None or stride in ((), []) else by_side(stride, 1)
     # An image that is NCHW too might get an NCHW result.
     if not (taps and zeros and strides) or type(ceil_mode) is not bool or x.is_contiguous():
         return None
@@ -101,7 +101,7 @@ def _key(kind: str, s: ConvShape, x: Tensor) -> str:
     return f"{kind} pool {window} on {magnitude(x.numel())} in runs of {channels} {x.dtype}"
 
 
-class _MaxPool(torch.autograd.Function):
+class _MaxPool(autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, s: ConvShape, ceil_mode: bool) -> Tensor:
         y = layouts.new_image(x, *s.output)
@@ -124,7 +124,7 @@ class _MaxPool(torch.autograd.Function):
         return grad_x, None, None
 
 
-class _AveragePool(torch.autograd.Function):
+class _AveragePool(autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, s: ConvShape) -> Tensor:
         y = layouts.new_image(x, *s.output)

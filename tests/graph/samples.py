@@ -27,6 +27,7 @@ _LISTED_AS = {
     "__matmul__": "matmul",
     "log_sigmoid": "logsigmoid",
     "attention": "scaled_dot_product_attention",
+    "linalg_vector_norm": "linalg.vector_norm",
     "cpu": "neg",
     "detach": "neg",
     "type_as": "view_as",
@@ -58,7 +59,7 @@ def of_pytorch(function):
             if op.error_inputs_func:
                 given += [each.sample_input for each in op.error_inputs("cpu")]
             found += [Sample(function, (each.input, *each.args), each.kwargs) for each in given]
-    return [*map(_adapted, found)]
+    return [_adapted(each) for each in found if getattr(each.args[0], "ndim", 0) <= 64]
 
 
 def _references(op):
@@ -157,6 +158,14 @@ def _usual(name):
         yield _call(_learning(3, 4), 0, edges, _learning(5, 4))
     if name == "scatter_add":
         yield _call(_learning(3, 4), 0, edges[:, None].expand(5, 4), _learning(5, 4))
+    if name in ("roll", "flip"):
+        yield from (_call(x, *[(1, -2)] * (name == "roll"), (1, 2)) for x in images)
+    if name in ("amax", "amin", "std", "logsumexp", "cumsum", "log_softmax"):
+        yield from (_call(x, dim) for x in images for dim in (1, -1))
+    if name in ("norm", "linalg.vector_norm"):
+        yield from (_call(x, dim=(2, 3), keepdim=True) for x in images)
+    if name == "stack":
+        yield from (_call([x, _learning(*x.shape)], dim) for x in images for dim in (0, 2, 4))
     if name == "index_select":
         yield _call(rows, 0, edges)
     if name == "__getitem__":
@@ -177,6 +186,13 @@ def _usual(name):
 def _of_image(name, x):
     channels = x.shape[1]
     x = x.detach()[:, :, 0].clone().requires_grad_() if name.endswith("1d") else x
+    if name.endswith("3d"):
+        x = _learning(len(x), channels, 4, *x.shape[2:])
+    if name == "prelu":
+        yield from (_call(x, _learning(count)) for count in (1, channels))
+    if name == "instance_norm":
+        yield _call(x)
+        yield _call(x, weight=_learning(channels), bias=_learning(channels))
     if name.startswith("conv"):
         for groups, size in itertools.product({1, channels}, (1, 3)):
             weight = _learning(channels, channels // groups, *[size] * (x.dim() - 2))

@@ -44,6 +44,18 @@ def block(x, weight, scale, shift):
     return F.relu(y, inplace=True)
 
 
+def windows(x, bias):
+    mask = torch.ones(1, 3, 1, 10, 10).triu(1) * -100
+    scores = (x @ x.mT + bias).view(1, 3, 2, 10, 10) + mask
+    return scores.view(-1, 2, 10, 10).softmax(-1) @ x
+
+
+def ghost(x, weight):
+    y = torch.cat([x, F.conv2d(x, weight)], 1)[:, :4]
+    y += 1
+    return y.roll(1, -1).flip(2)
+
+
 def messages(x, weight):
     source, target = torch.arange(30).view(2, 15) % 2
     return torch.zeros_like(x[0]).index_add_(0, target, x[0][source] * weight)
@@ -70,6 +82,17 @@ CASES = {
         attention,
         [(2, 10, 10)],
         ["mul", "transpose", "attention+dropout+mask+bias", "mul"],
+    ),
+    "windows": (
+        windows,
+        [(2, 10, 10)],
+        ["mul", "repeat", "transpose", "attention+addend+bias", "mul"],
+    ),
+    "no cut": (ghost, [(2, 2, 1, 1)], ["mul", "conv2d", "cat", "add", "roll", "flip", "mul"]),
+    "instance norm and PReLU": (
+        lambda x, slopes: F.prelu(F.instance_norm(x), slopes),
+        [(2,)],
+        ["mul", "view", "group_norm+prelu+mul"],
     ),
     "grouped heads": (grouped, [(8, 8)], ["mul", "__getitem__", "linear", "attention", "mul"]),
     "residual block": (

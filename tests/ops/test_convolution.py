@@ -154,7 +154,7 @@ def kernels_on(threads):
     window=WINDOWS,
     padding=pairs(0, 3) | st.sampled_from([1, "valid"]),
     margins=st.none() | st.tuples(*[st.integers(0, 2)] * 4),
-    depthwise=st.booleans(),
+    groups=st.sampled_from([1, 1, 2, 3, "depthwise"]),
     bias=st.booleans(),
     frozen=st.sampled_from([None, None, "weight", "input"]),
     layout=st.sampled_from([torch.contiguous_format, torch.channels_last]),
@@ -168,7 +168,7 @@ def test_each_algorithm_is_a_convolution(
     window,
     padding,
     margins,
-    depthwise,
+    groups,
     bias,
     frozen,
     layout,
@@ -177,7 +177,10 @@ def test_each_algorithm_is_a_convolution(
 ):
     torch.manual_seed(0)
     (inputs, out), (size, stride, gap), autocast = channels, window, precision == "autocast"
-    groups, out = (inputs, inputs) if depthwise else (1, out)
+    if groups == "depthwise":
+        groups, out = inputs, inputs
+    else:
+        inputs, out = inputs * groups, out * groups
     layer = nn.Conv2d(inputs, out, size, dilation=gap, groups=groups, bias=bias)
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     layer.to(dtype, memory_format=layout).weight.requires_grad_(frozen != "weight")
@@ -390,7 +393,7 @@ def test_same_padding_keeps_the_size(size):
 @pytest.mark.usefixtures("every_pass_applies")
 @pytest.mark.parametrize(
     "options",
-    [{"groups": 2}, {"kernel_size": 2, "padding": "same"}, {"kernel_size": 9}],
+    [{"kernel_size": 2, "padding": "same"}, {"kernel_size": 9}],
     ids=str,
 )
 def test_other_convolutions_are_left_to_pytorch(options):

@@ -1,4 +1,4 @@
-"""oneDNN writes past its memory on some NHWC convolutions that are right in plain's NCHW."""
+"""oneDNN is wrong, or writes past its memory, on some NHWC convolutions that are right in plain's NCHW."""
 
 import subprocess
 import sys
@@ -20,6 +20,8 @@ cases = [
     (nn.Conv2d(3, 48, 1, 2), (16, 3, 128, 128)),
     (nn.Sequential(nn.Conv2d(3, 12, 3, padding=1), nn.Conv2d(12, 20, 1, 2)), (8, 3, 64, 64)),
     (nn.Conv1d(4, 64, 1, 2), (16, 4, 4096)),
+    (nn.Conv2d(1, 64, (5, 3), (1, 2)), (16, 1, 2048, 4)),
+    (nn.Conv3d(1, 64, 3, (1, 1, 2)), (4, 1, 64, 64, 4)),
     (nn.Conv2d(64, 1, (125, 1), 2, 63), (100, 64, 1, 1)),
 ]
 for model, shape in cases:

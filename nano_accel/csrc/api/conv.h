@@ -22,6 +22,7 @@ typedef struct {
   Side y;
   Side x;
   bool bf16;
+  int64_t groups;  // only the direct kernels take more than one
 } ConvShape;
 
 // Of stride 1, and 16 divides the channel counts. The filter is an undilated 3x3, or in float32 a
@@ -58,8 +59,8 @@ void KERNEL(im2col_backward_weight)(const void *input, const void *grad_output, 
 int64_t KERNEL(im2col_backward_weight_workspace)(ConvShape shape, int64_t threads);
 
 // In float32 only. The weight and its gradient are [out][in][taps], or [out][taps][in] if they are
-// `channels_last`. With a bias, the input's gradient is a transposed convolution. `packed` may be
-// null.
+// `channels_last`, with the inputs of one group. With a bias, the input's gradient is a transposed
+// convolution. `packed` may be null, and with groups it must be.
 void KERNEL(direct_forward)(const float *input, const float *weight, bool channels_last,
                             const float *packed, const float *bias, float *output, ConvShape shape,
                             void *workspace, int64_t threads);
@@ -86,6 +87,19 @@ void KERNEL(depthwise_backward)(const void *input, const float *weight, const vo
                                 void *grad_input, float *grad_weight, ConvShape shape,
                                 void *workspace, int64_t threads);
 int64_t KERNEL(depthwise_backward_workspace)(ConvShape shape, int64_t threads);
+
+// Some slices of NDHWC volumes, whose planes have `plane` floats. There is one for each window
+// along the depth, counted through all the volumes. It is [plane][taps].
+typedef struct {
+  Side z;
+  int64_t plane;
+  int64_t first;
+  int64_t count;
+} SliceRange;
+
+void KERNEL(unfold_slices)(const float *volumes, float *slices, SliceRange range, int64_t threads);
+// Adds each value to the place that it would be unfolded from.
+void KERNEL(fold_slices)(const float *slices, float *volumes, SliceRange range, int64_t threads);
 
 // Without dilation. `argmax` is shaped like the output.
 void KERNEL(max_pool_forward)(const void *input, void *output, uint8_t *argmax, ConvShape shape,

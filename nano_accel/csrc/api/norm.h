@@ -45,9 +45,9 @@ void KERNEL(norm_coefficients)(const float *mean, const float *variance, int64_t
                                const float *weight, const float *bias, double eps,
                                float *coefficients, NormShape shape);
 
-// What follows the norm. Each is as the pointwise operation of its name.
+// What follows the norm. Each is as the expression of its name.
 typedef struct {
-  int64_t kind;  // 0 to 4: none, relu, open_clamp, silu and hardswish
+  int64_t kind;  // 0 to 5: none, relu, open_clamp, silu, hardswish and leaky
   double low;
   double high;
   bool follows_residual;
@@ -58,12 +58,13 @@ typedef struct {
   Pixels residual;  // is added, if it has data
   const float *coefficients;
   Activation activation;
+  const float *slopes;  // of leaky, for each channel. If it is null, they are all `low`
 } NormLayer;
 
 void KERNEL(norm_forward)(NormLayer layer, Pixels output, NormShape shape, int64_t threads);
 
-// `sums` gets the gradients of [scale, shift][images][channels]. If `grad_norm` has data, it gets
-// the gradient from before the activation.
+// `sums` gets the gradients of [scale, shift, slope][images][channels]. If `grad_norm` has data, it
+// gets the gradient from before the activation.
 void KERNEL(norm_gradient_sums)(NormLayer layer, Pixels grad_output, Pixels grad_norm, float *sums,
                                 NormShape shape, void *workspace, int64_t threads);
 int64_t KERNEL(norm_gradient_sums_workspace)(NormShape shape, int64_t threads);

@@ -22,7 +22,7 @@ enum {
 typedef struct {
   const float *source;
   float *target;
-  int64_t source_channels;
+  int64_t source_channels;  // of one group
   int64_t target_channels;
   const float *weight;
   float *stored;          // if not null, the packed blocks of each part of the columns
@@ -214,34 +214,29 @@ INLINE void sum_runs(const Tile *t, const float *weights, int vectors, bool pref
 }
 
 // The last panel, of which only `lanes` channels exist.
-NOINLINE void store_edge(const Tile *t, vfloat sums[TILE_PIXELS][TILE_VECTORS], int64_t column,
-                         int64_t lanes) {
-  for (int i = 0; i < TILE_PIXELS; i++) {
-    float *to = t->targets[i] + column;
-    const float *addend = t->accumulate ? to : t->bias ? t->bias + column : NULL;
-    int64_t n = 0;
-    for (; n + LANES <= lanes; n += LANES) {
-      store_f32(to + n, sums[i][n / LANES] + (addend ? load_f32(addend + n) : (vfloat){0}));
-    }
-    for (; n < lanes; n++) {
-      to[n] = sums[i][n / LANES][n % LANES] + (addend ? addend[n] : 0);
-    }
-  }
-}
-
 INLINE void edge_panel_as(const Tile *t, const float *weights, int vectors, int64_t column,
                           int64_t lanes) {
   vfloat sums[TILE_PIXELS][TILE_VECTORS];
-  vfloat spilled[TILE_PIXELS][TILE_VECTORS];
-  sum_runs(t, weights, vectors, true, sums);
   UNROLL
   for (int i = 0; i < TILE_PIXELS; i++) {
     UNROLL
-    for (int v = 0; v < vectors; v++) {
-      spilled[i][v] = sums[i][v];
+    for (int n = 0; n < vectors * LANES; n += LINE_FLOATS) {
+      __builtin_prefetch(t->targets[i] + column + t->target_ahead + n, 1);
     }
   }
-  store_edge(t, spilled, column, lanes);
+  sum_runs(t, weights, vectors, true, sums);
+  UNROLL
+  for (int i = 0; i < TILE_PIXELS; i++) {
+    const float *addend = t->accumulate ? t->targets[i] : t->bias;
+    UNROLL
+    for (int v = 0; v < vectors; v++) {
+      int64_t count = v + 1 < vectors ? LANES : lanes - v * LANES;
+      if (addend) {
+        sums[i][v] += load_partial(addend, column + v * LANES, count, false);
+      }
+      store_partial(t->targets[i], column + v * LANES, sums[i][v], count, false);
+    }
+  }
 }
 
 NOINLINE void edge_panel(const Tile *t, const float *weights, int64_t column, int64_t lanes) {
@@ -408,7 +403,7 @@ static const float *padded_run(const Block *b, const float *row, int64_t left, f
 // Points the tile's pixel `i` at its window, which sticks out to the left or the right.
 NOINLINE void point_at_border(const Gather *g, const Block *b, Position p, int i,
                               const float **runs) {
-  int64_t channels = g->source_channels;
+  int64_t channels = g->source_channels * g->shape.groups;
   int64_t left = b->x.origin + p.column * b->x.step;
   int64_t run = 0;
   for (int64_t ty = 0; ty < b->y.taps; ty++) {
@@ -437,7 +432,8 @@ INLINE int64_t inner_size(Sweep s) {
 NOINLINE void multiply_block(const Gather *g, const Block *b, Range pixels) {
   Sweep y = b->y;
   Sweep x = b->x;
-  int64_t channels = g->source_channels;
+  int64_t channels = g->source_channels * g->shape.groups;
+  int64_t target_channels = g->target_channels * g->shape.groups;
   int64_t run_count = b->runs;
   const float *runs[run_count * TILE_PIXELS + 1];
   int64_t offsets[run_count + 1];
@@ -452,7 +448,7 @@ NOINLINE void multiply_block(const Gather *g, const Block *b, Range pixels) {
                .run_count = run_count,
                .run_length = b->run_length,
                .source_ahead = tiles_ahead * TILE_PIXELS * x.step * channels,
-               .target_ahead = tiles_ahead * TILE_PIXELS * x.spacing * g->target_channels,
+               .target_ahead = tiles_ahead * TILE_PIXELS * x.spacing * target_channels,
                .bias = g->bias ? g->bias + b->columns.begin : NULL,
                .accumulate = b->slice.begin > 0};
   const float *source = g->source + b->slice.begin;
@@ -469,7 +465,7 @@ NOINLINE void multiply_block(const Gather *g, const Block *b, Range pixels) {
       }
       int64_t row = p.image * y.target_size + y.first + p.row * y.spacing;
       int64_t pixel = row * x.target_size + x.first + p.column * x.spacing;
-      tile.targets[i] = target + pixel * g->target_channels;
+      tile.targets[i] = target + pixel * target_channels;
       int64_t top = y.origin + p.row * y.step;
       int64_t left = x.origin + p.column * x.step;
       if (!is_within(left, inner_size(x))) {
@@ -507,8 +503,7 @@ INLINE int64_t stored_floats(const Gather *g, int64_t columns) {
 }
 
 // Without a target, it only packs the weight into `stored`.
-static void gather_task(const void *args, int64_t task, int64_t thread) {
-  const Gather *g = args;
+static void gather_part(const Gather *g, int64_t task, int64_t thread) {
   Block b = {.columns =
                  split_aligned(g->target_channels, PANEL, task % g->grid.columns, g->grid.columns)};
   if (g->target) {
@@ -526,7 +521,8 @@ static void gather_task(const void *args, int64_t task, int64_t thread) {
   for (int64_t phase = 0; phase < phases_of(g->shape.y, g->backward) * across; phase++) {
     b.y = sweep_of(g->shape.y, g->backward, phase / across);
     b.x = sweep_of(g->shape.x, g->backward, phase % across);
-    b.joins_taps = g->source_channels < FEW_CHANNELS && b.x.gap == 1 && b.x.taps > 1;
+    b.joins_taps =
+        g->shape.groups == 1 && g->source_channels < FEW_CHANNELS && b.x.gap == 1 && b.x.taps > 1;
     b.runs = b.y.taps * (b.joins_taps ? 1 : b.x.taps);
     Range pixels = split_aligned(g->shape.images * b.y.count * b.x.count, TILE_PIXELS,
                                  task / g->grid.columns, g->grid.rows);
@@ -550,15 +546,29 @@ static void gather_task(const void *args, int64_t task, int64_t thread) {
   }
 }
 
+static void gather_task(const void *args, int64_t task, int64_t thread) {
+  Gather g = *(const Gather *)args;
+  ConvShape s = g.shape;
+  int64_t group = task % s.groups;
+  if (group) {
+    g.source += group * g.source_channels;
+    g.target += group * g.target_channels;
+    g.weight += group * (s.out_channels / s.groups) * window_size(s);
+    g.bias = g.bias ? g.bias + group * g.target_channels : NULL;
+  }
+  gather_part(&g, task / s.groups, thread);
+}
+
 static Gather plan(ConvShape s, bool backward, int64_t threads) {
-  Gather g = {.source_channels = backward ? s.out_channels : s.in_channels,
-              .target_channels = backward ? s.in_channels : s.out_channels,
+  Gather g = {.source_channels = (backward ? s.out_channels : s.in_channels) / s.groups,
+              .target_channels = (backward ? s.in_channels : s.out_channels) / s.groups,
               .shape = s,
               .backward = backward};
   Extent depth = {g.source_channels, FEW_CHANNELS, BLOCK_DEPTH / taps_of(s), 0};
   g.slice = min(largest_part(depth, fewest_parts(depth)), g.source_channels);
   int64_t pixels = s.images * sweep_of(s.y, backward, 0).count * sweep_of(s.x, backward, 0).count;
-  g.grid = grid_for((Extent){pixels, TILE_PIXELS, TASK_PIXELS, 24}, columns_of(&g), threads);
+  g.grid = grid_for((Extent){pixels, TILE_PIXELS, TASK_PIXELS, 24}, columns_of(&g),
+                    ceil_div(threads, s.groups));
   int64_t widest = largest_part(columns_of(&g), g.grid.columns);
   int64_t rows = round_up(most_depth(&g), LINE_FLOATS);
   g.thread_floats = round_up((widest + 1 + TILE_PIXELS) * rows + widest, LINE_FLOATS);
@@ -569,8 +579,8 @@ static void gather(Gather g, bool channels_last, int64_t threads) {
   int64_t in_stride = channels_last ? 1 : taps_of(g.shape);
   g.source_stride = g.backward ? window_size(g.shape) : in_stride;
   g.target_stride = g.backward ? in_stride : window_size(g.shape);
-  g.tap_stride = channels_last ? g.shape.in_channels : 1;
-  parallel_tasks(gather_task, &g, g.grid.rows * g.grid.columns, threads);
+  g.tap_stride = channels_last ? g.shape.in_channels / g.shape.groups : 1;
+  parallel_tasks(gather_task, &g, g.grid.rows * g.grid.columns * g.shape.groups, threads);
 }
 
 int64_t KERNEL(direct_forward_workspace)(ConvShape shape, int64_t threads) {

@@ -24,7 +24,7 @@ typedef struct {
   float *grad_weight;
   bool channels_last;
   ConvShape shape;
-  Grid blocks;    // output channels by input channels
+  Grid blocks;    // a group's output channels by its input channels
   int64_t parts;  // of the pixels
   int64_t block_outputs;
   int64_t block_columns;
@@ -54,12 +54,24 @@ typedef struct {
   int64_t columns;
 } Block;
 
+INLINE int64_t blocks_of(const WeightGradient *g) {
+  return g->shape.groups * g->blocks.rows * g->blocks.columns;
+}
+
+// One of the parts of a group's channels.
+INLINE Range channels_of(int64_t group, int64_t count, int64_t unit, int64_t part, int64_t parts) {
+  Range own = split_aligned(count, unit, part, parts);
+  return (Range){group * count + own.begin, group * count + own.end};
+}
+
 INLINE Block block_of(const WeightGradient *g, int64_t index) {
   ConvShape s = g->shape;
-  Grid grid = g->blocks;
-  Range inputs = split_aligned(s.in_channels, PANEL_WIDTH, index % grid.columns, grid.columns);
-  return (Block){split_aligned(s.out_channels, OUTPUT_UNIT, index / grid.columns, grid.rows),
-                 inputs, round_up(length(inputs) * taps_of(s), LANES)};
+  Position p = position_of(index, g->blocks.rows, g->blocks.columns);
+  Range inputs =
+      channels_of(p.image, s.in_channels / s.groups, PANEL_WIDTH, p.column, g->blocks.columns);
+  return (Block){
+      channels_of(p.image, s.out_channels / s.groups, OUTPUT_UNIT, p.row, g->blocks.rows), inputs,
+      round_up(length(inputs) * taps_of(s), LANES)};
 }
 
 // In whole vectors, but for one that would reach past `end`.
@@ -170,13 +182,15 @@ NOINLINE void multiply_chunk(Rows grads, Rows windows, GemmShape shape, float *s
 static void write_row(const WeightGradient *g, Range inputs, int64_t output, const float *sums) {
   int64_t taps = taps_of(g->shape);
   int64_t count = length(inputs);
+  int64_t channels = g->shape.in_channels / g->shape.groups;
+  int64_t first = inputs.begin % channels;
   float *filter = g->grad_weight + output * window_size(g->shape);
   for (int64_t tap = 0; tap < taps; tap++, sums += count) {
     if (g->channels_last || taps == 1) {
-      memcpy(filter + tap * g->shape.in_channels + inputs.begin, sums, count * sizeof(float));
+      memcpy(filter + tap * channels + first, sums, count * sizeof(float));
       continue;
     }
-    float *to = filter + inputs.begin * taps + tap;
+    float *to = filter + first * taps + tap;
     for (int64_t c = 0; c < count; c++) {
       to[c * taps] = sums[c];
     }
@@ -192,7 +206,8 @@ static Rows grads_of(const WeightGradient *g, Range outputs, Range pixels, float
   ConvShape s = g->shape;
   Rows rows = {g->grad_output + pixels.begin * s.out_channels + outputs.begin, s.out_channels};
   // A tile's rows come in pairs. It reads each cache line only thrice, so the L2 cache will do.
-  if (s.out_channels % 2 == 0 && (s.out_channels <= 256 || !is_aliased(s.out_channels))) {
+  if (s.out_channels / s.groups % 2 == 0 &&
+      (s.out_channels <= 256 || !is_aliased(s.out_channels))) {
     return rows;
   }
   const float *end = g->grad_output + s.images * windows_per_image(s) * s.out_channels;
@@ -209,7 +224,7 @@ INLINE bool is_pointwise(Side s) {
 
 static Rows windows_of(const WeightGradient *g, Range inputs, Range pixels, float *buffer) {
   ConvShape s = g->shape;
-  if (is_pointwise(s.y) && is_pointwise(s.x) && s.in_channels % LANES == 0 &&
+  if (is_pointwise(s.y) && is_pointwise(s.x) && s.in_channels / s.groups % LANES == 0 &&
       !is_aliased(s.in_channels)) {
     return (Rows){g->input + pixels.begin * s.in_channels + inputs.begin, s.in_channels};
   }
@@ -220,7 +235,7 @@ static Rows windows_of(const WeightGradient *g, Range inputs, Range pixels, floa
 static void sum_task(const void *args, int64_t task, int64_t thread) {
   const WeightGradient *g = args;
   ConvShape s = g->shape;
-  int64_t blocks = g->blocks.rows * g->blocks.columns;
+  int64_t blocks = blocks_of(g);
   Block b = block_of(g, task % blocks);
   Range pixels = split(s.images * windows_per_image(s), task / blocks, g->parts);
   float *grads = g->buffers + thread * thread_floats(g);
@@ -235,7 +250,7 @@ static void sum_task(const void *args, int64_t task, int64_t thread) {
     Range under = {pixel_under(s, ahead.begin), pixel_under(s, ahead.end)};
     Prefetch next[] = {prefetch_slice(g->grad_output, s.out_channels, b.outputs, ahead),
                        prefetch_slice(g->input, s.in_channels, b.inputs, under)};
-    if (length(ahead) == 0 && g->parts == 1 && !g->channels_last) {
+    if (length(ahead) == 0 && g->parts == 1 && !g->channels_last && s.groups == 1) {
       Range columns = {b.inputs.begin * taps_of(s), b.inputs.end * taps_of(s)};
       next[0] = prefetch_slice(g->grad_weight, window_size(s), columns, b.outputs);
     }
@@ -251,7 +266,7 @@ static void sum_task(const void *args, int64_t task, int64_t thread) {
 // Adds up the parts, always in the same order.
 static void reduce_thread(const void *args, int64_t thread) {
   const WeightGradient *g = args;
-  int64_t blocks = g->blocks.rows * g->blocks.columns;
+  int64_t blocks = blocks_of(g);
   Range rows = split(blocks * g->block_outputs, thread, g->threads);
   for (int64_t row = rows.begin; row < rows.end; row++) {
     Block b = block_of(g, row / g->block_outputs);
@@ -290,20 +305,20 @@ static int64_t parts_for(int64_t blocks, int64_t pixels, int64_t threads) {
 
 static WeightGradient plan(ConvShape s, int64_t threads) {
   WeightGradient g = {.shape = s, .threads = threads};
-  Extent inputs = {s.in_channels, PANEL_WIDTH, BLOCK_COLUMNS / taps_of(s), 0};
+  Extent inputs = {s.in_channels / s.groups, PANEL_WIDTH, BLOCK_COLUMNS / taps_of(s), 0};
   g.blocks.columns = fewest_parts(inputs);
-  int64_t widest = min(largest_part(inputs, g.blocks.columns), s.in_channels);
+  int64_t widest = min(largest_part(inputs, g.blocks.columns), inputs.size);
   g.block_columns = round_up(widest * taps_of(s), LINE_FLOATS);
-  Extent outputs = {s.out_channels, OUTPUT_UNIT, min(BLOCK_OUTPUTS, BLOCK_FLOATS / g.block_columns),
-                    0};
+  Extent outputs = {s.out_channels / s.groups, OUTPUT_UNIT,
+                    min(BLOCK_OUTPUTS, BLOCK_FLOATS / g.block_columns), 0};
   g.blocks.rows = fewest_parts(outputs);
   g.block_outputs = largest_part(outputs, g.blocks.rows);
-  g.parts = parts_for(g.blocks.rows * g.blocks.columns, s.images * windows_per_image(s), threads);
+  g.parts = parts_for(blocks_of(&g), s.images * windows_per_image(s), threads);
   return g;
 }
 
 INLINE int64_t tasks_of(const WeightGradient *g) {
-  return g->blocks.rows * g->blocks.columns * g->parts;
+  return blocks_of(g) * g->parts;
 }
 
 int64_t KERNEL(direct_backward_weight_workspace)(ConvShape shape, int64_t threads) {

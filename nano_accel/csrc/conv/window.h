@@ -13,9 +13,9 @@ INLINE int64_t image_size(ConvShape s) {
   return s.y.size * s.x.size * s.in_channels;
 }
 
-// The values under one window.
+// The values in one filter.
 INLINE int64_t window_size(ConvShape s) {
-  return taps_of(s) * s.in_channels;
+  return taps_of(s) * (s.in_channels / s.groups);
 }
 
 INLINE int64_t windows_per_image(ConvShape s) {

@@ -7,7 +7,8 @@ enum {
   RELU,
   OPEN_CLAMP,
   SILU,
-  HARDSWISH
+  HARDSWISH,
+  LEAKY
 };
 
 typedef struct {
@@ -31,12 +32,14 @@ typedef struct {
         return body(job, task, OPEN_CLAMP);                          \
       case SILU:                                                     \
         return body(job, task, SILU);                                \
+      case LEAKY:                                                    \
+        return body(job, task, LEAKY);                               \
       default:                                                       \
         return body(job, task, HARDSWISH);                           \
     }                                                                \
   }
 
-INLINE vfloat activated(Activation a, int kind, vfloat x) {
+INLINE vfloat activated(Activation a, int kind, vfloat slope, vfloat x) {
   switch (kind) {
     case RELU:
     case OPEN_CLAMP:
@@ -45,11 +48,13 @@ INLINE vfloat activated(Activation a, int kind, vfloat x) {
       return x * vsigmoid(x);
     case HARDSWISH:
       return vhardswish(x);
+    case LEAKY:
+      return select_float(x > 0, x, x * slope);
   }
   return x;
 }
 
-INLINE vfloat before_activation(Activation a, int kind, vfloat x, vfloat grad) {
+INLINE vfloat before_activation(Activation a, int kind, vfloat slope, vfloat x, vfloat grad) {
   switch (kind) {
     case RELU:
       return vabove(x, splat(a.low), grad);
@@ -59,6 +64,8 @@ INLINE vfloat before_activation(Activation a, int kind, vfloat x, vfloat grad) {
       return vsilu_derivative(x) * grad;
     case HARDSWISH:
       return vhardswish_backward(x, grad);
+    case LEAKY:
+      return select_float(x > 0, grad, grad * slope);
   }
   return grad;
 }
@@ -68,6 +75,7 @@ typedef struct {
   vfloat mean;
   vfloat scale;
   vfloat shift;
+  vfloat slope;
 } Coefficients;
 
 // `table` is [rows][images][channels].
@@ -75,10 +83,12 @@ INLINE vfloat by_channel(const float *table, int64_t row, NormShape s, int64_t i
   return load_partial(table, (row * s.images + image) * s.channels + c, s.channels - c, false);
 }
 
-INLINE Coefficients coefficients_of(NormLayer l, NormShape s, int64_t image, int64_t c) {
+INLINE Coefficients coefficients_of(NormLayer l, NormShape s, int64_t image, int64_t c, int kind) {
+  bool is_given = kind == LEAKY && l.slopes;
   return (Coefficients){by_channel(l.coefficients, 0, s, image, c),
                         by_channel(l.coefficients, 1, s, image, c),
-                        by_channel(l.coefficients, 2, s, image, c)};
+                        by_channel(l.coefficients, 2, s, image, c),
+                        is_given ? by_channel(l.slopes, 0, s, 0, c) : splat(l.activation.low)};
 }
 
 // What the activation is given.
@@ -99,9 +109,9 @@ INLINE void forward(Job j, int64_t task, int kind) {
   bool adds_last = l.residual.data && !l.activation.follows_residual;
   for (int64_t pixel = pixels.begin; pixel < pixels.end; pixel++) {
     for (int64_t c = 0, left = s.channels; left > 0; c += LANES, left -= LANES) {
-      Coefficients k = coefficients_of(l, s, image, c);
+      Coefficients k = coefficients_of(l, s, image, c, kind);
       vfloat centred = load_pixel(l.input, pixel, c, left) - k.mean;
-      vfloat y = activated(l.activation, kind, normalised(l, k, centred, pixel, c, left));
+      vfloat y = activated(l.activation, kind, k.slope, normalised(l, k, centred, pixel, c, left));
       if (adds_last) {
         y += load_pixel(l.residual, pixel, c, left);
       }
@@ -126,16 +136,20 @@ INLINE void gradient_sums(Job j, int64_t task, int kind) {
   for (int64_t first = pixels.begin; first < pixels.end; first += BLOCK_PIXELS) {
     int64_t end = min(pixels.end, first + BLOCK_PIXELS);
     for (int64_t c = 0, left = s.channels; left > 0; c += LANES, left -= LANES) {
-      Coefficients k = coefficients_of(l, s, image, c);
+      Coefficients k = coefficients_of(l, s, image, c, kind);
       vfloat of_scale = {0};
       vfloat of_shift = {0};
+      vfloat of_slope = {0};
       for (int64_t pixel = first; pixel < end; pixel++) {
         prefetch_next_block(l.input, pixel, c);
         prefetch_next_block(j.grad_output, pixel, c);
         vfloat centred = load_pixel(l.input, pixel, c, left) - k.mean;
-        vfloat grad =
-            before_activation(l.activation, kind, normalised(l, k, centred, pixel, c, left),
-                              load_pixel(j.grad_output, pixel, c, left));
+        vfloat y = normalised(l, k, centred, pixel, c, left);
+        vfloat grad = load_pixel(j.grad_output, pixel, c, left);
+        if (kind == LEAKY) {
+          of_slope += select_float(y > 0, (vfloat){0}, y * grad);
+        }
+        grad = before_activation(l.activation, kind, k.slope, y, grad);
         of_scale += centred * grad;
         of_shift += grad;
         if (j.result.data) {
@@ -146,6 +160,9 @@ INLINE void gradient_sums(Job j, int64_t task, int kind) {
       }
       add_widened(sums + c, of_scale);
       add_widened(sums + j.sweep.row + c, of_shift);
+      if (kind == LEAKY) {
+        add_widened(sums + 2 * j.sweep.row + c, of_slope);
+      }
     }
   }
 }
@@ -162,9 +179,10 @@ void KERNEL(norm_gradient_sums)(NormLayer layer, Pixels grad_output, Pixels grad
   run_sweep(gradient_sums_task, &job, job.sweep);
   for (int64_t image = 0; image < shape.images; image++) {
     const double *total = total_of(job.sweep, image);
-    for (int64_t c = 0; c < shape.channels; c++) {
-      sums[image * shape.channels + c] = total[c];
-      sums[(shape.images + image) * shape.channels + c] = total[job.sweep.row + c];
+    for (int64_t n = 0; n < SUMS; n++) {
+      for (int64_t c = 0; c < shape.channels; c++) {
+        sums[(n * shape.images + image) * shape.channels + c] = total[n * job.sweep.row + c];
+      }
     }
   }
 }
@@ -176,10 +194,11 @@ INLINE void input_gradient(Job j, int64_t task, int kind) {
   int64_t image = task / j.sweep.parts;
   for (int64_t pixel = pixels.begin; pixel < pixels.end; pixel++) {
     for (int64_t c = 0, left = s.channels; left > 0; c += LANES, left -= LANES) {
-      Coefficients k = coefficients_of(l, s, image, c);
+      Coefficients k = coefficients_of(l, s, image, c, kind);
       vfloat centred = load_pixel(l.input, pixel, c, left) - k.mean;
-      vfloat grad = before_activation(l.activation, kind, normalised(l, k, centred, pixel, c, left),
-                                      load_pixel(j.grad_output, pixel, c, left));
+      vfloat grad =
+          before_activation(l.activation, kind, k.slope, normalised(l, k, centred, pixel, c, left),
+                            load_pixel(j.grad_output, pixel, c, left));
       grad *= k.scale;
       if (j.corrections) {
         grad += centred * by_channel(j.corrections, 0, s, image, c) +

@@ -8,15 +8,16 @@
 enum {
   BLOCK_PIXELS = 32,  // that are summed in float32 before the sum goes on in float64
   TASK_SIZE = 1 << 14,
+  SUMS = 3,
 };
 
-// Each task has a part of one image, and two sums for each channel.
+// Each task has a part of one image, and SUMS sums for each channel.
 typedef struct {
   NormShape shape;
   int64_t row;  // the channels, padded to whole vectors
   int64_t parts;
   int64_t threads;
-  double *sums;  // [images][parts][2][row]
+  double *sums;  // [images][parts][SUMS][row]
 } Sweep;
 
 INLINE Sweep sweep_of(NormShape s, double *sums, int64_t threads) {
@@ -27,7 +28,7 @@ INLINE Sweep sweep_of(NormShape s, double *sums, int64_t threads) {
 
 INLINE int64_t sums_bytes(NormShape shape, int64_t threads) {
   Sweep s = sweep_of(shape, NULL, threads);
-  return shape.images * s.parts * 2 * s.row * sizeof(double);
+  return shape.images * s.parts * SUMS * s.row * sizeof(double);
 }
 
 INLINE void run_sweep(TaskBody *body, const void *args, Sweep s) {
@@ -42,16 +43,16 @@ INLINE Range pixels_of(Sweep s, int64_t task) {
 }
 
 INLINE double *zeroed_sums(Sweep s, int64_t task) {
-  return memset(s.sums + task * 2 * s.row, 0, 2 * s.row * sizeof(double));
+  return memset(s.sums + task * SUMS * s.row, 0, SUMS * s.row * sizeof(double));
 }
 
 // Adds up an image's parts, once.
 INLINE const double *total_of(Sweep s, int64_t image) {
-  double *sums = s.sums + image * s.parts * 2 * s.row;
+  double *sums = s.sums + image * s.parts * SUMS * s.row;
   for (int64_t part = 1; part < s.parts; part++) {
 #pragma omp simd
-    for (int64_t c = 0; c < 2 * s.row; c++) {
-      sums[c] += sums[part * 2 * s.row + c];
+    for (int64_t c = 0; c < SUMS * s.row; c++) {
+      sums[c] += sums[part * SUMS * s.row + c];
     }
   }
   return sums;

@@ -13,6 +13,8 @@ from nano_accel.graph.rewrites import (
     padding,
     pointwise,
     rotation,
+    slopes,
+    windows,
 )
 
 # In this order: the patterns come before fusion, which would take their parts.
@@ -20,10 +22,12 @@ _REWRITES = (
     dtypes.widen,
     copies.remove,
     padding.fold,
+    windows.unsplit,
     attention.fuse,
     message_passing.fuse,
     low_rank.fuse,
     rotation.recognise,
+    slopes.line_up,
     pointwise.fuse,
     dtypes.narrow_images,
     copies.protect,

@@ -65,7 +65,7 @@ def _may_bypass(node: Node) -> bool:
 
 
 def _is_constant(node: Node) -> bool:
-    return node.kind == "input" and not node.meta.requires_grad
+    return node.options.get("is_constant", node.kind == "input") and not node.meta.requires_grad
 
 
 def _filling(node: Node) -> tuple[Node, Node, bool, float] | None:

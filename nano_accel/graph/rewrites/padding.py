@@ -12,7 +12,7 @@ def fold(graph: Graph) -> bool:
         if padded.kind != "pad" or not padded.is_private or node.options["transposed"]:
             continue
         margins = padded.options["margins"]
-        if len(margins) > 2 * (len(padded.meta.shape) - 2):
+        if not len(margins) <= 2 * (len(padded.meta.shape) - 2) <= 4:
             continue
         assert node.call is not None
         inputs = padded.inputs[0], *weights

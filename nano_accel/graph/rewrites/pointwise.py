@@ -141,7 +141,7 @@ def _described(norm: Node, inputs: list[Node]) -> fused_norm.Norm:
     found: Any = (places.get(name) and inputs.index(norm.inputs[places[name]]) for name in names)
     numbers = settings.get("training", True), settings.get("momentum", 0.0), settings["eps"]
     return fused_norm.Norm._make(
-        (inputs.index(norm.inputs[0]), *found, settings.get("num_groups"), *numbers)
+        (inputs.index(norm.inputs[0]), *found, norm.options["groups"], *numbers)
     )
 
 

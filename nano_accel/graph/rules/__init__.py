@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from nano_accel.graph.rules import images, layers, movement, pointwise
+from nano_accel.graph.rules import images, layers, movement, pointwise, unfused
 from nano_accel.graph.rules.signature import SAME, Rule, Signature, Site
 
-RULES: dict[object, Rule] = movement.RULES | pointwise.RULES | layers.RULES | images.RULES
+RULES: dict[object, Rule] = (
+    movement.RULES | pointwise.RULES | layers.RULES | images.RULES | unfused.RULES
+)
 
 __all__ = ["RULES", "SAME", "Signature", "Site"]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -14,7 +13,7 @@ from nano_accel.graph.rules import signature
 from nano_accel.graph.rules.low_precision import AUTO, BF16_IMAGES
 from nano_accel.graph.rules.miniatures import Known, asked
 from nano_accel.graph.rules.signature import Rule, Signature, Site, are_floats, spelled
-from nano_accel.ops import convolution, fused_norm, interpolation, pooling
+from nano_accel.ops import convolution, fused_norm, interpolation, layouts, pooling
 
 _FEWEST_MACS = 1 << 22
 _FEWEST_VALUES = 1 << 15
@@ -24,8 +23,8 @@ _POOLING: dict[Any, Any] = {
 }
 
 
-def _pair(value: Any, rank: int, filler: int) -> tuple[int, ...]:
-    """For two dimensions. A 1-D convolution has one row."""
+def _by_side(value: Any, rank: int, filler: int) -> tuple[int, ...]:
+    """For two dimensions or more. A 1-D convolution has one row."""
     sizes = tuple(value) if isinstance(value, (tuple, list)) else (value,)
     return (filler,) * (2 - rank) + sizes * (rank // len(sizes))
 
@@ -49,7 +48,9 @@ def _convolution(
     for each in set(names) - {"groups"}:
         filler = int("padding" not in each)
         value = given.get(each, filler)
-        settings[each] = value if isinstance(value, str) else _pair(value, rank, filler)
+        settings[each] = value if isinstance(value, str) else _by_side(value, rank, filler)
+    if rank == 3 and (settings["groups"] != 1 or not _counts_zeros(settings, weight)):
+        return None
     outputs = weight.shape[1] * settings["groups"] if "transpose" in name else len(weight)
     inputs = len(weight) if "transpose" in name else weight.shape[1] * settings["groups"]
     if input.shape[1] != inputs or (bias is not None and bias.shape != (outputs,)):
@@ -70,6 +71,17 @@ def _convolution(
     return site.signature(call, site.tensors, starts=macs >= _FEWEST_MACS)
 
 
+def _counts_zeros(settings: dict[str, Any], weight: Tensor) -> bool:
+    """Puts numbers in place of a padding's name. False if its two ends would differ."""
+    name = settings["padding"]
+    if isinstance(name, str):
+        windows = zip(weight.shape[2:], settings["dilation"], strict=True)
+        both = [gap * (taps - 1) * (name == "same") for taps, gap in windows]
+        settings["padding"] = tuple(each // 2 for each in both)
+        return not any(each % 2 for each in both)
+    return True
+
+
 def _image_function(site: Site, input: Tensor, rank: int) -> Signature | None:
     """It works on the last `rank` dimensions."""
     is_usual = are_floats(input) and len(site.tensors) == 1
@@ -79,7 +91,7 @@ def _image_function(site: Site, input: Tensor, rank: int) -> Signature | None:
 def _pool(site: Site, input: Tensor, *options: Any, **named: Any) -> Signature | None:
     name = site.function.__name__
     found = _image_function(site, input, rank := int(name[-2]))
-    if found is None:
+    if found is None or (rank, input.dim()) == (3, 4):  # PyTorch refuses that one in NHWC
         return None
     call, dims = found.call, tuple(range(-rank, 0))
     if site.function in _POOLING:
@@ -107,19 +119,23 @@ def _pad(site: Site, input: Tensor, pad: Any, mode: str = "constant", value: Any
 
 def _norm(site: Site, x: Tensor, given: dict[str, Any], **settings: Any) -> Signature | None:
     """`given` has the tensors that hold a value for each channel."""
-    name, by_channel = site.function.__name__, {n: t for n, t in given.items() if t is not None}
+    name = "batch_norm" if site.function is F.batch_norm else "group_norm"
+    by_channel = {each: tensor for each, tensor in given.items() if tensor is not None}
     if not {name, "channels_last"} <= {*site.passes} or not are_floats(x, *by_channel.values()):
         return None
-    if not 2 <= x.dim() <= 4 or settings["eps"] <= 0 or x.numel() == x.shape[1]:
+    if not 2 <= x.dim() <= 5 or settings["eps"] <= 0 or x.numel() == x.shape[1]:
         return None
     if any((t.shape, t.stride()) != (x.shape[1:2], (1,)) for t in by_channel.values()):
         return None
-    if not (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)):
+    if not (
+        x.is_contiguous() or x.is_contiguous(memory_format=layouts.CHANNELS_LAST[max(x.dim(), 4)])
+    ):
         return None
     places: dict[str, Any] = dict.fromkeys(given) | {
         name: place for place, name in enumerate(by_channel, 1)
     }
-    function, options = site.function, {"places": places, "settings": settings}
+    groups = x.shape[1] if site.function is F.instance_norm else settings.get("num_groups")
+    function, options = site.function, {"places": places, "settings": settings, "groups": groups}
 
     def normalise(settings: dict[str, Any], x: Tensor, *others: Tensor) -> Tensor:
         named = dict.fromkeys(given) | dict(zip(by_channel, others, strict=True))
@@ -180,12 +196,32 @@ def _group_norm(
     return _norm(site, input, given, num_groups=num_groups, eps=float(eps))
 
 
+def _instance_norm(
+    site: Site,
+    input: Tensor,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Signature | None:
+    """A GroupNorm with a group for each channel."""
+    if running_mean is not None or running_var is not None or use_input_stats is not True:
+        return None
+    return _norm(site, input, {"weight": weight, "bias": bias}, eps=float(eps))
+
+
 RULES: dict[object, Rule] = {
-    **dict.fromkeys(spelled("conv1d conv2d conv_transpose1d conv_transpose2d", [F]), _convolution),
+    **dict.fromkeys(
+        spelled("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d", [F]),
+        _convolution,
+    ),
     **dict.fromkeys(
         spelled(
             "max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d "
-            "adaptive_max_pool2d",
+            "adaptive_max_pool2d max_pool3d avg_pool3d adaptive_avg_pool3d",
             [F],
         ),
         _pool,
@@ -194,4 +230,5 @@ RULES: dict[object, Rule] = {
     F.pad: _pad,
     F.batch_norm: _batch_norm,
     F.group_norm: _group_norm,
+    F.instance_norm: _instance_norm,
 }

@@ -11,7 +11,15 @@ from torch import Tensor
 
 from nano_accel.graph.nodes import Call, Meta
 from nano_accel.graph.rules.miniatures import asked
-from nano_accel.graph.rules.signature import SAME, Rule, Signature, Site, are_floats, spelled
+from nano_accel.graph.rules.signature import (
+    SAME,
+    Rule,
+    Signature,
+    Site,
+    are_floats,
+    in_range,
+    spelled,
+)
 
 
 def _meta_of(output: Tensor) -> Meta:
@@ -73,6 +81,10 @@ def _strided(site: Site, x: Tensor, *_: Any, **__: Any) -> Any:
         return None
     if output is x:
         return SAME
+    is_whole = (output.shape, output.stride()) == (x.shape, x.stride())
+    if is_whole and site.function is Tensor.__getitem__:  # as `x[:, :n]` is of n channels
+        call = Call("reshape", site.function.__name__, _meta_of(output), plain, is_view=True)
+        return site.signature(call, [x])
     return site.signature(strided(site.function.__name__, Meta.of(x), _meta_of(output), plain), [x])
 
 
@@ -128,11 +140,6 @@ def _is_index(index: Tensor) -> bool:
     return index.dim() == 1 and index.dtype is torch.int64 and len(index) > 0
 
 
-def _in_range(index: Tensor, count: int) -> list[Tensor] | None:
-    low, high = index.aminmax()
-    return [] if int(low) >= 0 and int(high) < count else None
-
-
 _FEWEST_GATHERED = 1 << 15
 
 
@@ -145,7 +152,7 @@ def _gather(site: Site, input: Tensor, dim: int, index: Tensor) -> Signature | N
     call.saves = [1] * meta.requires_grad
     starts = meta.numel >= _FEWEST_GATHERED and 2 <= input.dim() <= 3
     return site.signature(
-        call, [input, index], starts=starts, prepare=lambda _, index: _in_range(index, count)
+        call, [input, index], starts=starts, prepare=lambda _, index: in_range(index, count)
     )
 
 
@@ -172,7 +179,7 @@ def _scatter(site: Site, input: Tensor, dim: int, index: Tensor, source: Tensor)
         call,
         [input, index, source],
         in_place=name.endswith("_"),
-        prepare=lambda _, index, __: _in_range(column(index), count),
+        prepare=lambda _, index, __: in_range(column(index), count),
     )
 
 

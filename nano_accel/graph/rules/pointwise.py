@@ -15,7 +15,7 @@ from nano_accel.graph.nodes import OUTPUT, Call, Meta
 from nano_accel.graph.rules import given_masks, kinks, signature
 from nano_accel.graph.rules.miniatures import asked
 from nano_accel.graph.rules.signature import SAME, Rule, Signature, Site, are_floats, spelled
-from nano_accel.ir.expression import Expression, load, make, where
+from nano_accel.ir.expression import Expression, leaky, load, make, where
 from nano_accel.ops import dropout
 
 # Below this many values, a fused kernel's call costs more than it saves.
@@ -80,7 +80,7 @@ _EXPRESSIONS: dict[str, Any] = {
     "relu6": [lambda input: _hardtanh(input, 0, 6)],
     "hardtanh": [_hardtanh],
     "clamp clip": [functools.partial(_clamp, each) for each in ("clamp", "open_clamp")],
-    "leaky_relu": [lambda input, negative_slope=0.01: where(input, input, input * negative_slope)],
+    "leaky_relu": [lambda input, negative_slope=0.01: leaky(input, negative_slope)],
     "hardsigmoid": [lambda input: _ramp(input) / 6],
     "hardswish": [lambda input: make("hardswish", input)],
     "log log1p sin cos elu selu celu mish softplus logsigmoid maximum minimum lerp addcmul": None,
@@ -162,6 +162,20 @@ def _masking(meta: Meta, p: float) -> Call:
     _give_expression(call, lambda x, mask: x * (mask * scale), 2)
     call.options["mask_scale"] = scale
     return call
+
+
+def _prelu(site: Site, input: Tensor, weight: Tensor) -> Signature | None:
+    """With a slope for each channel, it is pointwise once rewrites/slopes.py has lined those up."""
+    slopes = weight.numel()
+    if not are_floats(input, weight) or site.tensors[0] is not input or weight.dim() != 1:
+        return None
+    if input.dim() < 2 or slopes not in (1, input.shape[1]):
+        return None
+    found = signature.other(site, input.shape)
+    _give_expression(found.call, leaky, 2)
+    found.call.options["by_channel"] = slopes > 1
+    found.starts = is_large(found.call.output) and found.call.output.requires_grad
+    return found
 
 
 def _by_rows(site: Site, found: Signature, build: Callable[..., Any]) -> Signature:
@@ -267,7 +281,7 @@ def _rules() -> dict[object, Rule]:
                     rule = functools.partial(_pointwise, build, getattr(owner, name))
                     found[getattr(owner, name + "_")] = rule
     found |= {F.dropout: _dropout, F.layer_norm: _norm, F.rms_norm: _norm}
-    found |= {given_masks.dropout: _given_dropout}
+    found |= {given_masks.dropout: _given_dropout} | dict.fromkeys(spelled("prelu"), _prelu)
     found |= dict.fromkeys(spelled("softmax"), _softmax)
     found |= dict.fromkeys(spelled("mean sum"), _reduction)
     return found | dict.fromkeys(spelled("var"), _variance)

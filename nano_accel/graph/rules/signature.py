@@ -89,6 +89,12 @@ def are_floats(*tensors: Any) -> bool:
     return all(each is None or (each.dtype is torch.float32 and each.numel()) for each in tensors)
 
 
+def in_range(index: Tensor, count: int) -> list[Tensor] | None:
+    """For `Signature.prepare`."""
+    low, high = index.aminmax()
+    return [] if int(low) >= 0 and int(high) < count else None
+
+
 def broadcast(*shapes: Sequence[int]) -> tuple[int, ...]:
     found = [1] * max(map(len, shapes))
     for shape in shapes:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from kernel_cases.comparison import image, in_int16, with_gradients
-from nano_accel.ops import convolution, pooling
+from nano_accel.ops import convolution, layouts, pooling, volumes
 from nano_accel.ops.convolution_algorithms import (
     ConvShape,
     Depthwise,
@@ -16,11 +16,11 @@ from nano_accel.ops.convolution_algorithms import (
 )
 
 
-def convolve(method, shapes, dtype):
+def convolve(method, shapes, dtype, groups=1):
     for inputs, out, size, stride, padding, gap in shapes:
-        groups = inputs if method is Depthwise else 1
+        groups = inputs if method is Depthwise else groups
         sides = (Side.of(side, size, stride, gap, padding, padding) for side in (14, 17))
-        shape = ConvShape(5, inputs, out, *sides, dtype is torch.bfloat16)
+        shape = ConvShape(5, inputs, out, *sides, dtype is torch.bfloat16, groups)
         weight = torch.randn(out, inputs // groups, size, size)
         yield from with_gradients(
             functools.partial(convolution.Convolution.apply, method, shape),
@@ -29,6 +29,21 @@ def convolve(method, shapes, dtype):
             ),
             *(image(*shape.input, dtype=dtype), weight, torch.randn(out)),
         )
+
+
+def in_groups(dtype):
+    return convolve(
+        Direct, [(48, 48, 3, 1, 1, 1), (15, 21, 3, 2, 1, 1), (6, 90, 1, 1, 0, 1)], dtype, 3
+    )
+
+
+def of_volumes(dtype):
+    for taps, stride in [(3, 1), (2, 2), (4, 3)]:
+        options = {"stride": (stride, 1, 1), "padding": (1, 1, 1), "dilation": (1, 1, 1)}
+        x = layouts.as_image(torch.randn(2, 5, 7, 23, 25))
+        operands = x, torch.randn(3, 5, taps, 3, 3), torch.randn(3)
+        ours = volumes.candidates(*operands, **options).implementations["direct"]
+        yield from with_gradients(ours, functools.partial(F.conv3d, **options), *operands)
 
 
 def int16_winograd(dtype):
@@ -70,7 +85,9 @@ CASES = {
     **{name: functools.partial(convolve, *given) for name, given in _CONVOLUTIONS.items()},
     "Winograd along a row": winograd_along_a_row,
     "int16 Winograd": int16_winograd,
+    "direct in groups": in_groups,
+    "slices of volumes": of_volumes,
     "max_pool": functools.partial(pool, pooling.candidates, F.max_pool2d),
     "average_pool": functools.partial(pool, pooling.average_candidates, F.avg_pool2d),
 }
-FLOAT32_ONLY = ["Winograd along a row", "int16 Winograd"]
+FLOAT32_ONLY = ["Winograd along a row", "int16 Winograd", "slices of volumes"]
