@@ -1,4 +1,4 @@
-"""oneDNN is wrong, or writes past its memory, on some NHWC convolutions that are right in plain's NCHW."""
+"""oneDNN is wrong or corrupts memory on some NHWC convolutions that are right in plain's NCHW."""
 
 import subprocess
 import sys
