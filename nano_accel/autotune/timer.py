@@ -28,17 +28,26 @@ def fastest(
     """Those that are `favoured`, or else the first, win unless another is faster by the margin."""
     # In training, other layers have had the caches in between. So they do here.
     sweep = torch.zeros(_SWEEP_BYTES // 4, dtype=torch.float32, device="cpu")
-    best = times(
-        implementations, lambda: contextlib.nullcontext(sweep.add_(1)), _ENOUGH_FOR_AN_OPERATOR
-    )
-    favoured = favoured or [*best][:1]
-    return min(best, key=lambda name: best[name] / (margin if name in favoured else 1))
+    first_of_equals = favoured or [*implementations][:1]
+
+    def leader(best: dict[str, float]) -> str:
+        return min(best, key=lambda name: best[name] / (margin if name in first_of_equals else 1))
+
+    def is_clear(best: dict[str, float]) -> bool:
+        """A second round is only for an upset, or for a race among the favoured."""
+        return [name for name in best if name in favoured] == [leader(best)]
+
+    def around() -> contextlib.nullcontext[Tensor]:
+        return contextlib.nullcontext(sweep.add_(1))
+
+    return leader(times(implementations, around, _ENOUGH_FOR_AN_OPERATOR, is_clear))
 
 
 def times(
     implementations: Mapping[str, Callable[[], object]],
     around: Callable[[], Any] = contextlib.nullcontext,
     enough_seconds: float = _ENOUGH_SECONDS,
+    is_clear: Callable[[dict[str, float]], bool] = lambda _: False,
 ) -> dict[str, float]:
     """Each one's best wall time in seconds, over interleaved rounds. The first only warms up."""
     best = dict.fromkeys(implementations, float("inf"))
@@ -50,6 +59,8 @@ def times(
                 implementations[name]()
                 seconds = time.perf_counter() - started
             best[name], spent = min(best[name], seconds), spent + seconds * (repeat > 0)
+        if repeat and is_clear(best):
+            break
         if repeat:
             running = [name for name in running if best[name] <= _HOPELESS * min(best.values())]
         if len(running) < min(2, len(implementations)) or (

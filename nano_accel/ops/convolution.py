@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -35,9 +35,12 @@ from nano_accel.ops.convolution_algorithms import (
 )
 from nano_accel.system import autograd
 
-# Below this, a call's fixed costs outweigh its arithmetic. A MAC in a thin filter costs as
-# much as it would among 16 channels.
+# Below this, a call's fixed costs outweigh its arithmetic.
 _FEWEST_MACS = 1 << 22
+# Below this, ours runs without being timed against oneDNN, whose fixed costs are twice as high.
+_FEWEST_TIMED_MACS = 1 << 26
+# Of the result. Timing more of a batch would show nothing new.
+_TIMED_PIXELS = 1 << 14
 
 Pair = tuple[int, int]
 Margins = tuple[int, int, int, int]
@@ -95,16 +98,27 @@ def _shape(
 
 
 def _offer(s: ConvShape, operands: tuple[Any, ...], margins: Margins) -> Candidates | None:
-    found = _offered(s, margins, _is_worth(s), arithmetic.allowed(), torch.get_num_threads())
-    return found and Candidates(found[0], operands, *found[1:], lowers=True)
+    cost, threads = _cost(s), torch.get_num_threads()
+    is_small = cost < _FEWEST_MACS
+    is_timed = not is_small and (s.bf16 or cost >= _FEWEST_TIMED_MACS)
+    context = margins, is_small, is_timed, arithmetic.allowed(), threads
+    if (found := _offered(s, *context)) is None:
+        return None
+
+    def on_a_few_images() -> Any:
+        count = min(max(_TIMED_PIXELS // (s.y.out_size * s.x.out_size), threads), s.images)
+        few = _offered(s._replace(images=count), *context)
+        return few and few._replace(operands=(operands[0][:count], *operands[1:]))
+
+    return Candidates(found.key, operands, *found[2:5], timed=on_a_few_images)
 
 
 @functools.lru_cache(maxsize=4096)
 def _offered(
-    s: ConvShape, margins: Margins, is_large: bool, *context: object
-) -> tuple[str, dict[str, Implementation], Collection[str]] | None:
-    """On a small one there is nothing to time: oneDNN's fixed costs are twice ours."""
-    algorithms = algorithms_for(s) if is_large else _general(s)
+    s: ConvShape, margins: Margins, is_small: bool, is_timed: bool, *context: object
+) -> Candidates | None:
+    """Without operands. `context` is what else decides which algorithms fit."""
+    algorithms = _general(s) if is_small else algorithms_for(s)
     if not algorithms:
         return None
     plain = functools.partial(
@@ -115,12 +129,15 @@ def _offered(
         groups=s.groups,
     )
     implementations = implementations_of(Convolution, algorithms, s, plain, margins)
-    if not is_large:
+    if is_small:
         implementations = {name: implementations[name] for name in algorithms}
+    elif not is_timed:
+        del implementations["PyTorch"]
     kind = "depthwise conv" if "depthwise" in algorithms else "conv"
     if s.groups > 1 and "direct" in algorithms:
         kind = f"conv in groups of {size_class(s.out_channels // s.groups, 4, 8, 16, 32)},"
-    return key_of(kind, s) + " with margins" * any(margins), implementations, algorithms
+    key = key_of(kind, s) + " with margins" * any(margins)
+    return Candidates(key, (), implementations, algorithms, lowers=True)
 
 
 def implementations_of(
@@ -238,10 +255,14 @@ def _zeros(padding: Any, taps: list[int], strides: Pair, gaps: Pair) -> Margins 
     return (across // 2, across // 2, down // 2, down // 2) if is_even else None
 
 
-def _is_worth(s: ConvShape) -> bool:
+def _cost(s: ConvShape) -> int:
+    """A MAC in a thin filter costs as much as it would among 16 channels."""
     windows = s.images * s.y.out_size * s.x.out_size
-    cost = windows * s.taps * max(s.out_channels, 16) * max(s.in_channels // s.groups, 16)
-    return min(s.y.size, s.x.size) > 0 and cost >= _FEWEST_MACS
+    return windows * s.taps * max(s.out_channels, 16) * max(s.in_channels // s.groups, 16)
+
+
+def _is_worth(s: ConvShape) -> bool:
+    return min(s.y.size, s.x.size) > 0 and _cost(s) >= _FEWEST_MACS
 
 
 def _general(s: ConvShape) -> dict[str, Algorithm]:
