@@ -167,14 +167,14 @@ TASKS: dict[str, Callable[[], Scores]] = {
 
 def accuracy(name: str) -> str:
     """Without tuning, int16 runs wherever it is offered, and so on any CPU."""
-    flags: dict[str, Any] = {"auto": {}, "bf16": {}, "int16": {"disable": "tuning"}}
+    extras: dict[str, Any] = {"auto": {}, "bf16": {}, "int16": {"disable": "tuning"}}
 
     def scores(seed: int, **flags: Any) -> Scores:
         torch.manual_seed(seed)
         return accelerate(TASKS[name], **flags)()
 
     runs = {f"seed {seed}": scores(seed) for seed in _SEEDS}
-    runs |= {each: scores(_SEEDS[0], precision=each, **own) for each, own in flags.items()}
+    runs |= {each: scores(_SEEDS[0], precision=each, **own) for each, own in extras.items()}
     lines = [[score, *(f"{run[score]:.5g}" for run in runs.values())] for score in runs["auto"]]
     return table([name, *runs], lines)
 

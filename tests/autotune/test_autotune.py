@@ -20,7 +20,7 @@ from nano_accel.autotune import Tuner, cache, contention, timer
 from nano_accel.distributed.split import team
 from nano_accel.distributed.split.split_calls import AgainstOneProcess
 from nano_accel.engine import execute, process_count
-from nano_accel.ops import arithmetic
+from nano_accel.ops import arithmetic, convolution
 from nano_accel.passes import dry_run
 from nano_accel.system import cpus, native_library
 from nano_accel.system.patching import patched
@@ -65,6 +65,7 @@ def outcome(**flags):
 
 
 def test_tuning_leaves_no_trace_and_a_cached_choice_repeats_bit_for_bit(monkeypatch):
+    monkeypatch.setattr(convolution, "_FEWEST_TIMED_MACS", 0)
     report = oracle.check(make, 1, dtype=torch.float32, tolerance=1e-4)
     assert {"conv", "linear"} <= {key.split()[0] for key in report.tuned}
     first, _ = outcome()
@@ -259,8 +260,18 @@ def test_the_releases_stored_choices_load_and_are_measured_again():
 @pytest.mark.parametrize(("other", "fastest"), [(0.995, "first"), (0.9, "other")])
 def test_the_first_way_wins_a_close_race(other, fastest, monkeypatch):
     monkeypatch.setattr(timer, "times", lambda *_: {"first": 1.0, "other": other})
-    assert timer.fastest({}) == fastest
-    assert timer.fastest({}, favoured=["other"]) == "other"
+    ways = dict.fromkeys(("first", "other"))
+    assert timer.fastest(ways) == fastest
+    assert timer.fastest(ways, favoured=["other"]) == "other"
+
+
+@pytest.mark.parametrize(("ours", "is_short"), [(1.0, True), (1.2, False)])
+def test_a_race_ends_after_one_round_unless_the_favourite_is_behind(ours, is_short, monkeypatch):
+    spent = []
+    monkeypatch.setattr(timer, "time", types.SimpleNamespace(perf_counter=lambda: sum(spent)))
+    ways = {"theirs": lambda: spent.append(1.0), "ours": lambda: spent.append(ours)}
+    assert timer.fastest(ways, 1.1, ["ours"]) == ("ours" if is_short else "theirs")
+    assert len(spent) == (4 if is_short else 6)
 
 
 def favour(monkeypatch, seconds):

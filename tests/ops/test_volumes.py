@@ -126,3 +126,13 @@ def test_it_is_tuned_on_a_slab(precision):
     )
     assert any("planes" in key for key in fast.report.tuned)
     assert not fast.report.failed
+
+
+def test_workers_share_a_network_of_volumes():
+    torch.manual_seed(0)
+    model, x = SmallUNet(), torch.randn(5, 1, 6, 8, 10)
+    fast = accelerate(gradients, num_processes=2, disable=["tuning"])
+    with forcing.forced("first", workers=2):
+        found = fast(copy.deepcopy(model), x)
+    assert_close(found, gradients(model, x), atol=2e-5, rtol=1e-3)
+    assert fast.report.num_processes == 2 and not fast.report.failed
