@@ -79,6 +79,20 @@ def test_it_leaves_what_plain_leaves_even_in_mid_call(processes, precision):
     assert report.skipped["matmul"] == "it conflicts with use_ipex"
 
 
+@needs_bf16
+def test_each_weights_gradient_in_bf16_is_near_float32s():
+    def gradients(model, x):
+        torch.manual_seed(0)
+        model(x).square().sum().backward()
+        return [each.grad for each in model.parameters() if each.dim() > 1]
+
+    torch.manual_seed(0)
+    model, x = Net(), torch.randn(64, 3, 6, 6)
+    fast = accelerate(gradients, use_ipex=True, precision="bf16")
+    for ours, plain in zip(fast(copy.deepcopy(model), x), gradients(model, x), strict=True):
+        assert (ours - plain).norm() < 0.2 * plain.norm()
+
+
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_view_works_in_either_layout(channels_last):
     check(make, 1, channels_last=channels_last)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nano_accel.backends.ipex import ipex_import
-from nano_accel.system import autograd
+from nano_accel.system import autograd, torch_private
 
 LAYERS: dict[Any, Any] = {F.linear: nn.Linear, F.conv2d: nn.Conv2d, F.conv3d: nn.Conv3d}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -116,9 +116,11 @@ class _Borrowing(autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), wanted = ctx.saved_tensors, [*ctx.needs_input_grad[1:]]
-        with torch.autocast("cpu", enabled=False):
-            if torch.is_grad_enabled():
+        if torch.is_grad_enabled():
+            with torch.autocast("cpu", enabled=False):
                 return None, *ctx.layer.differentiable_backward(grad, x, weight, wanted)
+        # A mode might widen the operands, which the packed layer would go on reading as bf16.
+        with torch.autocast("cpu", enabled=False), torch_private.unobserved():
             if wanted[0]:
                 ctx.layer.borrow(ctx.loan, weight, None)
             return None, *ctx.layer.backward(grad, x, wanted)
