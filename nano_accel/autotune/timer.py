@@ -59,9 +59,9 @@ def times(
                 implementations[name]()
                 seconds = time.perf_counter() - started
             best[name], spent = min(best[name], seconds), spent + seconds * (repeat > 0)
-        if repeat and is_clear(best):
-            break
         if repeat:
+            if is_clear(best):
+                break
             running = [name for name in running if best[name] <= _HOPELESS * min(best.values())]
         if len(running) < min(2, len(implementations)) or (
             repeat >= _FEWEST_ROUNDS and spent > enough_seconds

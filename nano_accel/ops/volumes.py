@@ -7,6 +7,7 @@ side by side in its channels. A few slices exist at a time, so they take little 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -50,17 +51,24 @@ class VolumeShape(NamedTuple):
     def output(self) -> tuple[int, ...]:
         return self.images, self.out_channels, *(side.out_size for side in self.sides)
 
+    def of_slices(self, count: int) -> ConvShape:
+        channels = self.in_channels * self.z.taps, self.out_channels
+        return ConvShape(count, *channels, self.y, self.x, self.bf16)
+
+    @property
+    def most_slices(self) -> int:
+        """That exist at a time. With one tap they are the volumes' own planes, and cost nothing."""
+        count = self.images * self.z.out_size
+        floats = self.in_channels * self.z.taps * self.y.size * self.x.size
+        enough = math.ceil(_ENOUGH_PIXELS / (self.y.out_size * self.x.out_size))
+        return count if self.z.is_pointwise else min(max(_MOST_FLOATS // floats, enough), count)
+
     def chunks(self) -> Iterator[tuple[int, ConvShape]]:
-        """The first slice of each, and its 2-D convolution."""
-        count, channels = self.images * self.z.out_size, self.in_channels * self.z.taps
-        most = max(
-            _MOST_FLOATS // (channels * self.y.size * self.x.size),
-            -(-_ENOUGH_PIXELS // (self.y.out_size * self.x.out_size)),
-        )
-        step = count if self.z.is_pointwise else -(-count // -(-count // most))
+        """The first slice of each, and its 2-D convolution. They are of about one size."""
+        count = self.images * self.z.out_size
+        step = math.ceil(count / math.ceil(count / self.most_slices))
         for first in range(0, count, step):
-            own = min(step, count - first), channels, self.out_channels
-            yield first, ConvShape(*own, self.y, self.x, self.bf16)
+            yield first, self.of_slices(min(step, count - first))
 
     def slice_range(self, first: int, count: int) -> tuple[Any, ...]:
         """As `SliceRange` in csrc/api/conv.h."""
@@ -155,8 +163,7 @@ def candidates(
     sizes = zip(input.shape[2:], *windows, extra or settings["padding"], strict=True)
     sides = (*((Side.transposed if extra else Side.of)(*each) for each in sizes),)
     s = VolumeShape(len(input), *channels, sides[0], sides[1], sides[2])
-    _, own = next(s.chunks())
-    algorithms = convolution.algorithms_for(own, bool(extra))
+    algorithms = convolution.algorithms_for(s.of_slices(s.most_slices), bool(extra))
     if any(side.extra_padding for side in sides) or not algorithms:
         return None
     plain = functools.partial(F.conv_transpose3d if extra else F.conv3d, **settings)
@@ -167,7 +174,7 @@ def candidates(
         plain,
     )
     kind = f"{'transposed ' * bool(extra)}conv of {s.z.taps} planes by {s.z.stride},"
-    key = convolution.key_of(kind, own._replace(images=s.images * s.z.out_size))
+    key = convolution.key_of(kind, s.of_slices(s.images * s.z.out_size))
 
     def on_a_slab() -> Any:
         planes = max(_TIMED_VOXELS // (s.y.out_size * s.x.out_size), 2 * s.z.taps * s.z.dilation)

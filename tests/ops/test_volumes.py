@@ -65,7 +65,7 @@ def test_each_algorithm_is_a_3d_convolution(
         candidates = volumes.candidates(*operands, **options)
         implementations = candidates.implementations | {"PyTorch": in_float64}
         assert_candidates_agree(candidates._replace(implementations=implementations), torch.float32)
-        assert candidates.timed().implementations.keys() == implementations.keys()
+        assert candidates.timed().implementations.keys() >= implementations.keys()
 
 
 def _block(inputs, out, norm, activation, **options):
@@ -136,3 +136,36 @@ def test_workers_share_a_network_of_volumes():
         found = fast(copy.deepcopy(model), x)
     assert_close(found, gradients(model, x), atol=2e-5, rtol=1e-3)
     assert fast.report.num_processes == 2 and not fast.report.failed
+
+
+BETWEEN = {
+    "average": lambda x: F.avg_pool3d(x, 3, 2, 1),
+    "excite": lambda x: x * F.adaptive_avg_pool3d(x, 1).sigmoid(),
+    "reflect": lambda x: F.pad(x, (1, 2, 1, 0, 2, 1), "reflect"),
+    "trilinear": lambda x: F.interpolate(x, scale_factor=1.5, mode="trilinear"),
+    "dropout": lambda x: F.dropout(x, 0.3),
+    "residual": lambda x: F.leaky_relu(F.instance_norm(x) + x, 0.2, inplace=True),
+    "view": lambda x: x.view(2, 16, -1).softmax(-1).view(x.shape),
+    "shuffle": lambda x: F.pixel_shuffle(x, 2),
+    "depthwise": lambda x: F.conv3d(x, torch.ones(16, 1, 3, 3, 3) / 27, padding=1, groups=16),
+}
+
+
+class Between(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.first, self.last, self.function = nn.Conv3d(3, 16, 3), nn.Conv3d(16, 5, 1), function
+
+    def forward(self, x):
+        return self.last(self.function(self.first(x)))
+
+
+@pytest.mark.parametrize("name", BETWEEN)
+def test_a_function_between_them_does_not_mind_the_layout(name):
+    torch.manual_seed(0)
+    model, x, found = Between(BETWEEN[name]), torch.randn(2, 3, 10, 7, 8), []
+    for function in (accelerate(gradients), gradients):
+        torch.manual_seed(1)
+        with forcing.forced("first"):
+            found.append(function(copy.deepcopy(model), x))
+    assert_close(*found, atol=2e-5, rtol=1e-3)

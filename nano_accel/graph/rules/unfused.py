@@ -35,7 +35,8 @@ def _repeat(site: Site, input: Tensor, *args: Any, **kwargs: Any) -> Signature |
 
 
 def _shuffle(site: Site, input: Tensor, *_: Any, **__: Any) -> Signature | None:
-    return signature.other(site, whole=3) if are_floats(input) else None
+    """With more dimensions, PyTorch refuses the layout that a volume has in the graph."""
+    return signature.other(site, whole=3) if are_floats(input) and input.dim() <= 4 else None
 
 
 def _glu(site: Site, input: Tensor, dim: int = -1) -> Signature | None:
