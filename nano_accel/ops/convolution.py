@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel.autotune import size_class
+from nano_accel.ir.strides import Sizes
 from nano_accel.ops import arithmetic, gemm, layouts
 from nano_accel.ops.candidates import (
     Candidates,
@@ -42,7 +42,6 @@ _FEWEST_TIMED_MACS = 1 << 26
 # Of the result. Timing more of a batch would show nothing new.
 _TIMED_PIXELS = 1 << 14
 
-Pair = tuple[int, int]
 Margins = tuple[int, int, int, int]
 _NO_MARGINS = 0, 0, 0, 0
 
@@ -82,12 +81,12 @@ def _shape(
     if dtype is None or not (_are_images(input, weight) and strides and gaps):
         return None
     (images, inputs, height, width), (out, per_group, *taps) = input.shape, weight.shape
-    zeros = _zeros(padding, taps, strides, gaps)
+    zeros = zeros_by_side(padding, taps, strides, gaps)
     if zeros is None or min(margins) < 0 or type(groups) is not int or per_group * groups != inputs:
         return None
-    left, right, top, bottom = map(operator.add, zeros, margins)
-    y = Side.of(height, taps[0], strides[0], gaps[0], top, bottom)
-    x = Side.of(width, taps[1], strides[1], gaps[1], left, right)
+    left, right, top, bottom = margins
+    y = Side.of(height, taps[0], strides[0], gaps[0], zeros[0] + top, zeros[0] + bottom)
+    x = Side.of(width, taps[1], strides[1], gaps[1], zeros[1] + left, zeros[1] + right)
     if (
         out % groups
         or min(y.out_size, x.out_size) < 1
@@ -110,7 +109,7 @@ def _offer(s: ConvShape, operands: tuple[Any, ...], margins: Margins) -> Candida
         few = _offered(s._replace(images=count), *context)
         return few and few._replace(operands=(operands[0][:count], *operands[1:]))
 
-    return Candidates(found.key, operands, *found[2:5], timed=on_a_few_images)
+    return found._replace(operands=operands, timed=on_a_few_images)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -243,16 +242,16 @@ def _are_images(input: Tensor, weight: Tensor) -> bool:
     return is_dense_nhwc(input) and weight.dim() == 4 and weight.numel() > 0
 
 
-def _zeros(padding: Any, taps: list[int], strides: Pair, gaps: Pair) -> Margins | None:
+def zeros_by_side(padding: Any, taps: Sequence[int], strides: Sizes, gaps: Sizes) -> Sizes | None:
+    """The padding at both ends of each side, given as numbers or by its name."""
     if not isinstance(padding, str):
-        sizes = by_side(padding, 0)
-        return (sizes[1], sizes[1], sizes[0], sizes[0]) if sizes else None
+        return by_side(padding, 0, len(taps))
     if padding == "valid":
-        return _NO_MARGINS
-    down, across = (gap * (n - 1) for n, gap in zip(taps, gaps, strict=True))
+        return (0,) * len(taps)
+    both = [gap * (n - 1) for n, gap in zip(taps, gaps, strict=True)]
     # Of an uneven "same" PyTorch warns, and it saves a padded copy.
-    is_even = padding == "same" and strides == (1, 1) and down % 2 == across % 2 == 0
-    return (across // 2, across // 2, down // 2, down // 2) if is_even else None
+    is_even = padding == "same" and {*strides} == {1} and not any(each % 2 for each in both)
+    return tuple(each // 2 for each in both) if is_even else None
 
 
 def _cost(s: ConvShape) -> int:

@@ -147,8 +147,7 @@ def plain_backward(x: Tensor, weight: Tensor, grad: Tensor, wanted: Any, s: Conv
     """PyTorch's gradients of `x`, `weight` and the bias, which can be differentiated again."""
     padded, padding = _as_pytorch_pads(x, s)
     steps = [side.stride for side in s.sides], padding, [side.dilation for side in s.sides]
-    groups = s.in_channels // weight.shape[1]
-    options = [s.out_channels], *steps, False, [0] * len(padding), groups, wanted
+    options = [s.out_channels], *steps, False, [0] * len(padding), s.groups, wanted
     grad_x, *rest = torch.ops.aten.convolution_backward(grad, padded, weight.to(x.dtype), *options)
     if padded is not x and grad_x is not None:
         grad_x = grad_x.narrow(2, s.y.padding, s.y.size).narrow(3, s.x.padding, s.x.size)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nano_accel.ir.strides import Sizes, dense_strides
+from nano_accel.ir.strides import Sizes
 from nano_accel.ops import layouts
 from nano_accel.system import native_library
 
@@ -49,7 +49,7 @@ class Stages:
         self._sizes = self.images, self.pixels, self.channels
         self._group_size = self.channels // (groups or self.channels)
         self.order = 0, *range(2, len(shape)), 1
-        self._shape, self._strides = shape, dense_strides(shape, self.order)
+        self._shape, self._strides = shape, layouts.nhwc_strides(shape)
 
     def statistics(self, x: Tensor, running: Sequence[Any] = (None, None, 0.0)) -> Tensor:
         """Each image's means and variances. It updates the running ones, by their momentum."""

@@ -25,8 +25,7 @@ _POOLING: dict[Any, Any] = {
 
 def _by_side(value: Any, rank: int, filler: int) -> tuple[int, ...]:
     """For two dimensions or more. A 1-D convolution has one row."""
-    sizes = tuple(value) if isinstance(value, (tuple, list)) else (value,)
-    return (filler,) * (2 - rank) + sizes * (rank // len(sizes))
+    return (filler,) * (2 - rank) + convolution.by_side(value, 0, rank)
 
 
 def _convolution(
@@ -49,8 +48,11 @@ def _convolution(
         filler = int("padding" not in each)
         value = given.get(each, filler)
         settings[each] = value if isinstance(value, str) else _by_side(value, rank, filler)
-    if rank == 3 and (settings["groups"] != 1 or not _counts_zeros(settings, weight)):
-        return None
+    if rank == 3:
+        window = weight.shape[2:], settings["stride"], settings["dilation"]
+        settings["padding"] = convolution.zeros_by_side(settings["padding"], *window)
+        if settings["padding"] is None or settings["groups"] != 1:
+            return None
     outputs = weight.shape[1] * settings["groups"] if "transpose" in name else len(weight)
     inputs = len(weight) if "transpose" in name else weight.shape[1] * settings["groups"]
     if input.shape[1] != inputs or (bias is not None and bias.shape != (outputs,)):
@@ -69,17 +71,6 @@ def _convolution(
     call = Call("convolution", name, meta, site.bound(), options, saves)
     call.is_lowered = AUTO in site.passes and macs >= _FEWEST_MACS
     return site.signature(call, site.tensors, starts=macs >= _FEWEST_MACS)
-
-
-def _counts_zeros(settings: dict[str, Any], weight: Tensor) -> bool:
-    """Puts numbers in place of a padding's name. False if its two ends would differ."""
-    name = settings["padding"]
-    if isinstance(name, str):
-        windows = zip(weight.shape[2:], settings["dilation"], strict=True)
-        both = [gap * (taps - 1) * (name == "same") for taps, gap in windows]
-        settings["padding"] = tuple(each // 2 for each in both)
-        return not any(each % 2 for each in both)
-    return True
 
 
 def _image_function(site: Site, input: Tensor, rank: int) -> Signature | None:

@@ -207,8 +207,7 @@ def _cross_entropy(
     call.saves, call.needs = [1] * meta.requires_grad, [0] * is_large
 
     def prepare(_: Tensor, labels: Tensor) -> list[Tensor] | None:
-        low, high = labels.masked_fill(labels == ignore_index, 0).aminmax()
-        return [] if int(low) >= 0 and int(high) < classes else None
+        return signature.in_range(labels.masked_fill(labels == ignore_index, 0), classes)
 
     return site.signature(call, [input, target], starts=is_large, prepare=prepare)
 
