@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 
 from nano_accel.autotune import cache, contention
+from nano_accel.system import torch_private
+from nano_accel.system.patching import patched
 
 
 def magnitude(size: int) -> int:
@@ -33,6 +36,18 @@ def _names(key: str, candidates: Sequence[str]) -> tuple[str, str]:
     """A choice's name in the report, and in the cache."""
     label = f"{key}, {torch.get_num_threads()} threads"
     return label, f"{label}, among {'|'.join(candidates)}"
+
+
+class _Local(threading.local):
+    repeated: dict[str, str] | None = None
+
+
+_local = _Local()
+
+
+def repeating(choices: dict[str, str]) -> contextlib.AbstractContextManager[None]:
+    """Inside, each choice is noted in `choices`, and those there hold, even after their call."""
+    return patched(_local, "repeated", choices)
 
 
 class Tuner:
@@ -82,6 +97,13 @@ class Tuner:
             self._watches[name] = contention.Watch(self.workers)
 
     def choose(self, key: str, candidates: Sequence[str], measure: Callable[[], str]) -> str:
+        if (repeated := _local.repeated) is None:
+            return self._choose(key, candidates, measure)
+        if (name := f"{key}, among {candidates}") not in repeated:
+            repeated[name] = self._choose(key, candidates, measure)
+        return repeated[name]
+
+    def _choose(self, key: str, candidates: Sequence[str], measure: Callable[[], str]) -> str:
         if not self._measures:
             return candidates[0]
         label, key = _names(key, candidates)
@@ -98,5 +120,6 @@ class Tuner:
 
     def _measure(self, key: str, measure: Callable[[], str]) -> str:
         watch = self._watches.pop(key, None) or contention.Watch(self.workers)
-        choice = measure()
+        with torch_private.without_saved_tensor_hooks():
+            choice = measure()
         return cache.publish(key, choice, provisional=watch.was_busy())

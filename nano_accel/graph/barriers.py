@@ -145,6 +145,7 @@ _PATCHES = [
     patches.shared(torch_private.ON_APPLY, _before_apply),
     *(patches.shared(name, _before_call) for name in torch_private.HIDDEN_CALLS),
     *(patches.shared(name, _before_start) for name in torch_private.TRANSFORM_STARTS),
+    patches.shared(torch_private.CHECKPOINT_START, _before_start),
     *(
         patches.shared(name, functools.partial(_before_class_change, name.endswith("as_subclass")))
         for name in torch_private.CLASS_CHANGES

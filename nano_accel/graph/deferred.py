@@ -89,7 +89,7 @@ def fill(placeholder: Tensor, value: Tensor) -> None:
     torch_private.swap(placeholder, value)
     meta = own.pop(_KEY).meta
     del own["__torch_dispatch__"]
-    # Native code may have kept the tensor without memory, as checkpointing does with its inputs.
+    # Native code may have kept the tensor without memory.
     Pending(value, _Successor(weakref.ref(value), placeholder, forwards), -1, meta)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from nano_accel.graph.nodes import Graph, Node
 from nano_accel.graph.rewrites.pointwise import is_simple
+from nano_accel.ir import expression
 from nano_accel.ops.fused_attention import Attention, Scores
 from nano_accel.ops.fused_norm import FusedNorm
 from nano_accel.ops.rows import LiveRows
@@ -24,6 +25,10 @@ from nano_accel.ops.rows import LiveRows
 Rows = LiveRows | None
 # With more of them live, skipping the others is not worth its cost.
 _MOST_PERCENT = 94
+_LOSS = "cross_entropy"
+# The kinds of call that compute nothing.
+_SAME_ROWS = "cast", "copy", "detach", "reshape"
+MOVES = *_SAME_ROWS, "strided"
 
 
 def can_skip(graph: Graph) -> bool:
@@ -38,7 +43,7 @@ def _may_leave_rows(node: Node) -> bool:
         return node.meta.numel < node.inputs[0].meta.numel
     kernel = node.options.get("kernel")
     is_masked = isinstance(kernel, Attention) and any(kernel.scores[:3])
-    return is_masked or node.kind == "cross_entropy"
+    return is_masked or node.kind == _LOSS
 
 
 class Demand:
@@ -76,15 +81,26 @@ class Demand:
 
     def to_check(self) -> set[Node]:
         """The values in which a NaN or an infinity would not show in another of them too."""
-        return {node for node in self.partly_read if node.call and not self._shows_elsewhere(node)}
+        own = {node for node in self.partly_read if node.call and not self._shows_elsewhere(node)}
+        return own | {user for node in self.rows for user in node.users if user.kind == _LOSS}
 
     def _shows_elsewhere(self, node: Node) -> bool:
-        if node.kind in ("cast", "copy", "detach", "reshape", "strided"):
+        if node.kind in MOVES:
             return node.inputs[0] in self.partly_read
         rows = self.rows.get(node)
-        return rows is not None and any(
-            user.kind == "linear" and self.rows.get(user) is rows for user in node.users
-        )
+        return rows is not None and self._is_carried_on(node, rows)
+
+    def _is_carried_on(self, node: Node, rows: LiveRows) -> bool:
+        for user in node.users:
+            if user.kind == _LOSS and len(node.users) == 1:
+                return True
+            if self.rows.get(user) is rows and (
+                self._is_carried_on(user, rows)
+                if user.kind in _SAME_ROWS
+                else user.inputs.index(node) in _carried(user)
+            ):
+                return True
+        return False
 
     def saved_macs(self) -> float:
         linear = ((node, rows) for node, rows in self.rows.items() if node.kind == "linear")
@@ -94,7 +110,7 @@ class Demand:
         kind, kernel, others = node.kind, node.options.get("kernel"), [None] * len(node.inputs)
         if kind == "strided":
             return [self._once(_through_window, node, rows)]
-        if kind == "cross_entropy":
+        if kind == _LOSS:
             labels = self._inputs[node.inputs[1].number]
             return [self._live(labels != node.options["settings"][0]), None]
         if isinstance(kernel, Attention):
@@ -148,6 +164,15 @@ class Demand:
         if not 0 < count * 100 <= _MOST_PERCENT * len(content):
             return None
         return self._by_flags.setdefault(content, LiveRows(flags, count))
+
+
+def _carried(node: Node) -> Collection[int]:
+    """The operands from which a NaN or an infinity always reaches that row of the result."""
+    if node.kind == "fused":
+        return node.options["kernel"].carries
+    if is_simple(node):
+        return expression.carried(node.options["form"])
+    return [0] if node.kind == "linear" else []
 
 
 def _source(node: Node) -> Node | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Collection
 from typing import Any, Protocol
@@ -10,10 +11,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from nano_accel.graph import cache, deferred, finiteness, remainder
+from nano_accel.graph import cache, deferred, remainder
 from nano_accel.graph.demand import Demand
+from nano_accel.graph.finiteness import CheckedRun
 from nano_accel.graph.lazy_outputs import LazyOutputs
-from nano_accel.graph.recorder import Recorder
+from nano_accel.graph.recorder import Recorder, Signatures
 from nano_accel.graph.recording import Recording
 from nano_accel.graph.run import Plan, Run
 from nano_accel.ops.candidates import Candidates
@@ -73,6 +75,9 @@ class Engine:
         self.lazy_outputs = LazyOutputs()
         self._models: weakref.WeakKeyDictionary[nn.Module, Model] = weakref.WeakKeyDictionary()
 
+    def signatures(self, more_passes: Collection[str]) -> Signatures:
+        return cache.for_passes(self.passes.union(more_passes)).signatures
+
     def model(self, module: nn.Module) -> Model:
         if module not in self._models:
             origin = module.origin if isinstance(module, Replay) else module
@@ -89,10 +94,11 @@ class Model:
         self._are_finite, self._is_replay = are_finite, is_replay
         self.fastest: Callable[[str, Candidates | None], Tensor | None] = engine.host.fastest
         self.note: Callable[[str], None] = engine.host.note
+        self.was_cut = engine.host.was_cut
+        self.plan, self.timed = engine.cache.plan, functools.partial(engine.timed, "forward")
 
-    def start(self, more_passes: Collection[str]) -> Recorder:
+    def start(self, signatures: Signatures) -> Recorder:
         self.statistics.calls += 1
-        signatures = cache.for_passes(self._engine.passes.union(more_passes)).signatures
         return Recorder(self, signatures, self._is_replay)
 
     def on_fallback(self, operator: str, error: Exception | None) -> None:
@@ -102,22 +108,28 @@ class Model:
             self._engine.host.failed(operator, error)
 
     def compute(self, recording: Recording, is_last: bool) -> None:
-        self._engine.host.was_cut()
-        self._engine.timed("forward", self._compute, recording, is_last)
+        self.was_cut()
+        self.timed(self._compute, recording, is_last)
 
     def _compute(self, recording: Recording, is_last: bool) -> None:
         torch.set_autocast_enabled("cpu", False)  # until the recording restores the thread's state
         visible = recording.visible()
         if recording.progress is None:
-            plan = self._engine.cache.plan(recording.entries, visible)
+            plan = self.plan(recording.entries, visible)
             inputs = recording.inputs_as_recorded()
             demand, lent = self._demand(plan, inputs, is_last)
-            recording.progress = Run(plan, inputs, self, demand), inputs, lent, bool(demand)
+            if demand is None or plan.outline in self._are_finite:
+                run = Run(plan, inputs, self, demand)
+            else:
+                run = CheckedRun(plan, inputs, self, demand)
+            recording.progress = run, inputs, lent, bool(demand)
         run, inputs, lent, meant_to_skip = recording.progress
         run.finish()
         if run.rows:
             self.note("skipped_rows")
-        elif meant_to_skip:
+        if isinstance(run, CheckedRun) and (run.rows or not run.is_finite):
+            self._are_finite[run.plan.outline] = run.is_finite
+        elif meant_to_skip and not run.rows:
             self._are_finite.pop(run.plan.outline, None)
         rest = None
         if run.leaves_gaps:
@@ -151,6 +163,4 @@ class Model:
             )
             if demand.saved_macs() < _MACS_FOR_A_BYTE * sum(each.nbytes for each in copied):
                 demand = Demand(plan.graph, inputs, False)
-        if demand.rows and plan.outline not in self._are_finite:
-            self._are_finite[plan.outline] = finiteness.holds_in_every_row(plan, inputs, demand)
-        return demand if demand.rows and self._are_finite[plan.outline] else None, lent
+        return demand if demand.rows else None, lent

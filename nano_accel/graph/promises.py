@@ -19,13 +19,13 @@ def as_promised(node: Node, value: Tensor, operands: list[Tensor]) -> Tensor:
     return Promised.apply(value, node.meta, node.is_saved)
 
 
-def unprofiled(node: Node, value: Tensor) -> tuple[Tensor, Tensor]:
+def unprofiled(value: Tensor, is_view: bool) -> tuple[Tensor, Tensor]:
     """The user's tensor, and a view of it for later steps.
 
     The profiler may keep a weak reference to each operand, and such a tensor can't be swapped.
     """
     with torch_private.hidden_from_profiler():
-        own = layouts.Relaid.apply(value, None) if node.base is node else value.view_as(value)
+        own = value.view_as(value) if is_view else layouts.Relaid.apply(value, None)
         return own, own.view_as(own)
 
 

@@ -16,7 +16,7 @@ from nano_accel.graph.nodes import Meta
 from nano_accel.graph.recording import Owner, Recording
 from nano_accel.graph.rules import RULES, SAME, Signature, Site, low_precision
 from nano_accel.graph.rules.signature import spelled
-from nano_accel.hooks.calls import Args, Kwargs, Proceed, by_parts, can_replace
+from nano_accel.hooks.calls import Args, Kwargs, Proceed, by_parts, can_replace, is_unwatched
 from nano_accel.system import pytree, torch_private
 from nano_accel.system.backend_flags import BackendFlags
 
@@ -69,7 +69,7 @@ class Signatures:
         key = key, flags, self.context(tensors)
         found = self._known.get(key, self)
         if found is self:
-            if not can_replace():  # a mode or a hook would see the rule's own operations
+            if not is_unwatched():  # a mode would see the rule's own operations
                 return None
             if len(self._known) > _MOST_SIGNATURES:
                 self._known.clear()
@@ -87,6 +87,7 @@ class Signatures:
         learns = torch.is_grad_enabled()
         with (
             torch_private.unobserved(),
+            torch_private.without_saved_tensor_hooks(),
             torch.inference_mode(False),
             torch.set_grad_enabled(learns),
         ):
@@ -94,10 +95,24 @@ class Signatures:
                 args, kwargs = pytree.map_tensors(_on_meta, (args, kwargs))
                 site = Site(function, args, kwargs, self._passes)
                 if low_precision.applies(site):
-                    return low_precision.by_rule(RULES[function], site)
-                return RULES[function](site, *args, **kwargs)
+                    found = low_precision.by_rule(RULES[function], site)
+                else:
+                    found = RULES[function](site, *args, **kwargs)
             except Exception:
                 return None
+        if found and found is not SAME:
+            cast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
+            first_of(found).original = functools.partial(_under_autocast, *cast, site.bound())
+        return found
+
+
+def first_of(found: Signature | list[Signature]) -> Signature:
+    return found[0] if isinstance(found, list) else found
+
+
+def _under_autocast(dtype: torch.dtype, is_on: bool, function: Any, *tensors: Tensor) -> Any:
+    with torch.autocast("cpu", dtype, is_on):
+        return function(*tensors)
 
 
 def _copied(value: Any) -> Any:
@@ -159,10 +174,14 @@ class Recorder:
         """In a replay no code of the user's runs, and the size of a call decides nothing."""
         self.recording: Recording | None = None
         self.has_deferred = False
+        # Sees the functions instead, while a checkpointed one runs.
+        self.inner: Recorder | None = None
         self._count = self._values = 0
         self._owner, self._signatures, self._is_replay = owner, signatures, is_replay
 
     def function(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        if self.inner is not None:
+            return self.inner.function(proceed, function, args, kwargs)
         if function in self._signatures.rules:
             output = self._deferred(function, args, kwargs)
             if output is not None:
@@ -182,6 +201,16 @@ class Recorder:
         if self.recording is not None and self.recording.is_open:
             self.recording.resolve()
 
+    def count_in(self, inner: Recorder) -> None:
+        self.has_deferred |= inner.has_deferred
+        self._count, self._values = self._count + inner._count, self._values + inner._values
+
+    def _may_defer(self) -> bool:
+        return can_replace()
+
+    def _starts(self, signature: Signature) -> bool:
+        return signature.starts or self._is_replay
+
     def _deferred(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         tensors: list[Any] = []
         flags = BackendFlags.now()
@@ -200,7 +229,7 @@ class Recorder:
                 else:
                     deferred.resolved(tensors[place])
                     return self._deferred(function, args, kwargs)
-        if not (continues or first.starts or self._is_replay) or not can_replace():
+        if not (continues or self._starts(first)) or not self._may_defer():
             return None
         if not (flags.onednn or self._signatures.takes_any_backend):
             return None
@@ -211,7 +240,7 @@ class Recorder:
             macs = first.call.options.get("macs", 0)
             self._count += 1
             self._values += first.call.output.numel + macs // _MACS_FOR_A_VALUE
-        output = _record(recording, found, [tensors[place] for place in first.places])
+        output = self._record(recording, found, tensors)
         if recording.is_full:
             recording.resolve()
         return output
@@ -232,17 +261,17 @@ class Recorder:
             recording.resolve()
         return args
 
-
-def _record(recording: Recording, found: Any, operands: list[Tensor]) -> Any:
-    """The deferred result. None if the recording can't take the call."""
-    with recording.lock:
-        if not recording.is_open or not recording.state.has_same_autograd():
-            return None
-        if type(found) is list:
-            if recording.conflicts(operands, False):
+    def _record(self, recording: Recording, found: Any, tensors: list[Tensor]) -> Any:
+        """The deferred result. None if the recording can't take the call."""
+        operands = [tensors[place] for place in first_of(found).places]
+        with recording.lock:
+            if not recording.is_open or not recording.state.has_same_autograd():
                 return None
-            return tuple(recording.add(each, operands, ()) for each in found)
-        if not recording.accepts(found, operands):
-            return None
-        drawn = found.prepare(*operands) if found.prepare else ()
-        return None if drawn is None else recording.add(found, operands, drawn)
+            if type(found) is list:
+                if recording.conflicts(operands, False):
+                    return None
+                return tuple(recording.add(each, operands, ()) for each in found)
+            if not recording.accepts(found, operands):
+                return None
+            drawn = found.prepare(*operands) if found.prepare else ()
+            return None if drawn is None else recording.add(found, operands, drawn)

@@ -58,6 +58,10 @@ class Recording:
         found = ((number, reference()) for number, reference in self._placeholders.items())
         return {n: each for n, each in found if each is not None and self.has(each)}
 
+    @property
+    def has_exposed_inputs(self) -> bool:
+        return bool(self._exposed)
+
     def has(self, tensor: Tensor) -> bool:
         own = pending(tensor)
         return own is not None and own.source is self

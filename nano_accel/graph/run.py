@@ -121,7 +121,7 @@ class Run:
                 self._note_gaps(node, output, operands)
             self._tracked.clear()
             if node.is_visible and self._is_profiled:
-                self.outputs[node], output = promises.unprofiled(node, output)
+                self.outputs[node], output = promises.unprofiled(output, node.base is not node)
             elif node.is_visible:
                 self.outputs[node] = output
             values[node] = output

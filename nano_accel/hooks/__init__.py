@@ -57,6 +57,8 @@ class Hooks:
         # Makes sure that `settle` is called before compiled code too.
         self.update_barriers: Callable[[], None] = lambda: None
         self.plans: Plans | None = None
+        # While a model's call is recorded, what records its checkpointed functions.
+        self.recomputation: Any = None
         # The running call that made these.
         self.owner: Any = None
 

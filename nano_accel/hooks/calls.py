@@ -47,8 +47,13 @@ def may_run_again() -> bool:
 
 def can_replace() -> bool:
     """Whether a torch function may run in a kernel or a layout that is not PyTorch's choice."""
+    return is_unwatched() and not may_run_again()
+
+
+def is_unwatched() -> bool:
+    """Whether no transform or mode expects to see PyTorch's own operators."""
     transformed = torch_private.in_functional_transform() or torch_private.in_forward_mode()
-    return not (transformed or may_run_again() or torch_private.is_observed())
+    return not (transformed or torch_private.is_observed())
 
 
 class WeakTensorSet:

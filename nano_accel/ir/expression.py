@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 import weakref
@@ -12,6 +13,9 @@ from nano_accel.system.topological import postorder
 # These give one value for a row. `row_mean` divides the sum by its number.
 REDUCTIONS = "row_sum", "row_mean", "row_max"
 BY_ROWS = *REDUCTIONS, "rotate_half"
+# Only these may have an infinite slope where their value is finite.
+STEEP = "div", "sqrt"
+_CARRYING = "add", "sub", "mul", "scale", "shift", "divide", "normalise", "round_to_bf16"
 
 
 class Expression:
@@ -94,6 +98,13 @@ def load(slot: int) -> Expression:
 
 def slots_in(expressions: Iterable[Expression]) -> set[int]:
     return {int(each.low) for each in in_order(expressions) if each.operation == "load"}
+
+
+@functools.lru_cache(maxsize=1024)
+def carried(root: Expression) -> set[int]:
+    """The slots from which a NaN or an infinity always reaches that row of the result."""
+    parts = postorder([root], lambda part: part.arguments if part.operation in _CARRYING else ())
+    return {int(part.low) for part in parts if part.operation == "load"}
 
 
 def in_order(roots: Iterable[Expression]) -> list[Expression]:

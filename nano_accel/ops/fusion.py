@@ -45,6 +45,8 @@ class Kernel(abc.ABC):
     saves: Collection[int]
     # Those that forward updates, as BatchNorm does its statistics.
     writes: Collection[int | None] = ()
+    # Those from which a NaN or an infinity always reaches that row of the result.
+    carries: Collection[int] = ()
 
     @abc.abstractmethod
     def forward(self, operands: Sequence[Tensor], rows: LiveRows | None, keeps: bool) -> Forward:

@@ -26,7 +26,7 @@ class LowRank(Kernel):
     def __init__(self, scale: float, mask_scale: float | None, transposed: Sequence[bool]) -> None:
         self._scale, self._mask_scale, self._transposed = scale, mask_scale, transposed
         self._base = 3 if mask_scale is None else 4
-        self.saves = range(self._base)
+        self.saves, self.carries = range(self._base), (0, self._base)
 
     def forward(self, operands: Sequence[Tensor], rows: LiveRows | None, keeps: bool) -> Forward:
         *_, count, _, rank, outputs = term = self._term(operands, rows)

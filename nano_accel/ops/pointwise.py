@@ -39,7 +39,7 @@ class Pointwise(Kernel):
         self._forward = compiled(((output_slot(0), root),), ())
         self._loaded = self._forward.slots[:-1]
         self.needs_whole_rows = self._forward.needs_whole_rows
-        self.saves = _needed(root, tuple(learning))
+        self.saves, self.carries = _needed(root, tuple(learning)), expression.carried(root)
 
     def forward(self, operands: Sequence[Tensor], rows: LiveRows | None, keeps: bool) -> Forward:
         slots = {slot: program.read(operands[slot]) for slot in self._loaded}

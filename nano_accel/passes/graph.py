@@ -21,13 +21,17 @@ from nano_accel.hooks.calls import Args, Kwargs, Proceed, Wrapper, can_replace
 from nano_accel.hooks.chain import Order
 from nano_accel.ops import frozen
 from nano_accel.ops.candidates import Candidates
+from nano_accel.passes import recomputation
 from nano_accel.passes.image_dtype import ImageDtype
 from nano_accel.passes.interface import Automatic
 from nano_accel.passes.no_op_cache import NoOpCache
 from nano_accel.system import native_library, usercode
+from nano_accel.system.patching import Shared, collecting_seldom
 
 # The graph does these too, but they are no operators.
 _OTHER_USES = "channels_last", "skipped_rows"
+# Only in training, where the model's own garbage is small beside what autograd keeps.
+_SELDOM = Shared(collecting_seldom)
 
 
 class Graph(Automatic):
@@ -43,6 +47,8 @@ class Graph(Automatic):
     def apply(self, job: Job) -> Iterator[str]:
         with barriers.Barriers() as patched, frozen.cache.held():
             host = _Host(job, patched)
+            for patch in recomputation.PATCHES:
+                patched.enter_context(patch.held())
             job.hooks.calls.models.add(Order.GRAPH, host.call)
             job.hooks.settle, job.hooks.update_barriers = host.settle, patched.update
             patched.enter_context(barriers.guarded(host.settle))
@@ -78,7 +84,8 @@ class _Host:
         try:
             deferred.resolve((*args, *kwargs.values()))  # they may be another thread's
             if (kind := self._kind_to_record(module, args, kwargs)) is not None:
-                return self._recorded(kind, proceed, module, args, kwargs)
+                with _SELDOM.held() if torch.is_grad_enabled() else contextlib.nullcontext():
+                    return self._recorded(kind, proceed, module, args, kwargs)
             self._lazy.settle()  # nothing would see them read
             return proceed(module, args, kwargs)
         finally:
@@ -107,7 +114,13 @@ class _Host:
         self, kind: Any, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs
     ) -> Any:
         self._barriers.update()
-        self._recorder = recorder = self.engine.model(module).start(self._images.passes(module))
+        hooks, model = self._job.hooks, self.engine.model(module)
+        signatures = self.engine.signatures(self._images.passes(module))
+        self._recorder = recorder = model.start(signatures)
+        if not self._calls.refinements:  # they may change before a checkpointed function's next run
+            hooks.recomputation = recomputation.Recomputation(
+                hooks, model, signatures, self._nested
+            )
         is_training, self._products, self._has_fused = torch.is_grad_enabled(), 0, False
         is_last, see = False, recorder.function
         if self._lazy.waiting():
@@ -117,7 +130,7 @@ class _Host:
                 output = proceed(module, args, kwargs)
             is_last = not self._calls.is_in_backward  # a mode would not outlast the backward pass
         finally:
-            self._recorder = None
+            self._recorder = hooks.recomputation = None
             if recorder.recording is not None and recorder.recording.is_open:
                 recorder.recording.resolve(is_last)
         self._no_ops.worked = recorder.has_deferred
@@ -129,6 +142,24 @@ class _Host:
         if recorder.has_deferred:
             self._job.report.count(Graph.name)
         return output
+
+    @contextlib.contextmanager
+    def _nested(self, recorder: Recorder) -> Iterator[None]:
+        outer = self._recorder
+        try:
+            self._recorder = recorder
+            if outer is not None:
+                outer.inner = recorder
+            with _SELDOM.held():
+                yield
+        finally:
+            try:
+                recorder.settle()
+            finally:
+                self._recorder = outer
+                if outer is not None:
+                    outer.inner = None
+                    outer.count_in(recorder)
 
     def _watch(self) -> None:
         """Until the lazy outputs are read or dropped, every model call and step must come here."""
@@ -145,7 +176,7 @@ class _Host:
         if not torch.backends.mkldnn.enabled:
             return "oneDNN is off"
         if not can_replace() or self._calls.is_compiled(module):
-            return "the model is observed, checkpointed or compiled"
+            return "the model is observed or compiled, or is called inside `checkpoint`"
         return barriers.obstacle()
 
     def settle(self) -> None:

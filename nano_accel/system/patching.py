@@ -11,6 +11,7 @@ from typing import Any
 from nano_accel.system import operating_system
 
 _ABSENT = object()
+_MANY_OBJECTS = 200_000
 
 
 @contextlib.contextmanager
@@ -36,6 +37,23 @@ def collector_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """For work whose many objects die by themselves, but only after a training step.
+
+    Each young collection would move them to an older generation. That soon brings on a full one,
+    which takes a third of a second once a large library has been imported.
+    """
+    before = gc.get_threshold()
+    raised = (before[0] and max(before[0], _MANY_OBJECTS), *before[1:])
+    try:
+        gc.set_threshold(*raised)
+        yield
+    finally:
+        if gc.get_threshold() == raised:
+            gc.set_threshold(*before)
 
 
 class Shared:

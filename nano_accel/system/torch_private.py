@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
@@ -146,6 +147,11 @@ def in_custom_function() -> bool:
 def saved_tensors_are_hooked() -> bool:
     """True under activation checkpointing, which runs the same code again during backward."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def packing_hook() -> Any:
+    """The one that is given each tensor that autograd saves now, or None."""
+    return (torch._C._autograd._top_saved_tensors_default_hooks(False) or [None])[0]
 
 
 def in_functional_transform() -> bool:
@@ -580,6 +586,12 @@ TRANSFORM_STARTS = (
     "_functorch.eager_transforms.jvp_increment_nesting",
 )
 COMPILED_START = "_dynamo.eval_frame._callback_from_stance"
+# Activation checkpointing makes a frame, saves its inputs, and then sets hooks for saved tensors.
+CHECKPOINT_START = "utils.checkpoint._CheckpointFrame.__init__"
+CHECKPOINT_HOOKS = "utils.checkpoint._checkpoint_hook"
+REENTRANT_FORWARD = "utils.checkpoint.CheckpointFunction.forward"
+# Ends the second run of a checkpointed function, once it has saved all that the first did.
+StopRecomputation = checkpoint._StopRecomputationError
 
 
 def has_dynamo() -> bool:

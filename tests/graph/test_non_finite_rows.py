@@ -73,6 +73,17 @@ def test_one_in_a_computed_row_has_every_row_computed_until_it_is_gone():
     assert skips == [True, False, True]
 
 
+@pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan])
+@pytest.mark.parametrize("middle", [lambda h: h + h.tanh(), lambda h: (h * 2).relu()])
+def test_so_has_one_that_only_a_later_value_shows(as_plain, middle, value):
+    def function(model):
+        steps(model, 12)
+        model.mix.weight.data[0, 0] = value
+        return steps(model, 12)
+
+    assert as_plain(function, Tagger(middle)).uses["skipped_rows"] == 1
+
+
 class Attending(nn.ModuleList):
     def forward(self, x, real, as_sum):
         seen = real[:, None] & torch.ones(12, 12).tril().bool()

@@ -59,6 +59,8 @@ def first_difference(case, ours, plain, is_exact):
         if ours.facts.get(name) != plain.facts.get(name):
             return f"{name}: {ours.facts.get(name)}, and in plain {plain.facts.get(name)},"
     precise = functools.cache(lambda: outcome_of(*case, dtype=torch.float64))
+    # Plain rounds a product of a bf16 operand and a number, also where the result is float32.
+    rounding = 2**-7 if "bfloat16" in str(described(case[0])) else 2e-5
     for kind in ("values", "gradients"):
         for place, theirs in getattr(plain, kind).items():
             own = getattr(ours, kind)[place]
@@ -69,7 +71,7 @@ def first_difference(case, ours, plain, is_exact):
                 return f"the last bits of value {place}"
             if kind == "gradients" and "conv" in str(case[0].function).lower():
                 own, theirs = where_both_are_finite(own, theirs)
-            if not is_near(own, theirs, getattr(precise(), kind)[place]):
+            if not is_near(own, theirs, getattr(precise(), kind)[place], rounding):
                 return f"{kind} {place}: {own.flatten()[:6]}, and in plain {theirs.flatten()[:6]},"
     return None
 
@@ -82,7 +84,7 @@ def where_both_are_finite(ours, plain):
     return ours.where(both, 0), plain.where(both, 0)
 
 
-def is_near(ours, plain, precise):
+def is_near(ours, plain, precise, rounding):
     """Within rounding of the tensor's own size, or of what plain loses to cancellation."""
     finite = plain.isfinite()
     if not torch.equal(ours.isfinite(), finite):
@@ -90,7 +92,7 @@ def is_near(ours, plain, precise):
     ours, plain, precise = ours[finite], plain[finite], precise[finite].nan_to_num(0, 0, 0)
     if not plain.numel():
         return True
-    limit = 2e-5 * plain.abs().max() + 8 * (plain - precise).abs().max() + 1e-6
+    limit = rounding * plain.abs().max() + 8 * (plain - precise).abs().max() + 1e-6
     return bool((ours - plain).abs().max() <= limit)
 
 

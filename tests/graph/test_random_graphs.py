@@ -10,6 +10,7 @@ import torch
 from random_graphs import RandomModel
 from random_loops import meanwhile
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from nano_accel import accelerate
 from nano_accel.capture import loop
@@ -140,6 +141,11 @@ def test_a_random_graph_gives_plains_values_gradients_and_errors(part, monkeypat
     assert used >= {"pointwise", "attention", "batch_norm", "convolution", "skipped_rows"}
 
 
+class Checkpointed(RandomModel):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
 def only_the_loss(model):
     """As most loops do, so that a plan can take the backward pass too."""
     x = model.nudged(torch.randn(random.Random(model.seed).choice([(3, 9, 8), (10, 8)])))
@@ -171,6 +177,26 @@ def test_so_does_one_whose_steps_run_by_a_plan(part, monkeypatch):
         planned += fast.report.uses.get("plans", 0)
     assert not failures, "\n".join(failures)
     assert planned > SEEDS // 8
+
+
+def checkpointed(model):
+    model.__class__ = Checkpointed
+    return only_the_loss(model)
+
+
+def test_so_does_one_that_is_checkpointed():
+    fast, recorded, failures = accelerate(checkpointed, disable="allocator"), 0, []
+    with forcing.forced("first"):
+        for seed in range(0, SEEDS, 2):
+            try:
+                compare(seed, fast, checkpointed)
+            except Exception as error:
+                failures.append(
+                    f"{seed}: {type(error).__name__}: {' '.join(str(error).split())[:400]}"
+                )
+            recorded += bool(fast.report.operators)
+    assert not failures, "\n".join(failures)
+    assert recorded > SEEDS // 16
 
 
 @pytest.mark.parametrize("part", [pytest.param(0, marks=pytest.mark.slow), 1])

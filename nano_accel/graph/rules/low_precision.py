@@ -50,6 +50,7 @@ def by_rule(rule: Callable[..., Any], site: Site) -> Any:
     dtype = _dtype_of(site, source.shape if found is SAME else first.call.output.shape)
     if dtype is None and is_ours and found is not SAME and not first.call.is_view:
         dtype = source.dtype if first.in_place else torch.float32  # as the retry would give
+        first.is_retried = True
     if dtype not in (torch.float32, torch.bfloat16):
         return None
     if found is SAME:

@@ -26,7 +26,12 @@ class Signature:
     in_place: bool = False
     # Runs as the call is recorded, on the operands. It draws the further ones that it gives, or
     # gives None if PyTorch must run the call after all, as for an index that is out of range.
+    # One that draws does not read its operands.
     prepare: Callable[..., list[Tensor] | None] | None = None
+    # Whether PyTorch refuses its mix of dtypes, so that our autocast would try again in float32.
+    is_retried: bool = False
+    # The torch function itself, under the autocast that it was called in, of all its tensors.
+    original: Callable[..., Any] | None = None
 
 
 # A function that returns its first argument.

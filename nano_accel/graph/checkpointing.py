@@ -1,0 +1,249 @@
+"""Records the functions that `torch.utils.checkpoint` runs twice. See docs/graph.md.
+
+Without `use_reentrant`, the second run must save the very tensors that the first did. Ours depend
+on where a recording was cut, which the user's code may change from run to run. So a function is
+either one plan, which is run again, or is left to PyTorch's operators from its first cut on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from nano_accel.autotune.tuner import repeating
+from nano_accel.graph import deferred, promises
+from nano_accel.graph.deferred import pending
+from nano_accel.graph.engine import Model
+from nano_accel.graph.recorder import Recorder, Signatures, first_of
+from nano_accel.graph.recording import Recording
+from nano_accel.graph.rules import Signature
+from nano_accel.graph.run import Plan, Run
+from nano_accel.hooks.calls import Args, Kwargs, Proceed, is_unwatched
+from nano_accel.system import pytree, torch_private
+
+Context = contextlib.AbstractContextManager[Any]
+
+
+class ReentrantRecorder(Recorder):
+    """For the first run with `use_reentrant`, which saves nothing."""
+
+    _has_settled = False
+
+    def settle(self) -> None:
+        """A custom function may follow, which can't be told from the one that this runs in."""
+        self._has_settled = True
+        super().settle()
+
+    def _may_defer(self) -> bool:
+        return (
+            not (self._has_settled or torch_private.saved_tensors_are_hooked()) and is_unwatched()
+        )
+
+
+class _Logged(NamedTuple):
+    """A deferred function as the user called it."""
+
+    signature: Signature
+    # A deferred one is there by its number, so that it is not kept alive.
+    tensors: list[Tensor | int]
+    results: range
+    # The generator's state before it, if it may draw.
+    random: Tensor | None
+
+
+class _Draw(NamedTuple):
+    """Gives a dropout's mask again, which is not kept."""
+
+    random: Tensor | None
+    draw: Callable[[], Any]
+
+
+class _Saved:
+    """What autograd has in place of a tensor that a plan saves."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.value: Any = tensor.detach()
+        self.unpack: Callable[[Any], Tensor] = _same
+
+    def tensor(self) -> Tensor:
+        return self.unpack(self.value)
+
+
+@dataclasses.dataclass
+class _Hook:
+    """Before one of PyTorch's operators saves a tensor, the deferred ones must save theirs."""
+
+    region: weakref.ref[Region]
+    pack: Callable[[Tensor], Any]
+
+    def __call__(self, tensor: Tensor) -> Any:
+        if region := self.region():
+            region.settle()
+        return self.pack(tensor)
+
+
+class Region(Recorder):
+    """One run of a checkpointed function, which is to be called inside `with hooks`."""
+
+    def __init__(self, model: Model, signatures: Signatures, hooks: saved_tensors_hooks) -> None:
+        super().__init__(weakref.proxy(self), signatures)
+        self._model, self._hooks = model, (hooks.pack_hook, hooks.unpack_hook)
+        hooks.pack_hook = self._own_hook = _Hook(weakref.ref(self), hooks.pack_hook)
+        self._log: list[_Logged] = []
+        self._has_given_up = False
+        # Counts of the functions that have a rule: so far, and up to the last that plain saves in.
+        self._functions = self.last_saving = 0
+        # The count at which the function is stopped, as PyTorch stops its second run.
+        self.stop: int | None = None
+        self._draws: dict[int, _Draw] = {}
+        self.replay: Replay | None = None
+
+    def function(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        self._functions += function in self._signatures.rules
+        output = super().function(proceed, function, args, kwargs)
+        if self._functions == self.stop:
+            self.stop = None
+            raise torch_private.StopRecomputation
+        return output
+
+    def settle(self) -> None:
+        self._has_given_up = True
+        super().settle()
+
+    def finish(self) -> None:
+        """Ends a first run. If it has been recorded whole, that leaves a `replay`."""
+        if self.recording is not None and self.recording.is_open:
+            self.recording.resolve(is_last=True)
+
+    def abandon(self) -> tuple[list[Any], dict[int, Tensor]]:
+        """Ends a second run. Gives its recording, which is dropped unless Python holds a value."""
+        if (recording := self.recording) is None or not recording.is_open:
+            return [], {}
+        recording.is_open = bool(recording.visible())
+        return recording.entries, recording.inputs
+
+    def compute(self, recording: Recording, is_last: bool) -> None:
+        if is_last:
+            self._model.timed(self._by_plan, recording)
+        else:
+            self._has_given_up = True
+            self._model.was_cut()
+            self._as_plain(recording)
+
+    def _may_defer(self) -> bool:
+        is_own = torch_private.packing_hook() is self._own_hook and torch.is_grad_enabled()
+        return is_own and not self._has_given_up and is_unwatched()
+
+    def _starts(self, signature: Signature) -> bool:
+        return signature.starts or signature.call.output.requires_grad
+
+    def _record(self, recording: Recording, found: Any, tensors: list[Tensor]) -> Any:
+        first = first_of(found)
+        if first.call.writes or first.is_retried or (first.in_place and not pending(tensors[0])):
+            self.settle()
+            return None
+        given = [o.number if (o := pending(x)) and o.source is recording else x for x in tensors]
+        random, start = torch.get_rng_state() if first.prepare else None, len(recording.entries)
+        if (output := super()._record(recording, found, tensors)) is None:
+            return None
+        end = len(recording.entries)
+        results = range(end - (len(output) if type(output) is tuple else 1), end)
+        self._log.append(_Logged(first, given, results, random))
+        if first.call.output.requires_grad and (first.call.saves or first.prepare):
+            self.last_saving = self._functions
+        mask = results[0] - 1
+        if first.prepare and mask >= start and not recording.entries[mask].is_held:
+            self._draws[mask] = _Draw(random, functools.partial(first.prepare, None))
+        recording.is_full |= recording.has_exposed_inputs
+        return output
+
+    def _as_plain(self, recording: Recording) -> None:
+        """Calls the functions themselves, so that the same is saved as in a plain second run."""
+        values: dict[int, Tensor] = {}
+        outputs: dict[int, Tensor] = {}
+        visible = recording.visible()
+        for signature, given, results, random in self._log:
+            assert signature.original is not None
+            tensors = [values[each] if isinstance(each, int) else each for each in given]
+            with saved_tensors_hooks(*self._hooks), _drawing_from(random):
+                found = pytree.tensors(signature.original(*tensors))
+            for number, each in zip(results, found, strict=True):
+                is_operand = not signature.in_place and any(each is x for x in tensors)
+                values[number] = each.view_as(each) if is_operand else each
+                if number in visible and torch_private.is_profiled():
+                    is_view = torch_private.base_of(values[number]) is not None
+                    outputs[number], values[number] = promises.unprofiled(values[number], is_view)
+        for number, placeholder in visible.items():
+            deferred.fill(placeholder, outputs.get(number, values[number]))
+        self._log = []
+
+    def _by_plan(self, recording: Recording) -> None:
+        visible, self._log = recording.visible(), []
+        plan = self._model.plan(recording.entries, visible)
+        replay = Replay(self._model, plan, recording, self._draws)
+        run, saved = replay.run(recording.inputs)
+        for each in saved:
+            each.value, each.unpack = self._hooks[0](each.value), self._hooks[1]
+        for node in plan.visible:
+            deferred.fill(visible[node.number], run.outputs.pop(node))
+        self.replay = replay
+
+
+class Replay:
+    """Runs a plan as often as is needed, and saves the same tensors each time."""
+
+    def __init__(
+        self, model: Model, plan: Plan, recording: Recording, draws: dict[int, _Draw]
+    ) -> None:
+        self._model, self._plan, self._draws = model, plan, draws
+        self._entries, self._state = recording.entries, recording.state
+        self._inputs = {n: each for n, each in recording.inputs.items() if n not in draws}
+        self._choices: dict[str, str] = {}
+
+    def run(self, inputs: dict[int, Tensor]) -> tuple[Run, list[_Saved]]:
+        """Gives what is still saved at the end: a kernel that was given up has saved too."""
+        made: list[weakref.ref[_Saved]] = []
+
+        def pack(tensor: Tensor) -> _Saved:
+            made.append(weakref.ref(saved := _Saved(tensor)))
+            return saved
+
+        torch.set_autocast_enabled("cpu", False)  # until the thread's state is restored
+        run = Run(self._plan, inputs, self._model, None)
+        with repeating(self._choices), saved_tensors_hooks(pack, _Saved.tensor):
+            run.finish()
+        return run, [saved for each in made if (saved := each()) is not None]
+
+    def save_again(self, entries: list[Any], inputs: dict[int, Tensor]) -> None:
+        """Is given what the function's second run has recorded, up to its stop.
+
+        Those inputs are taken if it did the same, since plain would see what has changed meanwhile.
+        """
+        is_same, pack = entries == self._entries[: len(entries)], torch_private.packing_hook()
+        inputs = self._inputs | (inputs if is_same else {})
+        with self._state.restored():
+            for number in self._draws.keys() - inputs.keys():
+                with _drawing_from(self._draws[number].random):
+                    (inputs[number],) = self._draws[number].draw()
+            for each in self.run(inputs)[1]:
+                pack(each.value)
+
+
+@contextlib.contextmanager
+def _drawing_from(state: Tensor | None) -> Iterator[None]:
+    with torch.random.fork_rng([], enabled=state is not None):
+        if state is not None:
+            torch.set_rng_state(state)
+        yield
+
+
+def _same(value: Any) -> Any:
+    return value
