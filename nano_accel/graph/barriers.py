@@ -27,9 +27,12 @@ _EXPORT = torch.utils.dlpack.to_dlpack
 def _before_apply(_: Any) -> property:
     """`apply` itself may have been bound long ago, but it always looks this attribute up."""
     name, function = torch_private.FIRST_OF_APPLY, torch.autograd.Function
+    default = getattr(function, name)
 
     def get(kind: type) -> Any:
-        if not kind.__module__.startswith("nano_accel.") and issubclass(kind, function):
+        if kind.__module__.startswith("nano_accel."):
+            return default
+        if issubclass(kind, function):
             _settle()
         for base in kind.__mro__:
             if (found := base.__dict__.get(name, own)) is not own:

@@ -34,7 +34,7 @@ METADATA = {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()} | {
     for owner in (Tensor, torch)
     if hasattr(owner, name)
 }
-_KEY = "_nano_accel_pending"
+KEY = "_nano_accel_pending"
 
 
 class Source(Protocol):
@@ -52,7 +52,7 @@ class Pending:
     def __init__(self, tensor: Tensor, source: Source, number: int, meta: Meta) -> None:
         self.tensor, self.source, self.number, self.meta = weakref.ref(tensor), source, number, meta
         own = vars(tensor)
-        own[_KEY], own["__torch_dispatch__"] = self, _dispatch
+        own[KEY], own["__torch_dispatch__"] = self, _dispatch
 
 
 def _dispatch(function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -63,7 +63,7 @@ def _dispatch(function: Any, types: Any, args: Any = (), kwargs: Any = None) -> 
 
 def pending(value: Any) -> Pending | None:
     """None unless it is a deferred tensor."""
-    return getattr(value, _KEY, None) if type(value) is Tensor else None
+    return getattr(value, KEY, None) if type(value) is Tensor else None
 
 
 def placeholder_for(source: Source, number: int, meta: Meta) -> Tensor:
@@ -87,7 +87,7 @@ def fill(placeholder: Tensor, value: Tensor) -> None:
     """`value` is used up: nothing else in Python may hold it."""
     own, forwards = vars(placeholder), any(torch_private.tensor_hooks(placeholder))
     torch_private.swap(placeholder, value)
-    meta = own.pop(_KEY).meta
+    meta = own.pop(KEY).meta
     del own["__torch_dispatch__"]
     # Native code may have kept the tensor without memory.
     Pending(value, _Successor(weakref.ref(value), placeholder, forwards), -1, meta)

@@ -28,6 +28,7 @@ _MOST_PERCENT = 94
 _LOSS = "cross_entropy"
 # The kinds of call that compute nothing.
 _SAME_ROWS = "cast", "copy", "detach", "reshape"
+_MAY_LEAVE_ROWS = "strided", _LOSS, "fused"
 MOVES = *_SAME_ROWS, "strided"
 
 
@@ -53,18 +54,27 @@ class Demand:
     """
 
     def __init__(self, graph: Graph, inputs: Mapping[int, Tensor], spares_visible: bool) -> None:
-        self.rows: dict[Node, LiveRows] = {}
-        # Those and the others of which some user reads only some rows.
-        self.partly_read: set[Node] = set()
-        self._inputs, self._has_empty_softmax = inputs, False
+        self._graph, self._inputs, self._has_empty_softmax = graph, inputs, False
         self._by_flags: dict[bytes, LiveRows] = {}
         # Layers repeat, and so do their calls and their rows.
         self._memo: dict[Any, Any] = {}
+        self.find(spares_visible)
+
+    def find(self, spares_visible: bool) -> None:
+        graph, inputs = self._graph, self._inputs
+        self.rows: dict[Node, LiveRows] = {}
+        # Those and the others of which some user reads only some rows.
+        self.partly_read: set[Node] = set()
         whole = {n.base for n in graph.nodes if n.is_visible and not (spares_visible and n.users)}
         for node in reversed(graph.nodes):
+            if node.call is None:
+                continue
             if node in whole:
                 self.rows.pop(node, None)
-            asked = self._of_operands(node, self.rows.get(node)) if node.call else ()
+            if node not in self.rows and node.call.kind not in _MAY_LEAVE_ROWS:
+                whole.update(node.inputs)
+                continue
+            asked = self._of_operands(node, self.rows.get(node))
             for each, rows in zip(node.inputs, asked, strict=True):
                 if rows is not None:
                     self.partly_read.add(each)

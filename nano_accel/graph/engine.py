@@ -18,7 +18,7 @@ from nano_accel.graph.lazy_outputs import LazyOutputs
 from nano_accel.graph.recorder import Recorder, Signatures
 from nano_accel.graph.recording import Recording
 from nano_accel.graph.run import Plan, Run
-from nano_accel.ops.candidates import Candidates
+from nano_accel.ops.candidates import Fastest
 from nano_accel.system import copy_on_write
 
 # Copying a byte of the weights takes about as long as this many multiply-accumulates.
@@ -31,7 +31,8 @@ _are_finite: weakref.WeakKeyDictionary[nn.Module, dict[Any, bool]] = weakref.Wea
 class Call(Protocol):
     """What the engine needs from the accelerated call."""
 
-    def fastest(self, operator: str, candidates: Candidates | None) -> Tensor | None: ...
+    @property
+    def fastest(self) -> Fastest: ...
 
     def note(self, operator: str) -> None: ...
 
@@ -92,7 +93,7 @@ class Model:
     def __init__(self, engine: Engine, are_finite: dict[Any, bool], is_replay: bool) -> None:
         self.statistics, self._engine = Statistics(), engine
         self._are_finite, self._is_replay = are_finite, is_replay
-        self.fastest: Callable[[str, Candidates | None], Tensor | None] = engine.host.fastest
+        self.fastest: Fastest = engine.host.fastest
         self.note: Callable[[str], None] = engine.host.note
         self.was_cut = engine.host.was_cut
         self.plan, self.timed = engine.cache.plan, functools.partial(engine.timed, "forward")
@@ -162,5 +163,5 @@ class Model:
                 if (x.requires_grad if number in lent else not copy_on_write.is_free(x))
             )
             if demand.saved_macs() < _MACS_FOR_A_BYTE * sum(each.nbytes for each in copied):
-                demand = Demand(plan.graph, inputs, False)
+                demand.find(spares_visible=False)
         return demand if demand.rows else None, lent

@@ -63,7 +63,7 @@ def _filled_in(
 ) -> Tensor:
     """A copy of a product's result, with the rows that it has skipped."""
     operands = gemm.rows_of(x)[skipped], matrix.t() if is_transposed else matrix, bias
-    rows = linear.candidates_for_rows(None, *operands, None).implementations["GEMM"](*operands)
+    rows = linear.candidates_for_rows(*operands, None).implementations["GEMM"](*operands)
     return gemm.rows_of(part).index_put((skipped,), rows).view(part.shape)
 
 

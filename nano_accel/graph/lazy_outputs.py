@@ -84,7 +84,7 @@ class LazyOutputs(torch_private.FunctionMode):
 
     def function(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
         """In a recorded call, whose own mode takes this one's place."""
-        if function not in deferred.METADATA and effects.may_write(function, kwargs):
+        if effects.may_write(function, kwargs):
             self._before_write(x for x in pytree.operands(args, kwargs) if not deferred.pending(x))
         return proceed(function, args, kwargs)
 

@@ -28,7 +28,8 @@ class Meta(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> Meta:
-        return cls(tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad)
+        fields = tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
+        return tuple.__new__(cls, fields)
 
     @property
     def numel(self) -> int:

@@ -21,8 +21,8 @@ from nano_accel.system import pytree, torch_private
 from nano_accel.system.backend_flags import BackendFlags
 
 _MOST_SIGNATURES = 20_000
-# In the mean over a model's call. A product's arithmetic counts as further values.
-_FEWEST_VALUES, _MACS_FOR_A_VALUE = 1 << 15, 64
+# In the mean over a model's call.
+_FEWEST_VALUES = 1 << 15
 _CONSTANTS = {
     int,
     float,
@@ -129,7 +129,7 @@ def _described(values: Any, tensors: list[Any]) -> tuple[Any, ...]:
     found: list[Any] = []
     for value in values:
         kind = type(value)
-        if kind is Tensor and (own := pending(value)):
+        if kind is Tensor and (own := getattr(value, deferred.KEY, None)):
             tensors.append(value)
             found.append(own.meta)
         elif kind is int or kind in _CONSTANTS:
@@ -237,9 +237,7 @@ class Recorder:
             recording = Recording(self._owner, not self._is_replay, self.is_on_every_rank)
         self.recording, self.has_deferred = recording, True
         if not first.call.is_view:
-            macs = first.call.options.get("macs", 0)
-            self._count += 1
-            self._values += first.call.output.numel + macs // _MACS_FOR_A_VALUE
+            self._count, self._values = self._count + 1, self._values + first.values
         output = self._record(recording, found, tensors)
         if recording.is_full:
             recording.resolve()
@@ -263,7 +261,7 @@ class Recorder:
 
     def _record(self, recording: Recording, found: Any, tensors: list[Tensor]) -> Any:
         """The deferred result. None if the recording can't take the call."""
-        operands = [tensors[place] for place in first_of(found).places]
+        operands = [*map(tensors.__getitem__, first_of(found).places)]
         with recording.lock:
             if not recording.is_open or not recording.state.has_same_autograd():
                 return None

@@ -77,14 +77,15 @@ class Recording:
         return False
 
     def accepts(self, signature: Signature, operands: Sequence[Tensor]) -> bool:
-        if self.conflicts(operands, False):
+        if self._written and self.conflicts(operands, False):
             return False
         for place in signature.call.writes:
             if pending(operands[place]) or self.conflicts([operands[place]], True):
                 return False
-        if signature.in_place and any(each is operands[0] for each in operands[1:]):
-            return False
-        return not signature.in_place or self._can_replace(operands[0], signature)
+        if not signature.in_place:
+            return True
+        is_repeated = any(each is operands[0] for each in operands[1:])
+        return not is_repeated and self._can_replace(operands[0], signature)
 
     def _can_replace(self, target: Tensor, signature: Signature) -> bool:
         """A change in place becomes a new value, where nothing else can see the old one."""
@@ -112,7 +113,8 @@ class Recording:
         if signature.in_place and not pending(target):
             operands = [deferred.defer(target, self), *operands[1:]]
         numbers = [own.number if (own := pending(x)) else self._input(x) for x in operands]
-        numbers += [self._new_input(each, False) for each in drawn]
+        for each in drawn:
+            numbers.append(self._new_input(each, False))
         number = len(self.entries)
         self.entries.append((call, *numbers))
         self._bases.append(base := self._bases[numbers[0]] if call.is_view else number)
@@ -150,7 +152,7 @@ class Recording:
 
     def _new_input(self, tensor: Tensor, is_held: bool) -> int:
         number = len(self.entries)
-        self.entries.append(Input(Meta.of(tensor), is_held))
+        self.entries.append(tuple.__new__(Input, (Meta.of(tensor), is_held)))
         self._bases.append(number)
         self.inputs[number] = tensor
         # In training, plain keeps a dropout's mask too.

@@ -12,7 +12,7 @@ from torch import Tensor
 from nano_accel.graph import demand, promises, rewrites, steps
 from nano_accel.graph.demand import Demand, is_finite
 from nano_accel.graph.nodes import Graph, Node
-from nano_accel.ops.candidates import Candidates
+from nano_accel.ops.candidates import Fastest
 from nano_accel.ops.fusion import Unfit
 from nano_accel.ops.rows import LiveRows
 from nano_accel.system import torch_private
@@ -21,7 +21,7 @@ from nano_accel.system import torch_private
 class Host(Protocol):
     """As in `steps.Context`."""
 
-    fastest: Callable[[str, Candidates | None], Tensor | None]
+    fastest: Fastest
     note: Callable[[str], None]
 
     def on_fallback(self, operator: str, error: Exception | None) -> None: ...

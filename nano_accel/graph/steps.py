@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nano_accel.graph.nodes import Call, Node
 from nano_accel.ops import arithmetic, convolution, layouts, linear, volumes
-from nano_accel.ops.candidates import Candidates
+from nano_accel.ops.candidates import Candidates, Fastest, Implementation, Offer
 from nano_accel.ops.cross_entropy import CrossEntropy
 from nano_accel.ops.epilogue import Epilogue
 from nano_accel.ops.fused_norm import FusedNorm
@@ -32,8 +32,7 @@ class Context(Protocol):
     values: dict[Node, Tensor]
     rows: Mapping[Node, LiveRows]
 
-    # Given an operator's candidates, the result of the fastest. None if that is PyTorch's.
-    fastest: Callable[[str, Candidates | None], Tensor | None]
+    fastest: Fastest
     # Counts an operator for the report.
     note: Callable[[str], None]
     on_fallback: OnFallback
@@ -110,36 +109,53 @@ def _part(key: Any, place: int, context: Context, rows: Any, x: Tensor) -> Tenso
     return key[1](x)[place] if part is None else part
 
 
+def _fastest(
+    context: Context, operator: str, node: Node, offer: Offer, x: Tensor, *more: Any
+) -> Implementation | None:
+    """Layers of one shape share their `call.plain`. `more` is what else the offer depends on."""
+    kind = x.stride(), x.dtype, torch.is_grad_enabled(), more
+    return context.fastest(operator, node.call.plain, kind, offer)  # type: ignore[union-attr]
+
+
 def _linear(
     node: Node, context: Context, rows: LiveRows | None, x: Tensor, matrix: Tensor, bias: Any = None
 ) -> Tensor:
-    is_transposed = node.options["transposed"]
-    weight, (user, place) = (
-        matrix.t() if is_transposed else matrix,
-        node.options.get("epilogue", (None, 0)),
-    )
-    epilogue = None
+    options, epilogue, is_own = node.options, None, not node.inputs[0].base.is_held
+    weight = matrix.t() if options["transposed"] else matrix
+    user, place = options.get("epilogue", (None, 0))
     if user is not None and context.rows.get(user) is rows:
         others = {n: context.values[each] for n, each in enumerate(user.inputs) if n != place}
         epilogue = Epilogue(user.options["kernel"], place, others, rows)
+    kind = weight.stride(), weight.dtype
     if (rows is None and not layouts.is_bf16(weight)) or min(weight.shape) < 2:
-        output = context.fastest("matmul", linear.candidates_with(epilogue, x, weight, bias))
+        way = _fastest(context, "matmul", node, lambda: linear.candidates(x, weight, bias), x, kind)
+        output = way and way(x, weight, bias, epilogue=epilogue, is_own=is_own)
     else:
-        x = flat = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
+        is_whole = x.dim() == 2 or (is_own and x.is_contiguous())
+        x = flat = x if is_whole else x.reshape(-1, x.shape[-1])
         if not flat.is_contiguous():
             x = layouts.Relaid.apply(flat, Tensor.contiguous)
-        found = context.fastest(
-            "matmul", linear.candidates_for_rows(epilogue, x, weight, bias, rows)
+        offer = functools.partial(linear.candidates_for_rows, x, weight, bias, rows)
+        way = _fastest(
+            context,
+            "matmul",
+            node,
+            offer,
+            x,
+            kind,
+            rows and linear.class_of(rows, weight),
+            "listed",
         )
-        if found is None:
+        if way is None:
             return node.call.plain(x, matrix, bias).view(node.meta.shape)  # type: ignore[union-attr]
-        if node.inputs[0].base.is_held:
-            layouts.following(found, flat, x)
-        output = torch_private.unsafe_view(found, node.meta.shape)
-    saves_matrix = node.options["saves_matrix"]
+        output = way(x, weight, bias, epilogue=epilogue, rows=rows, is_own=is_own)
+        if not is_own:
+            layouts.following(output, flat, x)
+        output = output if is_whole else torch_private.unsafe_view(output, node.meta.shape)
+    saves_matrix = options["saves_matrix"]
     if output is None:
         output = linear.with_matrix(x, matrix, bias) if saves_matrix else F.linear(x, weight, bias)
-    elif node.inputs[1].is_held and saves_matrix:
+    elif saves_matrix and node.inputs[1].is_held:
         layouts.follow_view(output, matrix, weight, Tensor.t)
     context.track(x)
     if epilogue is not None:
@@ -153,19 +169,21 @@ def _convolution(
     options, is_flat = node.options, source.dim() == 3
     settings, margins = options["settings"], options.get("margins")
     x = copy = layouts.channels_last(source)
-    as_2d = functools.partial(Tensor.unsqueeze, dim=2) if is_flat else lambda same: same
-    x, weight = as_2d(x), as_2d(filters)
+    x, weight = (_as_2d(x), _as_2d(filters)) if is_flat else (x, filters)
     if x.shape[1] == 1:  # only its strides tell PyTorch that the result is to be NHWC
         x = x.squeeze(1).unsqueeze(-1).movedim(-1, 1)
-    with _autocast_for(x):
+
+    def offer() -> Candidates | None:
         if x.dim() == 5:
-            candidates = volumes.candidates(x, weight, bias, **settings)
-        elif options["transposed"]:
-            candidates = convolution.transposed_candidates(x, weight, bias, **settings)
+            return volumes.candidates(x, weight, bias, **settings)
+        if options["transposed"]:
+            return convolution.transposed_candidates(x, weight, bias, **settings)
+        return convolution.candidates(x, weight, bias, **settings, margins=margins)
+
+    with _autocast_for(x):
+        if way := _fastest(context, "convolution", node, offer, x, x.shape, margins):
+            output = way(x, weight, bias)
         else:
-            candidates = convolution.candidates(x, weight, bias, **settings, margins=margins)
-        output = context.fastest("convolution", candidates)
-        if output is None:
             plain = _CONVOLUTIONS[x.dim(), options["transposed"]]
             weight = layouts.with_contiguous_gradient(weight)
             output = plain(F.pad(x, margins) if margins else x, weight, bias, **settings)
@@ -173,8 +191,12 @@ def _convolution(
     if node.inputs[0].base.is_held:
         layouts.following(output, source, copy)
     if node.inputs[1].is_held:
-        layouts.follow_view(output, filters, weight, as_2d)
+        layouts.follow_view(output, filters, weight, _as_2d if is_flat else Tensor.detach)
     return output.squeeze(2) if is_flat else output
+
+
+def _as_2d(row: Tensor) -> Tensor:
+    return row.unsqueeze(2)
 
 
 def _autocast_for(x: Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -185,8 +207,9 @@ def _autocast_for(x: Tensor) -> contextlib.AbstractContextManager[Any]:
 
 def _pooling(node: Node, context: Context, rows: Any, x: Tensor) -> Tensor:
     assert node.call is not None
-    output = context.fastest("pooling", node.options["candidates"](x))
-    return node.call.plain(x) if output is None else output
+    found = node.options["candidates"](x)
+    way = found and _fastest(context, "pooling", node, lambda: found, x)
+    return way(*found.operands) if way else node.call.plain(x)
 
 
 def _cast(node: Node, context: Context, rows: Any, x: Tensor) -> Tensor:

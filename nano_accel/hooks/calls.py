@@ -138,7 +138,7 @@ class Calls:
         self.functions: Chain[Wrapper] = Chain()
         # For a torch function, the operator that has other implementations of it.
         self.kernels: dict[Any, Any] = {}
-        # Given an operator's name and candidates, runs the fastest. None if that is PyTorch's.
+        # Given an operator's name and candidates, gives the fastest. None if that is PyTorch's.
         self.fastest: Callable[[str, Any], Any] = lambda *_: None
         # By an operator's name, what may give more candidates, as their `then` does, or None.
         self.refinements: dict[str, Callable[[Any, str], Any]] = {}

@@ -40,6 +40,8 @@ class Order(enum.IntEnum):
     COMPILE = enum.auto()
     BACK_OFF = enum.auto()
     GRAPH = enum.auto()
+    # What the graph defers writes to no weight.
+    LAZY_OUTPUTS = enum.auto()
     CHANNELS_LAST = enum.auto()
     SYNC_BATCH_NORM = enum.auto()
     KERNELS = enum.auto()

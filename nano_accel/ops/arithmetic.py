@@ -52,7 +52,8 @@ def is_lowered() -> bool:
 def run_fastest(operator: str, candidates: Candidates) -> Any:
     """For a fused kernel, which has no other way to the tuner. None if the call has no kernels."""
     hooks = seats.local.seat.hooks
-    return None if hooks is None else hooks.calls.fastest(operator, candidates)
+    way = hooks and hooks.calls.fastest(operator, candidates)
+    return way and way(*candidates.operands)
 
 
 def fast_here() -> tuple[str, ...]:

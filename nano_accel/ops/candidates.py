@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +35,12 @@ class Candidates(NamedTuple):
     # Whether ours skip the rows whose gradient is zero, which timing does not show. PyTorch's is
     # then timed with its own BLAS, since with our GEMM it would tie.
     gains_unseen: bool = False
+
+
+Offer = Callable[[], Candidates | None]
+# Given an operator's name, it gives the fastest that is offered, or None if that is PyTorch's. It
+# keeps the answer for as long as its second argument lives, for operands of the kind in its third.
+Fastest = Callable[[str, object, Hashable, Offer], Implementation | None]
 
 
 class Operator(NamedTuple):

@@ -69,7 +69,7 @@ def _offer(
         return None
     own_weight = dense.operands[1]
 
-    def ours(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def ours(x: Tensor, weight: Tensor, bias: Tensor | None, **_: Any) -> Tensor:
         if weight is own_weight:
             return run(pruning, x, weight, bias)
         # The tuner times an alias, whose gradient nobody sees.
@@ -80,7 +80,10 @@ def _offer(
     key += f" in {dense.key}"
     if own_weight.requires_grad and pruning.mask is None:
         key += " with a dense gradient"
-    implementations = {fastest: dense.implementations[fastest], "CSR": ours}
+    theirs = dense.implementations[fastest]
+    if dense.rows is not None:
+        theirs = functools.partial(theirs, rows=dense.rows)
+    implementations = {fastest: theirs, "CSR": ours}
     native = {*dense.native, "CSR"}
     return dense._replace(
         key=key, implementations=implementations, native=native, timed=None, then=None

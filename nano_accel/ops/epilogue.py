@@ -35,14 +35,7 @@ class Epilogue:
         compute(call)
         self._last = product, forward
 
-    def run_after(self, product: Tensor) -> None:
-        """As a pass of its own, unless it has run already."""
-        if self.result_for(product) is None:
-            operands = {**self._others, self._place: product.detach().reshape(self._kernel.shape)}
-            given = [operands[slot] for slot in range(len(operands))]
-            self._last = operands[self._place], self._kernel.forward(given, self._rows, True)
-
     def result_for(self, product: Tensor) -> Forward | None:
-        """None if it last ran on another, as it does in tuning."""
+        """None if it has not run on that one, as when another kernel has made it."""
         address = torch_private.storage_address
         return self._last[1] if self._last and address(self._last[0]) == address(product) else None

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from nano_accel.ops.rows import LiveRows, current
 from nano_accel.system import autograd, copy_on_write
 from nano_accel.system.backend_flags import BackendFlags
 
+_LEARNS, _FORM = attrgetter("requires_grad"), attrgetter("shape", "dtype")
 Gradients = Sequence[Tensor | None]
 # Is told when PyTorch's operators stand in for an operator's kernel: with its error, or with None
 # for a second derivative.
@@ -92,7 +94,7 @@ class Fusion:
         ready: Forward | None = None,
     ) -> Forward:
         """`ready` is the kernel's result, if that has been computed already."""
-        if not (torch.is_grad_enabled() and any(each.requires_grad for each in operands)):
+        if not (torch.is_grad_enabled() and any(map(_LEARNS, operands))):
             forward = ready or self.kernel.forward(operands, rows, keeps)
             forward.snapshots = self.watched_among(operands, forward.output) if keeps else []
             return forward
@@ -109,19 +111,21 @@ class _Fused(autograd.Function):
     def forward(
         ctx: Any, given: tuple[Fusion, Any, Any, list[Forward]], *operands: Tensor
     ) -> Tensor:
-        fusion, rows, ctx.told, results = given
+        fusion, rows, told, results = given
         if not results:
             results.append(fusion.kernel.forward(operands, rows, True))
         (forward,) = results
-        # Skipped rows may be filled in later, which needs memory of their own.
-        copy = copy_on_write.copy_of if rows is None else Tensor.clone
-        forward.snapshots = [*map(copy, fusion.watched_among(operands, forward.output))]
-        ctx.firsts = [FirstMemory.of(operands[place]) for place in fusion.watched]
-        saved = (each if place in fusion.saves else None for place, each in enumerate(operands))
+        firsts = []
+        if fusion.watched or fusion.saves_output:
+            # Skipped rows may be filled in later, which needs memory of their own.
+            copy = copy_on_write.copy_of if rows is None else Tensor.clone
+            forward.snapshots = [*map(copy, fusion.watched_among(operands, forward.output))]
+            firsts = [FirstMemory.of(operands[place]) for place in fusion.watched]
+        saved = [each if place in fusion.saves else None for place, each in enumerate(operands)]
         output = forward.output if fusion.saves_output else None
         ctx.save_for_backward(*saved, output, *forward.snapshots, *forward.kept)
-        ctx.flags = BackendFlags.now()
-        ctx.own = fusion, rows, forward.state, [(each.shape, each.dtype) for each in operands]
+        ctx.own = fusion, rows, forward.state, [*map(_FORM, operands)]
+        ctx.for_fallback = told, firsts, BackendFlags.now()
         return forward.output
 
     @staticmethod
@@ -131,6 +135,7 @@ class _Fused(autograd.Function):
         watched = fusion.watched_among(operands, output)
         snapshots, kept = rest[: len(watched)], rest[len(watched) :]
         wanted, rows = ctx.needs_input_grad[1:], current(rows)
+        told, firsts, flags = ctx.for_fallback
         is_same = all(map(copy_on_write.is_unchanged, watched, snapshots))
         if is_same and layouts.can_take(grad):
             try:
@@ -139,9 +144,9 @@ class _Fused(autograd.Function):
             except Unfit:
                 pass
             except Exception as error:
-                ctx.told(fusion.operator, error)
+                told(fusion.operator, error)
         elif torch.is_grad_enabled():
-            ctx.told(fusion.operator, None)
+            told(fusion.operator, None)
         operands = [None if n in fusion.kernel.writes else each for n, each in enumerate(operands)]
         whole = [
             torch.zeros(shape, dtype=dtype, device="cpu") if each is None else each
@@ -153,10 +158,10 @@ class _Fused(autograd.Function):
                 # Contiguous, so that no operator saves a copy of it instead.
                 before = snapshot.detach().clone(memory_format=torch.contiguous_format)
                 whole[place] = layouts.with_values(whole[place], before)
-            plain = functools.partial(_then_overwritten, fusion, watched, ctx.firsts)
+            plain = functools.partial(_then_overwritten, fusion, watched, firsts)
         if rows is not None:
             whole = [_without_gaps(each, rows, grad.shape[:-1]) for each in whole]
-        with ctx.flags.entered(), fusion.kernel.replaying(state):
+        with flags.entered(), fusion.kernel.replaying(state):
             return None, *recomputed(plain, whole, wanted, grad)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from nano_accel.ops import arithmetic, layouts
 from nano_accel.ops.candidates import Implementation
 from nano_accel.ops.epilogue import Epilogue
-from nano_accel.system import native_library
+from nano_accel.system import native_library, torch_private
 
 # Below this, PyTorch's sum is as fast as our bias gradient.
 _FEWEST_VALUES = 1 << 17
@@ -35,9 +35,10 @@ def multiply(
     `left`, in rising order, the others become zeros.
     """
     (count, depth), width = left.shape, right.shape[1]
-    out, bias = left.new_empty(count, width, dtype=dtype), layouts.as_floats(bias)
+    out = torch_private.empty_strided((count, width), (width, 1), dtype)
+    bias = layouts.as_floats(bias)
     given = matrix(left, rows), matrix(right), bias, out, dtype is torch.bfloat16, count
-    native_library.call("gemm", *given, (count if rows is None else len(rows), depth, width))
+    native_library.call("gemm", *given, (count if rows is None else rows.numel(), depth, width))
     return out
 
 
@@ -95,10 +96,10 @@ class Coarse:
         dtype: torch.dtype = torch.float32,
         rows: Tensor | None = None,
     ) -> Tensor:
-        shape = len(left if rows is None else rows), *right.shape
+        shape = (left if rows is None else rows).shape[0], *right.shape
         if min(shape) < _FEWEST_TO_ROUND:
             return multiply(left, right, bias, dtype, rows)
-        return self._product(matrix(left, rows), matrix(right), bias, len(left), shape)
+        return self._product(matrix(left, rows), matrix(right), bias, left.shape[0], shape)
 
     def transposed(self, left: Tensor, right: Tensor, rows: Tensor) -> Tensor:
         shape = left.shape[1], len(rows), right.shape[1]
@@ -122,9 +123,10 @@ def nonzero_rows(grad: Tensor, x: Tensor | None, among: Tensor | None = None) ->
 
     Those that `among` leaves out are known not to.
     """
-    (count, width), index = grad.shape, torch.empty(len(grad), dtype=torch.int64, device="cpu")
+    count, width = grad.shape
+    index = torch_private.empty_strided((count,), (1,), torch.int64)
     of_x = (None, 0, 0, False, None, None) if x is None else matrix(x)
-    shape = count if among is None else len(among), 0 if x is None else x.shape[1], width
+    shape = count if among is None else among.numel(), 0 if x is None else x.shape[1], width
     found = native_library.call("nonzero_rows", matrix(grad, among), of_x, shape, index)
     return index[:found] if 0 < found <= _MOST_PERCENT_OF_ROWS * count // 100 else None
 

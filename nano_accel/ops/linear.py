@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import math
 from typing import Any
@@ -31,13 +32,7 @@ _NATIVE = "GEMM", arithmetic.INT16, arithmetic.BF16
 
 
 def candidates(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Candidates | None:
-    return candidates_with(None, input, weight, bias)
-
-
-def candidates_with(
-    epilogue: Epilogue | None, input: Tensor, weight: Tensor, bias: Tensor | None
-) -> Candidates | None:
-    """Each of them runs the epilogue too: one as it goes, and the others afterwards."""
+    """Ours also take the options of `_linear`."""
     if weight.dim() != 2:
         return None
     if weight.numel() >= _FEWEST_WEIGHTS and input.numel() < _NARROWEST * weight.shape[1]:
@@ -54,22 +49,19 @@ def candidates_with(
         return None
     if not weight.requires_grad and input.stride(-1) != 1 and 1 in input.shape[:-1]:
         return None  # the strides of its gradient differ among PyTorch's versions
-    found = _offer(epilogue, dtype, input, weight, bias)
+    found = _offer(dtype, input, weight, bias)
     may_skip = dtype is torch.float32 and rows * inputs * out >= _FEWEST_TO_SKIP
     may_skip = may_skip and rows * max(inputs, out) <= gemm.MOST_SPARSE_VALUES
     return found._replace(
-        timed=lambda: _offer(None, dtype, *_part(input, weight, bias)),
-        then=functools.partial(_with_zeros, epilogue) if may_skip else None,
+        timed=lambda: _offer(dtype, *_part(input, weight, bias)),
+        then=_with_zeros if may_skip else None,
         gains_unseen=rows * inputs * out >= _FEWEST_TO_SKIP,
     )
 
 
-def _offer(
-    epilogue: Epilogue | None, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None
-) -> Candidates:
+def _offer(dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None) -> Candidates:
     key = f"{_key(weight, x.numel() // weight.shape[1])} rows of {dtype}"
-    ways = _implementations(epilogue, dtype)
-    return Candidates(key, (x, weight, bias), ways, _NATIVE, lowers=True)
+    return Candidates(key, (x, weight, bias), _implementations(dtype), _NATIVE, lowers=True)
 
 
 def _key(weight: Tensor, rows: int) -> str:
@@ -77,13 +69,13 @@ def _key(weight: Tensor, rows: int) -> str:
     return f"linear from {inputs} to {out} on {count}"
 
 
-def _implementations(epilogue: Epilogue | None, dtype: torch.dtype) -> dict[str, Implementation]:
+def _implementations(dtype: torch.dtype) -> dict[str, Implementation]:
     products: dict[str, Implementation] = {}
     if dtype is torch.float32 and torch_private.has_onednn_linear():
         products["oneDNN"] = _onednn
     products |= {"GEMM": gemm.multiply, **(_coarse_products() if dtype is torch.float32 else {})}
-    found: dict[str, Implementation] = {"PyTorch": functools.partial(_plain, epilogue)}
-    return found | {n: functools.partial(_linear, f, epilogue, dtype) for n, f in products.items()}
+    found: dict[str, Implementation] = {"PyTorch": F.linear}
+    return found | {n: functools.partial(_linear, f, dtype) for n, f in products.items()}
 
 
 def _part(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Any, Any, Any]:
@@ -111,12 +103,16 @@ def _for_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Candidates 
         return None
     if not all(each is None or _is_frozen(each) for each in operands):
         return None
-    ours: Implementation = gemm.multiply_few_rows
+    ours: Implementation = _on_few_rows
     if not weight.is_contiguous():
-        ours = functools.partial(_linear, gemm.multiply, None, x.dtype)
+        ours = functools.partial(_linear, gemm.multiply, x.dtype)
     key = f"linear {inputs} to {out} on {magnitude(rows)} few rows"
     key += ", transposed" * (not weight.is_contiguous())
     return Candidates(key, operands, {"PyTorch": F.linear, "GEMM": ours}, _NATIVE)
+
+
+def _on_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None, **_: Any) -> Tensor:
+    return gemm.multiply_few_rows(x, weight, bias)
 
 
 def _is_frozen(weight: Tensor) -> bool:
@@ -130,18 +126,18 @@ def _coarse_products() -> dict[str, Implementation]:
     return products
 
 
-def _with_zeros(epilogue: Epilogue | None, first: Candidates, fastest: str) -> Candidates:
+def _with_zeros(first: Candidates, fastest: str) -> Candidates:
     """Zeros come and go as a model learns, so this is timed on an input that is made for it."""
     x, weight, _ = first.operands
     products = {"PyTorch": _pytorch, "oneDNN": _onednn, "GEMM": gemm.multiply}
     multiply = functools.partial(gemm.sparse_multiply, (products | _coarse_products())[fastest])
     name = f"{fastest} or sparse GEMM" if arithmetic.of(fastest) else "sparse GEMM"
-    sparse = functools.partial(_linear, multiply, epilogue, x.dtype)
+    sparse = functools.partial(_linear, multiply, x.dtype)
 
     def timed() -> Candidates:
         rows, part, _ = _part(x, weight.detach(), None)
-        own = _offer(None, x.dtype, _half_zeros(rows.shape), part, None)
-        return _with_zeros(None, own, fastest)
+        own = _offer(x.dtype, _half_zeros(rows.shape), part, None)
+        return _with_zeros(own, fastest)
 
     ways: dict[str, Implementation] = {fastest: first.implementations[fastest], name: sparse}
     return Candidates(
@@ -190,59 +186,57 @@ def with_matrix(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     return (x if matrix.requires_grad or x.dim() == 2 else x.contiguous()) @ matrix
 
 
-def _plain(epilogue: Epilogue | None, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
-    return _followed(epilogue, F.linear(x, weight, bias))
-
-
-def _followed(epilogue: Epilogue | None, product: Tensor) -> Tensor:
-    if epilogue is not None:
-        epilogue.run_after(product)
-    return product
-
-
 def _linear(
     multiply: Implementation,
-    epilogue: Epilogue | None,
     dtype: torch.dtype,
     x: Tensor,
     weight: Tensor,
     bias: Any,
+    epilogue: Epilogue | None = None,
+    rows: LiveRows | None = None,
+    is_own: bool = False,
 ) -> Tensor:
-    if x.dim() == 2:
-        return _followed(epilogue, _Linear.apply((multiply, epilogue), dtype, x, weight, bias))
+    """It runs the epilogue if it can do so as it goes. `is_own` if the user can't reach `x`."""
+    if x.dim() == 2 or (is_own and x.is_contiguous()):
+        return _Linear.apply((multiply, epilogue, rows), dtype, x, weight, bias)
     sides = zip(x.stride(), x.stride()[1:-1], x.shape[1:], strict=False)
     if not (weight.requires_grad or all(outer == step * size for outer, step, size in sides)):
         x = x.contiguous()  # plain takes `bmm`, whose gradient is contiguous
     # As in plain, what is saved is a copy where the rows can't be viewed as one matrix.
-    output = _linear(multiply, epilogue, dtype, x.reshape(-1, x.shape[-1]), weight, bias)
-    return torch_private.unsafe_view(output, (*x.shape[:-1], len(weight)))
+    output = _linear(multiply, dtype, x.reshape(-1, x.shape[-1]), weight, bias, epilogue, rows)
+    return torch_private.unsafe_view(output, (*x.shape[:-1], weight.shape[0]))
 
 
-def candidates_for_rows(
-    epilogue: Epilogue | None, x: Tensor, weight: Tensor, bias: Any, rows: LiveRows | None
-) -> Candidates:
-    """A layer on all or some rows of a contiguous float32 matrix. The others become zeros.
+def candidates_for_rows(x: Tensor, weight: Tensor, bias: Any, rows: LiveRows | None) -> Candidates:
+    """A layer on all or some rows of a contiguous float32 tensor. The others become zeros.
 
-    The weight may be bf16, which our GEMM widens as it packs it.
+    Each must be given `rows` again. The weight may be bf16, which our GEMM widens as it packs it.
     """
-
-    def ours(multiply: Implementation, *operands: Any) -> Tensor:
-        return _followed(epilogue, _Linear.apply((multiply, epilogue), x.dtype, *operands, rows))
-
+    count = x.numel() // x.shape[-1] if rows is None else rows.count
     products: dict[str, Implementation] = {"GEMM": gemm.multiply}
-    count = len(x) if rows is None else rows.count
-    if count * weight.numel() >= _FEWEST_MACS and min(count, *weight.shape) >= _NARROWEST:
+    if _may_round(count, weight):
         products |= gemm.coarse()
     key = f"{_key(weight, count)} listed rows"
     if layouts.is_bf16(weight):
         key += " with a bf16 weight"
         products.pop(arithmetic.INT16, None)
-    implementations = {name: functools.partial(ours, each) for name, each in products.items()}
-    return Candidates(key, (x, weight, bias), implementations, _NATIVE, rows=rows)
+    ways = {name: functools.partial(_linear, each, x.dtype) for name, each in products.items()}
+    found = Candidates(key, (x, weight, bias), ways, _NATIVE, rows=rows)
+    on_rows = {name: functools.partial(each, rows=rows) for name, each in ways.items()}
+    return found._replace(timed=lambda: found._replace(implementations=on_rows))
+
+
+def class_of(rows: LiveRows, weight: Tensor) -> tuple[int, bool]:
+    """All that `candidates_for_rows` makes of their number."""
+    return bisect.bisect_left(_BOUNDS, rows.count), _may_round(rows.count, weight)
+
+
+def _may_round(count: int, weight: Tensor) -> bool:
+    return count * weight.numel() >= _FEWEST_MACS and min(count, *weight.shape) >= _NARROWEST
 
 
 def _is_column_major(matrix: Tensor) -> bool:
-    return matrix.stride() == (1, len(matrix))
+    return matrix.stride() == (1, matrix.shape[0])
 
 
 class _Linear(autograd.Function):
@@ -251,58 +245,61 @@ class _Linear(autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        product: tuple[Implementation, Epilogue | None],
+        product: tuple[Implementation, Epilogue | None, LiveRows | None],
         dtype: torch.dtype,
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        live: LiveRows | None = None,
     ) -> Tensor:
-        multiply, epilogue = product
+        multiply, epilogue, live = product
         # As in plain, each is kept only if the other's gradient needs it.
-        needs_x, needs_weight = ctx.needs_input_grad[2:4]
+        _, _, needs_x, needs_weight, _ = ctx.needs_input_grad
         # Plain saves a view of the weight, which keeps its memory if `.data` is replaced.
         alias = weight.detach() if needs_x and torch_private.base_of(weight) is None else None
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None, alias)
-        ctx.multiply, ctx.dtypes = multiply, (x.dtype, weight.dtype)
-        ctx.transposed = _is_column_major(x), not _is_column_major(weight.t())
+        shape, (out, inputs) = x.shape, weight.shape
+        transposed = _is_column_major(x), weight.stride() != (inputs, 1)
+        ctx.own = multiply, live, shape, (x.dtype, weight.dtype), transposed
         bias = None if bias is None else bias.contiguous()
-        multiply, ctx.live = _with_epilogue(epilogue, multiply), live
+        multiply = multiply if epilogue is None else _with_epilogue(epilogue, multiply)
         rows = () if live is None else (live.index,)
+        output = multiply(gemm.rows_of(x), _dense(weight).t(), bias, dtype, *rows)
         # Detached, because autograd forbids in-place changes to a view made in here.
-        return multiply(gemm.rows_of(x), _dense(weight).t(), bias, dtype, *rows).detach()
+        return (output if len(shape) == 2 else output.view(*shape[:-1], out)).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, alias), grad, dtypes = ctx.saved_tensors, gemm.rows_of(grad), ctx.dtypes
+        (x, weight, alias), grad = ctx.saved_tensors, gemm.rows_of(grad)
+        multiply, live, shape, dtypes, transposed = ctx.own
         if alias is not None and not torch_private.are_aliases(weight, alias):
             weight = layouts.with_values(weight, alias)
-        multiply = ctx.multiply if layouts.can_take(grad) else _differentiable
+        multiply = multiply if layouts.can_take(grad) else _differentiable
         x = None if x is None else gemm.rows_of(x)
         grad_x = grad_weight = rows = None
         is_float32 = grad.dtype is dtypes[0] is torch.float32
         if is_float32 and multiply is not _differentiable and native_library.loaded():
-            live = current(ctx.live)
+            live = current(live)
             rows = gemm.nonzero_rows(grad, x, None if live is None else live.index)
         on_rows, transposed_on_rows = _on_listed_rows(multiply)
         if weight is not None:
             factors = grad, _dense(weight), None, dtypes[0]
             grad_x = multiply(*factors) if rows is None else on_rows(*factors, rows)
-            grad_x = grad_x.t().contiguous().t() if ctx.transposed[0] else grad_x
+            if len(shape) > 2:
+                grad_x = torch_private.unsafe_view(grad_x.contiguous(), shape)
+            elif transposed[0]:
+                grad_x = grad_x.t().contiguous().t()
         if x is not None:
-            left, right = (x.to(grad.dtype), grad) if ctx.transposed[1] else (grad, x)
+            left, right = (x.to(grad.dtype), grad) if transposed[1] else (grad, x)
             if rows is None:
                 grad_weight = multiply(left.t(), right, None, dtypes[not is_float32])
             else:
                 grad_weight = transposed_on_rows(left, right, rows)
-            grad_weight = grad_weight.t() if ctx.transposed[1] else grad_weight
+            grad_weight = grad_weight.t() if transposed[1] else grad_weight
         grad_bias = gemm.bias_gradient(grad) if ctx.needs_input_grad[4] else None
-        return None, None, grad_x, grad_weight, grad_bias, None
+        return None, None, grad_x, grad_weight, grad_bias
 
 
-def _with_epilogue(epilogue: Epilogue | None, multiply: Implementation) -> Implementation:
-    if epilogue is None:
-        return multiply
+def _with_epilogue(epilogue: Epilogue, multiply: Implementation) -> Implementation:
     if isinstance(multiply, functools.partial) and multiply.func is gemm.sparse_multiply:
         return functools.partial(gemm.sparse_multiply, _with_epilogue(epilogue, multiply.args[0]))
     if multiply not in (gemm.multiply, gemm.Coarse(arithmetic.BF16)):

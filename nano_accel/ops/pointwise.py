@@ -17,6 +17,7 @@ from nano_accel.ops import program
 from nano_accel.ops.fusion import Forward, Gradients, Kernel
 from nano_accel.ops.program import Form, Operand, Program
 from nano_accel.ops.rows import LiveRows
+from nano_accel.system import torch_private
 
 # A larger operand that is broadcast gets a whole gradient, which PyTorch sums.
 _MOST_SUMS = 1 << 16
@@ -43,7 +44,7 @@ class Pointwise(Kernel):
 
     def forward(self, operands: Sequence[Tensor], rows: LiveRows | None, keeps: bool) -> Forward:
         slots = {slot: program.read(operands[slot]) for slot in self._loaded}
-        forms = tuple(form for _, form in slots.values())
+        forms = tuple([form for _, form in slots.values()])
         order = _order(self.shape, forms, self.needs_whole_rows or rows is not None)
         return self.run_forward(slots, order, rows)
 
@@ -126,14 +127,14 @@ def _needed(root: Expression, learning: tuple[int, ...]) -> set[int]:
 
 
 def _new(slots: dict[int, Operand], slot: int, form: Form) -> Tensor:
-    tensor = torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device="cpu")
-    slots[output_slot(slot)] = tensor.data_ptr(), form
+    tensor = torch_private.empty_strided(*form)
+    slots[output_slot(slot)] = torch_private.storage_address(tensor), form
     return tensor
 
 
 @functools.lru_cache(maxsize=4096)
 def _dense(shape: Sizes, order: Sizes, dtype: torch.dtype = torch.float32) -> Form:
-    return Form(shape, dense_strides(shape, order), dtype)
+    return Form(tuple(shape), dense_strides(shape, order), dtype)
 
 
 @functools.lru_cache(maxsize=4096)

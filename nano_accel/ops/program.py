@@ -40,7 +40,10 @@ Operand = tuple[int, Form]
 
 
 def read(tensor: Tensor) -> Operand:
-    return torch_private.address_to_read(tensor), Form(tensor.shape, tensor.stride(), tensor.dtype)
+    form = tuple.__new__(
+        Form, (tensor.shape, tensor.stride(), tensor.dtype)
+    )  # it is called so often
+    return torch_private.address_to_read(tensor), form
 
 
 class Program:
@@ -53,6 +56,7 @@ class Program:
         self.needs_whole_rows = any(root.needs_whole_rows for root in roots)
         self._sums = len(sums)
         self._code, self._registers = _assembled(self._steps(parts, stores, sums))
+        self._length = len(self._code) // _INSTRUCTION.size
         self._tables = functools.lru_cache(maxsize=2048)(self._make_tables)
 
     def run(
@@ -73,8 +77,7 @@ class Program:
         addresses, forms = zip(*map(operands.__getitem__, self.slots), strict=True)
         space, table = self._tables(shape, order, forms, rows is not None, keeps_last)
         live = () if rows is None else (rows.flags.data_ptr(),)
-        length = len(self._code) // _INSTRUCTION.size
-        return self._code, length, space, table, array.array("q", addresses + live)
+        return self._code, self._length, space, table, array.array("q", addresses + live)
 
     def _steps(
         self,

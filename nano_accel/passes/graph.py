@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from nano_accel.autotune import magnitude
 from nano_accel.engine.job import Job, record_failure
@@ -17,10 +16,10 @@ from nano_accel.graph import barriers, deferred
 from nano_accel.graph.engine import Engine
 from nano_accel.graph.recorder import Recorder
 from nano_accel.graph.rules.low_precision import AUTO, OUR_AUTOCAST
-from nano_accel.hooks.calls import Args, Kwargs, Proceed, Wrapper, can_replace
+from nano_accel.hooks.calls import Args, Kwargs, Proceed, can_replace
 from nano_accel.hooks.chain import Order
 from nano_accel.ops import frozen
-from nano_accel.ops.candidates import Candidates
+from nano_accel.ops.candidates import Offer
 from nano_accel.passes import recomputation
 from nano_accel.passes.image_dtype import ImageDtype
 from nano_accel.passes.interface import Automatic
@@ -77,6 +76,8 @@ class _Host:
         self._meagre: weakref.WeakKeyDictionary[nn.Module, dict[Any, Any]] = (
             weakref.WeakKeyDictionary()
         )
+        # By a graph's call and the kind of its operands: the fastest, and whether there was any.
+        self._ways: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
         self.reason = "no model call was large enough"
 
     def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
@@ -122,11 +123,13 @@ class _Host:
                 hooks, model, signatures, self._nested
             )
         is_training, self._products, self._has_fused = torch.is_grad_enabled(), 0, False
-        is_last, see = False, recorder.function
-        if self._lazy.waiting():
-            see = functools.partial(_in_turn, self._lazy.function, see)
+        is_last, functions = False, self._calls.functions
+        watching = functions.adding(Order.LAZY_OUTPUTS, self._lazy.function)
         try:
-            with self._calls.functions.adding(Order.GRAPH, see):
+            with (
+                functions.adding(Order.GRAPH, recorder.function),
+                watching if self._lazy.waiting() else contextlib.nullcontext(),
+            ):
                 output = proceed(module, args, kwargs)
             is_last = not self._calls.is_in_backward  # a mode would not outlast the backward pass
         finally:
@@ -184,11 +187,20 @@ class _Host:
             recorder.settle()
         self._lazy.settle()
 
-    def fastest(self, operator: str, candidates: Candidates | None) -> Tensor | None:
-        if candidates is None or operator not in self._passes:
-            return None
-        self._products += 1
-        return self._calls.fastest(operator, candidates)
+    def fastest(self, operator: str, call: object, kind: Hashable, offer: Offer) -> Any:
+        ways = self._ways.get(call)
+        if ways is None:
+            ways = self._ways[call] = {}
+        if kind not in ways or self._calls.refinements:  # those depend on the very weight
+            found = offer() if operator in self._passes else None
+            way = found and self._calls.fastest(operator, found)
+            if self._calls.refinements:
+                self._products += found is not None
+                return way
+            ways[kind] = way, found is not None
+        way, is_product = ways[kind]
+        self._products += is_product
+        return way
 
     def note(self, operator: str) -> None:
         self._has_fused = True
@@ -205,10 +217,6 @@ class _Host:
     def _timed(self, part: str, function: Any, *args: Any) -> Any:
         timed = self._job.hooks.timed
         return timed(part, function, *args) if timed else function(*args)
-
-
-def _in_turn(first: Wrapper, second: Wrapper, proceed: Proceed, *call: Any) -> Any:
-    return first(functools.partial(second, proceed), *call)
 
 
 def _slight(kind: tuple[int, ...]) -> str:

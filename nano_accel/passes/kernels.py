@@ -16,7 +16,7 @@ from nano_accel.engine.job import Job, record_failure
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, by_parts, can_replace
 from nano_accel.hooks.chain import Order
 from nano_accel.ops import arithmetic
-from nano_accel.ops.candidates import Candidates, Operator
+from nano_accel.ops.candidates import Candidates, Implementation, Operator
 from nano_accel.passes import blas
 from nano_accel.passes.interface import Automatic
 from nano_accel.passes.no_op_cache import NoOpCache
@@ -46,7 +46,7 @@ class Kernel(Automatic):
         if not calls.kernels:
             dispatcher = _Dispatcher(job)
             calls.models.add(Order.KERNELS, dispatcher.call)
-            calls.fastest = dispatcher.run_fastest
+            calls.fastest = dispatcher.fastest
         calls.kernels[operator.function] = operator
         reason = "no model ran one that is faster in another kernel"
         with job.reporting_use(self.name, lambda: job.why_no_kernels() or reason):
@@ -102,12 +102,13 @@ class _Dispatcher:
             return None
         generator = torch.get_rng_state()
         try:
-            return self.run_fastest(operator.name, candidates)
+            way = self.fastest(operator.name, candidates)
+            return way and way(*candidates.operands)
         except Exception:
             torch.set_rng_state(generator)
             raise
 
-    def run_fastest(self, name: str, candidates: Candidates) -> Any:
+    def fastest(self, name: str, candidates: Candidates) -> Implementation | None:
         chosen = self._choose(candidates)
         if candidates.then and native_library.loaded():
             candidates = candidates.then(candidates, chosen)
@@ -118,14 +119,20 @@ class _Dispatcher:
                 candidates, chosen = more, self._choose(more)
         if chosen == "PyTorch":
             return None
-        self._no_ops.worked, operands = True, candidates.operands
-        is_ours = self._casts or arithmetic.is_lowered()
-        if candidates.lowers and not is_ours and torch.is_autocast_enabled("cpu"):
+        counted = name if candidates.is_counted else None
+        way = candidates.implementations[chosen]
+        return functools.partial(self._run, way, counted, candidates.lowers and not self._casts)
+
+    def _run(
+        self, way: Implementation, name: str | None, lowers: bool, *operands: Any, **options: Any
+    ) -> Any:
+        self._no_ops.worked = True
+        if lowers and torch.is_autocast_enabled("cpu") and not arithmetic.is_lowered():
             # The user's own autocast keeps copies, so the originals may change before backward.
             operands = pytree.map_tensors(Tensor.bfloat16, operands)
-        if candidates.is_counted:
+        if name is not None:
             self._job.report.count(name, is_operator=True)
-        return candidates.implementations[chosen](*operands)
+        return way(*operands, **options)
 
     def _choose(self, candidates: Candidates) -> str:
         names = [

@@ -27,3 +27,5 @@ class Function(torch.autograd.Function):
 
         for each in (forward, backward):
             setattr(cls, each.__name__, staticmethod(each))
+        # Past PyTorch's Python wrapper, which is for `torch.func`. Ours never run under that.
+        cls.apply = super(torch.autograd.Function, cls).apply  # type: ignore[method-assign,misc]

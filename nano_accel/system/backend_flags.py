@@ -17,7 +17,7 @@ _FLAGS: list[Any] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     *torch_private.BACKEND_FLAGS,
 ]
-_GETTERS, _SETTERS = zip(*_FLAGS, strict=True)
+(_DTYPE, _ONEDNN, _FLASH, _MATH, _PRECISION), _SETTERS = zip(*_FLAGS, strict=True)
 
 
 class BackendFlags(NamedTuple):
@@ -29,7 +29,7 @@ class BackendFlags(NamedTuple):
 
     @classmethod
     def now(cls) -> BackendFlags:
-        return tuple.__new__(cls, [get() for get in _GETTERS])
+        return tuple.__new__(cls, (_DTYPE(), _ONEDNN(), _FLASH(), _MATH(), _PRECISION()))
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:

@@ -24,7 +24,7 @@ def is_free(tensor: Tensor) -> bool:
     or a reused buffer, whose address the user has.
     """
     base = torch_private.base_of(tensor)
-    return can_share(tensor) and not (tensor if base is None else base).is_leaf
+    return not (tensor if base is None else base).is_leaf and can_share(tensor)
 
 
 def can_share(tensor: Tensor) -> bool:

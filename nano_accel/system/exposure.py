@@ -49,8 +49,8 @@ def is_exposed(tensor: Tensor) -> bool:
     """
     if type(tensor) is not nn.Parameter:
         return has_outside_writers(tensor)
-    known = _known(tensor)
-    if known.origin is _Origin.PYTORCH and not tensor.untyped_storage().resizable():
+    known = _weights.get(storage := tensor.untyped_storage()) or _known(tensor)
+    if known.origin is _Origin.PYTORCH and not storage.resizable():
         return torch_private.other_views(tensor) > 0  # `numpy()` may have been called
     return known.is_suspect or known.origin is _Origin.BORROWED
 

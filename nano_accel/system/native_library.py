@@ -92,7 +92,9 @@ class Library:
         a small kernel does."""
         parameters = self.manifest["functions"][name]["parameters"]
         given = [(kind, each) for kind, each in parameters if each not in ("workspace", "threads")]
-        scope = {"library": self, "kernel": self._typed(name), "torch": torch}
+        scope = {"library": self, "kernel": self._typed(name), "torch": torch, "Tensor": Tensor}
+        scope |= {"address": Tensor.data_ptr, "is_shared": torch_private.is_copy_on_write}
+        scope["float32"] = torch.float32
         lines = [f"def {name}({', '.join(each for _, each in given)}):"]
         for kind, each in given:
             lines += self._converting(kind, each, f"{each} of {name}", scope)
@@ -107,7 +109,7 @@ class Library:
             )
             lines += (
                 f"workspace = library._workspace(size_of({wanted}))",
-                "c_workspace = torch.Tensor.data_ptr(workspace)",
+                "c_workspace = address(workspace)",
             )
         lines.append(
             f"return kernel({', '.join(f'c_{n}' if n != 'threads' else n for n in names)})"
@@ -121,7 +123,12 @@ class Library:
             return [f"c_{name} = {name}"]
         if kind.endswith("*"):
             scope[f"to_{name}"] = self._pointer(kind, label)
-            return [f"c_{name} = None if {name} is None else to_{name}({name})"]
+            # The usual case in place, since a call of `_pointer`'s function takes twice as long.
+            checks = [f"type({name}) is Tensor"]
+            checks += [f"{name}.dtype is float32"] * kind.endswith("float *")
+            checks += [f"not is_shared({name})"] * kind.startswith("const ")
+            other = f"None if {name} is None else to_{name}({name})"
+            return [f"c_{name} = address({name}) if {' and '.join(checks)} else {other}"]
         fields = [(each, f"{name}_{field}") for each, field in self.manifest["structs"][kind]]
         scope[kind], scope["refuse"] = self._ctype(kind), self._refuse
         lines = [

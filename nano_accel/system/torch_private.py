@@ -536,8 +536,8 @@ class _WithoutMemory(Tensor):
 
 def tensor_without_memory(shape: Any, strides: Any, dtype: Any, requires_grad: bool) -> Tensor:
     """Its type is exactly `Tensor`. Operators go to the `__torch_dispatch__` in its `__dict__`."""
-    tensor: Any = Tensor._make_wrapper_subclass(
-        _WithoutMemory, shape, strides, dtype=dtype, device=_CPU, requires_grad=requires_grad
+    tensor: Any = Tensor._make_wrapper_subclass(  # keywords would take a fifth longer
+        _WithoutMemory, shape, strides, None, None, dtype, torch.strided, _CPU, False, requires_grad
     )
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     tensor.__class__ = Tensor

@@ -170,6 +170,7 @@ def test_bf16_products_run_between_the_graphs_fused_passes(monkeypatch):
 @pytest.mark.parametrize("disable", [(), ("graph",)])
 def test_products_that_skip_rows_are_in_int16_too(monkeypatch, disable):
     favour(monkeypatch, "int16")
+    monkeypatch.setattr("nano_accel.graph.finiteness._filled_in", lambda part, *_: part)
     found, kernels, _ = run(lambda: text(60), precision="int16", disable=disable)
     assert {name for name in kernels if name.endswith("gemm")} == {"int16_gemm"}
     assert not found[1][:, 60:].any()

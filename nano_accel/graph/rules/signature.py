@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch import Tensor
 from nano_accel.graph.nodes import Call
 from nano_accel.graph.rules.miniatures import Known, asked
 from nano_accel.system import pytree
+
+_MACS_FOR_A_VALUE = 64
 
 
 @dataclasses.dataclass
@@ -32,6 +35,11 @@ class Signature:
     is_retried: bool = False
     # The torch function itself, under the autocast that it was called in, of all its tensors.
     original: Callable[..., Any] | None = None
+
+    @functools.cached_property
+    def values(self) -> int:
+        """Of its result. A product's arithmetic counts as further ones."""
+        return self.call.output.numel + self.call.options.get("macs", 0) // _MACS_FOR_A_VALUE
 
 
 # A function that returns its first argument.
