@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -131,8 +132,13 @@ class Graph:
 
     def tidy(self) -> None:
         """After a rewrite: drops what nothing needs, lists new nodes, and finds the users."""
-        outputs = (n for n in self.nodes if n.is_visible or (n.call and n.call.writes))
-        needed = {*postorder(outputs, _inputs_of)}
+        waiting = [n for n in self.nodes if n.is_visible or (n.call and n.call.writes)]
+        needed = {*waiting}
+        for node in waiting:
+            for each in node.inputs:
+                if each not in needed:
+                    needed.add(each)
+                    waiting.append(each)
         self.nodes = postorder(filter(needed.__contains__, self.nodes), _inputs_of)
         for node in self.nodes:
             node.users = []
@@ -154,8 +160,7 @@ class Graph:
         )
 
 
-def _inputs_of(node: Node) -> tuple[Node, ...]:
-    return node.inputs
+_inputs_of = operator.attrgetter("inputs")
 
 
 def merged(root: Node, operands: Sequence[Node], kind: str, name: str, **options: Any) -> Call:

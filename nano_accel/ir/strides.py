@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Sequence
 
 Sizes = tuple[int, ...]
@@ -27,3 +29,16 @@ def broadcast_strides(shape: Sizes, strides: Sizes, rank: int) -> Sizes:
 
 def order_of(strides: Sequence[int]) -> Sizes:
     return tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
+
+
+@functools.lru_cache(maxsize=1024)
+def is_dense(shape: Sizes, strides: Sizes) -> bool:
+    """Whether its values have no gaps between them, and none is there twice."""
+    dense = dense_strides(shape, order_of(strides))
+    return all(n == 1 or a == b for n, a, b in zip(shape, strides, dense, strict=True))
+
+
+def are_tiles(shape: Sizes, strides: Sizes, offsets: Sequence[int]) -> bool:
+    """Whether the views at these offsets are dense together."""
+    steps = {later - earlier for earlier, later in itertools.pairwise(sorted(offsets))}
+    return len(steps) == 1 and is_dense((len(offsets), *shape), (*steps, *strides))

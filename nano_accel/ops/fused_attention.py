@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nano_accel.autotune import magnitude
-from nano_accel.ops import arithmetic, layouts
+from nano_accel.ops import arithmetic, layouts, parts
 from nano_accel.ops.candidates import Candidates
 from nano_accel.ops.fusion import Forward, Gradients, Kernel, Unfit
 from nano_accel.ops.rows import LiveRows
@@ -130,7 +130,9 @@ class Attention(Kernel):
         wanted: tuple[bool, ...],
         rows: LiveRows | None,
     ) -> Gradients:
-        found: list[Any] = [*map(self._new, operands[:3]), *[None] * (len(wanted) - 3)]
+        # If they are parts of one tensor, their gradients are that one's with no copy.
+        tiles = parts.new_like(operands[:3]) if operands[0].stride(-1) == 1 else None
+        found: list[Any] = [*(tiles or map(self._new, operands[:3])), *[None] * (len(wanted) - 3)]
         bias = self.scores.bias
         of_bias = layouts.floats(*self._of_scores) if bias and wanted[bias] else None
         tensors = [*map(self._by_head, (*operands[:3], None))]

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel.autotune import magnitude, size_class
-from nano_accel.ops import arithmetic, gemm, layouts
+from nano_accel.ops import arithmetic, embedding, gemm, layouts
 from nano_accel.ops.candidates import Candidates, Implementation, Operator, gemm_dtype
 from nano_accel.ops.epilogue import Epilogue
 from nano_accel.ops.rows import LiveRows, current
@@ -295,6 +295,7 @@ class _Linear(autograd.Function):
             else:
                 grad_weight = transposed_on_rows(left, right, rows)
             grad_weight = grad_weight.t() if transposed[1] else grad_weight
+            embedding.note_gradient(ctx, 1, grad_weight)
         grad_bias = gemm.bias_gradient(grad) if ctx.needs_input_grad[4] else None
         return None, None, grad_x, grad_weight, grad_bias
 

@@ -14,7 +14,13 @@ def postorder(
     """The roots and all that they depend on, each once, and after its inputs."""
     ordered: dict[_Vertex, None] = {}
     for root in roots:
-        path = [] if root in ordered else [(root, iter(inputs_of(root)))]
+        if root in ordered:
+            continue
+        inputs = [*inputs_of(root)]
+        if all(map(ordered.__contains__, inputs)):  # as when the roots are in order already
+            ordered[root] = None
+            continue
+        path = [(root, iter(inputs))]
         while path:
             for each in path[-1][1]:
                 if each not in ordered:

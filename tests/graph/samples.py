@@ -99,6 +99,8 @@ def _adapted(sample):
     function, args, _ = sample
     if function is torch.where:  # it is listed as the method
         return sample._replace(args=(*args[1::-1], *args[2:]))
+    if function is torch.nn.functional.embedding:  # it is listed with the table first
+        return sample._replace(args=args[::-1])
     if function is given_masks.dropout:
         return Sample(function, (args[0], _kept(args[0].shape), 0.3), {})
     return _with_kept(sample) if function is given_masks.attention else sample

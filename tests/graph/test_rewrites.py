@@ -6,9 +6,11 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from models import learn
+from models import gradients, learn
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from nano_accel import accelerate
 from nano_accel.graph import cache
 from nano_accel.ops import convolution
 
@@ -233,3 +235,62 @@ def test_an_assertion_cuts_no_graph(as_plain):
         return gelu(x @ w)
 
     assert not as_plain(learn, Written(function, (8, 8)), torch.randn(4, 8)).cuts
+
+
+def selected(x):
+    qkv = x.view(3, 10, 3, 2, 8).permute(2, 0, 3, 1, 4)
+    return qkv[0], qkv[1], qkv[2]
+
+
+TILINGS = {
+    "selected": selected,
+    "unbound": lambda x: x.view(3, 10, 3, 2, 8).permute(2, 0, 3, 1, 4).unbind(),
+    "split": lambda x: [y.view(3, 10, 2, 8).transpose(1, 2) for y in x.split(16, -1)],
+    "in another order": lambda x: selected(x)[::-1],
+    "overlapping": lambda x: [
+        x[..., n : n + 16].unflatten(2, (2, 8)).transpose(1, 2) for n in (0, 8, 16)
+    ],
+}
+
+
+class Stopping(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: None)
+
+
+USES = {
+    "attention": F.scaled_dot_product_attention,
+    "a scaled query": lambda q, k, v: F.scaled_dot_product_attention(q * q, k, v),
+    "a part without a gradient": lambda q, k, v: F.scaled_dot_product_attention(q, k.detach(), v),
+    "a part twice": lambda q, k, v: F.scaled_dot_product_attention(q, k, v) + v,
+    "one gradient for all": lambda q, k, v: q + k + v,
+    "no gradient": lambda q, k, v: Stopping.apply(q * k * v),
+}
+
+
+@pytest.mark.parametrize("again", [False, True], ids=["once", "to the second order"])
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("tiling", TILINGS)
+def test_views_that_tile_a_value_give_plains_gradient(as_plain, tiling, use, again):
+    def train(model):
+        with sdpa_kernel(SDPBackend.MATH):
+            loss = model(x := torch.randn(3, 10, 8, requires_grad=True)).square().mean()
+        (slope,) = torch.autograd.grad(loss, x, create_graph=again, allow_unused=True)
+        if again and slope is not None:
+            slope.square().sum().backward()
+        return slope, gradients(model)
+
+    as_plain(train, Written(lambda x, w: USES[use](*TILINGS[tiling](x @ w)), (8, 48)))
+
+
+@pytest.mark.parametrize("tiling", ["selected", "unbound", "split", "in another order"])
+def test_attention_writes_it_with_no_copy(tiling):
+    def train():
+        loss = model(torch.randn(3, 10, 8)).sum()
+        with torch.profiler.profile(record_shapes=True) as profile:
+            loss.backward()
+        moves = "aten::copy_", "aten::cat", "aten::add_", "aten::add"
+        return [each.input_shapes for each in profile.events() if each.name in moves]
+
+    model = Written(lambda x, w: USES["attention"](*TILINGS[tiling](x @ w)), (8, 48))
+    assert not [shapes for shapes in accelerate(train)() if math.prod(shapes[0]) >= 3 * 10 * 16]

@@ -11,9 +11,11 @@ from nano_accel.graph.rewrites import (
     low_rank,
     message_passing,
     padding,
+    parts,
     pointwise,
     rotation,
     slopes,
+    tying,
     windows,
 )
 
@@ -30,6 +32,8 @@ _REWRITES = (
     slopes.line_up,
     pointwise.fuse,
     dtypes.narrow_images,
+    parts.join,
+    tying.recognise,
     copies.protect,
     epilogue.attach,
 )

@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nano_accel.graph.nodes import Call, Meta
+from nano_accel.graph.rules import signature
 from nano_accel.graph.rules.miniatures import asked
 from nano_accel.graph.rules.signature import (
     SAME,
@@ -20,6 +22,7 @@ from nano_accel.graph.rules.signature import (
     in_range,
     spelled,
 )
+from nano_accel.ir.strides import contiguous_strides
 
 
 def _meta_of(output: Tensor) -> Meta:
@@ -141,6 +144,7 @@ def _is_index(index: Tensor) -> bool:
 
 
 _FEWEST_GATHERED = 1 << 15
+_FEWEST_WORDS = 1 << 12
 
 
 def _gather(site: Site, input: Tensor, dim: int, index: Tensor) -> Signature | None:
@@ -153,6 +157,28 @@ def _gather(site: Site, input: Tensor, dim: int, index: Tensor) -> Signature | N
     starts = meta.numel >= _FEWEST_GATHERED and 2 <= input.dim() <= 3
     return site.signature(
         call, [input, index], starts=starts, prepare=lambda _, index: in_range(index, count)
+    )
+
+
+def _embedding(
+    site: Site, input: Tensor, weight: Tensor, padding_idx: int | None = None, **others: Any
+) -> Signature | None:
+    """Only of a table that may be a head's weight too."""
+    if any(others.get(name) for name in ("scale_grad_by_freq", "sparse")):
+        return None
+    if others.get("max_norm") is not None or input.dtype not in (torch.int64, torch.int32):
+        return None
+    (count, width), learns = weight.shape, signature.learns(weight)
+    if not (
+        learns and input.numel() and are_floats(weight) and -count <= (padding_idx or 0) < count
+    ):
+        return None
+    shape = torch.Size((*input.shape, width))
+    meta = Meta(shape, contiguous_strides(shape), weight.dtype, learns)
+    call = Call("embedding", "embedding", meta, site.bound(), {"padding": padding_idx}, [0])
+    starts = meta.numel >= _FEWEST_GATHERED and count >= _FEWEST_WORDS
+    return site.signature(
+        call, [input, weight], starts=starts, prepare=lambda index, _: in_range(index, count)
     )
 
 
@@ -204,6 +230,7 @@ _BY_RULE: dict[Rule, list[Any]] = {
     _split: spelled("split chunk unbind", _METHODS),
     _cat: spelled("cat concat", [torch]),
     _gather: spelled("index_select", _METHODS),
+    _embedding: [F.embedding],
     _scatter: spelled("index_add index_add_", _METHODS),
     _scatter_add: spelled("scatter_add scatter_add_", _METHODS),
 }
