@@ -11,7 +11,7 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -21,12 +21,16 @@ from torch.autograd.graph import saved_tensors_hooks
 from nano_accel.autotune.tuner import repeating
 from nano_accel.graph import deferred, promises
 from nano_accel.graph.deferred import pending
+from nano_accel.graph.demand import MOVES
 from nano_accel.graph.engine import Model
+from nano_accel.graph.nodes import Graph, Node
 from nano_accel.graph.recorder import Recorder, Signatures, first_of
 from nano_accel.graph.recording import Recording
 from nano_accel.graph.rules import Signature
 from nano_accel.graph.run import Plan, Run
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, is_unwatched
+from nano_accel.ops.low_rank import LowRank
+from nano_accel.ops.pointwise import Pointwise
 from nano_accel.system import pytree, torch_private
 
 Context = contextlib.AbstractContextManager[Any]
@@ -208,7 +212,9 @@ class Replay:
         self._inputs = {n: each for n, each in recording.inputs.items() if n not in draws}
         self._choices: dict[str, str] = {}
 
-    def run(self, inputs: dict[int, Tensor]) -> tuple[Run, list[_Saved]]:
+    def run(
+        self, inputs: dict[int, Tensor], unread: Collection[Node] = ()
+    ) -> tuple[Run, list[_Saved]]:
         """Gives what is still saved at the end: a kernel that was given up has saved too."""
         made: list[weakref.ref[_Saved]] = []
 
@@ -218,6 +224,7 @@ class Replay:
 
         torch.set_autocast_enabled("cpu", False)  # until the thread's state is restored
         run = Run(self._plan, inputs, self._model, None)
+        run.unread = unread
         with repeating(self._choices), saved_tensors_hooks(pack, _Saved.tensor):
             run.finish()
         return run, [saved for each in made if (saved := each()) is not None]
@@ -233,8 +240,26 @@ class Replay:
             for number in self._draws.keys() - inputs.keys():
                 with _drawing_from(self._draws[number].random):
                     (inputs[number],) = self._draws[number].draw()
-            for each in self.run(inputs)[1]:
+            for each in self.run(inputs, _unread(self._plan.graph))[1]:
                 pack(each.value)
+
+
+def _unread(graph: Graph) -> set[Node]:
+    """The values on which nothing that is saved depends, as a block's last product often is."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if not node.is_saved and all(u in found and _passes_on(u, node) for u in node.users):
+            found.add(node)
+    return found
+
+
+def _passes_on(user: Node, operand: Node) -> bool:
+    """Whether the operand's values reach only the result."""
+    kernel = user.options.get("kernel")
+    if not (type(kernel) in (Pointwise, LowRank) or user.kind in (*MOVES, "pointwise")):
+        return False
+    saves = {*user.call.saves, *getattr(kernel, "saves", ())}  # type: ignore[union-attr]
+    return not any(each is operand and n in saves for n, each in enumerate(user.inputs))
 
 
 @contextlib.contextmanager

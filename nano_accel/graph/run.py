@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -74,6 +74,8 @@ class Run:
 
     With `fills`, it computes every row without autograd, into the gaps of an earlier run.
     """
+
+    unread: Collection[Node] = ()
 
     def __init__(
         self,

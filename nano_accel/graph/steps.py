@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -31,6 +31,8 @@ class Context(Protocol):
     parts: dict[Any, Any]
     values: dict[Node, Tensor]
     rows: Mapping[Node, LiveRows]
+    # The values that nothing will read, in a run that is only for what autograd saves.
+    unread: Collection[Node]
 
     fastest: Fastest
     # Counts an operator for the report.
@@ -127,9 +129,10 @@ def _linear(
         others = {n: context.values[each] for n, each in enumerate(user.inputs) if n != place}
         epilogue = Epilogue(user.options["kernel"], place, others, rows)
     kind = weight.stride(), weight.dtype
+    more = {"epilogue": epilogue, "is_own": is_own, "only_saves": node in context.unread}
     if (rows is None and not layouts.is_bf16(weight)) or min(weight.shape) < 2:
         way = _fastest(context, "matmul", node, lambda: linear.candidates(x, weight, bias), x, kind)
-        output = way and way(x, weight, bias, epilogue=epilogue, is_own=is_own)
+        output = way and way(x, weight, bias, **more)
     else:
         is_whole = x.dim() == 2 or (is_own and x.is_contiguous())
         x = flat = x if is_whole else x.reshape(-1, x.shape[-1])
@@ -148,7 +151,7 @@ def _linear(
         )
         if way is None:
             return node.call.plain(x, matrix, bias).view(node.meta.shape)  # type: ignore[union-attr]
-        output = way(x, weight, bias, epilogue=epilogue, rows=rows, is_own=is_own)
+        output = way(x, weight, bias, rows=rows, **more)
         if not is_own:
             layouts.following(output, flat, x)
         output = output if is_whole else torch_private.unsafe_view(output, node.meta.shape)

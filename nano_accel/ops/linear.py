@@ -195,16 +195,27 @@ def _linear(
     epilogue: Epilogue | None = None,
     rows: LiveRows | None = None,
     is_own: bool = False,
+    only_saves: bool = False,
 ) -> Tensor:
-    """It runs the epilogue if it can do so as it goes. `is_own` if the user can't reach `x`."""
+    """It runs the epilogue if it can do so as it goes. `is_own` if the user can't reach `x`.
+
+    With `only_saves` the result is zeros, and only what autograd saves is of use.
+    """
+    forward = multiply if epilogue is None else _with_epilogue(epilogue, multiply)
+    forward = _zeros if only_saves else forward
     if x.dim() == 2 or (is_own and x.is_contiguous()):
-        return _Linear.apply((multiply, epilogue, rows), dtype, x, weight, bias)
+        return _Linear.apply((forward, multiply, rows), dtype, x, weight, bias)
     sides = zip(x.stride(), x.stride()[1:-1], x.shape[1:], strict=False)
     if not (weight.requires_grad or all(outer == step * size for outer, step, size in sides)):
         x = x.contiguous()  # plain takes `bmm`, whose gradient is contiguous
     # As in plain, what is saved is a copy where the rows can't be viewed as one matrix.
-    output = _linear(multiply, dtype, x.reshape(-1, x.shape[-1]), weight, bias, epilogue, rows)
+    flat = x.reshape(-1, x.shape[-1])
+    output = _Linear.apply((forward, multiply, rows), dtype, flat, weight, bias)
     return torch_private.unsafe_view(output, (*x.shape[:-1], weight.shape[0]))
+
+
+def _zeros(left: Tensor, right: Tensor, bias: Any, dtype: torch.dtype, rows: Any = None) -> Tensor:
+    return left.new_zeros(left.shape[0], right.shape[1], dtype=dtype)
 
 
 def candidates_for_rows(x: Tensor, weight: Tensor, bias: Any, rows: LiveRows | None) -> Candidates:
@@ -240,18 +251,18 @@ def _is_column_major(matrix: Tensor) -> bool:
 
 
 class _Linear(autograd.Function):
-    """`multiply` is given matrices that are contiguous, or the transposes of such."""
+    """Its products, for forward and for backward, get contiguous matrices or their transposes."""
 
     @staticmethod
     def forward(
         ctx: Any,
-        product: tuple[Implementation, Epilogue | None, LiveRows | None],
+        product: tuple[Implementation, Implementation, LiveRows | None],
         dtype: torch.dtype,
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
     ) -> Tensor:
-        multiply, epilogue, live = product
+        forward, multiply, live = product
         # As in plain, each is kept only if the other's gradient needs it.
         _, _, needs_x, needs_weight, _ = ctx.needs_input_grad
         # Plain saves a view of the weight, which keeps its memory if `.data` is replaced.
@@ -261,9 +272,8 @@ class _Linear(autograd.Function):
         transposed = _is_column_major(x), weight.stride() != (inputs, 1)
         ctx.own = multiply, live, shape, (x.dtype, weight.dtype), transposed
         bias = None if bias is None else bias.contiguous()
-        multiply = multiply if epilogue is None else _with_epilogue(epilogue, multiply)
         rows = () if live is None else (live.index,)
-        output = multiply(gemm.rows_of(x), _dense(weight).t(), bias, dtype, *rows)
+        output = forward(gemm.rows_of(x), _dense(weight).t(), bias, dtype, *rows)
         # Detached, because autograd forbids in-place changes to a view made in here.
         return (output if len(shape) == 2 else output.view(*shape[:-1], out)).detach()
 

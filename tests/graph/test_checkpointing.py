@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential, set_checkp
 
 from nano_accel import accelerate
 from nano_accel.graph import checkpointing
+from nano_accel.system import native_library
 from nano_accel.system.patching import collector_paused
 
 both_kinds = pytest.mark.parametrize("reentrant", [False, True])
@@ -163,6 +164,17 @@ def test_a_function_is_computed_twice_and_no_more():
         accelerate(lambda: loss_of(model).backward())()
     counts = {each.key: each.count for each in profile.key_averages()}
     assert counts["_Linear"] == 1 + 2 * 2 * 3 and counts["_LinearBackward"] == 1 + 2 * 3
+
+
+def test_a_last_product_is_not_computed_again_as_in_plain():
+    def train(model):
+        loss, products = loss_of(model), []
+        with native_library.telling(lambda name, _: products.extend([name] * ("gemm" in name))):
+            loss.backward()
+        return len(products)
+
+    # In each block, two again and two for each of its three layers. And the first layer's one.
+    assert accelerate(train)(Stack()) == 2 * (2 + 2 * 3) + 1
 
 
 def twice(model):

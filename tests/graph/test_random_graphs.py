@@ -165,7 +165,7 @@ def three_times(model):
     return {f"{name} in turn {n}": each for n in range(3) for name, each in turn(model).items()}
 
 
-@pytest.mark.parametrize("part", range(2))
+@pytest.mark.parametrize("part", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_so_does_one_whose_steps_run_by_a_plan(part, monkeypatch):
     monkeypatch.setattr(loop, "_FIRST_WAIT", 0)
     fast, planned, failures = accelerate(three_times, disable="allocator"), 0, []

@@ -138,7 +138,7 @@ def test_the_runner_trains_and_resumes_with_processes_asked_for(run):
     """)
 
 
-@pytest.mark.parametrize("form", ["decorator", "command"])
+@pytest.mark.parametrize("form", ["decorator", pytest.param("command", marks=pytest.mark.slow)])
 def test_a_loaders_workers_that_are_spawned_give_plains_batches(run, form):
     body = """
         options = {"num_workers": 1, "multiprocessing_context": "spawn"}

@@ -58,6 +58,7 @@ def test_one_host(hosts, tmp_path, monkeypatch):
     check(hosts[:1], tmp_path, "shared memory", checks)
 
 
+@pytest.mark.slow
 def test_a_host_that_loses_power_ends_the_other_and_the_runner_resumes(hosts, tmp_path):
     agents = torchrun(hosts, 2, tmp_path, "runner_script.py", tmp_path / "stalled")
     launching.wait_for(tmp_path / "stalled", agents)
