@@ -85,5 +85,7 @@ install-peers: .venv-peers/.installed
 install-library: .venv-library/.installed
 	.venv-library/bin/python -m benchmarks.jobs.library.pretrained
 
+# Its own tests run apart: once imported, it changes what PyTorch's matmul saves and gives.
 test-ipex: install-ipex
-	.venv-ipex/bin/python -m $(PYTEST)
+	.venv-ipex/bin/python -m $(PYTEST) --ignore tests/backends/test_ipex.py
+	.venv-ipex/bin/python -m $(PYTEST) tests/backends/test_ipex.py
