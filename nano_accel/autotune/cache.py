@@ -16,8 +16,9 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from pathlib import Path
+from typing import Any
 
 import filelock
 import platformdirs
@@ -100,12 +101,22 @@ def adopt(stored: Mapping[str, str]) -> None:
                 with contextlib.suppress(OSError):
                     _file(each, key).unlink()
             _store(place, key, choice, can_lock and key in provisional)
-    for each in [*listeners.values()]:
+    for each in [*_listeners.values()]:
         each.clear()
 
 
 # The choices that running calls keep at hand, which `adopt` outdates.
-listeners: dict[int, dict[str, str]] = {}
+_listeners: dict[object, MutableMapping[Any, Any]] = {}
+
+
+@contextlib.contextmanager
+def kept_current(table: MutableMapping[Any, Any]) -> Iterator[None]:
+    """Inside, it is emptied whenever other choices are put in force."""
+    _listeners[key := object()] = table
+    try:
+        yield
+    finally:
+        _listeners.pop(key, None)
 
 
 def _find(place: Path | None, key: str, can_lock: bool) -> str | None:

@@ -77,13 +77,11 @@ class Tuner:
     @contextlib.contextmanager
     def measuring(self) -> Iterator[None]:
         self._measures += 1
-        cache.listeners[id(self)] = self._chosen
         try:
-            yield
+            with cache.kept_current(self._chosen):
+                yield
         finally:
             self._measures -= 1
-            if not self._measures:
-                cache.listeners.pop(id(self), None)
 
     def knows(self, key: str, candidates: Sequence[str]) -> bool:
         """Whether `choose` would measure nothing."""

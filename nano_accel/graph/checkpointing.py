@@ -7,33 +7,25 @@ either one plan, which is run again, or is left to PyTorch's operators from its 
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from nano_accel.autotune.tuner import repeating
 from nano_accel.graph import deferred, promises
 from nano_accel.graph.deferred import pending
-from nano_accel.graph.demand import MOVES
 from nano_accel.graph.engine import Model
-from nano_accel.graph.nodes import Graph, Node
 from nano_accel.graph.recorder import Recorder, Signatures, first_of
 from nano_accel.graph.recording import Recording
+from nano_accel.graph.rerun import Draw, Rerun, drawing_from
 from nano_accel.graph.rules import Signature
-from nano_accel.graph.run import Plan, Run
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, is_unwatched
-from nano_accel.ops.low_rank import LowRank
-from nano_accel.ops.pointwise import Pointwise
 from nano_accel.system import pytree, torch_private
-
-Context = contextlib.AbstractContextManager[Any]
 
 
 class ReentrantRecorder(Recorder):
@@ -63,24 +55,6 @@ class _Logged(NamedTuple):
     random: Tensor | None
 
 
-class _Draw(NamedTuple):
-    """Gives a dropout's mask again, which is not kept."""
-
-    random: Tensor | None
-    draw: Callable[[], Any]
-
-
-class _Saved:
-    """What autograd has in place of a tensor that a plan saves."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.value: Any = tensor.detach()
-        self.unpack: Callable[[Any], Tensor] = _same
-
-    def tensor(self) -> Tensor:
-        return self.unpack(self.value)
-
-
 @dataclasses.dataclass
 class _Hook:
     """Before one of PyTorch's operators saves a tensor, the deferred ones must save theirs."""
@@ -107,8 +81,8 @@ class Region(Recorder):
         self._functions = self.last_saving = 0
         # The count at which the function is stopped, as PyTorch stops its second run.
         self.stop: int | None = None
-        self._draws: dict[int, _Draw] = {}
-        self.replay: Replay | None = None
+        self._draws: dict[int, Draw] = {}
+        self.rerun: Rerun | None = None
 
     def function(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
         self._functions += function in self._signatures.rules
@@ -123,7 +97,7 @@ class Region(Recorder):
         super().settle()
 
     def finish(self) -> None:
-        """Ends a first run. If it has been recorded whole, that leaves a `replay`."""
+        """Ends a first run. If it has been recorded whole, that leaves a `rerun`."""
         if self.recording is not None and self.recording.is_open:
             self.recording.resolve(is_last=True)
 
@@ -165,7 +139,7 @@ class Region(Recorder):
             self.last_saving = self._functions
         mask = results[0] - 1
         if first.prepare and mask >= start and not recording.entries[mask].is_held:
-            self._draws[mask] = _Draw(random, functools.partial(first.prepare, None))
+            self._draws[mask] = Draw(random, functools.partial(first.prepare, None))
         recording.is_full |= recording.has_exposed_inputs
         return output
 
@@ -177,7 +151,7 @@ class Region(Recorder):
         for signature, given, results, random in self._log:
             assert signature.original is not None
             tensors = [values[each] if isinstance(each, int) else each for each in given]
-            with saved_tensors_hooks(*self._hooks), _drawing_from(random):
+            with saved_tensors_hooks(*self._hooks), drawing_from(random):
                 found = pytree.tensors(signature.original(*tensors))
             for number, each in zip(results, found, strict=True):
                 is_operand = not signature.in_place and any(each is x for x in tensors)
@@ -192,83 +166,10 @@ class Region(Recorder):
     def _by_plan(self, recording: Recording) -> None:
         visible, self._log = recording.visible(), []
         plan = self._model.plan(recording.entries, visible)
-        replay = Replay(self._model, plan, recording, self._draws)
-        run, saved = replay.run(recording.inputs)
+        rerun = Rerun(self._model, plan, recording, self._draws)
+        run, saved = rerun.run(recording.inputs)
         for each in saved:
             each.value, each.unpack = self._hooks[0](each.value), self._hooks[1]
         for node in plan.visible:
             deferred.fill(visible[node.number], run.outputs.pop(node))
-        self.replay = replay
-
-
-class Replay:
-    """Runs a plan as often as is needed, and saves the same tensors each time."""
-
-    def __init__(
-        self, model: Model, plan: Plan, recording: Recording, draws: dict[int, _Draw]
-    ) -> None:
-        self._model, self._plan, self._draws = model, plan, draws
-        self._entries, self._state = recording.entries, recording.state
-        self._inputs = {n: each for n, each in recording.inputs.items() if n not in draws}
-        self._choices: dict[str, str] = {}
-
-    def run(
-        self, inputs: dict[int, Tensor], unread: Collection[Node] = ()
-    ) -> tuple[Run, list[_Saved]]:
-        """Gives what is still saved at the end: a kernel that was given up has saved too."""
-        made: list[weakref.ref[_Saved]] = []
-
-        def pack(tensor: Tensor) -> _Saved:
-            made.append(weakref.ref(saved := _Saved(tensor)))
-            return saved
-
-        torch.set_autocast_enabled("cpu", False)  # until the thread's state is restored
-        run = Run(self._plan, inputs, self._model, None)
-        run.unread = unread
-        with repeating(self._choices), saved_tensors_hooks(pack, _Saved.tensor):
-            run.finish()
-        return run, [saved for each in made if (saved := each()) is not None]
-
-    def save_again(self, entries: list[Any], inputs: dict[int, Tensor]) -> None:
-        """Is given what the function's second run has recorded, up to its stop.
-
-        Those inputs are taken if it did the same, since plain would see what has changed meanwhile.
-        """
-        is_same, pack = entries == self._entries[: len(entries)], torch_private.packing_hook()
-        inputs = self._inputs | (inputs if is_same else {})
-        with self._state.restored():
-            for number in self._draws.keys() - inputs.keys():
-                with _drawing_from(self._draws[number].random):
-                    (inputs[number],) = self._draws[number].draw()
-            for each in self.run(inputs, _unread(self._plan.graph))[1]:
-                pack(each.value)
-
-
-def _unread(graph: Graph) -> set[Node]:
-    """The values on which nothing that is saved depends, as a block's last product often is."""
-    found: set[Node] = set()
-    for node in reversed(graph.nodes):
-        if not node.is_saved and all(u in found and _passes_on(u, node) for u in node.users):
-            found.add(node)
-    return found
-
-
-def _passes_on(user: Node, operand: Node) -> bool:
-    """Whether the operand's values reach only the result."""
-    kernel = user.options.get("kernel")
-    if not (type(kernel) in (Pointwise, LowRank) or user.kind in (*MOVES, "pointwise")):
-        return False
-    saves = {*user.call.saves, *getattr(kernel, "saves", ())}  # type: ignore[union-attr]
-    return not any(each is operand and n in saves for n, each in enumerate(user.inputs))
-
-
-@contextlib.contextmanager
-def _drawing_from(state: Tensor | None) -> Iterator[None]:
-    with torch.random.fork_rng([], enabled=state is not None):
-        if state is not None:
-            torch.set_rng_state(state)
-        yield
-
-
-def _same(value: Any) -> Any:
-    return value
+        self.rerun = rerun

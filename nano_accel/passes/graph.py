@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nano_accel.autotune import magnitude
+from nano_accel.autotune import cache, magnitude
 from nano_accel.engine.job import Job, record_failure
 from nano_accel.graph import barriers, deferred
 from nano_accel.graph.engine import Engine
@@ -78,6 +78,7 @@ class _Host:
         )
         # By a graph's call and the kind of its operands: the fastest, and whether there was any.
         self._ways: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+        patched.enter_context(cache.kept_current(self._ways))
         self.reason = "no model call was large enough"
 
     def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nano_accel.graph.checkpointing import ReentrantRecorder, Region, Replay
+from nano_accel.graph.checkpointing import ReentrantRecorder, Region
 from nano_accel.graph.engine import Model
 from nano_accel.graph.recorder import Recorder, Signatures
+from nano_accel.graph.rerun import Rerun
 from nano_accel.hooks import Hooks, patches, seats
 from nano_accel.hooks.calls import can_replace, is_unwatched
 from nano_accel.passes.retry import LoopMode
@@ -43,13 +44,13 @@ class Recomputation:
         with self._recording(region), plain:
             yield
             region.finish()
-        if region.replay is not None:
+        if region.rerun is not None:
             stop = region.last_saving if frame.early_stop else None
             frame.recompute_fn = functools.partial(
-                self._second_run, frame.recompute_fn, stop, region.replay
+                self._second_run, frame.recompute_fn, stop, region.rerun
             )
 
-    def _second_run(self, function: Any, stop: int | None, replay: Replay, *args: Any) -> None:
+    def _second_run(self, function: Any, stop: int | None, rerun: Rerun, *args: Any) -> None:
         """The user's Python runs again, as in plain. What it defers is seldom computed."""
         keeping = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
         region = Region(self._model, self._signatures, keeping)
@@ -61,7 +62,7 @@ class Recomputation:
                 _seen_by(region, function, *args)
             second = region.abandon()
         with contextlib.nullcontext() if self._is_running() else seats.taken(self._hooks):
-            replay.save_again(*second)
+            rerun.save_again(*second)
 
     def reentrant(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any) -> Any:

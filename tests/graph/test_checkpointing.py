@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential, set_checkpoint_early_stop
 
 from nano_accel import accelerate
-from nano_accel.graph import checkpointing
+from nano_accel.graph.rerun import Rerun
 from nano_accel.system import native_library
 from nano_accel.system.patching import collector_paused
 
@@ -274,17 +274,17 @@ def test_only_each_functions_input_is_kept_until_backward(monkeypatch):
         with collector_paused():
             before, x = tensor_bytes(), torch.randn(300, 6, 16)
             loss = model(x).sum()
-            between, alive = tensor_bytes() - before, [each() for each in replays]
+            between, alive = tensor_bytes() - before, [each() for each in reruns]
             assert len(alive) == 2 and all(alive)
             del alive
             loss.backward()
-            return between / x.nbytes, [each() for each in replays]
+            return between / x.nbytes, [each() for each in reruns]
 
-    def noting(replay, *args):
-        replays.append(weakref.ref(replay))
-        make(replay, *args)
+    def noting(rerun, *args):
+        reruns.append(weakref.ref(rerun))
+        make(rerun, *args)
 
-    replays, make = [], checkpointing.Replay.__init__
-    monkeypatch.setattr(checkpointing.Replay, "__init__", functools.partialmethod(noting))
+    reruns, make = [], Rerun.__init__
+    monkeypatch.setattr(Rerun, "__init__", functools.partialmethod(noting))
     inputs, alive = accelerate(train)(Stack())
     assert inputs < 5.2 and alive == [None, None]  # and the output, before and after its tanh

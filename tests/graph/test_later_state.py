@@ -1,13 +1,19 @@
 """Work that is done later is done in the state that the user's call had."""
 
 import contextlib
+import gc
 
+import forcing
 import pytest
 import torch
 import torch.nn.functional as F
 from models import Language, Through, gradients, learn, padded
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from nano_accel import accelerate
+from nano_accel.autotune import Tuner, cache
+from nano_accel.system.patching import patched
 
 SHARED = {"num_processes": 2, "disable": ["tuning"]}
 FLAGS = pytest.mark.parametrize(
@@ -102,3 +108,36 @@ def test_a_default_dtype_that_changes_in_mid_call_is_that_of_each_line(as_plain)
             torch.set_default_dtype(torch.float32)
 
     as_plain(learn, Through(function))
+
+
+def test_choices_that_a_checkpoint_puts_in_force_hold_for_layers_that_have_run():
+    def choose(tuner, key, candidates, measure):
+        return favourite[0] if favourite[0] in candidates else candidates[0]
+
+    def train(model):
+        kernels = []
+        for favourite[0] in ("GEMM", "PyTorch"):
+            cache.adopt(cache.choices())
+            with forcing.native_calls() as seen:
+                model(torch.randn(4, 8))
+            kernels.append(any("gemm" in name for name in seen))
+        return kernels
+
+    favourite = [None]
+    with patched(Tuner, "choose", choose):
+        assert accelerate(train)(Through(torch.sigmoid)) == [True, False]
+
+
+def test_the_collectors_thresholds_stay_the_users():
+    def own_setting(x):
+        seen.append(gc.get_threshold())
+        if len(seen) > 1:
+            gc.set_threshold(900)
+        return x
+
+    before, seen, model = gc.get_threshold(), [], Through(own_setting)
+    try:
+        after = accelerate(lambda: [(learn(model), gc.get_threshold())[1] for _ in range(2)])()
+    finally:
+        gc.set_threshold(*before)
+    assert seen[0] > before and after == [before, (900, *before[1:])]
