@@ -12,7 +12,7 @@ from torch import Tensor
 from nano_accel.ops import arithmetic, layouts
 from nano_accel.ops.candidates import Implementation
 from nano_accel.ops.epilogue import Epilogue
-from nano_accel.system import native_library, torch_private
+from nano_accel.system import native_library
 
 # Below this, PyTorch's sum is as fast as our bias gradient.
 _FEWEST_VALUES = 1 << 17
@@ -35,8 +35,7 @@ def multiply(
     `left`, in rising order, the others become zeros.
     """
     (count, depth), width = left.shape, right.shape[1]
-    out = torch_private.empty_strided((count, width), (width, 1), dtype)
-    bias = layouts.as_floats(bias)
+    out, bias = left.new_empty(count, width, dtype=dtype), layouts.as_floats(bias)
     given = matrix(left, rows), matrix(right), bias, out, dtype is torch.bfloat16, count
     native_library.call("gemm", *given, (count if rows is None else rows.numel(), depth, width))
     return out
@@ -124,7 +123,7 @@ def nonzero_rows(grad: Tensor, x: Tensor | None, among: Tensor | None = None) ->
     Those that `among` leaves out are known not to.
     """
     count, width = grad.shape
-    index = torch_private.empty_strided((count,), (1,), torch.int64)
+    index = torch.empty(count, dtype=torch.int64, device="cpu")
     of_x = (None, 0, 0, False, None, None) if x is None else matrix(x)
     shape = count if among is None else among.numel(), 0 if x is None else x.shape[1], width
     found = native_library.call("nonzero_rows", matrix(grad, among), of_x, shape, index)

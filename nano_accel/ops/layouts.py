@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nano_accel.ir.strides import contiguous_strides, dense_strides
+from nano_accel.ir.strides import dense_strides
 from nano_accel.system import autograd, torch_private
 
 DTYPES = (torch.float32, torch.bfloat16)
@@ -21,10 +21,7 @@ CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def floats(*shape: int) -> Tensor:
-    return torch_private.empty_strided(shape, _row_major(shape), torch.float32)
-
-
-_row_major = functools.lru_cache(maxsize=4096)(contiguous_strides)
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
 
 
 def as_floats(tensor: Tensor | None) -> Tensor | None:
@@ -56,7 +53,8 @@ def as_image(tensor: Tensor) -> Tensor:
 
 
 def new_image(like: Tensor, *shape: int) -> Tensor:
-    return torch_private.empty_strided(shape, nhwc_strides(shape), like.dtype)
+    layout = CHANNELS_LAST[len(shape)]
+    return torch.empty(shape, dtype=like.dtype, device="cpu", memory_format=layout)
 
 
 def can_take(gradient: Tensor) -> bool:

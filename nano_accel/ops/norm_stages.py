@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nano_accel.ir.strides import Sizes
 from nano_accel.ops import layouts
-from nano_accel.system import native_library, torch_private
+from nano_accel.system import native_library
 
 # As `Activation` in csrc/api/norm.h numbers them.
 ACTIVATIONS = None, "relu", "open_clamp", "silu", "hardswish", "leaky"
@@ -49,7 +49,7 @@ class Stages:
         self._sizes = self.images, self.pixels, self.channels
         self._group_size = self.channels // (groups or self.channels)
         self.order = 0, *range(2, len(shape)), 1
-        self._shape, self._strides = tuple(shape), layouts.nhwc_strides(shape)
+        self._shape, self._strides = shape, layouts.nhwc_strides(shape)
 
     def statistics(self, x: Tensor, running: Sequence[Any] = (None, None, 0.0)) -> Tensor:
         """Each image's means and variances. It updates the running ones, by their momentum."""
@@ -102,7 +102,7 @@ class Stages:
         return found
 
     def _new(self, dtype: torch.dtype) -> Tensor:
-        return torch_private.empty_strided(self._shape, self._strides, dtype)
+        return torch.empty_strided(self._shape, self._strides, dtype=dtype, device="cpu")
 
     def _layer(self, layer: Layer) -> tuple[Any, ...]:
         x, coefficients, residual, activation, slopes = layer

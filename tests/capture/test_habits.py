@@ -565,3 +565,14 @@ def test_a_function_costs_few_calls_of_ours_and_backward_a_fixed_number():
 
     few, many = costs(10), costs(110)
     assert 0 < many[0] - few[0] <= 5 * 100 and many[1] == few[1]
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_a_recurrent_model_keeps_its_plan(layer):
+    @accelerate
+    def steps(model):
+        for _ in range(STEPS):
+            model(torch.randn(5, 4, 16))[0].square().mean().backward()
+
+    steps(layer(16, 16))
+    assert steps.report.uses["plans"] == STEPS
