@@ -208,3 +208,20 @@ def test_an_input_and_the_weights_keep_their_addresses(as_plain, name):
     shape, make = LAYERS[name]
     model = nn.Sequential(Scale(shape[-1]), *make())
     as_plain(function, model, torch.randn(shape) + 1)
+
+
+@pytest.mark.parametrize("disable", [(), "graph"])
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_products_result_is_a_view_where_plains_is(as_plain, bias, disable):
+    class Copying(nn.Linear):
+        def forward(self, x):
+            return (y := super().forward(x.tanh())), y.clone()
+
+    def function(model):
+        result, copy = model(torch.randn(2, 3, 8))
+        result.detach().mul_(0.5)
+        result.retain_grad()
+        copy.sum().backward()
+        return result.grad is None, model.weight.grad
+
+    assert as_plain(function, Copying(8, 8, bias), disable=disable).operators["matmul"] == 1
