@@ -7,6 +7,7 @@ either one plan, which is run again, or is left to PyTorch's operators from its 
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import weakref
@@ -20,12 +21,17 @@ from torch.autograd.graph import saved_tensors_hooks
 from nano_accel.graph import deferred, promises
 from nano_accel.graph.deferred import pending
 from nano_accel.graph.engine import Model
+from nano_accel.graph.nodes import Meta
 from nano_accel.graph.recorder import Recorder, Signatures, first_of
 from nano_accel.graph.recording import Recording
 from nano_accel.graph.rerun import Draw, Rerun, drawing_from
 from nano_accel.graph.rules import Signature
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, is_unwatched
 from nano_accel.system import pytree, torch_private
+
+# Names a call in both runs of a function, though one may make further calls, as for a log: the
+# torch function, its tensors' kinds, and how many such calls there have been.
+Step = tuple[Any, ...]
 
 
 class ReentrantRecorder(Recorder):
@@ -56,6 +62,17 @@ class _Logged(NamedTuple):
 
 
 @dataclasses.dataclass
+class Script:
+    """The calls of a first run that its second has to look out for."""
+
+    # Where each of the plan's inputs is first read: its place among the tensors, and its number.
+    inputs: dict[Step, list[tuple[int, int, Meta]]] = dataclasses.field(default_factory=dict)
+    masks: dict[Step, int] = dataclasses.field(default_factory=dict)
+    # PyTorch stops a second run after this one.
+    last_saving: Step | None = None
+
+
+@dataclasses.dataclass
 class _Hook:
     """Before one of PyTorch's operators saves a tensor, the deferred ones must save theirs."""
 
@@ -77,44 +94,39 @@ class Region(Recorder):
         hooks.pack_hook = self._own_hook = _Hook(weakref.ref(self), hooks.pack_hook)
         self._log: list[_Logged] = []
         self._has_given_up = False
-        # Counts of the functions that have a rule: so far, and up to the last that plain saves in.
-        self._functions = self.last_saving = 0
-        # The count at which the function is stopped, as PyTorch stops its second run.
-        self.stop: int | None = None
-        self._draws: dict[int, Draw] = {}
-        self.rerun: Rerun | None = None
+        self._counts: collections.Counter[Step] = collections.Counter()
+        self._step: Step = ()
 
     def function(self, proceed: Proceed, function: Any, args: Args, kwargs: Kwargs) -> Any:
-        self._functions += function in self._signatures.rules
+        if function not in self._signatures.rules:
+            return super().function(proceed, function, args, kwargs)
+        with torch_private.unobserved():
+            tensors = pytree.operands(args, kwargs)
+            kind = function, *[(each.numel(), each.requires_grad) for each in tensors]
+        self._counts[kind] += 1
+        self._step = step = kind, self._counts[kind]
+        self._before(step, tensors)
         output = super().function(proceed, function, args, kwargs)
-        if self._functions == self.stop:
-            self.stop = None
-            raise torch_private.StopRecomputation
+        self._after(step)
         return output
 
     def settle(self) -> None:
         self._has_given_up = True
         super().settle()
 
-    def finish(self) -> None:
-        """Ends a first run. If it has been recorded whole, that leaves a `rerun`."""
-        if self.recording is not None and self.recording.is_open:
-            self.recording.resolve(is_last=True)
-
-    def abandon(self) -> tuple[list[Any], dict[int, Tensor]]:
-        """Ends a second run. Gives its recording, which is dropped unless Python holds a value."""
-        if (recording := self.recording) is None or not recording.is_open:
-            return [], {}
-        recording.is_open = bool(recording.visible())
-        return recording.entries, recording.inputs
-
     def compute(self, recording: Recording, is_last: bool) -> None:
-        if is_last:
-            self._model.timed(self._by_plan, recording)
-        else:
-            self._has_given_up = True
-            self._model.was_cut()
-            self._as_plain(recording)
+        self._has_given_up = True
+        self._model.was_cut()
+        self._as_plain(recording)
+
+    def _before(self, step: Step, tensors: list[Tensor]) -> None:
+        pass
+
+    def _after(self, step: Step) -> None:
+        pass
+
+    def _recorded(self, recording: Recording, call: _Logged, mask: int | None) -> None:
+        raise NotImplementedError
 
     def _may_defer(self) -> bool:
         is_own = torch_private.packing_hook() is self._own_hook and torch.is_grad_enabled()
@@ -135,11 +147,9 @@ class Region(Recorder):
         end = len(recording.entries)
         results = range(end - (len(output) if type(output) is tuple else 1), end)
         self._log.append(_Logged(first, given, results, random))
-        if first.call.output.requires_grad and (first.call.saves or first.prepare):
-            self.last_saving = self._functions
         mask = results[0] - 1
-        if first.prepare and mask >= start and not recording.entries[mask].is_held:
-            self._draws[mask] = Draw(random, functools.partial(first.prepare, None))
+        draws = first.prepare and mask >= start and not recording.entries[mask].is_held
+        self._recorded(recording, self._log[-1], mask if draws else None)
         recording.is_full |= recording.has_exposed_inputs
         return output
 
@@ -163,6 +173,40 @@ class Region(Recorder):
             deferred.fill(placeholder, outputs.get(number, values[number]))
         self._log = []
 
+
+class FirstRun(Region):
+    """If it has been recorded whole, `finish` leaves a `rerun`."""
+
+    def __init__(self, model: Model, signatures: Signatures, hooks: saved_tensors_hooks) -> None:
+        super().__init__(model, signatures, hooks)
+        self.script = Script()
+        self._draws: dict[int, Draw] = {}
+        self._read: set[int] = set()
+        self.rerun: Rerun | None = None
+
+    def finish(self) -> None:
+        if self.recording is not None and self.recording.is_open:
+            self.recording.resolve(is_last=True)
+
+    def compute(self, recording: Recording, is_last: bool) -> None:
+        if is_last:
+            self._model.timed(self._by_plan, recording)
+        else:
+            super().compute(recording, is_last)
+
+    def _recorded(self, recording: Recording, call: _Logged, mask: int | None) -> None:
+        signature, numbers = call.signature, recording.entries[call.results[0]][1:]
+        if signature.call.output.requires_grad and (signature.call.saves or signature.prepare):
+            self.script.last_saving = self._step
+        for place, number in zip(signature.places, numbers, strict=False):
+            if number in recording.inputs and number not in self._read:
+                self._read.add(number)
+                read = place, number, recording.entries[number].meta
+                self.script.inputs.setdefault(self._step, []).append(read)
+        if mask is not None and signature.prepare:
+            self.script.masks[self._step] = mask
+            self._draws[mask] = Draw(call.random, functools.partial(signature.prepare, None))
+
     def _by_plan(self, recording: Recording) -> None:
         visible, self._log = recording.visible(), []
         plan = self._model.plan(recording.entries, visible)
@@ -173,3 +217,36 @@ class Region(Recorder):
         for node in plan.visible:
             deferred.fill(visible[node.number], run.outputs.pop(node))
         self.rerun = rerun
+
+
+class SecondRun(Region):
+    """Gathers the plan's inputs anew, recorded or not, since plain sees what has changed."""
+
+    def __init__(
+        self, model: Model, signatures: Signatures, hooks: saved_tensors_hooks, script: Script
+    ) -> None:
+        super().__init__(model, signatures, hooks)
+        self._script = script
+        self.inputs: dict[int, Tensor] = {}
+        # The generator's state before each mask.
+        self.states: dict[int, Tensor] = {}
+
+    def abandon(self) -> None:
+        """The recording is dropped, unless Python holds one of its values."""
+        if self.recording is not None and self.recording.is_open:
+            self.recording.is_open = bool(self.recording.visible())
+
+    def _before(self, step: Step, tensors: list[Tensor]) -> None:
+        for place, number, meta in self._script.inputs.get(step, ()):
+            if not pending(tensors[place]) and Meta.of(tensors[place]) == meta:
+                self.inputs[number] = tensors[place]
+        if step in self._script.masks:
+            self.states[self._script.masks[step]] = torch.get_rng_state()
+
+    def _after(self, step: Step) -> None:
+        if step == self._script.last_saving:
+            raise torch_private.StopRecomputation
+
+    def _recorded(self, recording: Recording, call: _Logged, mask: int | None) -> None:
+        if mask is not None and self._step in self._script.masks:
+            self.inputs[self._script.masks[self._step]] = recording.inputs[mask]

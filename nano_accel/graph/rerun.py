@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
@@ -47,7 +48,7 @@ class Rerun:
         self, model: Model, plan: Plan, recording: Recording, draws: dict[int, Draw]
     ) -> None:
         self._model, self._plan, self._draws = model, plan, draws
-        self._entries, self._state = recording.entries, recording.state
+        self._state = recording.state
         self._inputs = {n: each for n, each in recording.inputs.items() if n not in draws}
         self._choices: dict[str, str] = {}
 
@@ -68,21 +69,18 @@ class Rerun:
             run.finish()
         return run, [saved for each in made if (saved := each()) is not None]
 
-    def save_again(self, entries: list[Any], inputs: dict[int, Tensor]) -> None:
-        """Is given what the function's second run has recorded, up to its stop.
-
-        Those inputs are taken if it did the same, since plain would see what has changed meanwhile.
-        """
-        is_same, pack = entries == self._entries[: len(entries)], torch_private.packing_hook()
-        inputs = self._inputs | (inputs if is_same else {})
+    def save_again(self, inputs: dict[int, Tensor], states: dict[int, Tensor]) -> None:
+        """Is given what a `SecondRun` has gathered. The first run's values stand for the rest."""
+        inputs, pack = self._inputs | inputs, torch_private.packing_hook()
         with self._state.restored():
             for number in self._draws.keys() - inputs.keys():
-                with drawing_from(self._draws[number].random):
+                with drawing_from(states.get(number, self._draws[number].random)):
                     (inputs[number],) = self._draws[number].draw()
             for each in self.run(inputs, _unread(self._plan.graph))[1]:
                 pack(each.value)
 
 
+@functools.lru_cache(maxsize=16)
 def _unread(graph: Graph) -> set[Node]:
     """The values on which nothing that is saved depends, as a block's last product often is."""
     found: set[Node] = set()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nano_accel.graph.checkpointing import ReentrantRecorder, Region
+from nano_accel.graph.checkpointing import FirstRun, ReentrantRecorder, Script, SecondRun
 from nano_accel.graph.engine import Model
 from nano_accel.graph.recorder import Recorder, Signatures
 from nano_accel.graph.rerun import Rerun
@@ -40,29 +40,29 @@ class Recomputation:
     @contextlib.contextmanager
     def first_run(self, frame: Any, plain: Any) -> Iterator[None]:
         """Stands for `plain`, the hooks under which PyTorch runs a function for its `frame`."""
-        region = Region(self._model, self._signatures, plain)
+        region = FirstRun(self._model, self._signatures, plain)
         with self._recording(region), plain:
             yield
             region.finish()
         if region.rerun is not None:
-            stop = region.last_saving if frame.early_stop else None
+            if not frame.early_stop:
+                region.script.last_saving = None
             frame.recompute_fn = functools.partial(
-                self._second_run, frame.recompute_fn, stop, region.rerun
+                self._second_run, frame.recompute_fn, region.script, region.rerun
             )
 
-    def _second_run(self, function: Any, stop: int | None, rerun: Rerun, *args: Any) -> None:
+    def _second_run(self, function: Any, script: Script, rerun: Rerun, *args: Any) -> None:
         """The user's Python runs again, as in plain. What it defers is seldom computed."""
         keeping = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
-        region = Region(self._model, self._signatures, keeping)
-        region.stop = stop
+        region = SecondRun(self._model, self._signatures, keeping, script)
         if not self._is_running():
             region.settle()  # the barriers have gone
         with self._recording(region):
             with keeping, contextlib.suppress(torch_private.StopRecomputation):
                 _seen_by(region, function, *args)
-            second = region.abandon()
+            region.abandon()
         with contextlib.nullcontext() if self._is_running() else seats.taken(self._hooks):
-            rerun.save_again(*second)
+            rerun.save_again(region.inputs, region.states)
 
     def reentrant(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any) -> Any:

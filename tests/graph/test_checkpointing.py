@@ -144,6 +144,29 @@ def test_both_runs_do_what_plains_do(as_plain, between, reentrant):
     assert not as_plain(learn, Stack(BETWEEN[between], use_reentrant=reentrant)).failed
 
 
+CHANGING = ["nothing", "a weight that changes in each run", "a tensor that changes in each run"]
+
+
+@pytest.mark.parametrize("preserves", [True, False])
+@pytest.mark.parametrize("between", CHANGING)
+def test_a_second_run_that_is_cut_sees_what_has_changed(as_plain, between, preserves):
+    def read_and_change(block, x):
+        return BETWEEN[between](block, reading_in(0)(block, x))
+
+    as_plain(learn, Stack(read_and_change, preserve_rng_state=preserves))
+
+
+@pytest.mark.parametrize("preserves", [True, False])
+@pytest.mark.parametrize("between", CHANGING)
+def test_one_after_the_call_sees_it_too(between, preserves):
+    results = []
+    for function in (loss_of, accelerate(loss_of)):
+        torch.manual_seed(0)
+        function(model := Stack(BETWEEN[between], preserve_rng_state=preserves)).backward()
+        results.append((left_by(model), torch.rand(1)))
+    assert_close(*results, atol=2e-5, rtol=2e-4)
+
+
 @both_kinds
 @pytest.mark.parametrize("flags", [{}, {"precision": "bf16"}, {"precision": "auto"}], ids=str)
 def test_our_kernels_run_forward_again_and_backward(reentrant, flags):

@@ -137,7 +137,8 @@ def test_the_collectors_thresholds_stay_the_users():
 
     before, seen, model = gc.get_threshold(), [], Through(own_setting)
     try:
+        gc.set_threshold(700, 10, 10)
         after = accelerate(lambda: [(learn(model), gc.get_threshold())[1] for _ in range(2)])()
     finally:
         gc.set_threshold(*before)
-    assert seen[0] > before and after == [before, (900, *before[1:])]
+    assert seen[0][0] > 700 and after == [(700, 10, 10), (900, 10, 10)]
