@@ -40,6 +40,15 @@ class Meta(NamedTuple):
         return str([*self.shape]) + f" {str(self.dtype)[6:]}" * (self.dtype is not torch.float32)
 
 
+class ViewMeta(Meta):
+    """Of a result that plain gives as a view of a tensor that nobody else has.
+
+    That shows in `_base`, and after a write to it autograd gives a view a new history.
+    """
+
+    __slots__ = ()
+
+
 @dataclasses.dataclass(eq=False)
 class Call:
     """An operator with all its arguments but the tensors. Equal calls in a recording are one."""
@@ -132,13 +141,8 @@ class Graph:
 
     def tidy(self) -> None:
         """After a rewrite: drops what nothing needs, lists new nodes, and finds the users."""
-        waiting = [n for n in self.nodes if n.is_visible or (n.call and n.call.writes)]
-        needed = {*waiting}
-        for node in waiting:
-            for each in node.inputs:
-                if each not in needed:
-                    needed.add(each)
-                    waiting.append(each)
+        roots = [n for n in self.nodes if n.is_visible or (n.call and n.call.writes)]
+        needed = {*postorder(roots, _inputs_of)}
         self.nodes = postorder(filter(needed.__contains__, self.nodes), _inputs_of)
         for node in self.nodes:
             node.users = []

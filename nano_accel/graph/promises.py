@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nano_accel.graph.nodes import Meta, Node
+from nano_accel.graph.nodes import Meta, Node, ViewMeta
 from nano_accel.ops import layouts
 from nano_accel.system import autograd, copy_on_write, torch_private
 
@@ -14,7 +14,7 @@ from nano_accel.system import autograd, copy_on_write, torch_private
 def as_promised(node: Node, value: Tensor, operands: list[Tensor]) -> Tensor:
     address = torch_private.storage_address(value)
     is_own = all(torch_private.storage_address(each) != address for each in operands)
-    is_a_view, base = node.options.get("gives_a_view"), torch_private.base_of(value)
+    is_a_view, base = type(node.meta) is ViewMeta, torch_private.base_of(value)
     if not (is_own and value.stride() == node.meta.strides and (is_a_view or base is None)):
         value, base = Promised.apply(value, node.meta, node.is_saved), None
     return value.view_as(value) if is_a_view and base is None else value

@@ -129,7 +129,7 @@ def _described(values: Any, tensors: list[Any]) -> tuple[Any, ...]:
     found: list[Any] = []
     for value in values:
         kind = type(value)
-        if kind is Tensor and (own := getattr(value, deferred.KEY, None)):
+        if kind is Tensor and (own := pending(value)):
             tensors.append(value)
             found.append(own.meta)
         elif kind is int or kind in _CONSTANTS:
@@ -220,8 +220,7 @@ class Recorder:
         recording = self.recording if self.recording and self.recording.is_open else None
         if recording is not None and recording.state.flags != flags:
             recording = recording.resolve()  # type: ignore[func-returns-value]
-        first: Signature = found[0] if type(found) is list else found
-        continues = False
+        first, continues = first_of(found), False
         for place in first.places:
             if own := pending(tensors[place]):
                 if own.source is recording:

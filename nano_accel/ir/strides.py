@@ -34,8 +34,12 @@ def order_of(strides: Sequence[int]) -> Sizes:
 @functools.lru_cache(maxsize=1024)
 def is_dense(shape: Sizes, strides: Sizes) -> bool:
     """Whether its values have no gaps between them, and none is there twice."""
-    dense = dense_strides(shape, order_of(strides))
-    return all(n == 1 or a == b for n, a, b in zip(shape, strides, dense, strict=True))
+    return are_alike(shape, strides, dense_strides(shape, order_of(strides)))
+
+
+def are_alike(shape: Sizes, first: Sizes, second: Sizes) -> bool:
+    """Whether these two sets of strides put each value in the same place."""
+    return all(n == 1 or a == b for n, a, b in zip(shape, first, second, strict=True))
 
 
 def are_tiles(shape: Sizes, strides: Sizes, offsets: Sequence[int]) -> bool:

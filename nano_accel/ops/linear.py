@@ -205,7 +205,7 @@ def _linear(
     forward = _zeros if only_saves else forward
     if x.dim() == 2 or (is_own and x.is_contiguous()):
         return _Linear.apply((forward, multiply, rows), dtype, x, weight, bias)
-    is_a_view = gives_a_view(x, bias)
+    is_a_view = bias is not None and x.is_contiguous()  # as plain's result is
     sides = zip(x.stride(), x.stride()[1:-1], x.shape[1:], strict=False)
     if not (weight.requires_grad or all(outer == step * size for outer, step, size in sides)):
         x = x.contiguous()  # plain takes `bmm`, whose gradient is contiguous
@@ -214,11 +214,6 @@ def _linear(
     output = _Linear.apply((forward, multiply, rows), dtype, flat, weight, bias)
     view = Tensor.view if is_a_view else torch_private.unsafe_view
     return view(output, (*x.shape[:-1], weight.shape[0]))
-
-
-def gives_a_view(x: Tensor, bias: Tensor | None) -> bool:
-    """Whether plain's `linear` does. After a write to it, autograd gives a view a new history."""
-    return bias is not None and x.dim() > 2 and x.is_contiguous()
 
 
 def _zeros(left: Tensor, right: Tensor, bias: Any, dtype: torch.dtype, rows: Any = None) -> Tensor:

@@ -69,9 +69,7 @@ class _Parts(torch.autograd.Function):
 
 def _start(grad: Tensor, steps: strides.Sizes, offset: int) -> tuple[int, int] | None:
     """If it lies as its part does: the memory, and the offset in that, of the whole gradient."""
-    is_alike = all(
-        n == 1 or a == b for n, a, b in zip(grad.shape, grad.stride(), steps, strict=True)
-    )
+    is_alike = strides.are_alike(grad.shape, grad.stride(), steps)
     start = int(grad.storage_offset()) - offset
     is_plain = is_alike and start >= 0 and not grad.is_neg()
     return (torch_private.storage_address(grad), start) if is_plain else None

@@ -16,11 +16,7 @@ def postorder(
     for root in roots:
         if root in ordered:
             continue
-        inputs = [*inputs_of(root)]
-        if all(map(ordered.__contains__, inputs)):  # as when the roots are in order already
-            ordered[root] = None
-            continue
-        path = [(root, iter(inputs))]
+        path = [(root, iter(inputs_of(root)))]
         while path:
             for each in path[-1][1]:
                 if each not in ordered:

@@ -88,6 +88,7 @@ def outcome_of(sample, setting, report=None, dtype=torch.float32):
         returned = _Model(functools.partial(_forward, function, setting, report, found))(given)
     tensors = pytree.tensors(returned)
     found.facts["returned"] = [*map(_metadata, tensors)]
+    found.facts["views"] = [x._base is not None for x in tensors]
     found.facts["aliases"] = [[_relation(a, b) for b in tensors] for a in tensors]
     state = [*function.buffers(), *function.parameters()] if isinstance(function, nn.Module) else []
     leaves = pytree.tensors(given) + state

@@ -59,9 +59,10 @@ def first_difference(case, ours, plain, is_exact):
         if ours.facts.get(name) != plain.facts.get(name):
             return f"{name}: {ours.facts.get(name)}, and in plain {plain.facts.get(name)},"
     precise = functools.cache(lambda: outcome_of(*case, dtype=torch.float64))
-    # Plain rounds a product of a bf16 operand and a number, also where the result is float32.
-    rounding = 2**-7 if "bfloat16" in str(described(case[0])) else 2e-5
+    # Its backward rounds a product of a bf16 operand and a number, also for a float32 gradient.
+    is_coarse = "addcmul" in str(case[0].function) and "bfloat16" in str(described(case[0]))
     for kind in ("values", "gradients"):
+        rounding = 2**-7 if is_coarse and kind == "gradients" else 2e-5
         for place, theirs in getattr(plain, kind).items():
             own = getattr(ours, kind)[place]
             if torch.allclose(own, theirs, rtol=0, atol=0, equal_nan=True):

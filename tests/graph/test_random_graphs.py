@@ -107,6 +107,19 @@ def compare(seed, fast, exercise=exercise):
         assert_close(found[name], value, atol=limit, rtol=0, equal_nan=True, msg=message)
 
 
+def compare_all(seeds, fast, *more):
+    """Gives the reports."""
+    reports, failures = [], []
+    for seed in seeds:
+        try:
+            compare(seed, fast, *more)
+        except Exception as error:
+            failures.append(f"{seed}: {type(error).__name__}: {' '.join(str(error).split())[:400]}")
+        reports.append(fast.report)
+    assert not failures, "\n".join(failures)
+    return reports
+
+
 def test_a_small_gradient_that_is_wrong_is_noticed():
     def spoiled(model):
         found = exercise(model)
@@ -127,17 +140,9 @@ def test_a_small_gradient_that_is_wrong_is_noticed():
 @pytest.mark.parametrize("part", range(4))
 def test_a_random_graph_gives_plains_values_gradients_and_errors(part, monkeypatch):
     monkeypatch.setattr(engine, "_MACS_FOR_A_BYTE", 0)
-    fast, used, failures = accelerate(exercise, disable="allocator"), set(), []
     with forcing.forced("first"):
-        for seed in range(part, SEEDS, 4):
-            try:
-                compare(seed, fast)
-            except Exception as error:
-                failures.append(
-                    f"{seed}: {type(error).__name__}: {' '.join(str(error).split())[:400]}"
-                )
-            used |= {*fast.report.operators, *fast.report.uses}
-    assert not failures, "\n".join(failures)
+        reports = compare_all(range(part, SEEDS, 4), accelerate(exercise, disable="allocator"))
+    used = {name for report in reports for name in (*report.operators, *report.uses)}
     assert used >= {"pointwise", "attention", "batch_norm", "convolution", "skipped_rows"}
 
 
@@ -168,15 +173,9 @@ def three_times(model):
 @pytest.mark.parametrize("part", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_so_does_one_whose_steps_run_by_a_plan(part, monkeypatch):
     monkeypatch.setattr(loop, "_FIRST_WAIT", 0)
-    fast, planned, failures = accelerate(three_times, disable="allocator"), 0, []
-    for seed in range(part, SEEDS, 2):
-        try:
-            compare(seed, fast, three_times)
-        except Exception as error:
-            failures.append(f"{seed}: {type(error).__name__}: {' '.join(str(error).split())[:400]}")
-        planned += fast.report.uses.get("plans", 0)
-    assert not failures, "\n".join(failures)
-    assert planned > SEEDS // 8
+    fast = accelerate(three_times, disable="allocator")
+    reports = compare_all(range(part, SEEDS, 2), fast, three_times)
+    assert sum(report.uses.get("plans", 0) for report in reports) > SEEDS // 8
 
 
 def checkpointed(model):
@@ -185,30 +184,15 @@ def checkpointed(model):
 
 
 def test_so_does_one_that_is_checkpointed():
-    fast, recorded, failures = accelerate(checkpointed, disable="allocator"), 0, []
+    fast = accelerate(checkpointed, disable="allocator")
     with forcing.forced("first"):
-        for seed in range(0, SEEDS, 2):
-            try:
-                compare(seed, fast, checkpointed)
-            except Exception as error:
-                failures.append(
-                    f"{seed}: {type(error).__name__}: {' '.join(str(error).split())[:400]}"
-                )
-            recorded += bool(fast.report.operators)
-    assert not failures, "\n".join(failures)
-    assert recorded > SEEDS // 16
+        reports = compare_all(range(0, SEEDS, 2), fast, checkpointed)
+    assert sum(bool(report.operators) for report in reports) > SEEDS // 16
 
 
 @pytest.mark.parametrize("part", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_so_does_one_that_workers_share(part, workers):
     fast = accelerate(exercise, num_processes=workers, disable=["allocator", "tuning"])
-    shared, failures = 0, []
-    for seed in range(2 * workers + part, SEEDS, 8):
-        try:
-            with forcing.forced("first", workers):
-                compare(seed, fast)
-        except Exception as error:
-            failures.append(f"{seed}: {type(error).__name__}: {' '.join(str(error).split())[:400]}")
-        shared += sum(calls.shared for calls in fast.report.models.values())
-    assert not failures, "\n".join(failures)
-    assert shared > SEEDS // 32
+    with forcing.forced("first", workers):
+        reports = compare_all(range(2 * workers + part, SEEDS, 8), fast)
+    assert sum(calls.shared for each in reports for calls in each.models.values()) > SEEDS // 32

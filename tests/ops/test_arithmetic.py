@@ -170,8 +170,10 @@ def test_bf16_products_run_between_the_graphs_fused_passes(monkeypatch):
 @pytest.mark.parametrize("disable", [(), ("graph",)])
 def test_products_that_skip_rows_are_in_int16_too(monkeypatch, disable):
     favour(monkeypatch, "int16")
-    monkeypatch.setattr("nano_accel.graph.finiteness._filled_in", lambda part, *_: part)
-    found, kernels, _ = run(lambda: text(60), precision="int16", disable=disable)
+    torch.manual_seed(0)
+    made = text(60)
+    run(lambda: made, precision="int16", disable=disable)  # this checks the skipped rows in float32
+    found, kernels, _ = run(lambda: made, precision="int16", disable=disable)
     assert {name for name in kernels if name.endswith("gemm")} == {"int16_gemm"}
     assert not found[1][:, 60:].any()
     for ours, theirs in zip(found, run(lambda: text(60))[0], strict=True):

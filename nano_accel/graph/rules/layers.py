@@ -49,7 +49,6 @@ def _product(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None, transpo
         return F.linear(x, weight.t() if transposed else weight, bias)
 
     options = {"transposed": transposed, "saves_matrix": saves_matrix, "macs": x.numel() * out}
-    options["gives_a_view"] = linear.gives_a_view(x, bias)
     meta, _ = asked(site.known(), site.tensors, (*x.shape[:-1], out))
     call = Call("linear", "linear", meta, plain, options)
     is_kept = x.dim() == 2 or x.is_contiguous()  # otherwise a copy of it may be

@@ -13,8 +13,9 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from nano_accel.graph.nodes import OUTPUT, Meta
+from nano_accel.graph.nodes import OUTPUT, Meta, ViewMeta
 from nano_accel.ir.strides import dense_strides
+from nano_accel.system import torch_private
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +58,9 @@ def _tried(function: Callable[..., Tensor], small: Sequence[Meta]) -> tuple[Meta
     exact = torch.autocast("cpu", enabled=False) if is_cast else contextlib.nullcontext()
     with exact, noting_saved() as saved:
         output = function(*operands)
-    return Meta.of(output), places_of(saved, operands, output)
+    base = torch_private.base_of(output)
+    is_view = base is not None and all(base is not torch_private.base_of(x) for x in operands)
+    return (ViewMeta if is_view else Meta).of(output), places_of(saved, operands, output)
 
 
 _remembered = functools.lru_cache(maxsize=4096)(_tried)
