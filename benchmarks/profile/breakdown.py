@@ -16,7 +16,7 @@ import random
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import partial, partialmethod
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.profile import kinds
 from nano_accel.capture import loop
+from nano_accel.runtime.tape import Kernels
 from nano_accel.system import native_library, torch_private
 from nano_accel.system.patching import patched
 
@@ -58,10 +59,24 @@ def measure(call: Callable[[], object]) -> Breakdown:
     ):
         if loop.forget():  # plans hold their kernels, so they are learned anew with named ones
             call()
-        with patched(
-            native_library, "call", lambda name, *args: _named(name, native_call, name, *args)
+
+        def named_call(name: str, *args: Any) -> Any:
+            own = partial(native_call, name, *args)
+            return own() if name == "run_calls" else _named(name, own)
+
+        with (
+            patched(native_library, "call", named_call),
+            patched(Kernels, "launch", partialmethod(_one_by_one, Kernels.launch)),
         ):
             return _profiled(call)
+
+
+def _one_by_one(kernels: Kernels, launch: Any, memory: Any, first: int, end: int) -> int:
+    """A tape's kernels, each under its name. That adds a little to their times."""
+    for place in range(first, end):
+        if _named(kernels.names[place], launch, kernels, memory, place, place + 1) == place:
+            return place
+    return end
 
 
 def _named(name: str, kernel: Callable[..., Any], *arguments: Any) -> Any:

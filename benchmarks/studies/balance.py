@@ -29,6 +29,7 @@ from benchmarks.jobs.groups import WORKLOADS
 from nano_accel import accelerate
 from nano_accel.autotune import Tuner
 from nano_accel.csrc import build
+from nano_accel.graph.run import Run
 from nano_accel.system import native_library
 from nano_accel.system.patching import patched
 
@@ -69,9 +70,9 @@ class CountingLibrary(native_library.Library):
         work.busiest += self._counters[2]
         return result
 
-    def _workspace(self, size: int) -> Tensor:
+    def workspace(self, size: int) -> Tensor:
         self._running.largest_workspace = max(self._running.largest_workspace, size)
-        return super()._workspace(size)
+        return super().workspace(size)
 
 
 def counting_library(path: Path = _PATH) -> CountingLibrary:
@@ -95,6 +96,7 @@ def counting(library: CountingLibrary, threads: int) -> Iterator[dict[str, Work]
         patched(native_library, "_load", lambda: library),
         patched(torch, "get_num_threads", lambda: threads),
         patched(Tuner, "choose", choose),
+        patched(Run, "may_replay", False),  # a tape would hide the kernels' names
     ):
         yield library.work
 

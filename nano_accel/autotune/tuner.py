@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nano_accel.autotune import cache, contention
-from nano_accel.system import torch_private
+from nano_accel.system import native_library, torch_private
 from nano_accel.system.patching import patched
 
 
@@ -39,13 +39,13 @@ def _names(key: str, candidates: Sequence[str]) -> tuple[str, str]:
 
 
 class _Local(threading.local):
-    repeated: dict[str, str] | None = None
+    repeated: dict[Any, str] | None = None
 
 
 _local = _Local()
 
 
-def repeating(choices: dict[str, str]) -> contextlib.AbstractContextManager[None]:
+def repeating(choices: dict[Any, str]) -> contextlib.AbstractContextManager[None]:
     """Inside, each choice is noted in `choices`, and those there hold, even after their call."""
     return patched(_local, "repeated", choices)
 
@@ -94,14 +94,27 @@ class Tuner:
         if name not in self._watches and not self.knows(key, candidates):
             self._watches[name] = contention.Watch(self.workers)
 
-    def choose(self, key: str, candidates: Sequence[str], measure: Callable[[], str]) -> str:
+    def repeat(self, key: str, candidates: Sequence[str], measure: Callable[[], str]) -> str:
+        """`choose`, for a choice that `repeating` is to see."""
         if (repeated := _local.repeated) is None:
-            return self._choose(key, candidates, measure)
-        if (name := f"{key}, among {candidates}") not in repeated:
-            repeated[name] = self._choose(key, candidates, measure)
+            return self.choose(key, candidates, measure)
+        if (name := (key, *candidates)) not in repeated:
+            with torch_private.undisturbed(), native_library.intercepted(None):  # by a tracer
+                repeated[name] = self.choose(key, candidates, measure)
         return repeated[name]
 
-    def _choose(self, key: str, candidates: Sequence[str], measure: Callable[[], str]) -> str:
+    def would_repeat(self, choices: Mapping[Any, str]) -> bool:
+        """Whether it makes those choices, which `repeating` has noted, without measuring."""
+
+        def refuse() -> str:
+            raise LookupError
+
+        try:
+            return all(self.choose(k, names, refuse) == own for (k, *names), own in choices.items())
+        except LookupError:
+            return False
+
+    def choose(self, key: str, candidates: Sequence[str], measure: Callable[[], str]) -> str:
         if not self._measures:
             return candidates[0]
         label, key = _names(key, candidates)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from nano_accel.capture import arguments, outsiders
-from nano_accel.capture.operators import MOST_VALUES, Operators, require_ordinary
-from nano_accel.capture.trace import Call, Gradient, Signature, Untraceable
+from nano_accel.capture.operators import MOST_VALUES, Operators
+from nano_accel.capture.trace import Call, Gradient, Signature
 from nano_accel.ir.nodes import Buffer, Callback, Number
+from nano_accel.runtime.traceable import Untraceable, require_ordinary
 from nano_accel.system import aliases, torch_private
 
 

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from nano_accel.capture.copies import Copies
 from nano_accel.capture.operators import Operators
-from nano_accel.capture.trace import Backward, Gradient, Untraceable
+from nano_accel.capture.trace import Backward, Gradient
 from nano_accel.graph.nodes import Meta
 from nano_accel.ir.nodes import Buffer, Opaque, View, is_random
+from nano_accel.runtime.traceable import Untraceable
 from nano_accel.system import torch_private
 from nano_accel.system.topological import postorder
 

@@ -15,11 +15,12 @@ from torch import Tensor
 from nano_accel.capture import arguments, ending, outsiders
 from nano_accel.capture.copies import Copies
 from nano_accel.capture.operators import Operators
-from nano_accel.capture.trace import Backward, Call, Result, Trace, Untraceable
+from nano_accel.capture.trace import Backward, Call, Result, Trace
 from nano_accel.graph import effects
 from nano_accel.graph.nodes import Meta
 from nano_accel.ir.nodes import Node, is_random
 from nano_accel.ops import recurrent
+from nano_accel.runtime.traceable import Untraceable
 from nano_accel.system import pytree, torch_private
 
 # Under a mode, these leave out the checks of their values.

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nano_accel.capture.trace import Untraceable
 from nano_accel.ir.nodes import Buffer, Node, Number, Opaque, View
 from nano_accel.ops import lowerings
 from nano_accel.runtime import memory
 from nano_accel.runtime.routine import Routine
+from nano_accel.runtime.traceable import Untraceable, require_ordinary
 from nano_accel.system import native_library, torch_private
 from nano_accel.transforms import fusion
 
@@ -50,7 +50,7 @@ class Operators(torch_private.DispatchMode):
     def watching(self) -> Iterator[None]:
         state = torch.get_rng_state()
         try:
-            with self, native_library.telling(self._note_kernel):
+            with self, native_library.intercepted(self._note_kernel):
                 yield
         finally:
             torch.set_rng_state(state)
@@ -135,7 +135,7 @@ class Operators(torch_private.DispatchMode):
             raise Untraceable(f"our other kernels gain more on its {node.name}")
         self.nodes += builder.nodes if is_lowered else [node]
 
-    def _note_kernel(self, name: str, arguments: tuple[Any, ...]) -> None:
+    def _note_kernel(self, proceed: Any, name: str, *arguments: Any) -> Any:
         """One of ours, which no dispatcher sees. It may write to any of its tensors."""
         if name in _KERNELS:
             node = Opaque(
@@ -143,6 +143,7 @@ class Operators(torch_private.DispatchMode):
             )
             node.results, node.updated = [None], node.reads
             self.nodes.append(node)
+        return proceed(name, *arguments)
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -181,10 +182,3 @@ def _written(operator: Any, name: str, args: Any) -> list[int]:
         raise Untraceable(f"{name} writes to its `out`")
     # An operator such as `squeeze_` changes only how a tensor lies.
     return [] if places and torch.Tag.inplace_view in operator.tags else places
-
-
-def require_ordinary(tensor: Tensor) -> None:
-    is_dense = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
-    is_marked = tensor.is_neg() or tensor.is_inference() or torch_private.is_zeros(tensor)
-    if not is_dense or is_marked or tensor.dtype.is_complex or tensor.is_quantized:
-        raise Untraceable("it has a tensor of an unusual kind")

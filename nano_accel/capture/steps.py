@@ -19,11 +19,12 @@ from nano_accel.capture.following import DIFFERS
 from nano_accel.capture.learning import Options
 from nano_accel.capture.loop import Loop, Owner, Plan
 from nano_accel.capture.step import Step
-from nano_accel.capture.trace import START, Untraceable
+from nano_accel.capture.trace import START
 from nano_accel.graph import effects
 from nano_accel.graph.deferred import METADATA
 from nano_accel.graph.rules.signature import spelled
 from nano_accel.hooks.calls import Args, Calls, Kwargs, kind_of
+from nano_accel.runtime.traceable import Untraceable
 from nano_accel.system import interrupts, pytree, torch_private
 from nano_accel.system.backend_flags import BackendFlags
 

@@ -16,10 +16,6 @@ from nano_accel.ir.nodes import Buffer, View
 from nano_accel.runtime.routine import Routine
 
 
-class Untraceable(Exception):
-    """No plan can stand for this step, for the reason given."""
-
-
 class Result(NamedTuple):
     """A tensor in our memory that a call gives to the user."""
 

@@ -144,7 +144,9 @@ def build(
         **declarations(),
     }
     text = json.dumps(json.dumps(manifest))
-    source = f'#include "api/arch.h"\nconst char *nano_manifest(void) {{ return {text}; }}\n'
+    source = "".join(f'#include "api/{file.name}"\n' for file in sorted(SOURCES.glob("api/*.h")))
+    source += f"const char *nano_manifest(void) {{ return {text}; }}\n"
+    source += "#pragma GCC visibility push(default)\n" + _thunks(declarations()["functions"])
     # Without -lm: `pow` would get a symbol version that is newer than PyTorch's oldest glibc.
     link = [*command, f"-I{SOURCES}", "-shared", *map(str, compiled), "-x", "c", "-"]
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -179,6 +181,28 @@ def declarations() -> dict[str, Any]:
             for result, kernel, name, parameters in prototypes
         },
     }
+
+
+def _thunks(functions: dict[str, Any]) -> str:
+    """As `Thunk` in api/plan.h."""
+    text, filled = "", ("workspace", "threads")
+    for name, declared in functions.items():
+        if not declared["per_variant"] or name.endswith("_workspace"):
+            continue
+        given = (f"{kind} {each};" for kind, each in declared["parameters"] if each not in filled)
+        struct = f"struct {{ {' '.join(given)} }}"
+        for function in filter(functions.__contains__, (name, f"{name}_workspace")):
+            result, parameters = (functions[function][key] for key in ("result", "parameters"))
+            kinds = ", ".join(kind for kind, _ in parameters)
+            values = ", ".join(each if each in filled else f"a->{each}" for _, each in parameters)
+            call = f"(({result} (*)({kinds}))f)({values})"
+            text += (
+                f"int64_t nano_thunk_{function}"
+                "(const void *f, const void *given, void *workspace, int64_t threads) {\n"
+                f"  const {struct} *a __attribute__((unused)) = given;\n"
+                f"  return {call}{'' if result in ('bool', 'int64_t') else ', 0'};\n}}\n"
+            )
+    return text
 
 
 def _plan(

@@ -17,6 +17,7 @@ from torch import Tensor
 from nano_accel.graph.nodes import Graph, Node
 from nano_accel.graph.rewrites.pointwise import is_simple
 from nano_accel.ir import expression
+from nano_accel.ops import layouts
 from nano_accel.ops.fused_attention import Attention, Scores
 from nano_accel.ops.fused_norm import FusedNorm
 from nano_accel.ops.rows import LiveRows
@@ -86,7 +87,7 @@ class Demand:
                     self.rows[each] = rows
         # In plain, a NaN in a row that nobody reads still reaches the weights' gradients.
         given = (inputs[node.number] for node in self.partly_read if node.call is None)
-        if self._has_empty_softmax or not all(map(is_finite, given)):
+        if self._has_empty_softmax or not all(map(layouts.is_finite, given)):
             self.rows.clear()
 
     def to_check(self) -> set[Node]:
@@ -190,13 +191,6 @@ def _source(node: Node) -> Node | None:
     while node.kind == "copy":
         node = node.inputs[0]
     return node if node.call is None else None
-
-
-def is_finite(tensor: Tensor) -> bool:
-    """The sum is the quickest test, but it can overflow."""
-    if not tensor.is_floating_point() or math.isfinite(tensor.detach().sum()):
-        return True
-    return bool(tensor.isfinite().all())
 
 
 def _masks_a_whole_row(scores: Scores, known: list[Tensor | None]) -> bool:

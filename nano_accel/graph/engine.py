@@ -18,6 +18,7 @@ from nano_accel.graph.lazy_outputs import LazyOutputs
 from nano_accel.graph.recorder import Recorder, Signatures
 from nano_accel.graph.recording import Recording
 from nano_accel.graph.run import Plan, Run
+from nano_accel.graph.walk import Choices
 from nano_accel.ops.candidates import Fastest
 from nano_accel.system import copy_on_write
 
@@ -33,6 +34,9 @@ class Call(Protocol):
 
     @property
     def fastest(self) -> Fastest: ...
+
+    @property
+    def choices(self) -> Choices: ...
 
     def note(self, operator: str) -> None: ...
 
@@ -95,7 +99,7 @@ class Model:
         self._are_finite, self._is_replay = are_finite, is_replay
         self.fastest: Fastest = engine.host.fastest
         self.note: Callable[[str], None] = engine.host.note
-        self.was_cut = engine.host.was_cut
+        self.was_cut, self.choices = engine.host.was_cut, engine.host.choices
         self.plan, self.timed = engine.cache.plan, functools.partial(engine.timed, "forward")
 
     def start(self, signatures: Signatures) -> Recorder:

@@ -12,17 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nano_accel.graph.demand import MOVES, Demand, is_finite
+from nano_accel.graph.demand import MOVES, Demand
 from nano_accel.graph.nodes import Node
-from nano_accel.graph.run import Host, Plan, Run
+from nano_accel.graph.run import Plan, Run
+from nano_accel.graph.walk import Host
 from nano_accel.ir import expression
-from nano_accel.ops import gemm, linear
+from nano_accel.ops import gemm, layouts, linear
 from nano_accel.ops.fallback import recomputed
 from nano_accel.ops.pointwise import Pointwise
 
 
 class CheckedRun(Run):
     """It starts again with every row, unless those are finite, and so are their slopes."""
+
+    may_replay = False
 
     def __init__(
         self, plan: Plan, inputs: Mapping[int, Tensor], host: Host, demand: Demand
@@ -55,7 +58,9 @@ class CheckedRun(Run):
         else:
             output = node.call.plain(*operands)
         self._whole[node] = output
-        return node.kind in MOVES or all(map(is_finite, (output, *_slopes(node, output, operands))))
+        return node.kind in MOVES or all(
+            map(layouts.is_finite, (output, *_slopes(node, output, operands)))
+        )
 
 
 def _filled_in(

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from nano_accel.graph import deferred, effects
-from nano_accel.graph.run import Host, Run
+from nano_accel.graph.run import Run
 from nano_accel.graph.thread_state import ThreadState
+from nano_accel.graph.walk import Host
 from nano_accel.system import copy_on_write, exposure
 
 
@@ -56,7 +57,7 @@ class Remainder:
                 own = copy_on_write.copy_of(x).detach() if node.is_held else x
             copies[node.number] = own
         self._filling: Run | None = Run(run.plan, copies, host, None, run.gaps)
-        self._state = ThreadState()
+        self._gaps, self._replays, self._state = run.gaps, run.replays, ThreadState()
         self._outputs: list[weakref.ref[Tensor]] = []
         self._lock = threading.RLock()
 
@@ -83,6 +84,8 @@ class Remainder:
     def resolve(self) -> None:
         with self._lock, self._state.restored(), torch.no_grad():
             if self._filling is not None:
+                for replay in filter(None, (each() for each in self._replays)):
+                    self._gaps |= replay.gaps()
                 self._filling.finish()
                 for rows in self._rows:
                     rows.is_outdated = True

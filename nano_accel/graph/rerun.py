@@ -50,7 +50,7 @@ class Rerun:
         self._model, self._plan, self._draws = model, plan, draws
         self._state = recording.state
         self._inputs = {n: each for n, each in recording.inputs.items() if n not in draws}
-        self._choices: dict[str, str] = {}
+        self._choices: dict[Any, str] = {}
 
     def run(
         self, inputs: dict[int, Tensor], unread: Collection[Node] = ()

@@ -2,39 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from nano_accel.graph import demand, promises, rewrites, steps
-from nano_accel.graph.demand import Demand, is_finite
+from nano_accel.graph import demand, promises, rewrites, sections, steps
+from nano_accel.graph.demand import Demand
 from nano_accel.graph.nodes import Graph, Node
-from nano_accel.ops.candidates import Fastest
-from nano_accel.ops.fusion import Unfit
-from nano_accel.ops.rows import LiveRows
-from nano_accel.system import torch_private
+from nano_accel.graph.replay import Replay
+from nano_accel.graph.taping import Section
+from nano_accel.graph.thread_state import ThreadState
+from nano_accel.graph.walk import Gap, Host, Step, Walk
+from nano_accel.runtime.tracing import Skipper
+from nano_accel.system import interrupts, torch_private
 
-
-class Host(Protocol):
-    """As in `steps.Context`."""
-
-    fastest: Fastest
-    note: Callable[[str], None]
-
-    def on_fallback(self, operator: str, error: Exception | None) -> None: ...
-
-
-class _Step(NamedTuple):
-    node: Node
-    run: steps.Step | None
-    plain: Any
-    # Whether the user can reach its memory.
-    is_promised: bool
-    # The values that no later step needs.
-    ends: list[Node]
+# Tracing takes about as long as tapes save in so many runs. A plan that has had them will go on.
+_RUNS_BEFORE_TAPES = 3
 
 
 class Plan:
@@ -42,6 +28,7 @@ class Plan:
         # The same for the plans of one model's code, whatever the sizes. The rewrites go by those.
         self.outline = hash(tuple(node.call.name for node in graph.nodes if node.call))
         rewrites.apply(graph)
+        self._sections = sections.arrange(graph)
         self.graph, self.can_skip = graph, demand.can_skip(graph)
         self.inputs = [node for node in graph.nodes if node.call is None]
         self.visible = [node for node in graph.nodes if node.is_visible]
@@ -50,32 +37,31 @@ class Plan:
             if not node.is_visible:
                 ends[node.users[-1] if node.users else node].append(node)
         self.steps = [
-            _Step(n, steps.step_for(n), n.call.plain, n.is_held, ends[n])
+            Step(n, steps.step_for(n), n.call.plain, n.is_held, ends[n])
             for n in graph.nodes
             if n.call
         ]
+        self.runs = 0
+
+    @functools.cached_property
+    def sections(self) -> dict[int, Section]:
+        """By the place of each one's first step."""
+        places = {step.node: place for place, step in enumerate(self.steps)}
+        spans = ((places[own[0]], places[own[-1]] + 1) for own in self._sections)
+        return {first: Section(self.steps[first:end]) for first, end in spans}
+
+    @functools.cached_property
+    def has_writes(self) -> bool:
+        return any(each.written for each in self.sections.values())
 
 
-class Gap(NamedTuple):
-    """A tensor in which rows were skipped. This does not keep it alive."""
-
-    storage: weakref.ref[torch.UntypedStorage]
-    place: tuple[Any, ...]
-
-    def fill(self, whole: Tensor) -> None:
-        """Past its version counter: autograd may have saved it."""
-        if (storage := self.storage()) is not None:
-            own = whole.new_empty(0).set_(storage, *self.place)
-            own.copy_(whole.reshape(own.shape))
-
-
-class Run:
+class Run(Walk):
     """After an interrupt, `finish` goes on where it was.
 
     With `fills`, it computes every row without autograd, into the gaps of an earlier run.
     """
 
-    unread: Collection[Node] = ()
+    may_replay = True
 
     def __init__(
         self,
@@ -85,77 +71,106 @@ class Run:
         demand: Demand | None,
         fills: Mapping[tuple[Node, int], Gap] | None = None,
     ) -> None:
+        super().__init__(host, demand.rows if demand else {}, demand.to_check() if demand else ())
         self.plan, self.keeps = plan, fills is not None
-        self.rows: Mapping[Node, LiveRows] = demand.rows if demand else {}
-        self._checked = demand.to_check() if demand else set()
-        self.gaps: dict[tuple[Node, int], Gap] = {}
-        self.fastest, self.note, self.on_fallback = host.fastest, host.note, host.on_fallback
         self._inputs, self._fills, self._is_profiled = inputs, fills, torch_private.is_profiled()
         self._start()
 
     def _start(self) -> None:
         # Whether rows are skipped in a value that Python holds.
         self.leaves_gaps = any(node.base in self.rows for node in self.plan.visible)
+        self.gaps: dict[tuple[Node, int], Gap] = {}
+        # They have further gaps, in what they have saved.
+        self.replays: list[weakref.ref[Replay]] = []
         self.values = {node: self._inputs[node.number] for node in self.plan.inputs}
         # The values that Python holds.
         self.outputs: dict[Node, Tensor] = {}
-        self.parts: dict[Any, Any] = {}
-        self._tracked: list[Tensor] = []
-        self._done = 0
-
-    def track(self, *tensors: Tensor) -> None:
-        self._tracked += tensors
+        self.parts, self.tracked, self._done = {}, [], 0
 
     def finish(self) -> None:
-        while self._done < len(self.plan.steps):
-            node, run, plain, is_promised, ends = self.plan.steps[self._done]
-            values = self.values
-            operands = [values[each] for each in node.inputs]
-            output = plain(*operands) if run is None else self._ours(node, run, plain, operands)
-            if output is None or not self.inspect(node, output, operands):
-                self.rows, self.gaps, self._checked = {}, {}, set()
-                self._start()
-                continue
-            if is_promised:
-                self._tracked.append(output)
-                output = promises.as_promised(node, output, operands)
-            if self._fills is not None or (self.leaves_gaps and node in self.rows):
-                self._note_gaps(node, output, operands)
-            self._tracked.clear()
-            if node.is_visible and self._is_profiled:
-                self.outputs[node], output = promises.unprofiled(output, node.base is not node)
-            elif node.is_visible:
-                self.outputs[node] = output
-            values[node] = output
-            self._done += 1
-            for each in ends:
-                del values[each]
+        plan, setting = self.plan, None
+        if self.may_replay and not self.keeps and torch_private.is_undisturbed():
+            plan.runs += 1
+            setting = self.host.choices.setting() if plan.runs > _RUNS_BEFORE_TAPES else None
+        if setting is None:
+            while self._done < len(plan.steps):
+                self._step()
+        elif plan.has_writes:  # a section that was cut short would write again
+            interrupts.held(self._by_sections, setting)
+        else:
+            self._by_sections(setting)
         self.parts.clear()
         self.values.clear()
 
-    def inspect(self, node: Node, output: Tensor, operands: list[Tensor]) -> bool:
-        """False if the run must start again, with every row."""
-        return node not in self._checked or is_finite(output)
+    def _by_sections(self, setting: object) -> None:
+        state, own = ThreadState(), self.plan.sections
+        setting = setting, state.flags, state.is_training, torch.get_num_threads()
+        while self._done < len(self.plan.steps):
+            if section := own.get(self._done):
+                self._take(section, setting, state)
+            else:
+                self._step()
 
-    def _ours(self, node: Node, run: steps.Step, plain: Any, operands: list[Tensor]) -> Any:
-        """None if the run must start again, with every row."""
-        # The loss is told whether the rows that it ignores have been computed.
-        rows = self.rows.get(node.inputs[0] if node.kind == "cross_entropy" else node)
-        try:
-            return run(self, rows, *operands)
-        except Unfit:
-            return None if self.rows else plain(*operands)
-        except Exception as error:
-            failure = error
-        # If the operands are at fault, this raises PyTorch's own error. Otherwise we are.
-        output = plain(*operands)
-        self.on_fallback(node.options.get("operator", node.kind), failure)
-        return None if self.rows else output
+    def _take(self, section: Section, setting: object, state: ThreadState) -> None:
+        inputs = [*map(self.values.__getitem__, section.inputs)]
+        rows, taping = section.taping(self, (setting, self.leaves_gaps))
+        if any(map(any, map(torch_private.HOOKS_OF, inputs))):  # they see the steps' order
+            self.take_steps(section)
+        elif taping.is_due() and not self._is_profiled:
+            taping.trace(section, self, inputs, rows)
+        elif (traced := taping.traced_for(inputs, rows, self.host)) is None:
+            self.take_steps(section)
+        elif (replay := Replay(section, traced, self, inputs, rows, state)).stop is None:
+            self._accept(section, replay, inputs)
+        else:
+            taping.missed(is_costly=True)
+            skipper = Skipper(traced.forward.operations[: replay.stop], replay.memory)
+            skipper.watch(self.take_steps, section)
+
+    def take_steps(self, section: Section) -> bool:
+        """False if the run has started again."""
+        return all(self._step() for _ in section.steps)
+
+    def _accept(self, section: Section, replay: Replay, inputs: list[Tensor]) -> None:
+        self.values[section.root] = output = replay.output(inputs)
+        self.host.choices.count(replay.traced.notes)
+        if self.leaves_gaps:
+            self.replays.append(weakref.ref(replay))
+            if section.root in self.rows:
+                self._note_gaps(section.root, output, [])
+        self._done += len(section.steps)
+        for each in section.ends:
+            del self.values[each]
+
+    def _step(self) -> bool:
+        """False if the run has started again, with every row."""
+        node, _, _, is_promised, ends = step = self.plan.steps[self._done]
+        values = self.values
+        operands = [values[each] for each in node.inputs]
+        if (output := self.compute(step, operands)) is None:
+            self.rows, self.checked = {}, ()
+            self._start()
+            return False
+        if is_promised:
+            self.tracked.append(output)
+            output = promises.as_promised(node, output, operands)
+        if self._fills is not None or (self.leaves_gaps and node in self.rows):
+            self._note_gaps(node, output, operands)
+        self.tracked.clear()
+        if node.is_visible and self._is_profiled:
+            self.outputs[node], output = promises.unprofiled(output, node.base is not node)
+        elif node.is_visible:
+            self.outputs[node] = output
+        values[node] = output
+        self._done += 1
+        for each in ends:
+            del values[each]
+        return True
 
     def _note_gaps(self, node: Node, output: Tensor, operands: list[Tensor]) -> None:
         old = {torch_private.storage_address(each) for each in operands}
         is_snapshot = node.kind == "copy" and torch_private.is_copy_on_write(output)
-        for place, tensor in enumerate((output, *self._tracked)):
+        for place, tensor in enumerate((output, *self.tracked)):
             if self._fills is not None:
                 if gap := self._fills.get((node, place)):
                     gap.fill(tensor)

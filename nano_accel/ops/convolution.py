@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -341,7 +340,7 @@ def _convolve(
     bias: Tensor | None,
 ) -> Tensor:
     """`stand_in` takes a weight that is not finite: we multiply the padding, which oneDNN skips."""
-    if stand_in is not None and not math.isfinite(weight.detach().sum()):
+    if stand_in is not None and not layouts.is_finite(weight):
         return stand_in(x, weight, bias)
     return function.apply(algorithm, s, x.bfloat16() if s.bf16 else x, weight, bias)
 

@@ -18,6 +18,7 @@ from nano_accel.autotune import magnitude
 from nano_accel.ops import gemm, layouts
 from nano_accel.ops.candidates import Candidates, gemm_dtype
 from nano_accel.ops.convolution_algorithms import ConvShape, plain_backward
+from nano_accel.ops.rows import Rows
 from nano_accel.system import autograd, native_library, torch_private
 
 # With more nonzeros than this, the kernels are not even timed.
@@ -46,7 +47,7 @@ def is_worth(density: float) -> bool:
 
 
 def linear_candidates(dense: Candidates, fastest: str, pruning: Pruning) -> Candidates | None:
-    weight, rows = dense.operands[1], None if dense.rows is None else dense.rows.index
+    weight, rows = dense.operands[1], dense.rows
     if not (weight.is_contiguous() or weight.t().is_contiguous()):
         return None
     return _offer(dense, fastest, pruning, functools.partial(_linear, rows))
@@ -91,7 +92,7 @@ def _offer(
 
 
 def multiply(
-    x: Tensor, weight: Tensor, bias: Tensor | None, density: float, rows: Tensor | None = None
+    x: Tensor, weight: Tensor, bias: Tensor | None, density: float, rows: Rows | None = None
 ) -> Tensor:
     """`x @ weight.T + bias`. `x` is contiguous.
 
@@ -102,19 +103,19 @@ def multiply(
     shape, is_transposed = _shape(x, weight, density, rows), weight.t().is_contiguous()
     weight = weight if is_transposed else weight.contiguous()
     if shape[0] and not native_library.call(
-        "spmm", x, weight, is_transposed, bias, out, rows, shape
+        "spmm", x, weight, is_transposed, bias, out, rows and rows.index, shape
     ):
         return gemm.multiply(x, weight.t(), bias, torch.float32, rows)
     return out
 
 
 def weight_gradient(
-    grad: Tensor, x: Tensor, mask: Tensor | None, pruning: Pruning, rows: Tensor | None = None
+    grad: Tensor, x: Tensor, mask: Tensor | None, pruning: Pruning, rows: Rows | None = None
 ) -> Tensor:
     """`grad[rows].T @ x[rows]`, which may be left 0 where `mask` is false."""
     if mask is not None and mask.is_contiguous():
         out, shape = layouts.floats(*mask.shape), _shape(x, mask, pruning.density, rows)
-        if native_library.call("sddmm", grad, x, mask, out, rows, shape):
+        if native_library.call("sddmm", grad, x, mask, out, rows and rows.index, shape):
             pruning.on_masked(out)
             return out
     if rows is None:
@@ -122,13 +123,13 @@ def weight_gradient(
     return gemm.multiply_transposed(grad, x, rows)
 
 
-def _shape(x: Tensor, weight: Tensor, density: float, rows: Tensor | None) -> tuple[int, ...]:
+def _shape(x: Tensor, weight: Tensor, density: float, rows: Rows | None) -> tuple[int, ...]:
     """As `CsrShape` in csrc/api/csr.h."""
     most_nonzeros = math.ceil(weight.numel() * density * _HEADROOM)
-    return len(x if rows is None else rows), *weight.shape, most_nonzeros
+    return len(x) if rows is None else rows.count, *weight.shape, most_nonzeros
 
 
-def _linear(rows: Tensor | None, pruning: Pruning, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
+def _linear(rows: Rows | None, pruning: Pruning, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
     if x.dim() == 2:
         return _Linear.apply(rows, pruning, x, weight, bias)
     sides = zip(x.stride(), x.stride()[1:-1], x.shape[1:], strict=False)
@@ -141,7 +142,7 @@ def _linear(rows: Tensor | None, pruning: Pruning, x: Tensor, weight: Tensor, bi
 class _Linear(autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor | None, pruning: Pruning, x: Tensor, weight: Tensor, bias: Any
+        ctx: Any, rows: Rows | None, pruning: Pruning, x: Tensor, weight: Tensor, bias: Any
     ) -> Tensor:
         # As in plain, each is kept only if the other's gradient needs it.
         needs_x, needs_weight = ctx.needs_input_grad[2:4]

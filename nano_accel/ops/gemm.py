@@ -12,6 +12,7 @@ from torch import Tensor
 from nano_accel.ops import arithmetic, layouts
 from nano_accel.ops.candidates import Implementation
 from nano_accel.ops.epilogue import Epilogue
+from nano_accel.ops.rows import Listed, Rows
 from nano_accel.system import native_library
 
 # Below this, PyTorch's sum is as fast as our bias gradient.
@@ -27,7 +28,7 @@ _FEWEST_TO_ROUND = 32
 
 
 def multiply(
-    left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype, rows: Tensor | None = None
+    left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype, rows: Rows | None = None
 ) -> Tensor:
     """`left @ right + bias` as `dtype`. It runs in bf16 if that or `left` is bf16.
 
@@ -37,7 +38,7 @@ def multiply(
     (count, depth), width = left.shape, right.shape[1]
     out, bias = left.new_empty(count, width, dtype=dtype), layouts.as_floats(bias)
     given = matrix(left, rows), matrix(right), bias, out, dtype is torch.bfloat16, count
-    native_library.call("gemm", *given, (count if rows is None else rows.numel(), depth, width))
+    native_library.call("gemm", *given, (count if rows is None else rows.count, depth, width))
     return out
 
 
@@ -47,13 +48,13 @@ def multiply_with(
     right: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
-    rows: Tensor | None = None,
+    rows: Rows | None = None,
     *,
     in_bf16: bool = False,
 ) -> Tensor:
     """`multiply` of float32 rows, or its twin in bf16, which runs the epilogue as it goes."""
     count = left.shape[0]
-    shape = count if rows is None else rows.shape[0], *right.shape
+    shape = count if rows is None else rows.count, *right.shape
     out = layouts.floats(count, shape[2])
     given = matrix(left, rows), matrix(right), bias, out, count, shape, in_bf16
     epilogue.run_with(out, functools.partial(native_library.call, "fused_gemm", *given))
@@ -69,14 +70,15 @@ def multiply_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out
 
 
-def multiply_transposed(left: Tensor, right: Tensor, rows: Tensor) -> Tensor:
+def multiply_transposed(left: Tensor, right: Tensor, rows: Rows) -> Tensor:
     """`left[rows].T @ right[rows]`, of row-major float32 matrices."""
     if 1 in (left.shape[1], right.shape[1]):  # both its strides are 1, which hides its layout
-        return multiply(left[rows].t(), right[rows], None, torch.float32)
+        index = rows.index[: int(rows.count)]
+        return multiply(left[index].t(), right[index], None, torch.float32)
     out = layouts.floats(left.shape[1], right.shape[1])
     factors = _transposed(left, rows), matrix(right, rows)
     native_library.call(
-        "gemm", *factors, None, out, False, len(out), (len(out), len(rows), out.shape[1])
+        "gemm", *factors, None, out, False, len(out), (len(out), rows.count, out.shape[1])
     )
     return out
 
@@ -93,16 +95,16 @@ class Coarse:
         right: Tensor,
         bias: Tensor | None,
         dtype: torch.dtype = torch.float32,
-        rows: Tensor | None = None,
+        rows: Rows | None = None,
     ) -> Tensor:
-        shape = (left if rows is None else rows).shape[0], *right.shape
-        if min(shape) < _FEWEST_TO_ROUND:
+        shape = left.shape[0] if rows is None else rows.count, *right.shape
+        if any(size < _FEWEST_TO_ROUND for size in shape):
             return multiply(left, right, bias, dtype, rows)
         return self._product(matrix(left, rows), matrix(right), bias, left.shape[0], shape)
 
-    def transposed(self, left: Tensor, right: Tensor, rows: Tensor) -> Tensor:
-        shape = left.shape[1], len(rows), right.shape[1]
-        if min(shape) < _FEWEST_TO_ROUND:
+    def transposed(self, left: Tensor, right: Tensor, rows: Rows) -> Tensor:
+        shape = left.shape[1], rows.count, right.shape[1]
+        if any(size < _FEWEST_TO_ROUND for size in shape):
             return multiply_transposed(left, right, rows)
         return self._product(_transposed(left, rows), matrix(right, rows), None, shape[0], shape)
 
@@ -117,7 +119,7 @@ def coarse() -> dict[str, Coarse]:
     return {name: Coarse(name) for name in arithmetic.allowed()}
 
 
-def nonzero_rows(grad: Tensor, x: Tensor | None, among: Tensor | None = None) -> Tensor | None:
+def nonzero_rows(grad: Tensor, x: Tensor | None, among: Rows | None = None) -> Listed | None:
     """The rows that matter to a product's gradients. None if few others are left, or no row is.
 
     Those that `among` leaves out are known not to.
@@ -125,18 +127,18 @@ def nonzero_rows(grad: Tensor, x: Tensor | None, among: Tensor | None = None) ->
     count, width = grad.shape
     index = torch.empty(count, dtype=torch.int64, device="cpu")
     of_x = (None, 0, 0, False, None, None) if x is None else matrix(x)
-    shape = count if among is None else among.numel(), 0 if x is None else x.shape[1], width
+    shape = count if among is None else among.count, 0 if x is None else x.shape[1], width
     found = native_library.call("nonzero_rows", matrix(grad, among), of_x, shape, index)
-    return index[:found] if 0 < found <= _MOST_PERCENT_OF_ROWS * count // 100 else None
+    return Listed(index, found) if 0 < found <= _MOST_PERCENT_OF_ROWS * count // 100 else None
 
 
-def matrix(tensor: Tensor, rows: Tensor | None = None) -> tuple[Any, ...]:
+def matrix(tensor: Tensor, rows: Rows | None = None) -> tuple[Any, ...]:
     """As `Matrix` in csrc/api/gemm.h."""
-    return tensor, *tensor.stride(), tensor.dtype is torch.bfloat16, rows, None
+    return tensor, *tensor.stride(), tensor.dtype is torch.bfloat16, rows and rows.index, None
 
 
-def _transposed(tensor: Tensor, rows: Tensor) -> tuple[Any, ...]:
-    return tensor, 1, tensor.stride(0), False, None, rows
+def _transposed(tensor: Tensor, rows: Rows) -> tuple[Any, ...]:
+    return tensor, 1, tensor.stride(0), False, None, rows.index
 
 
 def rows_of(tensor: Tensor) -> Tensor:

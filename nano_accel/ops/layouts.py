@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nano_accel.ir.strides import dense_strides
-from nano_accel.system import autograd, torch_private
+from nano_accel.ir.strides import dense_strides, is_dense
+from nano_accel.system import autograd, native_library, torch_private
 
 DTYPES = (torch.float32, torch.bfloat16)
 # Most kernels need a multiple of this many channels.
@@ -30,6 +30,15 @@ def as_floats(tensor: Tensor | None) -> Tensor | None:
 
 def is_bf16(tensor: Tensor) -> bool:
     return tensor.dtype is torch.bfloat16
+
+
+def is_finite(tensor: Tensor) -> bool:
+    if not (tensor.is_floating_point() and tensor.numel()):
+        return True
+    if tensor.dtype is torch.float32 and is_dense(tensor.shape, tensor.stride()):
+        return bool(native_library.call("are_finite", tensor, tensor.numel()))
+    # The sum is the quickest test, but it can overflow.
+    return bool(tensor.detach().sum().isfinite()) or bool(tensor.isfinite().all())
 
 
 def is_image(tensor: Tensor) -> bool:
@@ -115,7 +124,7 @@ def follow(output: Tensor, source: Tensor, update: Callable[[Tensor], object]) -
     held = [(weakref.ref(source), source.detach(), update)]
 
     def before_backward(_: Any) -> None:
-        with torch_private.unobserved():
+        with torch_private.hidden_from_others():
             for reference, alias, update in held:
                 update(alias if (own := reference()) is None else own.detach())
         if not torch_private.retains_graph():

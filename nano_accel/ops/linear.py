@@ -245,7 +245,9 @@ def class_of(rows: LiveRows, weight: Tensor) -> tuple[int, bool]:
 
 
 def _may_round(count: int, weight: Tensor) -> bool:
-    return count * weight.numel() >= _FEWEST_MACS and min(count, *weight.shape) >= _NARROWEST
+    return min(weight.shape) >= _NARROWEST and count >= max(
+        _FEWEST_MACS / weight.numel(), _NARROWEST
+    )
 
 
 def _is_column_major(matrix: Tensor) -> bool:
@@ -274,7 +276,7 @@ class _Linear(autograd.Function):
         transposed = _is_column_major(x), weight.stride() != (inputs, 1)
         ctx.own = multiply, live, shape, (x.dtype, weight.dtype), transposed
         bias = None if bias is None else bias.contiguous()
-        rows = () if live is None else (live.index,)
+        rows = () if live is None else (live,)
         output = forward(gemm.rows_of(x), _dense(weight).t(), bias, dtype, *rows)
         # Detached, because autograd forbids in-place changes to a view made in here.
         return (output if len(shape) == 2 else output.view(*shape[:-1], out)).detach()
@@ -290,8 +292,7 @@ class _Linear(autograd.Function):
         grad_x = grad_weight = rows = None
         is_float32 = grad.dtype is dtypes[0] is torch.float32
         if is_float32 and multiply is not _differentiable and native_library.loaded():
-            live = current(live)
-            rows = gemm.nonzero_rows(grad, x, None if live is None else live.index)
+            rows = gemm.nonzero_rows(grad, x, current(live))
         on_rows, transposed_on_rows = _on_listed_rows(multiply)
         if weight is not None:
             factors = grad, _dense(weight), None, dtypes[0]

@@ -127,7 +127,7 @@ def _needed(root: Expression, learning: tuple[int, ...]) -> set[int]:
 
 
 def _new(slots: dict[int, Operand], slot: int, form: Form) -> Tensor:
-    tensor = torch_private.empty_strided(*form)
+    tensor = torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device="cpu")
     slots[output_slot(slot)] = torch_private.storage_address(tensor), form
     return tensor
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -19,6 +20,16 @@ class LiveRows:
     @functools.cached_property
     def index(self) -> Tensor:
         return self.flags.nonzero().view(-1)
+
+
+class Listed(NamedTuple):
+    """The first `count` entries of `index` are rows, in rising order."""
+
+    index: Tensor  # type: ignore[assignment]
+    count: int  # type: ignore[assignment]
+
+
+Rows = LiveRows | Listed
 
 
 def current(rows: LiveRows | None) -> LiveRows | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,8 +19,9 @@ from nano_accel.graph.rules.low_precision import AUTO, OUR_AUTOCAST
 from nano_accel.hooks.calls import Args, Kwargs, Proceed, can_replace
 from nano_accel.hooks.chain import Order
 from nano_accel.ops import frozen
-from nano_accel.ops.candidates import Offer
+from nano_accel.ops.candidates import Fastest
 from nano_accel.passes import recomputation
+from nano_accel.passes.graph_choices import Choices
 from nano_accel.passes.image_dtype import ImageDtype
 from nano_accel.passes.interface import Automatic
 from nano_accel.passes.no_op_cache import NoOpCache
@@ -69,16 +70,16 @@ class _Host:
         self._images = ImageDtype(job.tuner, not self._passes.isdisjoint((AUTO, OUR_AUTOCAST)))
         self._no_ops = NoOpCache(self._calls)
         self._recorder: Recorder | None = None
+        self.choices = Choices(job, self._passes)
+        self.fastest: Fastest = self.choices.fastest
         self.engine = Engine(self, self._passes, self._timed)
         self._lazy = self.engine.lazy_outputs
         # What the running call has done, and the kinds of call in which that was not worth it.
-        self._products, self._has_fused = 0, False
+        self._has_fused = False
         self._meagre: weakref.WeakKeyDictionary[nn.Module, dict[Any, Any]] = (
             weakref.WeakKeyDictionary()
         )
-        # By a graph's call and the kind of its operands: the fastest, and whether there was any.
-        self._ways: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
-        patched.enter_context(cache.kept_current(self._ways))
+        patched.enter_context(cache.kept_current(self.choices.known))
         self.reason = "no model call was large enough"
 
     def call(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
@@ -123,7 +124,7 @@ class _Host:
             hooks.recomputation = recomputation.Recomputation(
                 hooks, model, signatures, self._nested
             )
-        is_training, self._products, self._has_fused = torch.is_grad_enabled(), 0, False
+        is_training, self.choices.products, self._has_fused = torch.is_grad_enabled(), 0, False
         is_last, functions = False, self._calls.functions
         watching = functions.adding(Order.LAZY_OUTPUTS, self._lazy.function)
         try:
@@ -141,7 +142,7 @@ class _Host:
         self._no_ops.ended(module, kind)
         if recorder.is_slight:  # in the notes, so that a run that is resumed has the same bits
             self._job.notes_on(module)[_slight(kind)] = 1
-        if not (is_training or self._has_fused or self._products > 1):
+        if not (is_training or self._has_fused or self.choices.products > 1):
             self._meagre.setdefault(module, {})[_roughly(kind)] = kind
         if recorder.has_deferred:
             self._job.report.count(Graph.name)
@@ -187,21 +188,6 @@ class _Host:
         if recorder := self._recorder:
             recorder.settle()
         self._lazy.settle()
-
-    def fastest(self, operator: str, call: object, kind: Hashable, offer: Offer) -> Any:
-        ways = self._ways.get(call)
-        if ways is None:
-            ways = self._ways[call] = {}
-        if kind not in ways or self._calls.refinements:  # those depend on the very weight
-            found = offer() if operator in self._passes else None
-            way = found and self._calls.fastest(operator, found)
-            if self._calls.refinements:
-                self._products += found is not None
-                return way
-            ways[kind] = way, found is not None
-        way, is_product = ways[kind]
-        self._products += is_product
-        return way
 
     def note(self, operator: str) -> None:
         self._has_fused = True

@@ -167,4 +167,4 @@ class _Dispatcher:
 
         if "blas" in self._job.config.disable and not candidates.gains_unseen:
             key += ", without blas"
-        return self._tuner.choose(with_mode(key, candidates.operands), names, measure)
+        return self._tuner.repeat(with_mode(key, candidates.operands), names, measure)

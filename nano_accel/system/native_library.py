@@ -12,9 +12,9 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -33,6 +33,7 @@ _SCALARS = {
     "double": ctypes.c_double,
     "const char *": ctypes.c_char_p,
 }
+_FORMATS = {"bool": "?", "double": "d"}
 _LARGEST_KEPT = 2 << 20
 # As `OpenMp` in csrc/api/arch.h.
 _OPENMP = (
@@ -44,9 +45,21 @@ _ELF_HEADER = struct.Struct("=4s36xQ10xHH")
 
 T = TypeVar("T")
 Convert = Callable[[Any], Any]
-Listener = Callable[[str, tuple[Any, ...]], None]
+# It takes what makes the call, and then a kernel's name and arguments.
+Interceptor = Callable[..., Any]
 
 _has_warned = False
+
+
+class Layout(NamedTuple):
+    """How a kernel's thunk takes its arguments. See csrc/api/plan.h."""
+
+    # The first four words of a `KernelCall`.
+    functions: tuple[int, ...]
+    size: int
+    # The offset, the C type and the `struct` format of each value, with the structs taken apart.
+    fields: list[tuple[int, str, str]]
+    result: str
 
 
 class Library:
@@ -56,6 +69,7 @@ class Library:
         """Takes the fastest variant unless told otherwise. OSError if the file can't be used."""
         self.path = path
         self._functions: dict[str, Callable[..., Any]] = {}
+        self._layouts: dict[str, Layout] = {}
         self.manifest = json.loads(self._open())
         self.version: str = self.manifest["version"]
         supports = self._bind("cpu_supports")
@@ -77,6 +91,35 @@ class Library:
             function = self._functions[name] = self._bind(name)
         return function(*arguments)
 
+    def layout(self, name: str) -> Layout:
+        if name not in self._layouts:
+            declared, functions = self.manifest["functions"][name], list[int]()
+            for each in (name, f"{name}_workspace"):
+                if each in self.manifest["functions"]:
+                    pair: Any = getattr(self._handle, f"nano_thunk_{each}"), self._typed(each)
+                    functions += [ctypes.cast(own, ctypes.c_void_p).value or 0 for own in pair]
+            given = self._given(name)
+            whole = _structure(name, tuple((each, self._ctype(kind)) for kind, each in given))
+            self._layouts[name] = Layout(
+                (*functions, 0, 0)[:4],
+                ctypes.sizeof(whole),
+                [*self._fields(whole, given, 0)],
+                declared["result"],
+            )
+        return self._layouts[name]
+
+    def _fields(self, whole: Any, listing: Any, start: int) -> Iterator[tuple[int, str, str]]:
+        for kind, name in listing:
+            offset = start + getattr(whole, name).offset
+            if kind in self.manifest["structs"]:
+                yield from self._fields(self._ctype(kind), self.manifest["structs"][kind], offset)
+            else:
+                yield offset, kind, _FORMATS.get(kind, "q")
+
+    def _given(self, name: str) -> list[tuple[str, str]]:
+        parameters = self.manifest["functions"][name]["parameters"]
+        return [(kind, each) for kind, each in parameters if each not in ("workspace", "threads")]
+
     def _open(self) -> bytes:
         _check_whole(self.path)
         self._handle = ctypes.CDLL(str(self.path))
@@ -90,8 +133,7 @@ class Library:
     def _bind(self, name: str) -> Callable[..., Any]:
         """Writes a function for this one kernel. Walking its types on each call takes longer than
         a small kernel does."""
-        parameters = self.manifest["functions"][name]["parameters"]
-        given = [(kind, each) for kind, each in parameters if each not in ("workspace", "threads")]
+        given = self._given(name)
         scope = {"library": self, "kernel": self._typed(name), "torch": torch, "Tensor": Tensor}
         scope |= {"address": Tensor.data_ptr, "is_shared": torch_private.is_copy_on_write}
         scope["float32"] = torch.float32
@@ -108,7 +150,7 @@ class Library:
                 for n in self._parameter_names(f"{name}_workspace")
             )
             lines += (
-                f"workspace = library._workspace(size_of({wanted}))",
+                f"workspace = library.workspace(size_of({wanted}))",
                 "c_workspace = address(workspace)",
             )
         lines.append(
@@ -183,13 +225,12 @@ class Library:
     def _address(self, given: Any) -> Any:
         return given.buffer_info()[0] if type(given) is array.array else given
 
-    def _workspace(self, size: int) -> Tensor:
+    def workspace(self, size: int) -> Tensor:
         """A thread keeps a small one, which then stays in its caches."""
         if size > _LARGEST_KEPT:
-            return torch.empty(size, dtype=torch.uint8, device="cpu")
+            return torch_private.empty_strided((size,), (1,), torch.uint8)
         if _local.workspace is None:
-            with torch_private.unobserved():
-                _local.workspace = torch.empty(_LARGEST_KEPT, dtype=torch.uint8, device="cpu")
+            _local.workspace = torch_private.empty_strided((_LARGEST_KEPT,), (1,), torch.uint8)
         return _local.workspace
 
 
@@ -248,7 +289,7 @@ class _Local(threading.local):
     def __init__(self) -> None:
         self.meter = Meter()
         self.workspace: Tensor | None = None
-        self.listener: Listener | None = None
+        self.interceptor: Interceptor | None = None
 
 
 _local = _Local()
@@ -270,19 +311,20 @@ def meter() -> Meter:
     return _local.meter
 
 
-def telling(listener: Listener) -> contextlib.AbstractContextManager[None]:
-    """Inside, it is told of each of this thread's calls, with the name and the arguments."""
-    return patched(_local, "listener", listener)
+def intercepted(interceptor: Interceptor | None) -> contextlib.AbstractContextManager[None]:
+    """Inside, it gets each of this thread's calls."""
+    return patched(_local, "interceptor", interceptor)
 
 
 def call(name: str, *arguments: Any) -> Any:
     library = _load()
     if type(library) is str:
         raise RuntimeError(why_missing())
-    if _local.listener is not None:
-        _local.listener(name, arguments)
     started = time.perf_counter()
-    result = library.call(name, *arguments)  # type: ignore[union-attr]
+    if _local.interceptor is None:
+        result = library.call(name, *arguments)  # type: ignore[union-attr]
+    else:
+        result = _local.interceptor(library.call, name, *arguments)  # type: ignore[union-attr]
     _local.meter.seconds += time.perf_counter() - started
     return result
 
@@ -292,7 +334,7 @@ def bound(name: str, table: array.array[int], is_brief: bool) -> Callable[[], in
 
     A brief one keeps the GIL, since handing it over would take longer than the kernel does.
     """
-    kernel = _untyped(_required(), name, is_brief)
+    kernel = _untyped(required(), name, is_brief)
     return functools.partial(kernel, ctypes.byref(ctypes.c_int64.from_buffer(table)))
 
 
@@ -304,10 +346,10 @@ def _untyped(library: Library, name: str, keeps_gil: bool) -> Callable[..., int]
 
 def address_of(table: array.array[Any]) -> int:
     """For a table that another one points to."""
-    return _required()._address(table)
+    return required()._address(table)
 
 
-def _required() -> Library:
+def required() -> Library:
     if (library := loaded()) is None:
         raise RuntimeError(why_missing())
     return library

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
-from torch.utils import checkpoint
+from torch.utils import _python_dispatch, checkpoint
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
@@ -28,8 +28,19 @@ class DispatchMode(TorchDispatchMode):
     """One of ours, which need not see inside our kernels."""
 
 
+class Witness(DispatchMode):
+    """For where `torch.compile` is not running. It does not import that, which takes a second."""
+
+    def looks_away(self) -> None:
+        """What follows is `unobserved`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
 class FunctionMode(TorchFunctionMode):
-    """Likewise."""
+    """One of ours."""
 
 
 # `Module.__call__` runs what is in this slot, if anything. Most modules leave it out of pickles.
@@ -380,8 +391,16 @@ def without_subclasses() -> contextlib.AbstractContextManager[Any]:
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Inside, no subclass and no function or dispatch mode sees what is done."""
+    for mode in _get_current_dispatch_mode_stack() if _dispatch_modes() else ():
+        if isinstance(mode, Witness):
+            mode.looks_away()
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
+
+
+def hidden_from_others() -> contextlib.AbstractContextManager[Any]:
+    """As `unobserved`, but for a dispatch mode of ours that is alone."""
+    return unobserved() if has_other_modes() else without_modes()
 
 
 _OPTIMIZERS = sys.modules[Optimizer.__module__]
@@ -503,6 +522,7 @@ foreach = types.SimpleNamespace(
 
 # Copy-on-write: a clone that shares the memory until either side asks for it to write to.
 lazy_clone = torch._lazy_clone
+LAZY_CLONE = torch.ops.aten._lazy_clone.default
 is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _address = Tensor.data_ptr
 # Where a tensor's storage begins. It does not count as a write.
@@ -525,6 +545,10 @@ def address_to_read(tensor: Tensor) -> int:
     if not is_copy_on_write(tensor):
         return _address(tensor)
     return storage_address(tensor) + tensor.storage_offset() * tensor.element_size()
+
+
+def addresses_to_read(tensors: list[Tensor]) -> Iterator[int]:
+    return map(address_to_read if any(map(is_copy_on_write, tensors)) else _address, tensors)
 
 
 _CPU = torch.device("cpu")
@@ -647,6 +671,15 @@ def is_undisturbed() -> bool:
     )
 
 
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Sets aside the dispatch modes, and the transforms of `torch.func`."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    with _python_dispatch._disable_current_modes(), temporarily_clear_interpreter_stack():
+        yield
+
+
 def joined_dimension(node: Any) -> int:
     """Of `cat` or `stack`. A negative one is kept as an unsigned number."""
     return ctypes.c_int64(node._saved_dim).value
@@ -655,6 +688,14 @@ def joined_dimension(node: Any) -> int:
 def bare(overload: Any) -> Callable[..., Any]:
     """The operator without its frame of Python."""
     return overload._op
+
+
+@functools.cache
+def composite(overload: Any) -> Callable[..., Any] | None:
+    """If the operator is only a function of others: that function."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key)
+    return functools.partial(overload._op_dk, key) if is_composite else None
 
 
 def operator_name(overload: Any) -> str:
@@ -780,7 +821,17 @@ def accumulate(roots: Any, seeds: Any, leaves: Any, retain_graph: bool) -> None:
 
 # Of the running backward pass.
 backward_number = torch._C._current_graph_task_id
+# False in `autograd.grad`, and in a `backward` that was given `inputs`.
+goes_to_every_leaf = torch.autograd._is_checkpoint_valid
 retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+def is_wanted(node: Any) -> bool:
+    """Whether the running backward pass has a use for the gradient that goes to it."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # it is a leaf's, whose gradient `autograd.grad` returns
+        return True
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

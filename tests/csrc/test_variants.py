@@ -65,7 +65,7 @@ def library(built, monkeypatch):
         return memory
 
     monkeypatch.setattr(native_library, "_load", lambda: built)
-    monkeypatch.setattr(built, "_workspace", workspace)
+    monkeypatch.setattr(built, "workspace", workspace)
     if isinstance(built, emulated.Emulated):
         built.forget()
         for owner, name in (torch.Tensor, "data_ptr"), (torch_private, "storage_address"):

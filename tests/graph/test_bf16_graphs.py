@@ -145,12 +145,13 @@ def test_a_flags_outputs_keep_their_skipped_rows_waiting():
 def test_images_between_convolutions_are_held_in_bf16(precision):
     seen = set()
 
-    def listen(name, arguments):
+    def listen(proceed, name, *arguments):
         if name == "norm_forward":
             seen.add((arguments[0][0][0].dtype, arguments[1][0].dtype))
+        return proceed(name, *arguments)
 
     expected = step(*made("vision"))[1]
-    with native_library.telling(listen):
+    with native_library.intercepted(listen):
         outputs, found = accelerate(step, precision=precision)(*made("vision"))
     assert (torch.bfloat16, torch.bfloat16) in seen
     assert outputs["logits"].dtype is torch.float32 and error(found, expected) < 0.03

@@ -191,10 +191,12 @@ def test_a_function_is_computed_twice_and_no_more():
 
 def test_a_last_product_is_not_computed_again_as_in_plain():
     def train(model):
-        loss, products = loss_of(model), []
-        with native_library.telling(lambda name, _: products.extend([name] * ("gemm" in name))):
+        loss, names = loss_of(model), []
+        with native_library.intercepted(
+            lambda call, *given: names.append(given[0]) or call(*given)
+        ):
             loss.backward()
-        return len(products)
+        return sum("gemm" in name for name in names)
 
     # In each block, two again and two for each of its three layers. And the first layer's one.
     assert accelerate(train)(Stack()) == 2 * (2 + 2 * 3) + 1

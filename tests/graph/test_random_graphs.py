@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nano_accel import accelerate
 from nano_accel.capture import loop
-from nano_accel.graph import engine
+from nano_accel.graph import engine, run
 
 pytestmark = pytest.mark.usefixtures("kernels")
 SEEDS = int(os.environ.get("RANDOM_GRAPHS", 400))
@@ -176,6 +176,28 @@ def test_so_does_one_whose_steps_run_by_a_plan(part, monkeypatch):
     fast = accelerate(three_times, disable="allocator")
     reports = compare_all(range(part, SEEDS, 2), fast, three_times)
     assert sum(report.uses.get("plans", 0) for report in reports) > SEEDS // 8
+
+
+@pytest.mark.parametrize("function", [exercise, only_the_loss])
+def test_so_does_one_that_runs_by_tapes_and_with_the_same_bits(function, monkeypatch):
+    def again(model):
+        found = [outcome(fast, model.seed)[0] for _ in range(2)]
+        torch.manual_seed(model.seed)
+        RandomModel(model.seed, 0.0)
+        found.append(fast(model))
+        for name, first in found[0].items():
+            if isinstance(first, torch.Tensor) and "twice" not in model.names:
+                assert_close([x[name] for x in found], [first] * 3, atol=0, rtol=0, equal_nan=True)
+        again.report = fast.report
+        return found[-1]
+
+    monkeypatch.setattr(engine, "_MACS_FOR_A_BYTE", 0)
+    monkeypatch.setattr(run, "_RUNS_BEFORE_TAPES", 0)
+    fast = accelerate(function, disable="allocator")
+    again.report = None
+    with forcing.forced("first"):
+        reports = compare_all(range(0, SEEDS, 3), again, function)
+    assert sum("tapes" in report.uses for report in reports) > SEEDS // 40
 
 
 def checkpointed(model):

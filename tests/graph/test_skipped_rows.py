@@ -38,7 +38,9 @@ def test_no_product_runs_on_padding_or_on_an_ignored_label(as_plain, monkeypatch
 
     counts, multiply = [], gemm.multiply
     monkeypatch.setattr(
-        gemm, "multiply", lambda *a: counts.append(len(a[4] if a[4:] else a[0])) or multiply(*a)
+        gemm,
+        "multiply",
+        lambda *a: counts.append(a[4].count if a[4:] else len(a[0])) or multiply(*a),
     )
     assert as_plain(function, Language()).uses["skipped_rows"] == 1
     assert counts and max(counts) == 18  # of 30 tokens

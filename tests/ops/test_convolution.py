@@ -139,7 +139,7 @@ def kernels_on(threads):
 
     with (
         patched(torch, "get_num_threads", lambda: threads),
-        patched(library, "_workspace", workspace),
+        patched(library, "workspace", workspace),
     ):
         yield sizes
     assert all(guard.eq(255).all() for guard in guards)
@@ -346,7 +346,7 @@ def test_64_threads_agree_and_need_little_memory(x, weight, stride, most_megabyt
         candidates = convolution.candidates(*operands, stride, weight[2] // 2, 1, x[1] // weight[1])
         assert_candidates_agree(candidates, torch.float32)
     assert max(sizes) <= most_megabytes << 20
-    assert len({name.split("_")[0] for name in seen}) == 1  # Winograd has not given up
+    assert len({name.split("_")[0] for name in seen - {"are_finite"}}) == 1  # none has given up
 
 
 @pytest.mark.usefixtures("every_pass_applies")

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from nano_accel.autotune import timer
 from nano_accel.hooks import seats
 from nano_accel.ops import csr, linear
+from nano_accel.ops.rows import LiveRows
 from nano_accel.system import native_library
 from nano_accel.system.patching import patched
 
@@ -69,7 +70,7 @@ def test_the_products_are_right_for_any_shape_density_and_thread_count(
     weight, bias = torch.randn(outputs, inputs) * mask, torch.randn(outputs)
     x, grad = torch.randn(samples, inputs), torch.randn(samples, outputs)
     live = torch.arange(samples) % 3 < (2 if lists_rows else 3)
-    rows = live.nonzero().view(-1) if lists_rows else None
+    rows = LiveRows(live, int(live.sum())) if lists_rows else None
     with using(threads):
         found = (
             csr.multiply(x, weight, bias, 0.3, rows),

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from threads import using
 
 from nano_accel.ops import gemm
+from nano_accel.ops.rows import Listed
 from nano_accel.system import native_library
 
 pytestmark = pytest.mark.skipif(not native_library.loaded(), reason="it is in the native library")
@@ -149,8 +150,9 @@ def test_listed_rows_give_what_a_copy_of_them_gives(arithmetic, is_uneven):
     if is_uneven:
         x[rows[::299], 3] = 1e20
     expected = torch.zeros(900, 50).index_copy_(0, rows, product(x[rows], weight, bias))
-    assert torch.equal(product(x, weight, bias, rows=rows), expected)
-    assert torch.equal(product.transposed(x, grad, rows), product(x[rows].t(), grad[rows], None))
+    listed = Listed(rows, len(rows))
+    assert torch.equal(product(x, weight, bias, rows=listed), expected)
+    assert torch.equal(product.transposed(x, grad, listed), product(x[rows].t(), grad[rows], None))
 
 
 @in_each_layout

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from nano_accel import accelerate
 from nano_accel.autotune import Tuner, timer
 from nano_accel.ops import gemm, linear
+from nano_accel.ops.rows import Listed
 from nano_accel.system import native_library, torch_private
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -261,8 +262,8 @@ def test_large_layers_share_a_choice_that_is_timed_on_a_part_of_the_first(tmp_pa
 def test_listed_rows_may_be_one_column_wide(widths):
     left, right = (torch.randn(40, width) for width in widths)
     rows, weight = torch.tensor([1, 2, 5, 17, 18, 19, 30, 39]), torch.randn(widths)
-    found = gemm.multiply_transposed(left, right, rows)
+    found = gemm.multiply_transposed(left, right, listed := Listed(rows, len(rows)))
     torch.testing.assert_close(found, left[rows].T @ right[rows])
     expected = torch.zeros_like(right).index_copy_(0, rows, left[rows] @ weight)
     for each in (weight, weight.T.contiguous().T):
-        torch.testing.assert_close(gemm.multiply(left, each, None, torch.float32, rows), expected)
+        torch.testing.assert_close(gemm.multiply(left, each, None, torch.float32, listed), expected)

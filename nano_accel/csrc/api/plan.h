@@ -60,4 +60,35 @@ int64_t KERNEL(segment_scratch)(const PlanNode *nodes, int64_t count);
 // Runs the nodes in order. It stops, and gives 1, at an index that is out of range.
 int64_t KERNEL(run_segment)(const Segment *segment);
 
+// The build writes a thunk for each kernel and for its workspace's size, as nano_thunk_<name>. It
+// takes the kernel's other parameters from a struct, and gives an integer result or 0.
+typedef int64_t Thunk(const void *function, const void *arguments, void *workspace,
+                      int64_t threads);
+
+// The word at a place among a call's arguments becomes an entry of the table, plus an offset.
+typedef struct {
+  int64_t place;  // in bytes
+  int64_t slot;   // or -1 for the address of the arguments themselves
+  int64_t offset;
+} Patch;
+
+typedef struct {
+  const void *thunk;
+  const void *kernel;
+  const void *size_thunk;  // null if it takes no workspace
+  const void *size_of;
+  const void *arguments;
+  int64_t bytes;
+  const Patch *patches;
+  int64_t patch_count;
+  int64_t slot;  // of the table, which gets the result. That must lie from `low` to `high`.
+  int64_t low;
+  int64_t high;
+} KernelCall;
+
+// Gives how many ran. It stops after a result that is out of its range, which does not count, or
+// before a call that needs more scratch memory: `table[0]` then has the bytes, and otherwise 0.
+int64_t KERNEL(run_calls)(const KernelCall *calls, int64_t count, int64_t *table, void *scratch,
+                          int64_t scratch_bytes, int64_t threads);
+
 #pragma GCC visibility pop

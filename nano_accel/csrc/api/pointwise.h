@@ -67,6 +67,12 @@ typedef struct {
 void KERNEL(run_program)(ProgramCall call, void *workspace, int64_t threads);
 int64_t KERNEL(run_program_workspace)(ProgramCall call, int64_t threads);
 
+// On any number of float32 values, which lie side by side. `out` may be an operand.
+void KERNEL(copy_floats)(const float *a, float *out, int64_t count, int64_t threads);
+void KERNEL(add_floats)(const float *a, const float *b, float *out, int64_t count, int64_t threads);
+bool KERNEL(are_equal)(const float *a, const float *b, int64_t count, int64_t threads);
+bool KERNEL(are_finite)(const float *a, int64_t count, int64_t threads);
+
 // Tells whether memory has changed. It does not depend on the variant or on the threads.
 int64_t KERNEL(checksum)(const void *data, int64_t bytes, int64_t threads);
 

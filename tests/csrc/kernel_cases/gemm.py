@@ -35,9 +35,9 @@ def fused_gemm(dtype):
         bias, residual = torch.randn(shape[2]), torch.randn(shape[::2])
         for a, b in factors(*shape, dtype)[:2]:
             for rows, flags in some_rows(len(a)):
-                epilogue, index = Epilogue(kernel, 0, {1: residual}, rows), rows and rows.index
-                out = gemm.multiply_with(epilogue, a, b, bias, dtype, index)
-                assert torch.equal(out, gemm.multiply(a, b, bias, dtype, index))
+                epilogue = Epilogue(kernel, 0, {1: residual}, rows)
+                out = gemm.multiply_with(epilogue, a, b, bias, dtype, rows)
+                assert torch.equal(out, gemm.multiply(a, b, bias, dtype, rows))
                 yield epilogue.result_for(out).output, ((out / 10).tanh() + residual) * flags
 
 

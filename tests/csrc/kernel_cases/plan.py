@@ -1,3 +1,4 @@
+import array
 import itertools
 
 import torch
@@ -5,6 +6,11 @@ import torch.nn.functional as F
 
 from nano_accel import accelerate
 from nano_accel.capture import loop
+from nano_accel.ir.expression import load
+from nano_accel.ops import gemm, layouts
+from nano_accel.ops.pointwise import Pointwise
+from nano_accel.runtime.tape import FIRST_SLOT, Memory
+from nano_accel.runtime.tracing import Tracer
 from nano_accel.system.patching import patched
 
 
@@ -71,5 +77,31 @@ def indices(dtype):
     yield from planned(function, torch.randn(9, 21))
 
 
-CASES = {"plan: programs": programs, "plan: products": products, "plan: indices": indices}
+def tape(dtype):
+    """With a table of pointers, a result that is checked, and more scratch than a thread keeps."""
+
+    def function(a, b):
+        product = gemm.multiply(a, b, None, torch.float32)
+        doubled = Pointwise(load(0) * 2, product.shape, ()).forward([product], None, False).output
+        return doubled + product if layouts.is_finite(product) else None
+
+    tracer, given = Tracer(FIRST_SLOT), [torch.randn(300, 700), torch.randn(700, 900)]
+    for each in given:
+        tracer.give(each, tracer.take_slot())
+    output = tracer.watch(function, *given)
+    own, (a, b) = tracer.finish([output]), map(torch.randn_like, given)
+    for left in (a, a / 0):
+        table = array.array("q", [0, 0, left.data_ptr(), b.data_ptr()])
+        stop = own.run(memory := Memory([None, None, left, b], table))
+        assert (stop is None) == (left is a)
+        if stop is None:
+            yield memory.tensor(own.outputs[0]), 3 * (a @ b)
+
+
+CASES = {
+    "plan: programs": programs,
+    "plan: products": products,
+    "plan: indices": indices,
+    "plan: tape": tape,
+}
 FLOAT32_ONLY = [*CASES]

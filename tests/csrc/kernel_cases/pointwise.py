@@ -1,3 +1,5 @@
+import math
+
 import forcing
 import torch
 import torch.nn.functional as F
@@ -56,11 +58,25 @@ def checksum(dtype):
         yield is_same, torch.tensor([1.0, 0, 0, 0, 0])
 
 
+def spans(dtype):
+    for count in (3, 37, 70_001):
+        a, b, out = torch.randn(count), torch.randn(count), torch.empty(count)
+        native_library.call("add_floats", a, b, out, count)
+        yield out.clone(), a + b
+        native_library.call("copy_floats", a, out, count)
+        yield out, a
+        others = [out, *(a.index_fill(0, torch.tensor(n), math.inf) for n in (0, count - 1))]
+        answers = [native_library.call("are_equal", a, each, count) for each in others]
+        answers += [native_library.call("are_finite", each, count) for each in others]
+        yield torch.tensor(answers).float(), torch.tensor([1.0, 0, 0] * 2)
+
+
 CASES = {
+    "spans": spans,
     "checksum": checksum,
     "exact_gelu": exact_gelu,
     "bernoulli": bernoulli,
     "apply_mask": apply_mask,
     "program": program,
 }
-FLOAT32_ONLY = ["bernoulli", "program"]
+FLOAT32_ONLY = ["bernoulli", "program", "spans"]
