@@ -169,12 +169,12 @@ class Replay:
         tracer = Tracer(tape.FIRST_SLOT)
         rows = taping.given_to(tracer, self._aliases, self._rows)
         unfolded = self._unfolded({node: rows.get(x, x) for node, x in self._around[1].items()})
-        for buffer, copy in unfolded.skipper.copies:
-            tracer.give(copy, buffer.slot, buffer.offset)
+        for buffer, storage in unfolded.skipper.kept:
+            tracer.give_again(buffer, storage)
         if tracer.knows(grad):
             tracer.failure = "its result's gradient is one of its inputs"
         tracer.slots = self.traced.forward.slots
-        tracer.give(grad, tracer.take_slot())
+        tracer.give(grad)
         found = tracer.watch(unfolded.gradients, grad, wanted)
         try:
             firsts = [*map([*map(id, found)].index, map(id, found))]

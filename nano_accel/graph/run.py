@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import weakref
 from collections.abc import Mapping
@@ -19,12 +20,14 @@ from nano_accel.graph.walk import Gap, Host, Step, Walk
 from nano_accel.runtime.tracing import Skipper
 from nano_accel.system import interrupts, torch_private
 
-# Tracing takes about as long as tapes save in so many runs. A plan that has had them will go on.
-_RUNS_BEFORE_TAPES = 3
+# A plan waits for so many runs for each size that its model's code has had. Tracing takes as long
+# as tapes save in about the most, which a size among many may never reach.
+_RUNS_BEFORE_TAPES, _MOST_RUNS_BEFORE_TAPES = 2, 16
 
 
 class Plan:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, sizes: collections.Counter[int]) -> None:
+        """`sizes` counts the plans of each outline."""
         # The same for the plans of one model's code, whatever the sizes. The rewrites go by those.
         self.outline = hash(tuple(node.call.name for node in graph.nodes if node.call))
         rewrites.apply(graph)
@@ -41,7 +44,13 @@ class Plan:
             for n in graph.nodes
             if n.call
         ]
-        self.runs = 0
+        self.runs, self._sizes = 0, sizes
+        sizes[self.outline] += 1
+
+    @property
+    def is_familiar(self) -> bool:
+        wait = _RUNS_BEFORE_TAPES * self._sizes[self.outline]
+        return self.runs > min(wait, _MOST_RUNS_BEFORE_TAPES) or "sections" in vars(self)
 
     @functools.cached_property
     def sections(self) -> dict[int, Section]:
@@ -91,7 +100,7 @@ class Run(Walk):
         plan, setting = self.plan, None
         if self.may_replay and not self.keeps and torch_private.is_undisturbed():
             plan.runs += 1
-            setting = self.host.choices.setting() if plan.runs > _RUNS_BEFORE_TAPES else None
+            setting = self.host.choices.setting() if plan.is_familiar else None
         if setting is None:
             while self._done < len(plan.steps):
                 self._step()

@@ -100,7 +100,7 @@ def given_to(
 ) -> dict[LiveRows, TracedRows]:
     """A run's memory has the inputs, then each list's flags and index, and then their counts."""
     for each in (*inputs, *(x for own in rows for x in (own.flags, own.index))):
-        tracer.give(each, tracer.take_slot())
+        tracer.give(each)
     return {own: TracedRows(own, tracer.give_count(own.count)) for own in rows}
 
 

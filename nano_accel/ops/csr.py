@@ -157,6 +157,7 @@ class _Linear(autograd.Function):
         x = None if x is None else gemm.rows_of(x)
         is_ours = layouts.can_take(grad)
         rows = gemm.nonzero_rows(grad, x) if is_ours else None
+        rows = rows if rows and rows.count < len(grad) else None
         grad_x = grad_weight = None
         if weight is not None:
             grad_x = multiply(grad, weight.t(), None, density, rows) if is_ours else grad.mm(weight)

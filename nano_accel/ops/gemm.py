@@ -119,17 +119,17 @@ def coarse() -> dict[str, Coarse]:
     return {name: Coarse(name) for name in arithmetic.allowed()}
 
 
-def nonzero_rows(grad: Tensor, x: Tensor | None, among: Rows | None = None) -> Listed | None:
-    """The rows that matter to a product's gradients. None if few others are left, or no row is.
+def nonzero_rows(grad: Tensor, x: Tensor | None, among: Rows | None = None) -> Listed:
+    """The rows that matter to a product's gradients, or all if that would leave out few or all.
 
-    Those that `among` leaves out are known not to.
+    Those that `among` leaves out are known not to matter.
     """
     count, width = grad.shape
     index = torch.empty(count, dtype=torch.int64, device="cpu")
     of_x = (None, 0, 0, False, None, None) if x is None else matrix(x)
     shape = count if among is None else among.count, 0 if x is None else x.shape[1], width
-    found = native_library.call("nonzero_rows", matrix(grad, among), of_x, shape, index)
-    return Listed(index, found) if 0 < found <= _MOST_PERCENT_OF_ROWS * count // 100 else None
+    given = matrix(grad, among), of_x, shape, _MOST_PERCENT_OF_ROWS * count // 100, count, index
+    return Listed(index, native_library.call("nonzero_rows", *given))
 
 
 def matrix(tensor: Tensor, rows: Rows | None = None) -> tuple[Any, ...]:
@@ -158,6 +158,16 @@ def bias_gradient(grad: Tensor) -> Tensor:
     return sums
 
 
+def unless_dense(multiply: Implementation, left: Tensor) -> Implementation:
+    """A `sparse_multiply` gives way to its dense product, if that would do the work."""
+    is_sparse = isinstance(multiply, functools.partial) and multiply.func is sparse_multiply
+    return multiply.args[0] if is_sparse and _is_dense(left) else multiply  # type: ignore[attr-defined]
+
+
+def _is_dense(left: Tensor) -> bool:
+    return native_library.call("percent_nonzero", left, left.numel()) > _MOST_PERCENT
+
+
 def sparse_multiply(
     dense: Implementation, left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
@@ -165,7 +175,7 @@ def sparse_multiply(
 
     The matrices are contiguous, or the transposes of such.
     """
-    if native_library.call("percent_nonzero", left, left.numel()) > _MOST_PERCENT:
+    if _is_dense(left):
         return dense(left, right, bias, dtype)
     (rows, depth), width = left.shape, right.shape[1]
     factors, out = (matrix(left), matrix(right)), layouts.floats(rows, width)

@@ -291,9 +291,12 @@ class _Linear(autograd.Function):
         x = None if x is None else gemm.rows_of(x)
         grad_x = grad_weight = rows = None
         is_float32 = grad.dtype is dtypes[0] is torch.float32
+        on_rows, transposed_on_rows = _on_listed_rows(multiply)
         if is_float32 and multiply is not _differentiable and native_library.loaded():
             rows = gemm.nonzero_rows(grad, x, current(live))
-        on_rows, transposed_on_rows = _on_listed_rows(multiply)
+            # Our own GEMM takes a list of all rows too, so that a tape need not know which it is.
+            is_ours = on_rows is gemm.unless_dense(multiply, grad)
+            rows = rows if is_ours or rows.count < len(grad) else None
         if weight is not None:
             factors = grad, _dense(weight), None, dtypes[0]
             grad_x = multiply(*factors) if rows is None else on_rows(*factors, rows)

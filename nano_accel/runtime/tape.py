@@ -59,9 +59,10 @@ class Memory:
         base = self.tensors[buffer.slot]
         return base.untyped_storage(), base.storage_offset() * base.itemsize + buffer.offset
 
-    def bytes_of(self, buffer: Buffer) -> Tensor:
-        empty = torch.empty(0, dtype=torch.uint8, device="cpu")
-        return empty.set_(*self.start_of(buffer), (buffer.nbytes,), (1,))
+    def storage_of(self, buffer: Buffer) -> torch.UntypedStorage:
+        storage, start = self.start_of(buffer)
+        is_whole = storage.nbytes() == buffer.nbytes
+        return storage if is_whole else storage[start : start + buffer.nbytes]
 
 
 class Tape:

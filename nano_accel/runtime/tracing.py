@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import contextlib
+import dataclasses
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -20,7 +21,7 @@ T = TypeVar("T")
 
 _aten = torch.ops.aten
 _ALLOCATIONS = "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"
-_REFUSED = torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded
+_SEQUENCES, _MEMORY = (tuple, list), (Tensor, array.array)
 _POINTERS = "void *const *"
 
 
@@ -55,19 +56,20 @@ class Watcher(torch_private.Witness):
 
     def _on_kernel(self, proceed: Any, name: str, *arguments: Any) -> Any:
         values = _flat(arguments, [])
-        if not any(isinstance(each, (Tensor, array.array)) for each in values):
+        if not any(isinstance(each, _MEMORY) for each in values):
             return proceed(name, *arguments)
-        return self.kernel(proceed, name, _unwrapped(arguments), values)
+        own = _unwrapped(arguments) if Count in map(type, values) else arguments
+        return self.kernel(proceed, name, own, values)
 
 
 def _flat(values: Sequence[Any], found: list[Any]) -> list[Any]:
     for each in values:
-        _flat(each, found) if isinstance(each, (tuple, list)) else found.append(each)
+        _flat(each, found) if isinstance(each, _SEQUENCES) else found.append(each)
     return found
 
 
 def _unwrapped(value: Any) -> Any:
-    if isinstance(value, (tuple, list)):
+    if isinstance(value, _SEQUENCES):
         return [*map(_unwrapped, value)]
     return value.value if type(value) is Count else value
 
@@ -89,11 +91,15 @@ class Tracer(Watcher):
         self.slots += 1
         return self.slots - 1
 
-    def give(self, tensor: Tensor, slot: int, offset: int = 0) -> None:
-        """It lies that many bytes after the slot's tensor. So does all else in its storage."""
-        start = offset - int(tensor.storage_offset()) * tensor.itemsize
-        given = Buffer(tensor.untyped_storage().nbytes(), -1, slot=slot, offset=start)
+    def give(self, tensor: Tensor) -> None:
+        """It takes a slot. All that is in its storage is found from there."""
+        start = -int(tensor.storage_offset()) * tensor.itemsize
+        given = Buffer(tensor.untyped_storage().nbytes(), -1, slot=self.take_slot(), offset=start)
         self._buffers.setdefault(torch_private.storage_address(tensor), given)
+
+    def give_again(self, buffer: Buffer, storage: torch.UntypedStorage) -> None:
+        """One that an earlier tape has left in the same memory."""
+        self._buffers[storage.data_ptr()] = dataclasses.replace(buffer, born=-1)
 
     def give_count(self, value: int) -> Count:
         return Count(value, self.take_slot())
@@ -167,7 +173,9 @@ class Tracer(Watcher):
         is_dynamic = torch.Tag.dynamic_output_shape in operator.tags and not (
             name == "index" and all(each.dtype is torch.int64 for each in operands[1:])
         )
-        if is_dynamic or any(each in operator.tags for each in _REFUSED):
+        # The graph's attention is given its dropout as a mask.
+        draws = torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in name
+        if is_dynamic or draws or torch.Tag.inplace_view in operator.tags:
             raise Untraceable(f"a tape can't hold {name}")
         own, outputs = Operation(name), [found]
         if isinstance(found, (tuple, list)):
@@ -231,7 +239,7 @@ _KERNELS = {
 class Skipper(Watcher):
     """Has the Python that a tape was traced from catch up with a run of that tape.
 
-    The operations that the run has done are passed over. Their results are copied from its memory
+    The operations that the run has done are passed over. Their results are in its memory
     if they are still needed. From there on, all is computed as usual.
     """
 
@@ -239,8 +247,8 @@ class Skipper(Watcher):
         """Without a memory, every result is zeros."""
         super().__init__()
         self._done, self._memory, self._next = done, memory, 0
-        # The tensors that have been copied, each with its buffer.
-        self.copies: list[tuple[Buffer, Tensor]] = []
+        # The buffers that were still needed, each with its storage.
+        self.kept: list[tuple[Buffer, torch.UntypedStorage]] = []
 
     def operator(self, operator: Any, args: Any, kwargs: Any) -> Any:
         if (own := self._passed(torch_private.operator_name(operator))) is None:
@@ -268,13 +276,13 @@ class Skipper(Watcher):
         if not isinstance(result, Span):
             return None if result is None else operands[result]
         buffer, _, shape, strides, dtype = result
-        flat = torch.empty(buffer.nbytes, dtype=torch.uint8, device="cpu")
-        if self._memory is None:
-            flat.zero_()
-        elif buffer.died > len(self._done):
-            flat.copy_(self._memory.bytes_of(buffer))
-            self.copies.append((buffer, flat))
-        return flat.new_empty(0, dtype=dtype).set_(flat.untyped_storage(), 0, shape, strides)
+        if self._memory is not None and buffer.died > len(self._done):
+            storage = self._memory.storage_of(buffer)
+            self.kept.append((buffer, storage))
+        else:
+            storage = torch.UntypedStorage(buffer.nbytes)
+            storage = storage if self._memory else storage.fill_(0)  # type: ignore[attr-defined]
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
 
 
 class Diverged(BaseException):

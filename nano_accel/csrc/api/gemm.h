@@ -101,7 +101,8 @@ int64_t KERNEL(bias_gradient_workspace)(int64_t columns, int64_t threads);
 // Lists the rows that matter to a product's gradients, and gives their number: those in which
 // `grad_output` is not all zeros, or `input` is not all finite. Both have contiguous float32 rows,
 // and `input` may have no data. If `grad_output` has a row index, only those rows are looked at.
-int64_t KERNEL(nonzero_rows)(Matrix grad_output, Matrix input, GemmShape shape, int64_t *index,
-                             int64_t threads);
+// If none matters, or more than `most` do, it lists `all_rows`. That costs a GEMM nothing.
+int64_t KERNEL(nonzero_rows)(Matrix grad_output, Matrix input, GemmShape shape, int64_t most,
+                             int64_t all_rows, int64_t *index, int64_t threads);
 
 #pragma GCC visibility pop

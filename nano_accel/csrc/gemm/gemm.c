@@ -552,6 +552,7 @@ void KERNEL(parallel_gemm)(Gemm g, int64_t out_rows, float *workspace, int64_t t
 
 void KERNEL(gemm)(Matrix a, Matrix b, const float *bias, void *out, bool out_bf16, int64_t out_rows,
                   GemmShape shape, void *workspace, int64_t threads) {
+  drop_whole_indices(&a, &b, shape, out_rows);
   Gemm g = whole_gemm(a, b, bias, out, out_bf16, shape, a.bf16 || out_bf16, workspace, threads);
   KERNEL(parallel_gemm)(g, out_rows, workspace, threads);
 }
@@ -562,6 +563,7 @@ int64_t KERNEL(bf16_gemm_workspace)(GemmShape shape, int64_t threads) {
 
 void KERNEL(bf16_gemm)(Matrix a, Matrix b, const float *bias, float *out, int64_t out_rows,
                        GemmShape shape, void *workspace, int64_t threads) {
+  drop_whole_indices(&a, &b, shape, out_rows);
   Gemm g = whole_gemm(a, b, bias, out, false, shape, true, workspace, threads);
   KERNEL(parallel_gemm)(g, out_rows, workspace, threads);
 }

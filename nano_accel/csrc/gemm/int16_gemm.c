@@ -398,6 +398,7 @@ int64_t KERNEL(int16_gemm_workspace)(int64_t threads) {
 
 double KERNEL(int16_gemm)(Matrix a, Matrix b, const float *bias, float *out, int64_t out_rows,
                           GemmShape shape, void *workspace, int64_t threads) {
+  drop_whole_indices(&a, &b, shape, out_rows);
   int64_t float32_tiles = 0;
   Int16Gemm g = {
       .a = a,

@@ -40,6 +40,19 @@ INLINE Matrix submatrix(Matrix m, int64_t row, int64_t column) {
   return m;
 }
 
+// A rising index that leaves nothing out is dropped from the factors of a product.
+INLINE void drop_whole_indices(Matrix *a, Matrix *b, GemmShape s, int64_t out_rows) {
+  if (s.rows == out_rows) {
+    a->row_index = NULL;
+  }
+  if (a->column_index && a->column_index[s.depth - 1] == s.depth - 1) {
+    a->column_index = NULL;
+  }
+  if (b->row_index && b->row_index[s.depth - 1] == s.depth - 1) {
+    b->row_index = NULL;
+  }
+}
+
 // From the same first element on, as if the index had no gaps.
 INLINE Matrix without_index(Matrix m) {
   if (m.data) {

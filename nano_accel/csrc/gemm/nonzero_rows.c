@@ -68,8 +68,8 @@ static void scan_task(const void *args, int64_t task, int64_t thread) {
 }
 
 // Most rows that matter show it at once. The others take the time, so those are shared out.
-int64_t KERNEL(nonzero_rows)(Matrix grad_output, Matrix input, GemmShape shape, int64_t *index,
-                             int64_t threads) {
+int64_t KERNEL(nonzero_rows)(Matrix grad_output, Matrix input, GemmShape shape, int64_t most,
+                             int64_t all_rows, int64_t *index, int64_t threads) {
   int64_t cuts[MOST_TASKS_PER_THREAD * threads + 1];
   Scan s = {grad_output, input, shape, index, cuts, threads};
   if (shape.rows >= FEWEST_ROWS) {
@@ -93,5 +93,11 @@ int64_t KERNEL(nonzero_rows)(Matrix grad_output, Matrix input, GemmShape shape, 
       index[count++] = grad_output.row_index ? grad_output.row_index[i] : i;
     }
   }
-  return count;
+  if (count > 0 && count <= most) {
+    return count;
+  }
+  for (int64_t i = 0; i < all_rows; i++) {
+    index[i] = i;
+  }
+  return all_rows;
 }

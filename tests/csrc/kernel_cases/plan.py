@@ -87,7 +87,7 @@ def tape(dtype):
 
     tracer, given = Tracer(FIRST_SLOT), [torch.randn(300, 700), torch.randn(700, 900)]
     for each in given:
-        tracer.give(each, tracer.take_slot())
+        tracer.give(each)
     output = tracer.watch(function, *given)
     own, (a, b) = tracer.finish([output]), map(torch.randn_like, given)
     for left in (a, a / 0):
