@@ -12,7 +12,7 @@ from typing import Any
 
 from nano_accel.graph.nodes import Graph
 from nano_accel.graph.recorder import Signatures
-from nano_accel.graph.run import Plan
+from nano_accel.graph.run import Family, Plan
 
 PRINT_VARIABLE = "NANO_ACCEL_PRINT_GRAPHS"
 # In all the plans together.
@@ -23,7 +23,7 @@ class Cache:
     def __init__(self, passes: Collection[str]) -> None:
         self.signatures = Signatures(passes)
         self._plans: collections.OrderedDict[Any, Plan] = collections.OrderedDict()
-        self._nodes, self._sizes, self._lock = 0, collections.Counter[int](), threading.Lock()
+        self._nodes, self._families, self._lock = 0, dict[int, Family](), threading.Lock()
 
     def plan(self, entries: list[Any], visible: Collection[int]) -> Plan:
         key = tuple(entries), tuple(visible)
@@ -33,7 +33,7 @@ class Cache:
                 return plan
         graph = Graph(entries, visible)
         before = os.environ.get(PRINT_VARIABLE) and str(graph)
-        plan = Plan(graph, self._sizes)
+        plan = Plan(graph, key[0], self._families)
         if before:
             print(f"Recorded:\n{before}\n\nRewritten:\n{graph}\n", file=sys.stderr)
         with self._lock:

@@ -63,8 +63,8 @@ class Replay:
         rows: list[LiveRows],
         state: ThreadState,
     ) -> None:
-        self._section, self.traced, self._rows, self._state = section, traced, rows, state
-        self._around = walk.host, walk.rows, walk.checked
+        self._section, self.traced, self._rows, self._state = traced.section, traced, rows, state
+        self._nodes, self._around = section.nodes, (walk.host, walk.rows, walk.checked)
         for place in section.written:
             inputs[place].data_ptr()  # which ends copy-on-write
         # Aliases keep the memory that was read, whatever becomes of the user's tensors.
@@ -92,10 +92,10 @@ class Replay:
         return _Replayed.apply((self, [output]), *[inputs[place] for place, _ in section.edges])
 
     def gaps(self) -> dict[tuple[Node, int], Gap]:
-        found = {}
-        for key, (buffer, place) in self.traced.gaps.items() if self.memory else ():
+        found, own = {}, dict(zip(self._section.nodes, self._nodes, strict=True))
+        for (node, number), (buffer, place) in self.traced.gaps.items() if self.memory else ():
             storage, start = self.memory.start_of(buffer)  # type: ignore[union-attr]
-            found[key] = Gap(weakref.ref(storage), place, start)
+            found[own[node], number] = Gap(weakref.ref(storage), place, start)
         return found
 
     @property
@@ -159,7 +159,7 @@ class Replay:
     def _missed(self) -> _Unfolded:
         if own := self.traced.taping():
             own.missed(is_costly=True)
-        unfolded = self._unfolded(self._around[1])
+        unfolded = self._unfolded({})
         for wanted in self._spent:  # so that the next raises where plain's would
             with torch.no_grad(), torch_private.unobserved():
                 unfolded.gradients(torch.zeros_like(unfolded.output), wanted)
@@ -168,7 +168,7 @@ class Replay:
     def _learn(self, grad: Tensor, wanted: list[bool]) -> Gradients:
         tracer = Tracer(tape.FIRST_SLOT)
         rows = taping.given_to(tracer, self._aliases, self._rows)
-        unfolded = self._unfolded({node: rows.get(x, x) for node, x in self._around[1].items()})
+        unfolded = self._unfolded(rows)
         for buffer, storage in unfolded.skipper.kept:
             tracer.give_again(buffer, storage)
         if tracer.knows(grad):
@@ -185,9 +185,13 @@ class Replay:
                 taped.give_up(str(error))
         return found
 
-    def _unfolded(self, rows: Mapping[Node, LiveRows]) -> _Unfolded:
-        section, (host, _, checked) = self._section, self._around
-        walk, again = Walk(host, rows, checked), torch.is_grad_enabled()
+    def _unfolded(self, in_place_of: Mapping[LiveRows, LiveRows]) -> _Unfolded:
+        """By the steps of the section that was traced, which may be another layer's."""
+        section, (host, rows, checked) = self._section, self._around
+        pairs = [*zip(section.nodes, self._nodes, strict=True)]
+        rows = {x: in_place_of.get(rows[own], rows[own]) for x, own in pairs if own in rows}
+        walk = Walk(host, rows, {x for x, own in pairs if own in checked})
+        again = torch.is_grad_enabled()
         skipper = Skipper(self.traced.forward.operations, self.memory)
         with torch_private.undisturbed(), self._state.restored():
             aliases = self._aliases if self.memory else [*map(_zeros, self.traced.forms)]

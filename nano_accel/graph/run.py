@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import collections
+import dataclasses
 import functools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from nano_accel.graph import demand, promises, rewrites, sections, steps
+from nano_accel.graph import demand, promises, rewrites, sections, steps, taping
 from nano_accel.graph.demand import Demand
 from nano_accel.graph.nodes import Graph, Node
 from nano_accel.graph.replay import Replay
@@ -20,14 +21,26 @@ from nano_accel.graph.walk import Gap, Host, Step, Walk
 from nano_accel.runtime.tracing import Skipper
 from nano_accel.system import interrupts, torch_private
 
-# A plan waits for so many runs for each size that its model's code has had. Tracing takes as long
-# as tapes save in about the most, which a size among many may never reach.
-_RUNS_BEFORE_TAPES, _MOST_RUNS_BEFORE_TAPES = 2, 16
+# Tracing a section takes as long as its tapes save in about the second number of runs. A model that
+# has had the first is likely to go on, unless its sizes are many.
+_WAIT, _WAIT_AMONG_MANY_SIZES, _FEW_SIZES = 8, 16, 2
+
+
+@dataclasses.dataclass
+class Family:
+    """The plans of one outline."""
+
+    plans: int = 0
+    # Of the sections in one of them.
+    most_alike: int = 1 << 30
+
+    @property
+    def wait(self) -> int:
+        return _WAIT if self.plans <= _FEW_SIZES else _WAIT_AMONG_MANY_SIZES
 
 
 class Plan:
-    def __init__(self, graph: Graph, sizes: collections.Counter[int]) -> None:
-        """`sizes` counts the plans of each outline."""
+    def __init__(self, graph: Graph, entries: Sequence[Any], families: dict[int, Family]) -> None:
         # The same for the plans of one model's code, whatever the sizes. The rewrites go by those.
         self.outline = hash(tuple(node.call.name for node in graph.nodes if node.call))
         rewrites.apply(graph)
@@ -44,20 +57,23 @@ class Plan:
             for n in graph.nodes
             if n.call
         ]
-        self.runs, self._sizes = 0, sizes
-        sizes[self.outline] += 1
+        self.runs, self._entries = 0, entries
+        self.family = families.setdefault(self.outline, Family())
+        self.family.plans += 1
 
-    @property
-    def is_familiar(self) -> bool:
-        wait = _RUNS_BEFORE_TAPES * self._sizes[self.outline]
-        return self.runs > min(wait, _MOST_RUNS_BEFORE_TAPES) or "sections" in vars(self)
+    def has_waited(self, alike: int) -> bool:
+        """Whether a section may have a tape, if so many are alike."""
+        return self.runs * alike > self.family.wait
 
     @functools.cached_property
     def sections(self) -> dict[int, Section]:
         """By the place of each one's first step."""
         places = {step.node: place for place, step in enumerate(self.steps)}
         spans = ((places[own[0]], places[own[-1]] + 1) for own in self._sections)
-        return {first: Section(self.steps[first:end]) for first, end in spans}
+        found = {first: Section(self.steps[first:end]) for first, end in spans}
+        taping.share(found.values(), self._entries)
+        self.family.most_alike = max((each.alike for each in found.values()), default=0)
+        return found
 
     @functools.cached_property
     def has_writes(self) -> bool:
@@ -100,7 +116,9 @@ class Run(Walk):
         plan, setting = self.plan, None
         if self.may_replay and not self.keeps and torch_private.is_undisturbed():
             plan.runs += 1
-            setting = self.host.choices.setting() if plan.is_familiar else None
+            setting = (
+                self.host.choices.setting() if plan.has_waited(plan.family.most_alike) else None
+            )
         if setting is None:
             while self._done < len(plan.steps):
                 self._step()
@@ -115,24 +133,24 @@ class Run(Walk):
         state, own = ThreadState(), self.plan.sections
         setting = setting, state.flags, state.is_training, torch.get_num_threads()
         while self._done < len(self.plan.steps):
-            if section := own.get(self._done):
+            if (section := own.get(self._done)) and self.plan.has_waited(section.alike):
                 self._take(section, setting, state)
             else:
                 self._step()
 
     def _take(self, section: Section, setting: object, state: ThreadState) -> None:
         inputs = [*map(self.values.__getitem__, section.inputs)]
-        rows, taping = section.taping(self, (setting, self.leaves_gaps))
+        rows, own = section.taping(self, (setting, self.leaves_gaps))
         if any(map(any, map(torch_private.HOOKS_OF, inputs))):  # they see the steps' order
             self.take_steps(section)
-        elif taping.is_due() and not self._is_profiled:
-            taping.trace(section, self, inputs, rows)
-        elif (traced := taping.traced_for(inputs, rows, self.host)) is None:
+        elif own.is_due() and not self._is_profiled:
+            own.trace(section, self, inputs, rows)
+        elif (traced := own.traced_for(inputs, rows, self.host)) is None:
             self.take_steps(section)
         elif (replay := Replay(section, traced, self, inputs, rows, state)).stop is None:
             self._accept(section, replay, inputs)
         else:
-            taping.missed(is_costly=True)
+            own.missed(is_costly=True)
             skipper = Skipper(traced.forward.operations[: replay.stop], replay.memory)
             skipper.watch(self.take_steps, section)
 

@@ -6,10 +6,15 @@ all of it or through none, and nothing can ask for a gradient in between.
 
 from __future__ import annotations
 
-from nano_accel.graph.nodes import Graph, Node
+import collections
 
-# A section frees what it has saved all at once, so it has about this part of the graph's memory.
+from nano_accel.graph.nodes import PRODUCTS, Graph, Node
+from nano_accel.ops.low_rank import LowRank
+
+# A section frees what it has saved all at once, so it has at most about this part of the memory.
 _PARTS, _FEWEST_BYTES = 12, 8 << 20
+# With fewer, a section's own Python would be much of what it saves.
+_FEWEST_NODES = 8
 # Of a tensor that a fused kernel watches. A tape would copy it, where a step shares it.
 _MOST_WATCHED = 1 << 16
 # Their steps look at values in Python, or at the autograd nodes around them.
@@ -52,7 +57,8 @@ def _roots(graph: Graph, apart: set[Node]) -> dict[Node, Node]:
     """The result of each node's section."""
     most = max(sum(map(_nbytes, graph.nodes)) // _PARTS, _FEWEST_BYTES)
     roots: dict[Node, Node] = {}
-    sizes: dict[Node, int] = {}
+    # By each root: its section's bytes so far, and its nodes that are no views.
+    sizes, counts = collections.Counter[Node](), collections.Counter[Node]()
     for node in reversed(graph.nodes):
         if node in apart:
             continue
@@ -62,11 +68,19 @@ def _roots(graph: Graph, apart: set[Node]) -> dict[Node, Node]:
                 continue
             root = node
         elif node.base is node and "epilogue" not in node.options:
-            # A value with several users is seldom inside a block of layers.
-            root = node if sizes[root] > most * (1 if len(node.users) > 1 else 2) else root
+            is_enough = counts[root] >= _FEWEST_NODES or sizes[root] > most
+            root = node if (is_enough and _is_residual(node)) or sizes[root] > 2 * most else root
         roots[node] = root
-        sizes[root] = sizes.get(root, 0) + _nbytes(node)
+        sizes[root] += _nbytes(node)
+        counts[root] += node.base is node
     return roots
+
+
+def _is_residual(node: Node) -> bool:
+    """Whether it goes round a block of layers. Cuts there make a model's sections alike."""
+    last = node.users[-1]
+    is_product = last.kind in PRODUCTS or isinstance(last.options.get("kernel"), LowRank)
+    return len(node.users) > 1 and last.meta.shape == node.meta.shape and not is_product
 
 
 def _nbytes(node: Node) -> int:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import collections
 import dataclasses
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from nano_accel.graph.nodes import Meta, Node
+from nano_accel.graph.nodes import Input, Meta, Node
 from nano_accel.graph.walk import Host, Notes, Step, Walk
 from nano_accel.ops.rows import LiveRows
 from nano_accel.runtime import tape
@@ -25,6 +25,7 @@ from nano_accel.system.topological import postorder
 _FIRST_CREDIT, _MOST_CREDIT, _COST_OF_A_STOP = 6, 32, 4
 _FIRST_PAUSE = 4
 _MOST_TAPINGS = 8
+_COPIES = "cast", "copy"
 
 
 class Section:
@@ -51,7 +52,33 @@ class Section:
                 if x in places and x.meta.requires_grad and node in learning
             )
         ]
-        self._tapings: dict[Any, Taping] = {}
+        # Sections that are alike share these, and this is their number.
+        self.tapings: dict[Any, Taping] = {}
+        self.alike = 1
+
+    def likeness(self, entries: Sequence[Any]) -> Hashable:
+        """Equal for those that stand for the same recorded calls, and were rewritten alike.
+
+        `entries` is the recording.
+        """
+        places = {_number(node): -1 - place for place, node in enumerate(self.inputs)}
+
+        def operands(number: int) -> list[int]:
+            own = () if type(entries[number]) is Input else entries[number][1:]
+            return [each for each in own if each not in places]
+
+        numbers = postorder([_number(self.root)], operands) if -1 not in places else [-1]
+        if any(number < 0 or type(entries[number]) is Input for number in numbers):
+            return self
+        places |= {number: place for place, number in enumerate(numbers)}
+        recorded = ((entries[n][0], *map(places.__getitem__, entries[n][1:])) for n in numbers)
+        own = {node: place for place, node in enumerate((None, *self.inputs, *self.nodes))}
+        rewritten = (
+            (x.kind, x.meta, x.call.name, x.call.is_lowered, *x.options, *map(own.get, x.inputs))  # type: ignore[union-attr]
+            for x in self.nodes
+        )
+        edges = ((place, own[user]) for place, user in self.edges)
+        return (*recorded,), (*rewritten,), (*edges,), (*self.held,)
 
     def sums_early(self, output: Tensor, inputs: list[Tensor]) -> bool:
         """Whether a step has given two gradients for an input that has others from elsewhere.
@@ -76,11 +103,26 @@ class Section:
             own = [*map(walk.rows.get, self.nodes)]
             rows = [*dict.fromkeys((None, *own))]
             setting = setting, *map(rows.index, own), *map(walk.checked.__contains__, self.nodes)
-        if (found := self._tapings.get(setting)) is None:
-            if len(self._tapings) >= _MOST_TAPINGS:
-                self._tapings.clear()
-            found = self._tapings[setting] = Taping()
+        if (found := self.tapings.get(setting)) is None:
+            if len(self.tapings) >= _MOST_TAPINGS:
+                self.tapings.clear()
+            found = self.tapings[setting] = Taping()
         return rows[1:], found
+
+
+def _number(node: Node) -> int:
+    """In the recording. A copy that a rewrite has added has its source's, and another node -1."""
+    return _number(node.inputs[0]) if node.number < 0 and node.kind in _COPIES else node.number
+
+
+def share(sections: Iterable[Section], entries: Sequence[Any]) -> None:
+    """Has those that are alike, as a model's layers are, run by the same tapes."""
+    groups: dict[Hashable, list[Section]] = {}
+    for each in sections:
+        groups.setdefault(each.likeness(entries), []).append(each)
+    for group in groups.values():
+        for each in group:
+            each.tapings, each.alike = group[0].tapings, len(group)
 
 
 class TracedRows(LiveRows):
@@ -127,6 +169,8 @@ def sharing(inputs: Sequence[Tensor]) -> list[tuple[int, int]] | None:
 class Traced:
     """A forward tape, with what must hold for it to stand for the steps."""
 
+    # The one that it was traced from.
+    section: Section
     forward: tape.Tape
     notes: Notes
     forms: list[Meta]
@@ -141,7 +185,7 @@ class Traced:
 
 
 class Taping:
-    """Of one section, in one setting. Which runs are by a tape changes no bit of any result."""
+    """Of like sections, in one setting. Which runs are by a tape changes no bit of any result."""
 
     def __init__(self) -> None:
         self._traced: Traced | None = None
@@ -200,6 +244,7 @@ class Taping:
                 if key[0] in inside and (buffer := tracer.buffer_of(gap.storage()))
             }
             self._traced = Traced(
+                section,
                 tracer.finish([output]),
                 notes,
                 [*map(Meta.of, inputs)],

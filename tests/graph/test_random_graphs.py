@@ -192,7 +192,8 @@ def test_so_does_one_that_runs_by_tapes_and_with_the_same_bits(function, monkeyp
         return found[-1]
 
     monkeypatch.setattr(engine, "_MACS_FOR_A_BYTE", 0)
-    monkeypatch.setattr(run, "_RUNS_BEFORE_TAPES", 0)
+    monkeypatch.setattr(run, "_WAIT", 0)
+    monkeypatch.setattr(run, "_WAIT_AMONG_MANY_SIZES", 0)
     fast = accelerate(function, disable="allocator")
     again.report = None
     with forcing.forced("first"):

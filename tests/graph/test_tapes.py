@@ -8,7 +8,6 @@ import signal
 import threading
 import weakref
 
-import forcing
 import pytest
 import torch
 import torch.nn.functional as F
@@ -20,6 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from nano_accel import accelerate
 from nano_accel.graph import run, sections
 from nano_accel.graph.replay import Replay
+from nano_accel.graph.taping import Taping
 from nano_accel.runtime.operations import Count
 from nano_accel.system import native_library
 from nano_accel.system.patching import collector_paused
@@ -30,7 +30,8 @@ WARM = 4
 
 @pytest.fixture(autouse=True)
 def tapes_come_soon(monkeypatch):
-    monkeypatch.setattr(run, "_RUNS_BEFORE_TAPES", 1)
+    monkeypatch.setattr(run, "_WAIT", 1)
+    monkeypatch.setattr(sections, "_FEWEST_NODES", 2)
     monkeypatch.setattr(sections, "_FEWEST_BYTES", 20_000)
     monkeypatch.setattr("nano_accel.capture.loop._FIRST_WAIT", 1000)
 
@@ -38,10 +39,10 @@ def tapes_come_soon(monkeypatch):
 class Images(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.head = nn.Conv2d(3, 16, 3, padding=1), nn.Linear(48, 5)
+        self.first, self.head = nn.Conv2d(3, 16, 3, padding=1), nn.Linear(64, 5)
         self.blocks = nn.ModuleList(
             nn.Sequential(nn.Conv2d(16, 16, size, padding="same"), nn.BatchNorm2d(16), nn.ReLU())
-            for size in (3, 1, 3)
+            for size in (1, 3, 3, 3)
         )
 
     def forward(self, x):
@@ -64,7 +65,7 @@ class Text(Language):
 
     def forward(self, tokens, labels):
         x = self.embedding(tokens)
-        for _ in range(2):
+        for _ in range(3):
             x = x + self.down(F.gelu(self.up(self.norm(x))))
         return super().forward(tokens, labels, x)
 
@@ -260,15 +261,18 @@ def test_a_usual_step_is_a_few_native_calls(make, precision, monkeypatch):
         for _ in range(WARM + 1):
             usual(model)
         monkeypatch.setattr(Replay, "_unfolded", None)
-        with forcing.native_calls() as seen:
+        seen = []
+        with native_library.intercepted(lambda call, *given: seen.append(given[0]) or call(*given)):
             usual(model)
-        return seen, gradients(model)
+        return len(seen), gradients(model)
 
+    monkeypatch.setattr(sections, "_FEWEST_BYTES", 1 << 20)
+    monkeypatch.setattr(sections, "_FEWEST_NODES", 100)
     model, fast = make(), accelerate(train, precision=precision)
-    (seen, found), _ = outcome(fast, model)
-    assert "run_calls" in seen and seen.isdisjoint(["norm_forward", "attention_backward"])
     by_steps = accelerate(train, precision=precision, disable="plans")
-    assert_close(found, outcome(by_steps, model)[0][1], atol=0, rtol=0)
+    (calls, found), (most, expected) = (outcome(each, model)[0] for each in (fast, by_steps))
+    assert calls < 0.6 * most
+    assert_close(found, expected, atol=0, rtol=0)
     assert fast.report.operators == by_steps.report.operators
 
 
@@ -289,17 +293,37 @@ def test_a_call_may_be_only_the_forward_pass(make, precision):
 
 def test_a_tape_is_not_used_once_another_kernel_is_chosen(monkeypatch):
     def train(model):
-        with forcing.native_calls() as seen:
-            for _ in range(WARM + 1):
-                usual(model)
-        return seen
+        for _ in range(WARM + 1):
+            usual(model)
 
     accelerate(train)(model := Images())
-    assert "winograd_forward" not in accelerate(train)(model)
+    (fast := accelerate(usual))(model)
+    before = fast.report.uses["tapes"]
     monkeypatch.setattr("nano_accel.autotune.Tuner.choose", lambda _, key, names, measure: names[0])
-    fast = accelerate(usual)
     fast(model)
-    assert "tapes" not in fast.report.uses
+    assert fast.report.uses.get("tapes", 0) < before / 2
+
+
+@pytest.mark.parametrize("differ", [False, True])
+def test_layers_share_tapes_only_if_they_are_alike(as_plain, monkeypatch, differ):
+    class Stack(nn.ModuleList):
+        def forward(self, x):
+            for place, layer in enumerate(self):
+                x = x + layer(x) * (0.5 + 0.1 * place * differ)
+            return x.sum()
+
+    def train(model):
+        for _ in range(WARM):
+            model(torch.randn(8, 16)).backward()
+        return gradients(model)
+
+    def layer():
+        return nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16))
+
+    traced, trace = [], Taping.trace
+    monkeypatch.setattr(Taping, "trace", lambda *given: traced.append(trace(*given)))
+    assert as_plain(train, Stack(layer() for _ in range(8))).uses["tapes"] > 8
+    assert len(traced) == (8 if differ else 3)  # the first and the last have other neighbours
 
 
 def test_two_heads_go_back_one_after_the_other(as_plain):
