@@ -63,7 +63,8 @@ def _spans(grads: Sequence[Any]) -> array.array[int] | None:
             return None
         known = _Checked(torch_private.guard_for([*grads]), [*map(Tensor.numel, grads)])
         _checked[len(grads)] = known
-    addresses, (before, spans) = [*map(_address, grads)], known.last
+    with torch_private.without_modes():  # there are only ours
+        addresses, (before, spans) = [*map(_address, grads)], known.last
     if addresses != before:
         words = itertools.chain(*zip(addresses, known.sizes, strict=True))
         spans = None if aliases.overlap(grads) else array.array("q", words)

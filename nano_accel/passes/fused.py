@@ -131,8 +131,12 @@ def _step_when_gathered(gather: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(gather)
     def step_or_gather(optimizer: optim.Optimizer, group: Group, *lists: Any) -> Any:
         is_ours = id(group) in _local.step.ours and getattr(optimizer, "found_inf", None) is None
-        if is_ours and OURS[type(optimizer)](optimizer, group, gather):
-            return False
+        if is_ours:
+            hooks = seats.local.seat.hooks
+            is_in_plan = hooks is not None and hooks.plans and hooks.plans.step  # it must see writes
+            with contextlib.nullcontext() if is_in_plan else torch_private.without_modes():
+                if OURS[type(optimizer)](optimizer, group, gather):
+                    return False
         return gather(optimizer, group, *lists)
 
     return step_or_gather

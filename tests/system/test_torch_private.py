@@ -722,3 +722,50 @@ def test_a_storage_counts_its_tensors():
 
 def test_an_operator_is_named_without_atens_namespace():
     assert torch_private.operator_name(torch.ops.aten.add.Tensor) == "add"
+
+
+def test_a_backward_pass_says_which_gradients_it_wants():
+    first, second, seen = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True), []
+
+    def look(*_):
+        nodes = torch_private.next_nodes(product.grad_fn)
+        seen.append((torch_private.goes_to_every_leaf(), *map(torch_private.is_wanted, nodes)))
+
+    (product := first * second).grad_fn.register_prehook(look)
+    torch.autograd.grad(product.sum(), first, retain_graph=True)
+    product.sum().backward(inputs=second, retain_graph=True)
+    product.sum().backward()
+    assert seen == [(False, True, False), (False, False, True), (True, True, True)]
+
+
+def test_a_composite_operator_is_told_from_one_with_a_kernel():
+    x = torch.ones(2, 2)
+    assert torch_private.composite(torch.ops.aten.mm.default) is None
+    assert torch.equal(torch_private.composite(torch.ops.aten.linear.default)(x, x), 2 * x)
+
+
+def test_a_witness_is_told_what_it_will_not_see_and_can_be_set_aside():
+    class Noting(torch_private.Witness):
+        def looks_away(self):
+            seen.append("away")
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append(operator)
+            return operator(*args, **kwargs or {})
+
+    x, seen = torch.ones(2), []
+    with Noting():
+        with torch_private.hidden_from_others():
+            torch_private.lazy_clone(x)
+        with torch_private.unobserved():
+            x.neg()
+        with torch_private.undisturbed():
+            x.neg()
+    assert seen == [torch_private.LAZY_CLONE, "away"]
+
+
+def test_addresses_are_read_without_ending_copy_on_write():
+    x = torch.ones(4)
+    copy = torch_private.lazy_clone(x)
+    first, second = torch_private.addresses_to_read([x[1:], copy[1:]])
+    assert first == second and torch_private.is_copy_on_write(copy)
