@@ -19,7 +19,7 @@ from nano_accel.ops import arithmetic, layouts
 from nano_accel.ops.candidates import Candidates, Implementation, Operator, are_plain, gemm_dtype
 from nano_accel.ops.dropout import dropped
 from nano_accel.ops.fallback import recomputed
-from nano_accel.ops.fused_attention import Attention, Scores, may_use_int16
+from nano_accel.ops.fused_attention import Attention, Scores, coarse_for
 from nano_accel.system import autograd, torch_private
 from nano_accel.system.backend_flags import BackendFlags
 
@@ -59,8 +59,8 @@ def candidates(
         return None
     is_long = keys > _LONGEST_BY_WIDTH * width and not dropout_p
     may_round = dtype is torch.float32 and arithmetic.BF16 in arithmetic.allowed() and not dropout_p
-    has_int16 = dtype is torch.float32 and may_use_int16(query.shape, key.shape)
-    if is_long and not (may_round or has_int16):
+    coarse = coarse_for(query.shape, key.shape) if dtype is torch.float32 else ()
+    if is_long and not (may_round or coarse):
         return None
     if attn_mask is not None and attn_mask.is_floating_point() and torch.is_autocast_enabled("cpu"):
         attn_mask = attn_mask.to(dtype)
@@ -79,14 +79,14 @@ def candidates(
         for name, implementation in ours.items()
         if not is_long
     }
-    if has_int16 and is_flash:
-        in_int16 = functools.partial(_as_flash, _Int16Fused)
-        implementations["int16 fused"] = functools.partial(_if_finite, in_int16, options)
+    for each in coarse if is_flash else ():
+        rounding = functools.partial(_as_flash, _COARSE[each])
+        implementations[f"{each} fused"] = functools.partial(_if_finite, rounding, options)
     if may_round:
         implementations["bf16 PyTorch"] = functools.partial(arithmetic.in_bf16, options.plain)
     size = f"{magnitude(count * head_count)}x{magnitude(length)}x{magnitude(keys)}x{width}"
     kind = "causal " * is_causal + "masked " * (attn_mask is not None) + "math " * (not is_flash)
-    native = "fused", "int16 fused"
+    native = "fused", *(f"{each} fused" for each in coarse)
     return Candidates(f"{kind}attention on {size} {dtype}", operands, implementations, native)
 
 
@@ -160,7 +160,7 @@ class _Bmm:
 class _Fused:
     """Our own kernel. It computes in float32, also for operands in bf16."""
 
-    _INT16 = False
+    _ARITHMETIC: str | None = None
 
     @staticmethod
     def kernel(operands: Any, options: _Options) -> Attention:
@@ -172,19 +172,26 @@ class _Fused:
     def forward(cls, operands: Any, output: Tensor, options: _Options) -> tuple[Any, ...]:
         kernel = cls.kernel(operands, options)
         own = output if output.stride(3) == 1 else output.new_empty(output.shape)
-        forward = kernel.into(own, _with_float_mask(operands), None, True, cls._INT16)
+        forward = kernel.into(own, _with_float_mask(operands), None, True, cls._ARITHMETIC)
         if own is not output:
             output.copy_(own)
         return kernel, *forward.kept
 
     @classmethod
     def backward(cls, operands: Any, kept: Any, grad: Tensor, options: _Options) -> Any:
-        given = kept[1:], cls._INT16, grad.resolve_neg(), (True, True, True, False), None
+        given = kept[1:], cls._ARITHMETIC, grad.resolve_neg(), (True, True, True, False), None
         return kept[0].backward(_with_float_mask(operands), *given)[:3]
 
 
 class _Int16Fused(_Fused):
-    _INT16 = True
+    _ARITHMETIC = arithmetic.INT16
+
+
+class _Bf16Fused(_Fused):
+    _ARITHMETIC = arithmetic.BF16
+
+
+_COARSE = {arithmetic.INT16: _Int16Fused, arithmetic.BF16: _Bf16Fused}
 
 
 def _with_float_mask(operands: Any) -> Any:

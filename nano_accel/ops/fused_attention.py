@@ -20,7 +20,7 @@ from nano_accel.system import native_library
 # Up to this many keys for each value of a head, the probabilities are no larger than the other
 # activations, and are kept. Beyond it backward computes them again.
 _KEPT_BY_WIDTH = 2
-# With a side below this, rounding costs more than int16 saves. A head must fit one block.
+# With a side below this, rounding costs more than it saves. A head must fit one block.
 _FEWEST_TO_ROUND, _WIDEST_TO_ROUND = 32, 512
 
 
@@ -40,16 +40,16 @@ class Scores(NamedTuple):
     safe: bool = True
 
 
-def may_use_int16(query: Sequence[int], key: Sequence[int]) -> bool:
-    """For float32 operands of these shapes."""
+def coarse_for(query: Sequence[int], key: Sequence[int]) -> tuple[str, ...]:
+    """The coarse arithmetics that it may use on float32 operands of these shapes."""
     fits = min(*query[-2:], key[-2]) >= _FEWEST_TO_ROUND and query[-1] <= _WIDEST_TO_ROUND
-    return fits and arithmetic.INT16 in arithmetic.allowed()
+    return arithmetic.allowed() if fits else ()
 
 
 class Attention(Kernel):
     """The first operands are the query, the key and the value, with or without a head dimension.
 
-    A forward pass's state says whether it was in int16, as its backward pass then is.
+    A forward pass's state is its coarse arithmetic or None, which its backward pass then has too.
     """
 
     def __init__(
@@ -59,16 +59,20 @@ class Attention(Kernel):
         self.saves = {0, 1, 2, *(place for place in scores[:4] if place is not None)}
         heads = (query[1], key[1]) if self._rank == 4 else (1, 1)
         sizes = query[0], *heads, query[-2], key[-2], query[-1]
-        block = native_library.call("attention_block", (*sizes, 0, bf16, False))
-        # In float32, and in int16.
-        self._shapes = (*sizes, block, bf16, False), (*sizes, block, bf16, True)
+        block = native_library.call("attention_block", (*sizes, 0, bf16, False, False))
+        self._shapes = {
+            each: (*sizes, block, bf16, each == arithmetic.INT16, each == arithmetic.BF16)
+            for each in (None, arithmetic.INT16, arithmetic.BF16)
+        }
         self._of_scores = (*query[:-1], key[-2])
         is_short = key[-2] <= _KEPT_BY_WIDTH * query[-1]
-        self._kept = native_library.call("attention_probabilities_size", self._shapes[0]) * is_short
+        self._kept = (
+            native_library.call("attention_probabilities_size", self._shapes[None]) * is_short
+        )
 
     def needed_keys(self, operands: Sequence[Tensor | None], rows: LiveRows | None) -> Tensor:
         """A flag for each row of the key. An operand that is not known yet may be None."""
-        batch, _, heads, _, keys, *_ = shape = self._shapes[0]
+        batch, _, heads, _, keys, *_ = shape = self._shapes[None]
         needed = torch.empty(batch * heads * keys, dtype=torch.bool, device="cpu")
         scores = self._scores(operands, rows, drops=False)
         native_library.call("attention_needed_keys", scores, shape, needed)
@@ -76,27 +80,28 @@ class Attention(Kernel):
 
     def forward(self, operands: Sequence[Tensor], rows: LiveRows | None, keeps: bool) -> Forward:
         found = None
-        if may_use_int16(operands[0].shape, operands[1].shape):
+        if coarse := coarse_for(operands[0].shape, operands[1].shape):
             with torch.set_grad_enabled(keeps):  # which tells the tuner if it is for training
-                candidates = self._candidates(operands, rows, keeps)
+                candidates = self._candidates(operands, rows, keeps, coarse)
                 found = arithmetic.run_fastest("attention", candidates)
-        return found or self.into(self._new(operands[0]), operands, rows, keeps, False)
+        return found or self.into(self._new(operands[0]), operands, rows, keeps, None)
 
     def _candidates(
-        self, operands: Sequence[Tensor], rows: LiveRows | None, keeps: bool
+        self, operands: Sequence[Tensor], rows: LiveRows | None, keeps: bool, offered: Sequence[str]
     ) -> Candidates:
         @torch.no_grad()
-        def run(int16: bool, is_timed: bool, *given: Tensor) -> Forward | None:
-            forward = self.into(self._new(given[0]), given, rows, keeps, int16)
+        def run(coarse: str | None, is_timed: bool, *given: Tensor) -> Forward | None:
+            forward = self.into(self._new(given[0]), given, rows, keeps, coarse)
             if is_timed and keeps:
                 wanted = tuple(each.requires_grad for each in given)
-                self.backward(given, forward.kept, int16, forward.output, wanted, rows)
+                self.backward(given, forward.kept, coarse, forward.output, wanted, rows)
             return None if is_timed else forward
 
-        batch, heads, _, queries, keys, width, *_ = self._shapes[0]
+        batch, heads, _, queries, keys, width, *_ = self._shapes[None]
         size = f"{magnitude(batch * heads)}x{magnitude(queries)}x{magnitude(keys)}x{width}"
         kind = "causal " * self.scores.causal + "masked " * (len(operands) > 3)
-        ways = {"fused": functools.partial(run, False), "int16 fused": functools.partial(run, True)}
+        ways = {"fused": functools.partial(run, None)}
+        ways |= {f"{each} fused": functools.partial(run, each) for each in offered}
         found = Candidates(
             f"{kind}fused attention on {size}",
             (False, *operands),
@@ -112,14 +117,14 @@ class Attention(Kernel):
         operands: Sequence[Tensor],
         rows: LiveRows | None,
         keeps: bool,
-        int16: bool,
+        coarse: str | None,
     ) -> Forward:
         kept = (layouts.floats(self._kept),) if keeps and self._kept else ()
         tensors = [*map(self._by_head, (*operands[:3], output))]
         given = tensors, self._scores(operands, rows), kept[0] if kept else None
-        if not native_library.call("attention_forward", *given, self._shapes[int16]):
+        if not native_library.call("attention_forward", *given, self._shapes[coarse]):
             raise Unfit  # which masked places a NaN reaches depends on the order of the work
-        return Forward(output, kept, int16)
+        return Forward(output, kept, coarse)
 
     def backward(
         self,

@@ -133,7 +133,8 @@ def _step_when_gathered(gather: Callable[..., Any]) -> Callable[..., Any]:
         is_ours = id(group) in _local.step.ours and getattr(optimizer, "found_inf", None) is None
         if is_ours:
             hooks = seats.local.seat.hooks
-            is_in_plan = hooks is not None and hooks.plans and hooks.plans.step  # it must see writes
+            # A step that runs by a plan must see the writes.
+            is_in_plan = hooks is not None and hooks.plans and hooks.plans.step
             with contextlib.nullcontext() if is_in_plan else torch_private.without_modes():
                 if OURS[type(optimizer)](optimizer, group, gather):
                     return False

@@ -228,7 +228,7 @@ class _Operator:
     def __init__(self, number: int, own: Operation) -> None:
         self.first, self._own = number, own
         results = enumerate(own.results)
-        self._slots = [(n, each.buffer.slot) for n, each in results if isinstance(each, Span)]
+        self._spans = [(n, each) for n, each in results if isinstance(each, Span)]
 
     def run(self, memory: Memory) -> int | None:
         own = self._own
@@ -238,8 +238,11 @@ class _Operator:
             found = own.function(*_filled(args, memory), **given)  # type: ignore[misc]
         except Exception:  # the Python that was traced deals with it
             return self.first
-        for place, slot in self._slots:
-            memory.put(slot, found[place] if own.container else found)
+        for place, span in self._spans:
+            result = found[place] if own.container else found
+            if result.stride() != span.strides:  # as when a backend has been turned off
+                return self.first
+            memory.put(span.buffer.slot, result)
         return None if own.results or found == own.answer else self.first
 
 

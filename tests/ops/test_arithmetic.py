@@ -60,6 +60,10 @@ class Attention(nn.Linear):
         return F.scaled_dot_product_attention(super().forward(x), x, x, is_causal=True)
 
 
+def attending():
+    return Attention(32, 32), torch.randn(2, 4, 160, 32)
+
+
 def results(model, x):
     output = model(x.requires_grad_())
     return output, *torch.autograd.grad(output.square().sum(), [x, *model.parameters()])
@@ -92,22 +96,18 @@ def test_auto_runs_the_winner_on_float32_tensors(monkeypatch, winner, make, disa
     ("winner", "disable", "make"),
     [
         ("bf16 PyTorch", "graph", lambda: (Attention(16, 16), torch.randn(2, 4, 256, 16))),
+        ("bf16 fused", (), attending),
+        ("bf16 fused", "graph", attending),
         ("bf16 oneDNN", (), lambda: (nn.ConvTranspose2d(64, 32, 4, 2, 1), vision()[1])),
     ],
 )
-def test_long_attention_and_transposed_convolutions_may_run_in_bf16(
-    monkeypatch, winner, disable, make
-):
+def test_attention_and_transposed_convolutions_may_run_in_bf16(monkeypatch, winner, disable, make):
     favour(monkeypatch, winner)
     found, _, report = run(make, precision="auto", disable=disable)
     assert winner in report.tuned.values()
     for ours, theirs in zip(found, run(make)[0], strict=True):
         assert ours.dtype is torch.float32
         assert 0 < (ours - theirs).norm() < ERRORS["bf16"] * theirs.norm()
-
-
-def attending():
-    return Attention(32, 32), torch.randn(2, 4, 160, 32)
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ typedef struct {
   int64_t block;
   bool bf16;
   bool int16;  // whether it multiplies in block-scaled int16. Only for a `head_dim` up to 512
+  bool pairs;  // or in pairs of bf16 values
 } AttentionShape;
 
 // A score is scale * q k + bias + addend. Both are float32, and the masks are bytes.

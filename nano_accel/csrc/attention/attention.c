@@ -1,7 +1,7 @@
-// Attention in float32 or int16, with masks, biases, dropout and grouped heads. A task takes blocks
-// of queries through every stage while their keys are in cache. It skips the keys that are masked
-// for a whole block, the queries that are not live, and in the backward pass those whose gradient
-// is zero.
+// Attention in float32, int16 or bf16, with masks, biases, dropout and grouped heads. A task takes
+// blocks of queries through every stage while their keys are in cache. It skips the keys that are
+// masked for a whole block, the queries that are not live, and in the backward pass those whose
+// gradient is zero.
 #include "api/attention.h"
 
 #include "arch/threads.h"

@@ -1,4 +1,4 @@
-// The three kinds of product that a block of queries takes part in, in float32 or in int16.
+// The three kinds of product that a block of queries takes part in, in float32, int16 or bf16.
 #pragma once
 
 #include "api/attention.h"
@@ -25,7 +25,7 @@ INLINE int64_t even_rows(Block b) {
   return round_up(length(b.live), 2);
 }
 
-// One head's keys or values. Without int16, `rounded` is empty.
+// One head's keys or values. In float32, `rounded` is empty.
 typedef struct {
   float *rounded;
   float *values;
@@ -34,7 +34,8 @@ typedef struct {
 INLINE int64_t rounded_keys_floats(AttentionShape s) {
   int64_t keys = padded(s.keys);
   int64_t width = padded(s.head_dim);
-  return s.int16 ? keys * width / 2 + max(keys, ceil_div(keys, KEYS_PER_SCALE) * width) : 0;
+  int64_t scales = max(keys, ceil_div(keys, KEYS_PER_SCALE) * width);
+  return s.int16 ? keys * width / 2 + scales : s.pairs ? keys * width / 2 : 0;
 }
 
 INLINE Keys keys_at(float *memory, AttentionShape s) {
@@ -45,7 +46,36 @@ INLINE Keys keys_at(float *memory, AttentionShape s) {
 INLINE int64_t room_floats(AttentionShape s) {
   int64_t rows = rounded_floats(s.block, max(KEYS_PER_SCALE, padded(s.head_dim)));
   int64_t transposed = rounded_floats(padded(s.head_dim) + PANEL_WIDTH * MR, s.block);
-  return s.int16 ? max(rows, transposed) : 0;
+  int64_t paired = ceil_div(s.block, 2) * (padded(s.keys) + padded(s.head_dim));
+  return s.int16 ? max(rows, transposed) : s.pairs ? paired : 0;
+}
+
+// Rounds to bf16, so that a word has two neighbours in a row.
+NOINLINE void pair_columns(const float *from, int64_t count, float *to) {
+  for (int64_t i = 0; i < count; i += LANES) {
+    store(to, i, load_f32(from + i), true);
+  }
+}
+
+// Likewise for neighbours in a column. An odd last row gets zeros beside it.
+NOINLINE void pair_rows(const float *from, int64_t rows, int64_t width, float *to) {
+  for (int64_t i = 0; i < rows; i += 2, from += 2 * width, to += width) {
+    for (int64_t c = 0; c < width; c += LANES) {
+      vuint words = zero_extend(to_bf16(load_f32(from + c)));
+      if (i + 1 < rows) {
+        words |= zero_extend(to_bf16(load_f32(from + width + c))) << 16;
+      }
+      store_f32(to + c, (vfloat)words);
+    }
+  }
+}
+
+// `small_gemm`, where the factors are in pairs already, and the depth still counts values.
+INLINE void small_bf16_gemm(Operands in, int64_t panel_stride, int64_t rows, int64_t columns,
+                            float *out, bool accumulate) {
+  in.depth = ceil_div(in.depth, 2);
+  in.bf16_pairs = true;
+  small_gemm(in, panel_stride, rows, columns, out, accumulate);
 }
 
 // From [keys][width] to [keys / PANEL_WIDTH][width][PANEL_WIDTH].
@@ -61,6 +91,8 @@ static void transpose_to_panels(const float *from, AttentionShape s, Keys to) {
   if (s.int16) {
     round_columns(to.values, PANEL_WIDTH, PANEL_WIDTH * width, keys, width,
                   panels_in(to.rounded, keys, width));
+  } else if (s.pairs) {
+    pair_rows(to.values, keys / PANEL_WIDTH * width, PANEL_WIDTH, to.rounded);
   }
 }
 
@@ -83,6 +115,9 @@ INLINE Rounded rounded_from(int64_t key, Keys rows, AttentionShape s) {
 // Prepares [keys][width] for `weighted_sums`.
 static void round_by_depth_block(Keys rows, AttentionShape s) {
   int64_t width = padded(s.head_dim);
+  if (s.pairs) {
+    pair_rows(rows.values, padded(s.keys), width, rows.rounded);
+  }
   for (int64_t key = 0; key < s.keys && s.int16; key += KEYS_PER_SCALE) {
     round_columns(rows.values + key * width, width, PANEL_WIDTH, width,
                   length(depth_block_of(key, s)), rounded_from(key, rows, s));
@@ -99,6 +134,14 @@ NOINLINE void times_transposed(const float *rows, Keys panels, Block b, Attentio
                  .b = {panels.values + b.keys.begin * width},
                  .b_stride = PANEL_WIDTH,
                  .depth = s.head_dim};
+  if (s.pairs) {
+    pair_columns(rows, even_rows(b) * width, room);
+    in.a = room;
+    in.a_row_stride = width / 2;
+    in.b[0] = panels.rounded + b.keys.begin * width / 2;
+    small_bf16_gemm(in, PANEL_WIDTH * width / 2, even_rows(b), length(b.keys), out, false);
+    return;
+  }
   if (!s.int16) {
     small_gemm(in, PANEL_WIDTH * width, even_rows(b), length(b.keys), out, false);
     return;
@@ -126,6 +169,14 @@ NOINLINE void weighted_sums(const float *weights, Keys rows, Block b, AttentionS
                  .b = {rows.values + b.keys.begin * width},
                  .b_stride = width,
                  .depth = length(b.keys)};
+  if (s.pairs) {
+    pair_columns(weights, even_rows(b) * in.depth, room);
+    in.a = room;
+    in.a_row_stride = in.depth / 2;
+    in.b[0] = rows.rounded + b.keys.begin / 2 * width;
+    small_bf16_gemm(in, PANEL_WIDTH, even_rows(b), width, out, false);
+    return;
+  }
   if (!s.int16) {
     small_gemm(in, PANEL_WIDTH, even_rows(b), width, out, false);
     return;
@@ -159,6 +210,15 @@ NOINLINE void add_to_keys(const float *weights, const float *rows, Block b, Atte
                  .b = {rows},
                  .b_stride = width,
                  .depth = length(b.live)};
+  if (s.pairs) {
+    float *paired_rows = room + ceil_div(in.depth, 2) * length(b.keys);
+    pair_rows(weights, in.depth, length(b.keys), room);
+    pair_rows(rows, in.depth, width, paired_rows);
+    in.a = room;
+    in.b[0] = paired_rows;
+    small_bf16_gemm(in, PANEL_WIDTH, length(b.keys), width, sums + b.keys.begin * width, true);
+    return;
+  }
   if (!s.int16) {
     small_gemm(in, PANEL_WIDTH, length(b.keys), width, sums + b.keys.begin * width, true);
     return;

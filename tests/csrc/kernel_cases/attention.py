@@ -31,5 +31,6 @@ def attention_by_head(dtype, method=attention._Fused):
 CASES = {
     "attention_by_head": attention_by_head,
     "int16 attention": lambda dtype: in_int16(attention_by_head(dtype, attention._Int16Fused)),
+    "bf16 attention": lambda dtype: in_int16(attention_by_head(dtype, attention._Bf16Fused), 20),
 }
-FLOAT32_ONLY = ["int16 attention"]
+FLOAT32_ONLY = ["int16 attention", "bf16 attention"]

@@ -16,8 +16,8 @@ def with_gradients(ours, theirs, *operands):
     return zip(*results, strict=True)
 
 
-def in_int16(pairs):
+def in_int16(pairs, coarser=1):
     """Its error is about 3e-4, so the results are scaled until that is within float32's limit."""
     for ours, theirs in pairs:
-        scale = 0.01 / theirs.abs().max()
+        scale = 0.01 / coarser / theirs.abs().max()
         yield ours * scale, theirs * scale
