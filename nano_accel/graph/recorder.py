@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -75,7 +76,10 @@ class Signatures:
                 self._known.clear()
             # What a rule keeps must not change with a list of the user's.
             own = _copied(args), {name: _copied(value) for name, value in kwargs.items()}
+            had_dynamo = torch_private.has_dynamo()
             found = self._known[key] = self.infer(function, *own)
+            if not had_dynamo and torch_private.has_dynamo():
+                gc.collect()  # the meta device's import leaves garbage that holds the user's frames
         return found
 
     def context(self, tensors: list[Any]) -> Any:

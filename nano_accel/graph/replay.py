@@ -16,7 +16,8 @@ from torch import Tensor
 
 from nano_accel.graph import taping
 from nano_accel.graph.nodes import Meta, Node
-from nano_accel.graph.taping import Section, Traced
+from nano_accel.graph.sections import Section
+from nano_accel.graph.taping import Traced
 from nano_accel.graph.thread_state import ThreadState
 from nano_accel.graph.walk import Gap, Walk
 from nano_accel.ops import layouts

@@ -15,7 +15,7 @@ from nano_accel.graph import demand, promises, rewrites, sections, steps, taping
 from nano_accel.graph.demand import Demand
 from nano_accel.graph.nodes import Graph, Node
 from nano_accel.graph.replay import Replay
-from nano_accel.graph.taping import Section
+from nano_accel.graph.sections import Section
 from nano_accel.graph.thread_state import ThreadState
 from nano_accel.graph.walk import Gap, Host, Step, Walk
 from nano_accel.runtime.tracing import Skipper
@@ -71,7 +71,7 @@ class Plan:
         places = {step.node: place for place, step in enumerate(self.steps)}
         spans = ((places[own[0]], places[own[-1]] + 1) for own in self._sections)
         found = {first: Section(self.steps[first:end]) for first, end in spans}
-        taping.share(found.values(), self._entries)
+        sections.share(found.values(), self._entries)
         self.family.most_alike = max((each.alike for each in found.values()), default=0)
         return found
 
@@ -140,7 +140,7 @@ class Run(Walk):
 
     def _take(self, section: Section, setting: object, state: ThreadState) -> None:
         inputs = [*map(self.values.__getitem__, section.inputs)]
-        rows, own = section.taping(self, (setting, self.leaves_gaps))
+        rows, own = taping.of(section, self, (setting, self.leaves_gaps))
         if any(map(any, map(torch_private.HOOKS_OF, inputs))):  # they see the steps' order
             self.take_steps(section)
         elif own.is_due() and not self._is_profiled:

@@ -2,127 +2,30 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
+import logging
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
-from nano_accel.graph.nodes import Input, Meta, Node
-from nano_accel.graph.walk import Host, Notes, Step, Walk
+from nano_accel.graph.nodes import Meta, Node
+from nano_accel.graph.sections import Section
+from nano_accel.graph.walk import Host, Notes, Walk
 from nano_accel.ops.rows import LiveRows
 from nano_accel.runtime import tape
 from nano_accel.runtime.operations import Buffer, Count
 from nano_accel.runtime.traceable import Untraceable
 from nano_accel.runtime.tracing import Tracer
 from nano_accel.system import torch_private
-from nano_accel.system.topological import postorder
 
 # A run by the tape earns one. One that could not start costs as much, and one that stopped more.
 _FIRST_CREDIT, _MOST_CREDIT, _COST_OF_A_STOP = 6, 32, 4
 _FIRST_PAUSE = 4
 _MOST_TAPINGS = 8
-_COPIES = "cast", "copy"
 
-
-class Section:
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self.steps, self.nodes, self.root = steps, [each.node for each in steps], steps[-1].node
-        inside = {*self.nodes}
-        given = (each for node in self.nodes for each in node.inputs if each not in inside)
-        places = {node: place for place, node in enumerate(dict.fromkeys(given))}
-        self.inputs = [*places]
-        self.ends = [each for step in steps for each in step.ends if each in places]
-        # These two have places among the inputs.
-        self.held = [place for node, place in places.items() if node.base.is_held]
-        self.written = [places[x.inputs[n]] for x in self.nodes for n in x.call.writes]  # type: ignore[union-attr]
-        learning = {self.root} if self.root.meta.requires_grad else set()
-        for node in reversed(self.nodes):
-            learning.update(x for x in node.inputs if x.meta.requires_grad and node in learning)
-        # Each gradient that it gives, in the order in which the steps would: its input's place,
-        # and the step that it is from. That is None for all, where no other gradient is added.
-        self.edges = [
-            *dict.fromkeys(
-                (places[x], node if x.base.is_held or not inside.issuperset(x.users) else None)
-                for node in reversed(self.nodes)
-                for x in node.inputs
-                if x in places and x.meta.requires_grad and node in learning
-            )
-        ]
-        # Sections that are alike share these, and this is their number.
-        self.tapings: dict[Any, Taping] = {}
-        self.alike = 1
-
-    def likeness(self, entries: Sequence[Any]) -> Hashable:
-        """Equal for those that stand for the same recorded calls, and were rewritten alike.
-
-        `entries` is the recording.
-        """
-        places = {_number(node): -1 - place for place, node in enumerate(self.inputs)}
-
-        def operands(number: int) -> list[int]:
-            own = () if type(entries[number]) is Input else entries[number][1:]
-            return [each for each in own if each not in places]
-
-        numbers = postorder([_number(self.root)], operands) if -1 not in places else [-1]
-        if any(number < 0 or type(entries[number]) is Input for number in numbers):
-            return self
-        places |= {number: place for place, number in enumerate(numbers)}
-        recorded = ((entries[n][0], *map(places.__getitem__, entries[n][1:])) for n in numbers)
-        own = {node: place for place, node in enumerate((None, *self.inputs, *self.nodes))}
-        rewritten = (
-            (x.kind, x.meta, x.call.name, x.call.is_lowered, *x.options, *map(own.get, x.inputs))  # type: ignore[union-attr]
-            for x in self.nodes
-        )
-        edges = ((place, own[user]) for place, user in self.edges)
-        return (*recorded,), (*rewritten,), (*edges,), (*self.held,)
-
-    def sums_early(self, output: Tensor, inputs: list[Tensor]) -> bool:
-        """Whether a step has given two gradients for an input that has others from elsewhere.
-
-        As one node, the section would add those two first, and so round in another way.
-        """
-        ends = {place: get_gradient_edge(inputs[place])[:2] for place, _ in self.edges}
-        outside, found = {node for node, _ in ends.values()}, collections.Counter[Any]()
-
-        def inner_nodes(node: Any) -> list[Any]:
-            found.update(node.next_functions)
-            return [each for each in torch_private.next_nodes(node) if each not in outside]
-
-        postorder([output.grad_fn] if ends else [], inner_nodes)
-        uses = collections.Counter(ends[place] for place, user in self.edges if user is not None)
-        return any(found[end] > count for end, count in uses.items())
-
-    def taping(self, walk: Walk, setting: Any) -> tuple[list[LiveRows], Taping]:
-        """With the lists of rows that its nodes have, each once."""
-        rows: list[Any] = []
-        if walk.rows:
-            own = [*map(walk.rows.get, self.nodes)]
-            rows = [*dict.fromkeys((None, *own))]
-            setting = setting, *map(rows.index, own), *map(walk.checked.__contains__, self.nodes)
-        if (found := self.tapings.get(setting)) is None:
-            if len(self.tapings) >= _MOST_TAPINGS:
-                self.tapings.clear()
-            found = self.tapings[setting] = Taping()
-        return rows[1:], found
-
-
-def _number(node: Node) -> int:
-    """In the recording. A copy that a rewrite has added has its source's, and another node -1."""
-    return _number(node.inputs[0]) if node.number < 0 and node.kind in _COPIES else node.number
-
-
-def share(sections: Iterable[Section], entries: Sequence[Any]) -> None:
-    """Has those that are alike, as a model's layers are, run by the same tapes."""
-    groups: dict[Hashable, list[Section]] = {}
-    for each in sections:
-        groups.setdefault(each.likeness(entries), []).append(each)
-    for group in groups.values():
-        for each in group:
-            each.tapings, each.alike = group[0].tapings, len(group)
+_log = logging.getLogger(__name__)
 
 
 class TracedRows(LiveRows):
@@ -190,7 +93,6 @@ class Taping:
     def __init__(self) -> None:
         self._traced: Traced | None = None
         self._wait, self._pause, self._credit = 0, _FIRST_PAUSE, 0
-        self.failure: str | None = None
 
     def is_due(self) -> bool:
         """Whether this run is to be traced."""
@@ -205,7 +107,8 @@ class Taping:
     def give_up(self, reason: str) -> None:
         """For a time, which grows fourfold whenever a tape has not lasted as long."""
         self._pause = _FIRST_PAUSE if -self._wait > 8 * self._pause else 4 * self._pause
-        self._traced, self._wait, self.failure = None, self._pause, reason
+        self._traced, self._wait = None, self._pause
+        _log.debug("A section has no tape for %d runs, because %s.", self._pause, reason)
 
     def traced_for(self, inputs: list[Tensor], rows: list[LiveRows], host: Host) -> Traced | None:
         if (traced := self._traced) is None:
@@ -257,3 +160,17 @@ class Taping:
             self._credit, self._wait = _FIRST_CREDIT, 0
         except Untraceable as error:
             self.give_up(str(error))
+
+
+def of(section: Section, walk: Walk, setting: Any) -> tuple[list[LiveRows], Taping]:
+    """With the lists of rows that the section's nodes have, each once."""
+    rows: list[Any] = []
+    if walk.rows:
+        own = [*map(walk.rows.get, section.nodes)]
+        rows = [*dict.fromkeys((None, *own))]
+        setting = setting, *map(rows.index, own), *map(walk.checked.__contains__, section.nodes)
+    if (found := section.tapings.get(setting)) is None:
+        if len(section.tapings) >= _MOST_TAPINGS:
+            section.tapings.clear()
+        found = section.tapings[setting] = Taping()
+    return rows[1:], found

@@ -140,6 +140,8 @@ class _Dispatcher:
             for name in candidates.implementations
             if name not in candidates.native or native_library.loaded()
         ]
+        if "tuning" in self._job.config.disable and _ours_are_likely_fastest(candidates):
+            names.sort(key=lambda name: name not in candidates.native)
         fastest = functools.partial(timer.fastest, margin=_LEAD_OF_OURS, favoured=candidates.native)
         if not arithmetic.allowed():
             return self._measured(candidates, candidates.key, names, fastest)
@@ -168,3 +170,13 @@ class _Dispatcher:
         if "blas" in self._job.config.disable and not candidates.gains_unseen:
             key += ", without blas"
         return self._tuner.repeat(with_mode(key, candidates.operands), names, measure)
+
+
+def _ours_are_likely_fastest(candidates: Candidates) -> bool:
+    """They have been timed only on x86, and only oneDNN reaches AMX for bf16."""
+    library, dtypes = (
+        native_library.loaded(),
+        {x.dtype for x in pytree.tensors(candidates.operands)},
+    )
+    is_bf16 = torch.bfloat16 in dtypes or torch.is_autocast_enabled("cpu")
+    return library is not None and library.variant.startswith("avx") and not is_bf16

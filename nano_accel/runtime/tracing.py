@@ -121,10 +121,11 @@ class Tracer(Watcher):
     def finish(self, outputs: Sequence[Tensor | None]) -> tape.Tape:
         """The buffers that are still alive stay in a run's memory."""
         self._deaths.clear()
-        if self.failure is not None:
-            raise Untraceable(self.failure)
-        spans = [each if each is None else self.span(each) for each in outputs]
-        return tape.Tape(self.operations, self._made, spans, self.slots)
+        if self.failure is None:
+            with self._noting():
+                spans = [each if each is None else self.span(each) for each in outputs]
+                return tape.Tape(self.operations, self._made, spans, self.slots)
+        raise Untraceable(self.failure)
 
     def looks_away(self) -> None:
         self.failure = self.failure or "a fallback has run"
@@ -151,7 +152,7 @@ class Tracer(Watcher):
         try:
             yield
         except Exception as error:  # the call itself has gone well
-            self.failure = self.failure or str(error)
+            self.failure = self.failure or str(error) or repr(error)
 
     def _value(self, kind: str, value: Any) -> Any:
         if isinstance(value, Tensor):

@@ -124,7 +124,7 @@ def test_plans_are_reused_and_bounded(as_plain, monkeypatch):
 
     made, make = [], cache.Plan
     monkeypatch.setattr(cache, "_MOST_NODES", 50)
-    monkeypatch.setattr(cache, "Plan", lambda graph: made.append(1) or make(graph))
+    monkeypatch.setattr(cache, "Plan", lambda *given: made.append(1) or make(*given))
     monkeypatch.setattr(cache, "for_passes", lambda passes: own.setdefault(0, cache.Cache(passes)))
     own = {}
     as_plain(function, Written(lambda x, w: gelu(x @ w), (8, 8)))
@@ -280,6 +280,7 @@ def test_views_that_tile_a_value_give_plains_gradient(as_plain, tiling, use, aga
             slope.square().sum().backward()
         return slope, gradients(model)
 
+    torch.manual_seed(0)
     as_plain(train, Written(lambda x, w: USES[use](*TILINGS[tiling](x @ w)), (8, 48)))
 
 

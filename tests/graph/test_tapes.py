@@ -17,12 +17,13 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from nano_accel import accelerate
+from nano_accel.autotune import Tuner
 from nano_accel.graph import run, sections
 from nano_accel.graph.replay import Replay
 from nano_accel.graph.taping import Taping
 from nano_accel.runtime.operations import Count
 from nano_accel.system import native_library
-from nano_accel.system.patching import collector_paused
+from nano_accel.system.patching import collector_paused, patched
 
 # The third run traces forward, the fourth backward, and the next is by both tapes.
 WARM = 4
@@ -291,7 +292,7 @@ def test_a_call_may_be_only_the_forward_pass(make, precision):
     assert_close(found, train(accelerate(loss_of, precision=precision, disable="plans")))
 
 
-def test_a_tape_is_not_used_once_another_kernel_is_chosen(monkeypatch):
+def test_a_tape_is_not_used_once_another_kernel_is_chosen():
     def train(model):
         for _ in range(WARM + 1):
             usual(model)
@@ -299,8 +300,8 @@ def test_a_tape_is_not_used_once_another_kernel_is_chosen(monkeypatch):
     accelerate(train)(model := Images())
     (fast := accelerate(usual))(model)
     before = fast.report.uses["tapes"]
-    monkeypatch.setattr("nano_accel.autotune.Tuner.choose", lambda _, key, names, measure: names[0])
-    fast(model)
+    with patched(Tuner, "choose", lambda _, key, names, measure: names[0]):
+        fast(model)
     assert fast.report.uses.get("tapes", 0) < before / 2
 
 

@@ -211,6 +211,12 @@ def test_without_tuning_only_int16_is_coarse(precision, expected):
     assert ("int16_gemm" in run(text, precision=precision, disable="tuning")[1]) == expected
 
 
+@pytest.mark.parametrize(("make", "kernel"), [(text, "gemm"), (vision, "direct_forward")])
+def test_without_tuning_float32_runs_in_our_kernels_on_x86(make, kernel):
+    is_x86 = native_library.loaded().variant.startswith("avx")
+    assert kernel in run(make, disable="tuning")[1] or not is_x86
+
+
 @pytest.mark.parametrize(("fast", "count"), [((), 1), (("int16",), 0)])
 def test_a_cpu_without_fast_int16_gets_one_warning(monkeypatch, fast, count):
     monkeypatch.setattr(arithmetic, "fast_here", lambda: fast)

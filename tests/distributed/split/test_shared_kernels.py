@@ -61,7 +61,7 @@ def test_large_dropout_masks_are_plains(workers):
 def test_a_large_lstm_with_dropout_is_split(workers):
     def function(model, x):
         def choose(self, tuning_key, options, measure):
-            return options[-1]
+            return "ours" if "ours" in options else options[-1]
 
         with patched(Tuner, "choose", choose):
             return gradients(lambda x: model(x)[0], [[x]] * 3), [p.grad for p in model.parameters()]
