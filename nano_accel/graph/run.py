@@ -23,7 +23,7 @@ from nano_accel.system import interrupts, torch_private
 
 # Tracing a section takes as long as its tapes save in about the second number of runs. A model that
 # has had the first is likely to go on, unless its sizes are many.
-_WAIT, _WAIT_AMONG_MANY_SIZES, _FEW_SIZES = 8, 16, 2
+_WAIT, _WAIT_AMONG_MANY_SIZES, _FEW_SIZES = 3, 12, 2
 
 
 @dataclasses.dataclass
