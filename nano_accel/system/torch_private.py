@@ -693,8 +693,10 @@ def bare(overload: Any) -> Callable[..., Any]:
 @functools.cache
 def composite(overload: Any) -> Callable[..., Any] | None:
     """If the operator is only a function of others: that function."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key)
+    keys = torch._C.DispatchKey
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, overload.name())
+    own = keys.CPU, keys.CompositeExplicitAutograd, keys.CompositeExplicitAutogradNonFunctional
+    is_composite = has(key := keys.CompositeImplicitAutograd) and not any(map(has, own))
     return functools.partial(overload._op_dk, key) if is_composite else None
 
 

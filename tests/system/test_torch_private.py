@@ -741,6 +741,7 @@ def test_a_backward_pass_says_which_gradients_it_wants():
 def test_a_composite_operator_is_told_from_one_with_a_kernel():
     x = torch.ones(2, 2)
     assert torch_private.composite(torch.ops.aten.mm.default) is None
+    assert torch_private.composite(torch.ops.aten.silu_backward.default) is None  # it has both
     assert torch.equal(torch_private.composite(torch.ops.aten.linear.default)(x, x), 2 * x)
 
 
