@@ -77,6 +77,7 @@ class Signatures:
             # What a rule keeps must not change with a list of the user's.
             own = _copied(args), {name: _copied(value) for name, value in kwargs.items()}
             had_dynamo = torch_private.has_dynamo()
+            torch_private.prepare_meta_device()
             found = self._known[key] = self.infer(function, *own)
             if not had_dynamo and torch_private.has_dynamo():
                 gc.collect()  # the meta device's import leaves garbage that holds the user's frames

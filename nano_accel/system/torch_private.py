@@ -6,6 +6,7 @@ import contextlib
 import copy
 import ctypes
 import functools
+import importlib
 import inspect
 import logging
 import sys
@@ -620,6 +621,13 @@ StopRecomputation = checkpoint._StopRecomputationError
 
 def has_dynamo() -> bool:
     return "torch._dynamo.eval_frame" in sys.modules
+
+
+def prepare_meta_device() -> None:
+    """Its operators import Dynamo. In torch 2.8 that fails for good if it is done `unobserved`."""
+    if not has_dynamo() and torch.__version__ < "2.9":
+        with observed_anew():
+            importlib.import_module("torch._dynamo")
 
 
 # The two halves of `clip_grad_norm_`, which finds them by their names.

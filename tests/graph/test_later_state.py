@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import subprocess
+import sys
 
 import forcing
 import pytest
@@ -142,3 +144,17 @@ def test_the_collectors_thresholds_stay_the_users():
     finally:
         gc.set_threshold(*before)
     assert seen[0][0] > 700 and after == [(700, 10, 10), (900, 10, 10)]
+
+
+def test_an_optimizer_can_be_made_after_a_process_has_begun_with_a_recorded_call():
+    script = """
+import torch, nano_accel
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).mean(1)
+nano_accel.accelerate(lambda: Model(512, 512)(torch.ones(512, 512)))()
+torch.optim.SGD(Model(1, 1).parameters()).step()
+torch.compile(torch.neg, backend="eager")(torch.ones(1))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
