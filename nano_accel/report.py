@@ -91,12 +91,9 @@ class Report:
 
     def include(self, other: Report) -> None:
         """Adds what another thread of the call did. This one is taken to have waited for it."""
-        for own, more in (
-            (self.operators, other.operators),
-            (self.uses, other.uses),
-            (self.cuts, other.cuts),
-        ):
-            own.update({name: own.get(name, 0) + count for name, count in more.items()})
+        add_counts(self.operators, other.operators)
+        add_counts(self.uses, other.uses)
+        add_counts(self.cuts, other.cuts)
         for name in other.applied.keys() - self.applied.keys():
             self.applied[name] = other.applied[name]
             self.skipped.pop(name, None)
@@ -202,3 +199,8 @@ def _span(cores: list[int]) -> str:
 def _one_line(text: str) -> str:
     text = " ".join(text.split())
     return text if len(text) <= _WIDEST else text[: _WIDEST - 3] + "..."
+
+
+def add_counts(own: dict[str, int], more: dict[str, int]) -> None:
+    for name, count in more.items():
+        own[name] = own.get(name, 0) + count

@@ -15,13 +15,12 @@ from nano_accel.ir.nodes import Buffer, Node, Number, Opaque, View
 from nano_accel.ops import lowerings
 from nano_accel.runtime import memory
 from nano_accel.runtime.routine import Routine
-from nano_accel.runtime.traceable import Untraceable, require_ordinary
+from nano_accel.runtime.traceable import ALLOCATIONS, Untraceable, require_ordinary
 from nano_accel.system import native_library, torch_private
 from nano_accel.transforms import fusion
 
 # On larger tensors, PyTorch's overhead is a small part of a step, and a plan's memory is not.
 MOST_VALUES = 1 << 20
-_UNINITIALISED = "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"
 # The first two take lists or lengths. The others have another gradient at a NaN under a mode.
 _REFUSED = "_foreach", "_pack_padded", "prod", "cumprod"
 _KERNELS = "lstm_forward", "lstm_backward", "gru_forward", "gru_backward"
@@ -123,7 +122,7 @@ class Operators(torch_private.DispatchMode):
         self.updated.update(each.buffer for each in node.updated)
         if found is None:  # it checks values, as after a factorisation
             self.nodes.append(node)
-        elif node.writes and name not in _UNINITIALISED:
+        elif node.writes and name not in ALLOCATIONS:
             self.emit(node)
         return found
 

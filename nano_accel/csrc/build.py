@@ -136,17 +136,18 @@ def build(
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         compiled = list(pool.map(compile_unit, units))
+    declared = declarations()
     manifest = {
         "version": _digest(*(file.name for file in compiled)),
         "sources": sources_digest(),
         "variants": code_of,
         "aliases": aliases,
-        **declarations(),
+        **declared,
     }
     text = json.dumps(json.dumps(manifest))
     source = "".join(f'#include "api/{file.name}"\n' for file in sorted(SOURCES.glob("api/*.h")))
     source += f"const char *nano_manifest(void) {{ return {text}; }}\n"
-    source += "#pragma GCC visibility push(default)\n" + _thunks(declarations()["functions"])
+    source += "#pragma GCC visibility push(default)\n" + _thunks(declared["functions"])
     # Without -lm: `pow` would get a symbol version that is newer than PyTorch's oldest glibc.
     link = [*command, f"-I{SOURCES}", "-shared", *map(str, compiled), "-x", "c", "-"]
     output.parent.mkdir(parents=True, exist_ok=True)

@@ -21,13 +21,12 @@ from nano_accel.graph.taping import Traced
 from nano_accel.graph.thread_state import ThreadState
 from nano_accel.graph.walk import Gap, Walk
 from nano_accel.ops import layouts
+from nano_accel.ops.fusion import Gradients
 from nano_accel.ops.rows import LiveRows
 from nano_accel.runtime import tape
 from nano_accel.runtime.traceable import Untraceable
 from nano_accel.runtime.tracing import Skipper, Tracer
 from nano_accel.system import autograd, torch_private
-
-Gradients = Sequence[Tensor | None]
 
 
 class Backward(NamedTuple):
@@ -37,6 +36,9 @@ class Backward(NamedTuple):
     ranges: list[range]
     # For each gradient, the first that is the same tensor.
     firsts: list[int]
+
+    def fits(self, grad: Tensor, rows: Sequence[LiveRows]) -> bool:
+        return Meta.of(grad) == self.form and taping.are_within(rows, self.ranges)
 
 
 class _Unfolded(NamedTuple):
@@ -109,11 +111,10 @@ class Replay:
         if not torch_private.goes_to_every_leaf():
             wanted = [torch_private.is_wanted(each) for each, _ in node.next_functions]
         known, frees = self.traced.backward, not torch_private.retains_graph()
-        if not (all(wanted) and self._is_usual(grad)):
-            found = self._missed().gradients(grad, wanted)
-        elif known is None:
+        is_usual = all(wanted) and self._is_usual(grad)
+        if is_usual and known is None:
             found = self._learn(grad, wanted)
-        elif Meta.of(grad) == known.form and taping.are_within(self._rows, known.ranges):
+        elif is_usual and known.fits(grad, self._rows):
             found = self._by_tape(known, grad, wanted)
         else:
             found = self._missed().gradients(grad, wanted)

@@ -114,7 +114,8 @@ class Run(Walk):
 
     def finish(self) -> None:
         plan, setting = self.plan, None
-        if self.may_replay and not self.keeps and torch_private.is_undisturbed():
+        is_traceable = torch_private.is_undisturbed() and not torch.is_inference_mode_enabled()
+        if self.may_replay and is_traceable and not self.keeps:
             plan.runs += 1
             setting = (
                 self.host.choices.setting() if plan.has_waited(plan.family.most_alike) else None

@@ -88,7 +88,7 @@ class Traced:
 
 
 class Taping:
-    """Of like sections, in one setting. Which runs are by a tape changes no bit of any result."""
+    """Of like sections, in one setting. Which runs are by a tape changes no bit of a gradient."""
 
     def __init__(self) -> None:
         self._traced: Traced | None = None

@@ -60,6 +60,11 @@ def taken(own: Any) -> Iterator[None]:
             local.seat = before
 
 
+def retaken(own: Any) -> contextlib.AbstractContextManager[None]:
+    """`taken`, unless this thread has that seat now. A backward pass may come after its call."""
+    return contextlib.nullcontext() if local.seat.hooks is own else taken(own)
+
+
 @contextlib.contextmanager
 def leading(follow: Leader) -> Iterator[None]:
     """Other threads may follow this call. Those that it starts are remembered."""

@@ -13,6 +13,7 @@ from torch import Tensor
 from nano_accel.ir.expression import Expression
 from nano_accel.ir.strides import (
     Sizes,
+    are_alike,
     broadcast_strides,
     contiguous_strides,
     dense_strides,
@@ -64,10 +65,7 @@ class View(NamedTuple):
         return self.numel == buffer.numel and self.is_dense
 
     def lies_as(self, strides: Sizes) -> bool:
-        if strides == self.strides:
-            return True
-        sides = zip(self.shape, self.strides, strides, strict=True)
-        return all(size == 1 or own == other for size, own, other in sides)
+        return strides == self.strides or are_alike(self.shape, self.strides, strides)
 
     def strided(self, shape: Sizes, strides: Sizes) -> View:
         return View(self.buffer, self.offset, shape, strides, self.dtype)

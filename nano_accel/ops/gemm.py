@@ -158,10 +158,17 @@ def bias_gradient(grad: Tensor) -> Tensor:
     return sums
 
 
+def dense_of(multiply: Implementation) -> Implementation:
+    """The dense product that a `sparse_multiply` was given, or else `multiply` itself."""
+    if isinstance(multiply, functools.partial) and multiply.func is sparse_multiply:
+        return multiply.args[0]
+    return multiply
+
+
 def unless_dense(multiply: Implementation, left: Tensor) -> Implementation:
     """A `sparse_multiply` gives way to its dense product, if that would do the work."""
-    is_sparse = isinstance(multiply, functools.partial) and multiply.func is sparse_multiply
-    return multiply.args[0] if is_sparse and _is_dense(left) else multiply  # type: ignore[attr-defined]
+    dense = dense_of(multiply)
+    return dense if dense is multiply or _is_dense(left) else multiply
 
 
 def _is_dense(left: Tensor) -> bool:

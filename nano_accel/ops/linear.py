@@ -317,8 +317,8 @@ class _Linear(autograd.Function):
 
 
 def _with_epilogue(epilogue: Epilogue, multiply: Implementation) -> Implementation:
-    if isinstance(multiply, functools.partial) and multiply.func is gemm.sparse_multiply:
-        return functools.partial(gemm.sparse_multiply, _with_epilogue(epilogue, multiply.args[0]))
+    if (dense := gemm.dense_of(multiply)) is not multiply:
+        return functools.partial(gemm.sparse_multiply, _with_epilogue(epilogue, dense))
     if multiply not in (gemm.multiply, gemm.Coarse(arithmetic.BF16)):
         return multiply
     return functools.partial(gemm.multiply_with, epilogue, in_bf16=multiply is not gemm.multiply)
@@ -326,8 +326,7 @@ def _with_epilogue(epilogue: Epilogue, multiply: Implementation) -> Implementati
 
 def _on_listed_rows(multiply: Implementation) -> tuple[Implementation, Implementation]:
     """Our own GEMMs in the same arithmetic, since no other kernel takes an index."""
-    if isinstance(multiply, functools.partial) and multiply.func is gemm.sparse_multiply:
-        multiply = multiply.args[0]
+    multiply = gemm.dense_of(multiply)
     if multiply is _onednn_in_bf16:
         multiply = gemm.Coarse(arithmetic.BF16)
     if isinstance(multiply, gemm.Coarse):

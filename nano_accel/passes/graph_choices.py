@@ -14,6 +14,7 @@ from nano_accel.hooks import seats
 from nano_accel.hooks.chain import Order
 from nano_accel.ops import fused_norm
 from nano_accel.ops.candidates import Fastest, Offer
+from nano_accel.report import add_counts
 from nano_accel.system.patching import patched
 
 
@@ -55,10 +56,9 @@ class Choices:
 
     @contextlib.contextmanager
     def repeating(self, notes: Notes, is_counted: bool) -> Iterator[Fastest]:
-        hooks, report = self._job.hooks, self._job.report
-        is_running = seats.local.seat.hooks is hooks
+        report = self._job.report
         with (
-            contextlib.nullcontext() if is_running else seats.taken(hooks),
+            seats.retaken(self._job.hooks),
             patched(self._calls, "refinements", {}),
             patched(report, "operators", operators := dict[str, int]()),
             patched(report, "uses", uses := dict[str, int]()),
@@ -82,7 +82,6 @@ class Choices:
         self.products += 2
 
     def _add(self, notes: Notes) -> None:
-        report = self._job.report
-        for own, more in zip((report.operators, report.uses), notes.counts, strict=True):
-            for name, count in more.items():
-                own[name] = own.get(name, 0) + count
+        operators, uses = notes.counts
+        add_counts(self._job.report.operators, operators)
+        add_counts(self._job.report.uses, uses)

@@ -61,7 +61,7 @@ class Recomputation:
             with keeping, contextlib.suppress(torch_private.StopRecomputation):
                 _seen_by(region, function, *args)
             region.abandon()
-        with contextlib.nullcontext() if self._is_running() else seats.taken(self._hooks):
+        with seats.retaken(self._hooks):
             rerun.save_again(region.inputs, region.states)
 
     def reentrant(self, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""What a plan or a tape can't stand for."""
+"""What the tracers of plans and of tapes have in common."""
 
 from __future__ import annotations
 
@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 from nano_accel.system import torch_private
+
+# The operators whose results have no values yet.
+ALLOCATIONS = "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"
 
 
 class Untraceable(Exception):

@@ -14,13 +14,12 @@ from torch import Tensor
 
 from nano_accel.runtime import tape
 from nano_accel.runtime.operations import Buffer, Count, Operation, Span
-from nano_accel.runtime.traceable import Untraceable, require_ordinary
+from nano_accel.runtime.traceable import ALLOCATIONS, Untraceable, require_ordinary
 from nano_accel.system import interrupts, native_library, pytree, torch_private
 
 T = TypeVar("T")
 
 _aten = torch.ops.aten
-_ALLOCATIONS = "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"
 _SEQUENCES, _MEMORY = (tuple, list), (Tensor, array.array)
 _POINTERS = "void *const *"
 
@@ -46,9 +45,6 @@ class Watcher(torch_private.Witness):
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if parts := torch_private.composite(operator):  # as in inference mode
-            with self:
-                return parts(*args, **kwargs)
         if operator.is_view or operator is _aten._unsafe_view.default:
             return operator(*args, **kwargs)
         is_lazy = operator is torch_private.LAZY_CLONE  # two buffers must not have one address
@@ -87,14 +83,14 @@ class Tracer(Watcher):
         self._deaths: list[weakref.ref[Any]] = []
         self._made: list[Buffer] = []
 
-    def take_slot(self) -> int:
+    def _take_slot(self) -> int:
         self.slots += 1
         return self.slots - 1
 
     def give(self, tensor: Tensor) -> None:
         """It takes a slot. All that is in its storage is found from there."""
         start = -int(tensor.storage_offset()) * tensor.itemsize
-        given = Buffer(tensor.untyped_storage().nbytes(), -1, slot=self.take_slot(), offset=start)
+        given = Buffer(tensor.untyped_storage().nbytes(), -1, slot=self._take_slot(), offset=start)
         self._buffers.setdefault(torch_private.storage_address(tensor), given)
 
     def give_again(self, buffer: Buffer, storage: torch.UntypedStorage) -> None:
@@ -102,7 +98,7 @@ class Tracer(Watcher):
         self._buffers[storage.data_ptr()] = dataclasses.replace(buffer, born=-1)
 
     def give_count(self, value: int) -> Count:
-        return Count(value, self.take_slot())
+        return Count(value, self._take_slot())
 
     def knows(self, tensor: Tensor) -> bool:
         return torch_private.storage_address(tensor) in self._buffers
@@ -184,7 +180,7 @@ class Tracer(Watcher):
         elif not isinstance(found, Tensor):
             own.answer, outputs = found, []
         own.results = [self._result(each, operands) for each in outputs]
-        if name not in _ALLOCATIONS:
+        if name not in ALLOCATIONS:
             spans = [*map(self.span, operands)]
             if not self._lower(own, spans, args, kwargs):
                 own.function = torch_private.bare(operator)

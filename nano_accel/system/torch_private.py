@@ -698,16 +698,6 @@ def bare(overload: Any) -> Callable[..., Any]:
     return overload._op
 
 
-@functools.cache
-def composite(overload: Any) -> Callable[..., Any] | None:
-    """If the operator is only a function of others: that function."""
-    keys = torch._C.DispatchKey
-    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, overload.name())
-    own = keys.CPU, keys.CompositeExplicitAutograd, keys.CompositeExplicitAutogradNonFunctional
-    is_composite = has(key := keys.CompositeImplicitAutograd) and not any(map(has, own))
-    return functools.partial(overload._op_dk, key) if is_composite else None
-
-
 def operator_name(overload: Any) -> str:
     """With its namespace, unless that is ATen's."""
     return overload._schema.name.removeprefix("aten::")

@@ -738,13 +738,6 @@ def test_a_backward_pass_says_which_gradients_it_wants():
     assert seen == [(False, True, False), (False, False, True), (True, True, True)]
 
 
-def test_a_composite_operator_is_told_from_one_with_a_kernel():
-    x = torch.ones(2, 2)
-    assert torch_private.composite(torch.ops.aten.mm.default) is None
-    assert torch_private.composite(torch.ops.aten.silu_backward.default) is None  # it has both
-    assert torch.equal(torch_private.composite(torch.ops.aten.linear.default)(x, x), 2 * x)
-
-
 def test_a_witness_is_told_what_it_will_not_see_and_can_be_set_aside():
     class Noting(torch_private.Witness):
         def looks_away(self):
